@@ -1,0 +1,43 @@
+"""A run on a table of texts, categories and numbers, made by release 0.1.0. Never write its files again."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_noisy.cli import main
+from lightning_noisy.cli._folder import fingerprint
+from lightning_noisy.data import FileDataModule
+
+STORED = Path(__file__).parent / "stored" / "1" / "texts"
+
+
+@pytest.fixture(autouse=True)
+def stored_files(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+
+
+def predictions(name):
+    rows = list(csv.DictReader(Path(name).read_text(encoding="utf-8").splitlines()))
+    return [(row["id"], row["predicted_label"]) for row in rows], [float(row["confidence"]) for row in rows]
+
+
+def test_a_stored_text_model_predicts_the_same():
+    main(["label", "run", "reviews.csv", "--out", "again.csv"])
+    (labels, confidences), (stored_labels, stored_confidences) = predictions("again.csv"), predictions("labels.csv")
+    assert labels == stored_labels
+    # The file rounds to four decimals.
+    assert confidences == pytest.approx(stored_confidences, abs=1.5e-4)
+
+
+def test_the_same_table_is_the_same_run_with_the_same_features():
+    data = FileDataModule("reviews.csv")
+    assert fingerprint(data._source) == json.loads(Path("run/run.json").read_text(encoding="utf-8"))["settings"]["data"]
+    stored, fitted = torch.load("run/model.ckpt", weights_only=True)["preprocessing"], data.preprocessing
+    stored_tfidf, tfidf = (preprocessing["features"]["text"]["tfidf"] for preprocessing in (stored, fitted))
+    assert tfidf["terms"] == stored_tfidf["terms"]
+    torch.testing.assert_close(tfidf["idf"], stored_tfidf["idf"])
+    torch.testing.assert_close((fitted["mean"], fitted["std"]), (stored["mean"], stored["std"]))
