@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from lightning_noisy.data import FileDataModule, read_inputs
+from lightning_noisy.data._table import read_table
 
 NAMES = ["NA", "café", "dog"]
 TABLE = "path,label,split\n" + "".join(
@@ -40,7 +41,7 @@ def read_npz(options=None, **changes):
         TABLE,
         TABLE.encode("utf-8-sig"),
         TABLE.encode("utf-16"),
-        TABLE.encode("utf-16-le"),
+        ("\ufeff" + TABLE).encode("utf-16-be"),
         TABLE.replace("\n", "\r\n").encode("cp1252"),
         TABLE.replace("\n", "\r"),
         TABLE.rstrip(),
@@ -250,6 +251,51 @@ def test_bad_texts_and_numbers_name_the_cause(content, options, message):
 def test_another_encoding_can_be_named():
     russian = TEXTS.replace("café", "кофе")
     assert same(read(russian.encode("cp1251"), encoding="cp1251"), read(russian))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("content", [TABLE, TEXTS.replace("café", "кофе")], ids=["pictures", "texts"])
+def test_utf16_with_no_byte_order_mark_must_be_named(content, encoding):
+    with pytest.raises(ValueError, match=f"no byte-order mark, pass --encoding .*{encoding}"):
+        read(content.encode(encoding))
+    assert same(read(content.encode(encoding), encoding=encoding), read(content))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "Größe", "informação", "12 °C", "£5", "„Spaß“ für", "<meta charset=cp1251> é"])
+def test_ordinary_encodings_are_read_exactly_however_short(word, encoding):
+    Path("one.csv").write_text(f"BMI,label\n1,{word}\n", encoding=encoding)
+    table = read_table(Path("one.csv"))
+    assert table.columns == {"BMI": ["1"], "label": [word]}
+    assert any("Windows-1252" in note for note in table.notes) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXTS.replace("café", "猫が好き").encode("cp932"), "line 3: not valid UTF-8.*--encoding"),
+        ((TEXTS + "99,café").encode()[:-1], "line 32: not valid UTF-8.*truncated"),
+        (TEXTS.encode("utf-16")[:-1], "not valid utf-16.*truncated"),
+        (b"\xef\xbb\xbf" + TEXTS.encode("cp1252"), "line 3: not valid utf-8.*mixes encodings"),
+    ],
+    ids=range(4),
+)
+def test_text_that_cannot_be_decoded_names_the_cause(content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_a_folder_names_the_texts_whose_encoding_was_guessed():
+    for i, sentence in enumerate(SENTENCES):
+        Path("mail", NAMES[i % 3]).mkdir(parents=True, exist_ok=True)
+        Path("mail", NAMES[i % 3], f"{i}.txt").write_text(f"{sentence} é", encoding="utf-8" if i else "cp1252")
+    assert any(re.match("NA/0.txt: .*Windows-1252", note) for note in FileDataModule("mail")._source.notes)
+
+
+@pytest.mark.parametrize("cell", ["a|b|c", "a;b", "it's a 'big' dog"])
+def test_punctuation_in_every_row_is_not_the_separator(cell):
+    Path("two.csv").write_text("path,tags\n" + "".join(f"img/{i}.png,{cell}\n" for i in range(12)))
+    assert read_table(Path("two.csv")).columns["tags"] == [cell] * 12
 
 
 def test_ids_and_other_labels_are_never_inputs_by_accident():

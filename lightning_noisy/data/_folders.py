@@ -32,10 +32,13 @@ def list_folder(root: Path, encoding: str | None) -> Table:
         folders = file.split("/")[:-1]
         columns["split"].append(folders.pop(0) if has_splits else "train")
         columns["label"].append(folders[0].strip() if folders else "")
-    if has_text:
-        columns["text"] = [read_text(root / file, encoding)[0] for file in chosen]
     skipped = sorted(set(files) - set(chosen))
     notes = [f"Skipped {len(skipped):,} other files: {listed(skipped, 3)}."] * bool(skipped)
+    if has_text:
+        decoded = {file: read_text(root / file, encoding) for file in chosen}
+        columns["text"] = [text for text, _ in decoded.values()]
+        if guessed := {file: found[0] for file, (_, found) in decoded.items() if found}:
+            notes.append(f"{listed(guessed, 3)}: {next(iter(guessed.values()))}")
     return Table(root, columns, list(range(1, len(chosen) + 1)), notes)
 
 
