@@ -5,7 +5,6 @@ Saved models depend on exactly how :func:`terms_of` cuts a text. To change that,
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -46,38 +45,38 @@ def terms_of(text: str) -> list[str]:
 def fit_tfidf(texts: Sequence[str]) -> dict[str, Any]:
     """The terms that occur in several texts, their weights, and the projection."""
     texts = texts[:: -(-len(texts) // _MAX_FITTED)]
-    counts: Counter[str] = Counter()
-    for text in texts:
-        counts.update(set(terms_of(text)))
-    terms = sorted((term for term, count in counts.items() if count > 1), key=lambda term: (-counts[term], term))
-    if not (terms := terms[:_MAX_TERMS]):
-        raise ValueError("No word occurs in two of the texts, so they look like ids. Choose the inputs with --input.")
-    idf = torch.tensor([(1 + len(texts)) / (1 + counts[term]) for term in terms]).log() + 1
+    try:
+        fitted = _vectorizer(min_df=2).fit(texts)
+    except ValueError:
+        raise ValueError(
+            "No word occurs in two of the texts, so they look like ids. Choose the inputs with --input."
+        ) from None
+    # Commonest first, and ties by spelling: resumed runs need this order, which max_features does not give.
+    kept = fitted.idf_.argsort(kind="stable")[:_MAX_TERMS]
+    terms, idf = fitted.get_feature_names_out()[kept].tolist(), torch.from_numpy(fitted.idf_[kept]).float()
     model: dict[str, Any] = {"terms": terms, "idf": idf, "projection": None}
     if len(terms) > _DIRECTIONS:
-        model["projection"] = _main_directions(_weighted_counts(texts, model)).half()
+        model["projection"] = _main_directions(_tfidf_matrix(texts, model)).half()
     return model
 
 
 def apply_tfidf(texts: Sequence[str], model: Mapping[str, Any]) -> Tensor:
     """``[n, features]``, each row of length 1 unless none of its terms is known."""
-    matrix = _weighted_counts(texts, model).astype(np.float32)
+    matrix = _tfidf_matrix(texts, model).astype(np.float32)
     dense = matrix.toarray() if model["projection"] is None else matrix @ model["projection"].float().numpy()
     return torch.nn.functional.normalize(torch.from_numpy(dense))
 
 
-def _weighted_counts(texts: Sequence[str], model: Mapping[str, Any]) -> Any:
-    from scipy import sparse
+def _vectorizer(**options: Any) -> Any:
+    from sklearn.feature_extraction.text import TfidfVectorizer
 
-    numbers = {term: number for number, term in enumerate(model["terms"])}
-    rows = [np.array([numbers[term] for term in terms_of(text) if term in numbers], np.int32) for text in texts]
-    columns, starts = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
-    matrix = sparse.csr_array((np.ones(len(columns)), columns, starts), shape=(len(texts), len(numbers)))
-    matrix.sum_duplicates()
-    matrix.data = (1 + np.log(matrix.data)) * model["idf"].numpy()[matrix.indices]
-    lengths = np.sqrt((matrix * matrix).sum(1))
-    matrix.data /= np.repeat(lengths, np.diff(matrix.indptr))
-    return matrix
+    return TfidfVectorizer(analyzer=terms_of, sublinear_tf=True, **options)
+
+
+def _tfidf_matrix(texts: Sequence[str], model: Mapping[str, Any]) -> Any:
+    vectorizer = _vectorizer(vocabulary=model["terms"])
+    vectorizer.idf_ = model["idf"].numpy()
+    return vectorizer.transform(texts)
 
 
 def _main_directions(matrix: Any) -> Tensor:
