@@ -42,6 +42,11 @@ def test_the_paired_test_is_mcnemars(only):
     assert compare(outcomes(*only)).p == pytest.approx(binomtest(only[0], sum(only)).pvalue)
 
 
+@pytest.mark.parametrize(("only", "p"), [((0, 0), 1), ((0, 6), 2 / 64), ((4, 1), 2 * 6 / 32)])
+def test_worked_p_values(only, p):
+    assert compare(outcomes(*only)).p == pytest.approx(p)
+
+
 @pytest.mark.parametrize(
     ("only", "verdict"),
     [((12, 5), "within chance"), ((0, 0), "within chance"), ((20, 5), "robust did better"), ((5, 20), "did worse")],

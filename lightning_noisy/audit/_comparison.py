@@ -1,10 +1,7 @@
 """Whether two models, scored on the same rows, differ by more than chance."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import torch
 
 from lightning_noisy._checks import as_tensor
 
@@ -25,6 +22,8 @@ class Comparison(NamedTuple):
 
 def compare(right: Mapping[str, Any]) -> Comparison:
     """Test two bool vectors, by name, of the rows that each model got right."""
+    from scipy.stats import binomtest
+
     vectors = [as_tensor(values, "comparison").cpu() for values in right.values()]
     shapes = [tuple(vector.shape) for vector in vectors]
     if len(shapes) != 2 or shapes[0] != shapes[1] or len(shapes[0]) != 1 or any((v != v.bool()).any() for v in vectors):
@@ -34,8 +33,5 @@ def compare(right: Mapping[str, Any]) -> Comparison:
         )
     first, second = (vector.bool() for vector in vectors)
     only = int((first & ~second).sum()), int((second & ~first).sum())
-    # If neither is better, each row on which they differ is a toss of a fair coin.
-    tosses, heads = sum(only), torch.arange(min(only) + 1, dtype=torch.float64)
-    ways = math.lgamma(tosses + 1) - (heads + 1).lgamma() - (tosses - heads + 1).lgamma()
-    p = min(2 * float((ways - tosses * math.log(2)).exp().sum()), 1.0)
+    p = float(binomtest(only[0], sum(only)).pvalue) if any(only) else 1.0
     return Comparison(list(right), len(first), [float(v.double().mean()) for v in (first, second)], only, p)
