@@ -22,6 +22,16 @@ def test_worked_values(kind, columns, expected):
     close(kind()(*columns), expected)
 
 
+def test_selections_may_be_weights():
+    close(LabelPrecision()(FIRST, GIVEN, TRUE), 1.7 / 3.2)
+    close(LabelRecall()(FIRST, GIVEN, TRUE), 1.7 / 3)
+
+
+def test_no_rows_give_zero_and_nan_is_not_hidden():
+    assert LabelPrecision()(torch.zeros(7), GIVEN, TRUE) == Memorisation()(LOGITS, GIVEN, GIVEN) == 0
+    assert TotalVariation()(LOGITS * torch.nan, LOGITS).isnan()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "columns", "expected"), CASES)
 def test_unequal_shares_across_ranks(kind, columns, expected):

@@ -1,8 +1,10 @@
 """Metrics of selections, of pairs of networks and of memorisation. Rows labelled ``-100`` are left out."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import MeanMetric
 
 from lightning_noisy._checks import NO_LABEL
 
@@ -17,28 +19,20 @@ def _right_and_wrong(labels: Tensor, true_labels: Tensor) -> tuple[Tensor, Tenso
     return known & (labels == true_labels), known & (labels != true_labels)
 
 
-class _Ratio(Metric):
-    """One sum over another; 0 while the second is empty."""
+class _WeightedMean(MeanMetric):
+    """0 while the total weight is 0."""
 
-    full_state_update = False
     is_differentiable = False
-    part: Tensor
-    whole: Tensor
 
-    def __init__(self, **kwargs: object) -> None:
-        super().__init__(**kwargs)
-        for name in ("part", "whole"):
-            self.add_state(name, torch.tensor(0.0), dist_reduce_fx="sum")
+    def __init__(self, **kwargs: Any) -> None:
+        # Let a NaN reach the result. The strategy "disable" would too, but it discards the weights.
+        super().__init__(nan_strategy=torch.nan, **kwargs)
 
     def compute(self) -> Tensor:
-        return self.part / self.whole.clamp_min(1e-12)
-
-    def _add(self, part: Tensor, whole: Tensor) -> None:
-        self.part += part.detach().sum()
-        self.whole += whole.detach().sum()
+        return super().compute().where(self.weight != 0, 0)
 
 
-class LabelPrecision(_Ratio):
+class LabelPrecision(_WeightedMean):
     """The share of selected labels that are right. ``selected`` is a mask or weights.
 
     >>> LabelPrecision()(torch.tensor([True, True, False]), torch.tensor([0, 1, 2]), torch.tensor([0, 2, 2]))
@@ -47,34 +41,33 @@ class LabelPrecision(_Ratio):
 
     higher_is_better = True
 
-    def update(self, selected: Tensor, labels: Tensor, true_labels: Tensor) -> None:
+    def update(self, selected: Tensor, labels: Tensor, true_labels: Tensor) -> None:  # type: ignore[override]
         right, wrong = _right_and_wrong(labels, true_labels)
-        self._add(selected * right, selected * (right | wrong))
+        super().update(right, weight=selected.detach() * (right | wrong))
 
 
-class LabelRecall(_Ratio):
+class LabelRecall(_WeightedMean):
     """The share of right labels that are selected."""
 
     higher_is_better = True
 
-    def update(self, selected: Tensor, labels: Tensor, true_labels: Tensor) -> None:
+    def update(self, selected: Tensor, labels: Tensor, true_labels: Tensor) -> None:  # type: ignore[override]
         right, _ = _right_and_wrong(labels, true_labels)
-        self._add(selected * right, right)
+        super().update(selected.detach() * right, weight=right)
 
 
-class TotalVariation(_Ratio):
+class TotalVariation(_WeightedMean):
     """The mean total variation between two networks' predictions, from 0 (equal) to 1."""
 
-    def update(self, logits: Tensor, peer_logits: Tensor) -> None:
-        distances = total_variation(logits.float().softmax(1), peer_logits.float().softmax(1))
-        self._add(distances, torch.ones_like(distances))
+    def update(self, logits: Tensor, peer_logits: Tensor) -> None:  # type: ignore[override]
+        super().update(total_variation(logits.float().softmax(1), peer_logits.float().softmax(1)).detach())
 
 
-class Memorisation(_Ratio):
+class Memorisation(_WeightedMean):
     """The share of wrong labels that the network predicts."""
 
     higher_is_better = False
 
-    def update(self, logits: Tensor, labels: Tensor, true_labels: Tensor) -> None:
+    def update(self, logits: Tensor, labels: Tensor, true_labels: Tensor) -> None:  # type: ignore[override]
         _, wrong = _right_and_wrong(labels, true_labels)
-        self._add(wrong & (logits.argmax(1) == labels), wrong)
+        super().update(logits.argmax(1) == labels, weight=wrong)
