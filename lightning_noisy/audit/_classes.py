@@ -1,4 +1,4 @@
-"""Labels as people hold them, as class numbers and names."""
+"""Converting labels of any type to class numbers and names."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -19,7 +19,7 @@ def number_classes(
 ) -> tuple[Tensor, int, list[str] | None]:
     """Return a class number per example, the number of classes, and their names if they have any.
 
-    Whole numbers that fit are their own class numbers. Other labels are numbered by their place in
+    Whole numbers that fit are their own class numbers. Other labels are numbered by their position in
     ``class_names``, or else in sorted order.
     """
     values = _as_vector(labels)
@@ -38,11 +38,11 @@ def number_classes(
             return torch.from_numpy(values.astype(np.int32)), _check_count(size), names
     distinct, codes = _distinct(values)
     present = [value for value in distinct if value is not None]
-    place = _places(present, num_classes, names)
-    size = _check_count(num_classes or max(place.values(), default=-1) + 1)
-    if names is None and any(value != number for value, number in place.items()):
-        names = [str(value) for value in place]
-    numbers = np.array([place.get(value, NO_LABEL) for value in distinct], np.int32)
+    number_of = _class_numbers(present, num_classes, names)
+    size = _check_count(num_classes or max(number_of.values(), default=-1) + 1)
+    if names is None and any(value != number for value, number in number_of.items()):
+        names = [str(value) for value in number_of]
+    numbers = np.array([number_of.get(value, NO_LABEL) for value in distinct], np.int32)
     return torch.from_numpy(numbers[codes]), size, names
 
 
@@ -71,16 +71,16 @@ def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The different labels, with ``None`` for a missing one, and which of them each example has."""
     if values.dtype != object:
         found, codes = np.unique(values, return_inverse=True)
-        return [_plain(value) for value in found.tolist()], codes
+        return [_normalise_label(value) for value in found.tolist()], codes
     seen: dict[Any, int] = {}
     try:
         codes = np.fromiter((seen.setdefault(value, len(seen)) for value in values), np.int32, len(values))
     except TypeError as error:
         raise TypeError(f"labels must hold one string or whole number per example: {error}.") from None
-    return [_plain(value) for value in seen], codes
+    return [_normalise_label(value) for value in seen], codes
 
 
-def _plain(value: Any) -> int | str | None:
+def _normalise_label(value: Any) -> int | str | None:
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, Real | np.bool_):
@@ -94,7 +94,7 @@ def _plain(value: Any) -> int | str | None:
     return text if text.strip() else None
 
 
-def _places(present: list[Any], num_classes: int | None, names: list[str] | None) -> dict[Any, int]:
+def _class_numbers(present: list[Any], num_classes: int | None, names: list[str] | None) -> dict[Any, int]:
     by_name = {name: number for number, name in enumerate(names or ())}
     if names is not None and all(str(value) in by_name for value in present):
         return {value: by_name[str(value)] for value in present}
@@ -102,8 +102,8 @@ def _places(present: list[Any], num_classes: int | None, names: list[str] | None
     if all(isinstance(value, int) and 0 <= value < limit for value in present):
         return {value: value for value in present}
     if names is not None:
-        stray = next(value for value in present if str(value) not in by_name)
-        raise ValueError(f"The label {stray!r} is not among class_names ({names!r:.80}). Add it, or correct it.")
+        unknown = next(value for value in present if str(value) not in by_name)
+        raise ValueError(f"The label {unknown!r} is not among class_names ({names!r:.80}). Add it, or correct it.")
     ordered = sorted(set(present), key=lambda value: (isinstance(value, str), value))
     if num_classes not in (None, len(ordered)):
         raise ValueError(

@@ -20,7 +20,7 @@ from lightning_noisy.audit._comparison import compare
 from lightning_noisy.audit._result import COLUMNS, LabelAudit, _as_text
 
 _MATRIX_CLASSES = 20
-_HEALTH_CLASSES = 100
+_LISTED_CLASSES = 100
 _PAIRS = 10
 _THUMBNAIL = (160, 160)
 _TEXT = 1000
@@ -69,7 +69,7 @@ def render(
         names=[audit._name(c) for c in shown],
         matrix=matrix[shown][:, shown].clamp(0, 1).tolist(),
         pairs=pairs,
-        health=_health(audit),
+        health=_class_statistics(audit),
         suspects=suspects,
         wordy=any(len(suspect.get("text", "")) > 40 for suspect in suspects),
         review=_review(audit, rows, suspects),
@@ -96,14 +96,14 @@ def _most_confused(matrix: Tensor, pairs: Sequence[tuple[int, int, int]]) -> lis
     return sorted(list(dict.fromkeys(classes))[:_MATRIX_CLASSES])
 
 
-def _health(audit: LabelAudit) -> list[tuple[Any, ...]]:
+def _class_statistics(audit: LabelAudit) -> list[tuple[Any, ...]]:
     """Each class, its labels, how many and what share of them are flagged, and the share of it labelled otherwise."""
-    lost = 1 - audit.transition_matrix.diagonal()
-    sizes = audit.labels[audit.labels != NO_LABEL].bincount(minlength=len(lost))
-    flagged = audit.labels[audit.flagged].bincount(minlength=len(lost))
+    flip_rates = 1 - audit.transition_matrix.diagonal()
+    sizes = audit.labels[audit.labels != NO_LABEL].bincount(minlength=len(flip_rates))
+    flagged = audit.labels[audit.flagged].bincount(minlength=len(flip_rates))
     shares = flagged / sizes.clamp_min(1)
-    worst = shares.argsort(descending=True, stable=True)[:_HEALTH_CLASSES]
-    return list(zip(worst.tolist(), *(v[worst].tolist() for v in (sizes, flagged, shares, lost)), strict=True))
+    worst = shares.argsort(descending=True, stable=True)[:_LISTED_CLASSES]
+    return list(zip(worst.tolist(), *(v[worst].tolist() for v in (sizes, flagged, shares, flip_rates)), strict=True))
 
 
 def _review(audit: LabelAudit, rows: Tensor, suspects: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _review(audit: LabelAudit, rows: Tensor, suspects: Sequence[Mapping[str, Any
             for suspect, given, suggested in listed
         ],
     }
-    # The browser keeps decisions under this key, so that another report never inherits them.
+    # The browser keeps decisions under this key, so that another report never loads them.
     digest = hashlib.sha256(json.dumps([names, suspects], default=str).encode()).hexdigest()
     return {**review, "key": f"lightning-noisy-{digest[:32]}"}
 

@@ -29,7 +29,7 @@ class FeatureCache:
                 rows = (store.execute("SELECT * FROM features WHERE key = ?", (key,)).fetchone() for key in keys)
                 return {row[0]: np.frombuffer(row[1], "<f4") for row in rows if row}
         except (sqlite3.Error, OSError, ValueError) as error:
-            self._give_up(error)
+            self._disable(error)
             return {}
 
     def write(self, features: Mapping[bytes, np.ndarray]) -> None:
@@ -42,9 +42,9 @@ class FeatureCache:
                 rows = ((key, value.astype("<f4").tobytes()) for key, value in features.items())
                 store.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)
         except (sqlite3.Error, OSError) as error:
-            self._give_up(error)
+            self._disable(error)
 
-    def _give_up(self, error: Exception) -> None:
+    def _disable(self, error: Exception) -> None:
         self._usable = False
         warnings.warn(
             f"Features are not cached, because {self.path} cannot be used ({error}). Delete it, or set "

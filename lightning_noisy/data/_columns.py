@@ -30,7 +30,7 @@ class Roles:
 
 
 def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
-    """Follow the request, and where it is silent take what is obvious."""
+    """Use the columns that the request names, and infer the others."""
     truth = request.true_label and table.named(request.true_label, "--true-label")
     asked, ignored = (
         named_columns(table, *pair) for pair in ((request.inputs, "--input"), (request.ignore, "--ignore"))
@@ -44,11 +44,11 @@ def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
         raise ValueError(f"--input {both[0]} is the column of the labels or the split, so it cannot be an input.")
     kinds = {name: kind for name, kind in kinds.items() if name not in (label, truth)}
     folder = picture_folder(table, request)
-    alone = not any(kind in (*_TRAINABLE, "pictures") for kind in kinds.values())
+    no_other_input = not any(kind in (*_TRAINABLE, "pictures") for kind in kinds.values())
     for name, kind in kinds.items():
         cells = table.columns[name]
         pathlike = name_key(name) in PATH_NAMES or any(re.search(r"[\\/]", cell) for cell in cells[:5])
-        if kind not in ("empty", "pictures") and (pathlike or alone or request.image_folder or name in asked):
+        if kind not in ("empty", "pictures") and (pathlike or no_other_input or request.image_folder or name in asked):
             kinds[name] = "pictures" if Locator(folder, cells).share_found > 0.5 else kind
     roles = Roles(label, truth, id_column(table, kinds))
     if asked:
@@ -59,10 +59,10 @@ def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
         roles.inputs = {name: kind for name, kind in kinds.items() if name not in reasons}
     _check_inputs(table, roles, reasons)
     roles.inputs = dict(sorted(roles.inputs.items(), key=lambda item: name_key(item[0])))
-    used = [f"{kind} from {_with(roles.inputs, kind)}" for kind in dict.fromkeys(roles.inputs.values())]
+    used = [f"{kind} from {_names_with(roles.inputs, kind)}" for kind in dict.fromkeys(roles.inputs.values())]
     roles.notes.append(f"Labels from {label}; {'; '.join(used)}.")
     if reasons:
-        roles.notes.append(f"Not used: {_explained(reasons)}. Choose columns with --input.")
+        roles.notes.append(f"Not used: {_format_reasons(reasons)}. Choose columns with --input.")
     return roles
 
 
@@ -96,9 +96,9 @@ def _label_column(table: Table, kinds: dict[str, str]) -> str:
 
     candidates = [name for name, kind in kinds.items() if kind not in ("empty", "pictures", "dates") and repeats(name)]
     named = [name for name in table.find(*LABEL_NAMES) if name in candidates or kinds.get(name) in ("text", "ids")]
-    worded = [name for name in candidates if name_words(name) & {"label", "labels"}]
+    containing_label = [name for name in candidates if name_words(name) & {"label", "labels"}]
     classes = [name for name in candidates if kinds[name] not in ("ids", "text")] or candidates
-    for found in ([name for name in table.find("label") if name in kinds], named, worded, classes):
+    for found in ([name for name in table.find("label") if name in kinds], named, containing_label, classes):
         if len(found) == 1:
             return found[0]
         if found:
@@ -142,7 +142,7 @@ def _forced_kind(kind: str, cells: Sequence[str]) -> str:
 
 def _check_inputs(table: Table, roles: Roles, reasons: dict[str, str]) -> None:
     if not roles.inputs:
-        found = f"Left out: {_explained(reasons)}. Name one with --input" if reasons else "Add one"
+        found = f"Left out: {_format_reasons(reasons)}. Name one with --input" if reasons else "Add one"
         raise ValueError(
             f"{table.path} has no column of inputs beside the labels in {roles.label}. {found}; if it names "
             "pictures, give their folder with --image-folder."
@@ -151,9 +151,9 @@ def _check_inputs(table: Table, roles: Roles, reasons: dict[str, str]) -> None:
         raise ValueError(f"Pictures must be the only input. Pass --input with one of: {listed(roles.inputs)}.")
 
 
-def _with(names: dict[str, str], value: str) -> str:
+def _names_with(names: dict[str, str], value: str) -> str:
     return listed(name for name in names if names[name] == value)
 
 
-def _explained(reasons: dict[str, str]) -> str:
-    return "; ".join(f"{_with(reasons, reason)} ({reason})" for reason in dict.fromkeys(reasons.values()))
+def _format_reasons(reasons: dict[str, str]) -> str:
+    return "; ".join(f"{_names_with(reasons, reason)} ({reason})" for reason in dict.fromkeys(reasons.values()))

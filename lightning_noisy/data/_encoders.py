@@ -60,7 +60,7 @@ def encode_texts(texts: Sequence[str], encoder: Mapping[str, Any], device: torch
         return encode
 
     keys = [hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
-    return _through_cache(keys, encoder, lambda rows: (sorted(rows, key=lambda row: -len(texts[row])), start()))
+    return _encode_cached(keys, encoder, lambda rows: (sorted(rows, key=lambda row: -len(texts[row])), start()))
 
 
 def encode_pictures(
@@ -84,10 +84,10 @@ def encode_pictures(
 
         return rows, encode
 
-    return _through_cache(keys, encoder, start)
+    return _encode_cached(keys, encoder, start)
 
 
-def _through_cache(
+def _encode_cached(
     keys: Sequence[bytes],
     encoder: Mapping[str, Any],
     start: Callable[[list[int]], tuple[list[int], Callable[[list[int]], Tensor]]],
@@ -114,12 +114,12 @@ def _through_cache(
     return torch.from_numpy(np.stack([features[key] for key in keys]))
 
 
-def _model(encoder: Mapping[str, Any], tower: str, device: torch.device | None) -> Any:
+def _model(encoder: Mapping[str, Any], submodel: str, device: torch.device | None) -> Any:
     folder = Path(encoder["name"])
     if folder.is_absolute() and folder.is_dir() and _folder_digest(folder) != encoder["revision"]:
         raise ValueError(f"The encoder in {folder} has changed since training. Restore it, or train again.")
     model = _load("AutoModel", encoder)
-    model = model.get_encoder() if model.config.is_encoder_decoder else getattr(model, tower, model)
+    model = model.get_encoder() if model.config.is_encoder_decoder else getattr(model, submodel, model)
     return model.float().eval().to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 

@@ -28,8 +28,8 @@ from lightning_noisy.data._table import Table, listed
 from lightning_noisy.data._text import apply_tfidf, fit_tfidf
 
 _MAX_CATEGORIES = 500
-# tf-idf features are given this deviation, not 1: a network memorises them much more slowly.
-_TFIDF_DEVIATION = 0.2
+# tf-idf features are scaled to this standard deviation, not 1: a network memorises them much more slowly.
+_TFIDF_STD = 0.2
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Inputs:
     contents: list[bytes]
 
     def show(self, row: int) -> Any:
-        """The row, for a person to look at."""
+        """The row's picture or text, for the report."""
         if self.paths:
             return open_picture(self.paths[row], 256)
         values = [f"{name}: {column[row]:g}" for name, column in list(self.numbers.items())[:12]]
@@ -135,16 +135,16 @@ def make_features(inputs: Inputs, features: Mapping[str, Any], device: torch.dev
 
 
 def divisors(features: Mapping[str, Any] | None, std: Tensor) -> Tensor:
-    """What to divide each centred feature by, given its deviation."""
+    """What to divide each centred feature by, given its standard deviation."""
     if features is None or "pictures" in features:
         return std
     std, start = std.clone(), len(features["numbers"])
     end = start + sum(entry["marks_missing"] for entry in features["numbers"])
     end += sum(len(entry["values"]) for entry in features["categories"])
-    # Standardised, a rare category would dwarf every other input.
+    # Standardised, a rare category would be far larger than every other input.
     std[start:end] = 0.5
     if features.get("text", {}).get("tfidf"):
-        std[end:] = std[end:].square().mean().sqrt() / _TFIDF_DEVIATION
+        std[end:] = std[end:].square().mean().sqrt() / _TFIDF_STD
     return std
 
 
@@ -153,10 +153,10 @@ def _numbers(table: Table, name: str, cells: list[str], rows: Sequence[int]) -> 
     mark = decimal_mark(some) or decimal_mark(cell for cell in cells if "," in cell)
     if mark is None:
         mark = table.decimal_mark or ("," if table.separator == ";" and any("," in cell for cell in some) else ".")
-        doubtful = next((cell for cell in some if is_ambiguous(cell)), None)
-        if doubtful and not table.decimal_mark and ("," in doubtful or table.separator == ";"):
-            value = parse_numbers([doubtful], mark)[0][0]
-            table.notes.append(f"Read {doubtful} in {name} as {value:g}. If that is wrong, save it as plain digits.")
+        ambiguous = next((cell for cell in some if is_ambiguous(cell)), None)
+        if ambiguous and not table.decimal_mark and ("," in ambiguous or table.separator == ";"):
+            value = parse_numbers([ambiguous], mark)[0][0]
+            table.notes.append(f"Read {ambiguous} in {name} as {value:g}. If that is wrong, save it as plain digits.")
     values, bad = parse_numbers(cells, mark)
     if bad:
         raise ValueError(

@@ -10,7 +10,7 @@ from lightning_noisy.data._table import Table, listed
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
-_CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
+_SYSTEM_FILES = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
 
 
 def list_folder(root: Path, encoding: str | None) -> Table:
@@ -57,7 +57,7 @@ def _files(root: Path) -> list[str]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _CLUTTER)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _SYSTEM_FILES)
         inside = Path(folder).relative_to(root)
-        files += [(inside / name).as_posix() for name in sorted(names) if name[0] != "." and name not in _CLUTTER]
+        files += [(inside / name).as_posix() for name in sorted(names) if name[0] != "." and name not in _SYSTEM_FILES]
     return files

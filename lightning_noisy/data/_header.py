@@ -24,7 +24,7 @@ def filled(cells: Sequence[str]) -> int:
 
 
 class _Column:
-    """What a column holds, judged well below the top of the table."""
+    """A column's type, inferred from rows below any titles and header."""
 
     def __init__(self, cells: list[str]) -> None:
         self.counts = Counter(cells)
@@ -59,11 +59,11 @@ def find_header(rows: Sequence[Row], asked: Collection[str]) -> tuple[list[str],
     ]
     votes = [[column.vote(cell) for column, cell in zip(columns, cells, strict=False)] for cells in top]
     after_gap = [i > 0 and rows[i][0] > rows[i - 1][0] + 1 + "".join(top[i]).count("\n") for i in range(len(top))]
-    narrow = max(filled(cells) for cells in top + body) == 1
-    sure = {name_key(name) for name in asked} | {"label", "labels"}
+    single_column = max(filled(cells) for cells in top + body) == 1
+    expected = {name_key(name) for name in asked} | {"label", "labels"}
 
-    def names(i: int) -> int:
-        known = sure | _USUAL_NAMES if sum(votes[i]) >= 0 else sure
+    def known_names(i: int) -> int:
+        known = expected | _USUAL_NAMES if sum(votes[i]) >= 0 else expected
         return sum(
             name_key(cell) in known and not any(cells[j : j + 1] == [cell] and cells != top[i] for cells in body)
             for j, cell in enumerate(top[i])
@@ -72,19 +72,19 @@ def find_header(rows: Sequence[Row], asked: Collection[str]) -> tuple[list[str],
     candidates: list[int] = []
     data_seen = 0
     for i, cells in enumerate(top):
-        if filled(cells) > 1 or narrow:
+        if filled(cells) > 1 or single_column:
             numbered = i == 0 and len(cells) > 2 and cells == [str(j) for j in range(len(cells))]
-            unclear = not candidates and not narrow and not any(votes[i]) and not any(map(is_number, cells))
+            unclear = not candidates and not single_column and not any(votes[i]) and not any(map(is_number, cells))
             # Details of an export can look like data, but a blank line follows them.
             may_begin = not data_seen or (after_gap[i] and data_seen < 10)
-            if (names(i) and data_seen < 10) or (may_begin and (sum(votes[i]) > 0 or numbered or unclear)):
+            if (known_names(i) and data_seen < 10) or (may_begin and (sum(votes[i]) > 0 or numbered or unclear)):
                 candidates.append(i)
             elif sum(votes[i]) < 0:
                 data_seen += 1
     if not candidates:
         is_title = [filled(cells) == 1 and (len(cells) == 1 or sum(votes[i]) >= 0) for i, cells in enumerate(top)]
-        return [], 0 if narrow or all(is_title) else is_title.index(False)
-    best = max(candidates, key=lambda i: (names(i), filled(list(set(top[i]))), after_gap[i], -i))
+        return [], 0 if single_column or all(is_title) else is_title.index(False)
+    best = max(candidates, key=lambda i: (known_names(i), filled(list(set(top[i]))), after_gap[i], -i))
     below = votes[best + 1] if best + 1 < len(top) else []
     units = -1 not in below and any(vote > 0 and column.numbers for vote, column in zip(below, columns, strict=False))
     dashes = bool(below) and not "".join(top[best + 1]).strip("-–—=: ")

@@ -32,7 +32,7 @@ def kind_of(name: str, cells: Sequence[str]) -> str:
         cells.count(cell) > 1 for cell in distinct if not is_number(cell) and not is_missing(cell)
     )
     if some and numbers >= min(0.9 * len(some), max(len(some) - 2, 0.6 * len(some))) and not grades:
-        return "ids" if len(distinct) > 0.98 * filled and _counts_rows(cells) else "numbers"
+        return "ids" if len(distinct) > 0.98 * filled and _are_numeric_ids(cells) else "numbers"
     length = sum(map(count_words, some)) / max(len(some), 1)
     if length >= 4 or (name_key(name) in TEXT_NAMES and len(distinct) > 20):
         return "text"
@@ -41,7 +41,7 @@ def kind_of(name: str, cells: Sequence[str]) -> str:
     return "text" if length >= 1.5 or name_key(name) in TEXT_NAMES else "ids"
 
 
-def _counts_rows(cells: Sequence[str]) -> bool:
+def _are_numeric_ids(cells: Sequence[str]) -> bool:
     """Whether numbers that hardly repeat are ids: padded with zeros, long, in order, or filling their range."""
     filled = [cell for cell in cells if cell]
     if not all(re.fullmatch(r"\d{1,40}(\.0)?", cell) for cell in filled):

@@ -19,7 +19,7 @@ _NUMPY_NAMES = (
 )
 
 
-class _Inert:
+class _NumpyStub:
     """Stands in for NumPy's constructors, and only records what they were given.
 
     CIFAR-10N's ``.pt`` holds NumPy arrays, which ``weights_only`` refuses. Allowing the real constructors would
@@ -65,12 +65,12 @@ def _load(path: Path) -> Any:
         if path.suffix.lower() in (".npy", ".npz"):
             loaded = np.load(file, allow_pickle=False)
         else:
-            with torch.serialization.safe_globals([(_Inert, name) for name in _NUMPY_NAMES]):
+            with torch.serialization.safe_globals([(_NumpyStub, name) for name in _NUMPY_NAMES]):
                 loaded = torch.load(file, map_location="cpu", weights_only=True)
         if isinstance(loaded, Mapping):
-            return {name: _built(value) for name, value in loaded.items()}
-        return _built(loaded)
+            return {name: _resolve_stub(value) for name, value in loaded.items()}
+        return _resolve_stub(loaded)
 
 
-def _built(value: Any) -> Any:
-    return value.array() if isinstance(value, _Inert) else value
+def _resolve_stub(value: Any) -> Any:
+    return value.array() if isinstance(value, _NumpyStub) else value

@@ -19,7 +19,7 @@ _EXPONENT = re.compile(r"[+-]?\d(\.\d+)?[eE][+-]0\d")
 
 @lru_cache(4096)
 def class_key(label: str) -> str:
-    """What the spellings of one class have in common."""
+    """The normalised label, equal for all spellings of one class."""
     label = unicodedata.normalize("NFKC", tidy(label)).replace("−", "-")
     if _EXPONENT.fullmatch(label) and float(label).is_integer():
         return str(int(float(label)))
@@ -43,9 +43,9 @@ def find_label_separator(cells: Sequence[str], where: str) -> str | None:
     for separator in ";|,":
         groups = {cell: set(map(class_key, split_labels(cell, separator))) for cell in counts}
         joined = [cell for cell, keys in groups.items() if len(keys) > 1 and not _WHOLE_NUMBER.fullmatch(cell)]
-        company = Counter(key for keys in set(map(frozenset, groups.values())) for key in keys)
+        sets_with_key = Counter(key for keys in set(map(frozenset, groups.values())) for key in keys)
         parts = {key for cell in joined for key in groups[cell]}
-        if not joined or 2 * sum(company[key] > 1 for key in parts) <= len(parts):
+        if not joined or 2 * sum(sets_with_key[key] > 1 for key in parts) <= len(parts):
             continue
         if 50 * sum(counts[cell] for cell in joined) < counts.total():
             raise ValueError(

@@ -12,8 +12,8 @@ from lightning_noisy.data._numbers import is_number
 _LABEL_WORDS = {"label", "labels", "truth", "groundtruth", "gt", "annotator", "annotation", "rater", "labeler"}
 _LABEL_WORDS |= {"labeller", "pred", "predicted", "prediction", "suggested", "flagged"}
 # These name a label only in a column with about as few values as there are classes.
-_DOUBTFUL_WORDS = {"true", "clean", "noisy", "gold", "original", "orig", "correct", "corrected", "actual", "worker"}
-_DOUBTFUL_WORDS |= {"target", "y"}
+_AMBIGUOUS_WORDS = {"true", "clean", "noisy", "gold", "original", "orig", "correct", "corrected", "actual", "worker"}
+_AMBIGUOUS_WORDS |= {"target", "y"}
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f", "low", "medium", "high"}
 
 
@@ -36,8 +36,8 @@ def is_another_label(name: str, kind: str, cells: Sequence[str], label: str, lab
     for (value, given), count in pairs.items():
         values[value] += count
         givens[given] += count
-    echoes = not re.fullmatch(r"column\d+|[\W\d_]*", label) and name_words(label) <= words
-    if len(values) <= 2 * len(classes) and (words & _DOUBTFUL_WORDS or echoes or name_key(name) == "class"):
+    has_label_name = not re.fullmatch(r"column\d+|[\W\d_]*", label) and name_words(label) <= words
+    if len(values) <= 2 * len(classes) and (words & _AMBIGUOUS_WORDS or has_label_name or name_key(name) == "class"):
         return True
     if not total or (kind == "numbers" and 2 * len(values) > total + 1):
         return False
@@ -50,5 +50,5 @@ def is_another_label(name: str, kind: str, cells: Sequence[str], label: str, lab
     if shared >= 0.95 and agreement - chance > (0.6 if len(classes) == 2 else 0.35) * (1 - chance):
         return True
     commonest = {value: count for (value, _), count in sorted(pairs.items(), key=lambda item: item[1])}
-    mistakes, guessing = total - sum(commonest.values()), total - max(givens.values())
-    return len(values) <= len(classes) and mistakes <= 0.02 * guessing and guessing > 0
+    errors, majority_errors = total - sum(commonest.values()), total - max(givens.values())
+    return len(values) <= len(classes) and errors <= 0.02 * majority_errors and majority_errors > 0

@@ -35,10 +35,10 @@ def is_number(cell: str) -> bool:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that these cells prove, as ``2,5`` does and ``2,500`` does not."""
+    """The commonest decimal mark among unambiguous cells, such as ``2,5`` but not ``2,500``."""
     numbers = (_parse(cell) for cell in cells if "," in cell or "." in cell)
-    proofs = Counter(next(iter(number.values)) for number in numbers if number and len(number.values) == 1)
-    return proofs.most_common(1)[0][0] if proofs else None
+    votes = Counter(next(iter(number.values)) for number in numbers if number and len(number.values) == 1)
+    return votes.most_common(1)[0][0] if votes else None
 
 
 def is_ambiguous(cell: str) -> bool:

@@ -18,8 +18,8 @@ class Locator:
 
     Args:
         folder: What paths are relative to. If they are not found there, its subfolders are tried.
-        cells: Some paths of the column. One reading is chosen for them all, so that a missing picture is never
-            replaced by a namesake.
+        cells: Some paths of the column. One way of resolving them is chosen for all, so that a missing picture is
+            never replaced by another file of the same name.
     """
 
     def __init__(self, folder: Path, cells: Sequence[str]) -> None:
@@ -73,7 +73,7 @@ class Locator:
         return path if os.path.isfile(path) else None
 
     def _listing(self, folder: Path) -> dict[str, str | None]:
-        """Names by their loose forms; ``None`` where a form fits several."""
+        """File names by normalised name, with and without extension; ``None`` where several match."""
         if folder not in self._listings:
             self._listings[folder] = listing = {}
             try:

@@ -16,7 +16,7 @@ from lightning_noisy.data._header import Row, filled, find_header
 from lightning_noisy.data._numbers import decimal_mark
 
 MAX_CELL = 1_000_000
-# Of two that fit equally well the earlier wins, so decimal commas do not cut a table of semicolons.
+# Of two that fit equally well the earlier wins, so decimal commas do not split a table of semicolons.
 _SEPARATORS = "\t;,| "
 _NO_SEPARATOR = "\x1f"
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
@@ -52,7 +52,7 @@ class Table:
 
     @cached_property
     def decimal_mark(self) -> str | None:
-        """The mark that the table's numbers prove, if any do."""
+        """The decimal mark of the table's unambiguous numbers, if it has any."""
         return decimal_mark(cell for cells in self.columns.values() for cell in cells[:50])
 
     @cached_property
@@ -85,7 +85,7 @@ def read_table(path: Path, asked: Collection[str] = (), encoding: str | None = N
     limit = csv.field_size_limit(MAX_CELL)
     try:
         separator = hint[1] if hint else _separator(text, lines_too)
-        if lines_too and _is_lines(path, text, separator, asked):
+        if lines_too and _is_single_column(path, text, separator, asked):
             separator = _NO_SEPARATOR
         rows = _rows(path, text, separator)
     finally:
@@ -95,13 +95,13 @@ def read_table(path: Path, asked: Collection[str] = (), encoding: str | None = N
     header, start = find_header(rows, asked)
     if skipped := [line for line, cells in rows[:start] if cells != header]:
         notes.append(f"Skipped titles or units above the data: line {listed(map(str, skipped))}.")
-    unfinished = None if text.endswith(("\n", "\r")) else rows[-1][0]
-    rows = _without_remarks([row for row in rows[start:] if row[1] != header], unfinished, notes)
+    unterminated = None if text.endswith(("\n", "\r")) else rows[-1][0]
+    rows = _without_remarks([row for row in rows[start:] if row[1] != header], unterminated, notes)
     if not rows:
         raise ValueError(f"{path} is empty: it has a header but no rows.")
     width = _width(header) or Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     for line, cells in rows:
-        cut_off = len(cells) < width and line == unfinished
+        cut_off = len(cells) < width and line == unterminated
         if cut_off or (len(cells) > width and _width(cells) > width):
             cause = "The file looks truncated" if cut_off else f"Put quotes around cells that contain {separator!r}"
             raise ValueError(f"{path}, line {line}: {len(cells)} cells where {width} are expected. {cause}.")
@@ -121,7 +121,10 @@ def read_table(path: Path, asked: Collection[str] = (), encoding: str | None = N
 
 
 def _separator(text: str, lines_too: bool) -> str:
-    """The separator that cuts most of the first rows into one width above 1. A space is the last resort."""
+    """The separator that splits most of the first rows into one width above 1. A space counts half.
+
+    ``csv.Sniffer`` fails on title rows and on quotes within texts, and CleverCSV splits at the ``|`` of ``a|b`` labels.
+    """
     shares = {}
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(text[:MAX_CELL], newline=""), delimiter=separator, skipinitialspace=True)
@@ -134,7 +137,7 @@ def _separator(text: str, lines_too: bool) -> str:
     return best if shares[best] > (0.5 if lines_too else 0) else _NO_SEPARATOR
 
 
-def _is_lines(path: Path, text: str, separator: str, asked: Collection[str]) -> bool:
+def _is_single_column(path: Path, text: str, separator: str, asked: Collection[str]) -> bool:
     """Whether commas are only punctuation: under a heading of one name, or in a ``.txt`` file with no heading."""
     cells = "".join(text.lstrip()[:10_000].splitlines()[:1]).split(separator)
     has_header = bool({name_key(cell.strip('"')) for cell in cells} & set(map(name_key, asked)))
@@ -178,7 +181,7 @@ def _parses(text: str) -> bool:
         return False
 
 
-def _without_remarks(rows: list[Row], unfinished: int | None, notes: list[str]) -> list[Row]:
+def _without_remarks(rows: list[Row], unterminated: int | None, notes: list[str]) -> list[Row]:
     """Drop comments, notes between the paths of pictures, and a row of totals."""
     has_pictures = 2 * sum(any(map(looks_like_picture, cells)) for _, cells in rows[:50]) > len(rows[:50])
     wide = any(len(cells) > 1 for _, cells in rows[:50])
@@ -186,7 +189,7 @@ def _without_remarks(rows: list[Row], unfinished: int | None, notes: list[str]) 
         line
         for line, cells in rows
         if (wide and len(cells) == 1 and cells[0].startswith("#"))
-        or (has_pictures and filled(cells) == 1 and line != unfinished and not any(map(looks_like_picture, cells)))
+        or (has_pictures and filled(cells) == 1 and line != unterminated and not any(map(looks_like_picture, cells)))
     }
     if rows and wide:
         line, cells = rows[-1]

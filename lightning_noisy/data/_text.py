@@ -1,6 +1,6 @@
-"""Texts in any script as tf-idf vectors, projected onto their main directions.
+"""Texts in any script as tf-idf vectors, projected onto their top singular subspace.
 
-Saved models depend on exactly how :func:`terms_of` cuts a text. To change that, add a version beside it.
+Saved models depend on exactly how :func:`terms_of` tokenises a text. To change that, add a version beside it.
 """
 
 import re
@@ -16,10 +16,10 @@ from torch import Tensor
 from lightning_noisy.data._cells import UNSPACED
 
 _MAX_TERMS = 20_000
-_DIRECTIONS = 512
-# The vocabulary and the directions come from at most this many texts.
+_COMPONENTS = 512
+# The vocabulary and the projection come from at most this many texts.
 _MAX_FITTED = 50_000
-_STEM = 4
+_PREFIX_LENGTH = 4
 _WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 
 
@@ -37,9 +37,13 @@ _SPACING = _Spacing()
 
 
 def terms_of(text: str) -> list[str]:
-    """Words, pairs of words and beginnings of words. In a script with no spaces each character is a word."""
+    """Word unigrams, bigrams and prefixes. In a script with no spaces each character is a word."""
     words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold().translate(_SPACING))
-    return [*words, *map(" ".join, pairwise(words)), *(f"{word[:_STEM]}-" for word in words if len(word) > _STEM)]
+    return [
+        *words,
+        *map(" ".join, pairwise(words)),
+        *(f"{word[:_PREFIX_LENGTH]}-" for word in words if len(word) > _PREFIX_LENGTH),
+    ]
 
 
 def fit_tfidf(texts: Sequence[str]) -> dict[str, Any]:
@@ -55,8 +59,8 @@ def fit_tfidf(texts: Sequence[str]) -> dict[str, Any]:
     kept = fitted.idf_.argsort(kind="stable")[:_MAX_TERMS]
     terms, idf = fitted.get_feature_names_out()[kept].tolist(), torch.from_numpy(fitted.idf_[kept]).float()
     model: dict[str, Any] = {"terms": terms, "idf": idf, "projection": None}
-    if len(terms) > _DIRECTIONS:
-        model["projection"] = _main_directions(_tfidf_matrix(texts, model)).half()
+    if len(terms) > _COMPONENTS:
+        model["projection"] = _projection_basis(_tfidf_matrix(texts, model)).half()
     return model
 
 
@@ -79,13 +83,13 @@ def _tfidf_matrix(texts: Sequence[str], model: Mapping[str, Any]) -> Any:
     return vectorizer.transform(texts)
 
 
-def _main_directions(matrix: Any) -> Tensor:
+def _projection_basis(matrix: Any) -> Tensor:
     """An orthonormal basis near the top singular vectors' span, by subspace iteration.
 
     Singular vectors themselves can swap or flip with rounding. This basis cannot, so every process gets the same
-    one. Its directions also have like variances, so standardising them does not blow up the weakest.
+    one. Its directions also have similar variances, so standardising does not amplify the smallest.
     """
-    basis = np.random.RandomState(0).standard_normal((matrix.shape[1], _DIRECTIONS))
+    basis = np.random.RandomState(0).standard_normal((matrix.shape[1], _COMPONENTS))
     for _ in range(2):
         basis = matrix.T @ (matrix @ basis)
         values, vectors = np.linalg.eigh(basis.T @ basis)

@@ -51,7 +51,7 @@ class CleanAccuracy(Metric):
         self.confidence = check_range(check_rate(confidence, "confidence"), "confidence", 0.5, 1)
         # Not a buffer, which a module in half precision would round.
         self._scores = invert_transition(transition, mixing)
-        # The last cell counts values out of range, for compute to report without a step waiting for the device.
+        # The last cell counts values out of range, for compute to report without a device sync in update.
         self.add_state("counts", torch.zeros(self._scores.numel() + 1, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, predictions: Tensor, labels: Tensor) -> None:
@@ -84,7 +84,7 @@ class CleanAccuracy(Metric):
             return 0.0, 1.0
         z = NormalDist().inv_cdf((1 + self.confidence) / 2)
         mean = float((counts * self._scores).sum()) / size
-        # As in the Agresti-Coull interval, imagined extreme scores keep a few equal ones from looking certain.
+        # As in the Agresti-Coull interval, pseudo-observations at the extremes keep the variance above 0.
         extremes = float((torch.stack(self._scores.aminmax()) - mean).square().mean())
         variance = (float((counts * (self._scores - mean).square()).sum()) + z * z * extremes) / (size + z * z)
         margin = z * math.sqrt(variance / size)
