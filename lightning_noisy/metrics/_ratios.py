@@ -22,7 +22,8 @@ def _right_and_wrong(labels: Tensor, true_labels: Tensor) -> tuple[Tensor, Tenso
 class _WeightedMean(MeanMetric):
     """0 while the total weight is 0."""
 
-    is_differentiable = False
+    is_differentiable: Any = False
+    higher_is_better: Any
 
     def __init__(self, **kwargs: Any) -> None:
         # Let a NaN reach the result. The strategy "disable" would too, but it discards the weights.
@@ -43,7 +44,7 @@ class LabelPrecision(_WeightedMean):
 
     def update(self, selected: Tensor, labels: Tensor, true_labels: Tensor) -> None:  # type: ignore[override]
         right, wrong = _right_and_wrong(labels, true_labels)
-        super().update(right, weight=selected.detach() * (right | wrong))
+        super().update(right, weight=(selected * (right | wrong)).detach())
 
 
 class LabelRecall(_WeightedMean):
@@ -53,7 +54,7 @@ class LabelRecall(_WeightedMean):
 
     def update(self, selected: Tensor, labels: Tensor, true_labels: Tensor) -> None:  # type: ignore[override]
         right, _ = _right_and_wrong(labels, true_labels)
-        super().update(selected.detach() * right, weight=right)
+        super().update((selected * right).detach(), weight=right)
 
 
 class TotalVariation(_WeightedMean):
