@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from lightning_noisy.data import FileDataModule, read_inputs
+from lightning_noisy.data._decode import read_text
 from lightning_noisy.data._table import read_table
 
 NAMES = ["NA", "café", "dog"]
@@ -290,6 +291,13 @@ def test_a_folder_names_the_texts_whose_encoding_was_guessed():
         Path("mail", NAMES[i % 3]).mkdir(parents=True, exist_ok=True)
         Path("mail", NAMES[i % 3], f"{i}.txt").write_text(f"{sentence} é", encoding="utf-8" if i else "cp1252")
     assert any(re.match("NA/0.txt: .*Windows-1252", note) for note in FileDataModule("mail")._source.notes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_text_is_read_with_no_warning(encoding, caplog):
+    Path("empty.txt").write_bytes("".encode(encoding))
+    assert read_text(Path("empty.txt")) == ("", [])
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("cell", ["a|b|c", "a;b", "it's a 'big' dog"])

@@ -15,7 +15,8 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     if path.stat().st_size > MAX_BYTES or len(data := _read_bytes(path)) > MAX_BYTES:
         raise ValueError(f"{path} holds over {MAX_BYTES >> 30} GiB, the limit. Split it, or save numbers as .npz.")
     # Latin-1 accepts any bytes, so the library never goes on to a statistical detector that may be installed.
-    found = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"])
+    # The padding stops it from logging a false warning about an empty text.
+    found = UnicodeDammit(data.ljust(8), user_encodings=["utf-8", "cp1252", "latin-1"])
     declared = found.detector.sniffed_encoding or encoding
     guessed = not declared and found.original_encoding == "cp1252" and _is_plausibly_western(data[: 1 << 22])
     encoding = declared or ("cp1252" if guessed else "UTF-8")
