@@ -39,11 +39,8 @@ _SPACING = _Spacing()
 def terms_of(text: str) -> list[str]:
     """Word unigrams, bigrams and prefixes. In a script with no spaces each character is a word."""
     words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold().translate(_SPACING))
-    return [
-        *words,
-        *map(" ".join, pairwise(words)),
-        *(f"{word[:_PREFIX_LENGTH]}-" for word in words if len(word) > _PREFIX_LENGTH),
-    ]
+    prefixes = (f"{word[:_PREFIX_LENGTH]}-" for word in words if len(word) > _PREFIX_LENGTH)
+    return [*words, *map(" ".join, pairwise(words)), *prefixes]
 
 
 def fit_tfidf(texts: Sequence[str]) -> dict[str, Any]:
