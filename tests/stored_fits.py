@@ -1,0 +1,159 @@
+"""Fits whose checkpoints are stored, each taken within an epoch while the method is at work.
+
+Run this file to store those that the current format lacks, with the results of resuming them.
+"""
+
+import contextlib
+import logging
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import lightning_noisy as ln
+from lightning_noisy.cli import main
+from lightning_noisy.losses import GCELoss
+from lightning_noisy.testing import Subject
+from lightning_noisy.testing._problems import Problem
+from lightning_noisy.testing._resume import _SeedEachEpoch
+
+STORED = Path(__file__).parent / "stored"
+SMALL = Problem(size=96, num_classes=3, batch_size=16, dtype=torch.float64)
+LARGER = Problem(size=480, num_classes=3, batch_size=16, dtype=torch.float64)
+TRUE_LABELS = SMALL.draw(96, 1)[2]
+T = [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.2, 0.2, 0.6]]
+
+
+@dataclass
+class Case:
+    method: type
+    arguments: dict = field(default_factory=dict)
+    stop: int = 6
+    epochs: int = 10
+    problem: Problem = field(default_factory=lambda: SMALL)
+    hidden: int = 6
+    audited: bool = False
+
+    def build(self):
+        return Subject(self.method, self.arguments, hidden=self.hidden).build(self.problem)
+
+    def run(self, *callbacks, **options):
+        """Everything that the fit leaves, by name."""
+        fit, audit = self.build(), ln.LabelAuditCallback()
+        fit.run([_SeedEachEpoch(), *callbacks, *[audit] * self.audited], max_epochs=self.epochs, **options)
+        results = dict(fit.module.state_dict()) | {f"log/{k}": v for k, v in fit.trainer.callback_metrics.items()}
+        if self.audited or isinstance(fit.method, ln.LabelAuditCallback):
+            result = (audit if self.audited else fit.method).result
+            results |= {"audit/scores": result.scores, "audit/noise_rate": torch.tensor(result.noise_rate)}
+        return results
+
+
+CASES = {
+    "robust": Case(ln.RobustTrainingCallback, problem=LARGER, stop=18, epochs=22, audited=True),
+    "audit": Case(ln.LabelAuditCallback, stop=3),
+    "robust-loss": Case(ln.RobustLossCallback, {"loss": GCELoss(), "warmup_epochs": 2}),
+    "elr": Case(ln.ELRCallback),
+    "elr-top": Case(ln.ELRCallback, {"top_classes": 2}),
+    "joint-optimization": Case(ln.JointOptimizationCallback, {"history": 3}, stop=4),
+    "selfie": Case(ln.SELFIECallback, {"restarts": 1, "warmup_epochs": 3}, stop=4, epochs=12),
+    "selfie-restarted": Case(ln.SELFIECallback, {"restarts": 1, "warmup_epochs": 3}, stop=10, epochs=12),
+    "pes-frozen": Case(ln.PESCallback, {"epochs": [3, 2]}, stop=3),
+    "pes": Case(ln.PESCallback, {"true_labels": TRUE_LABELS}),
+    "self-paced": Case(ln.SelfPacedCallback, stop=3),
+    "self-paced-geometric": Case(ln.SelfPacedCallback, {"pacing": "geometric", "noise_rate": 0.4}),
+    "forward": Case(ln.LossCorrectionCallback),
+    "backward-given": Case(ln.LossCorrectionCallback, {"transition": T, "correction": "backward"}),
+    "dual-t": Case(ln.DualTCallback),
+    "classifier": Case(ln.NoisyClassifier, {"loss": GCELoss()}),
+    "decoupling": Case(ln.DecouplingModule),
+    "co-teaching": Case(ln.CoTeachingModule, {"true_labels": TRUE_LABELS}, audited=True),
+    "co-teaching-plus": Case(ln.CoTeachingPlusModule, {"noise_rate": 0.4}),
+    "jocor": Case(ln.JoCoRModule),
+    "mentornet": Case(ln.MentorNetModule),
+    "mentornet-spade": Case(ln.MentorNetModule, {"curriculum": "spade"}),
+    "mentornet-data-driven": Case(ln.MentorNetModule, {"trusted_labels": TRUE_LABELS, "refit_epochs": [7]}),
+    "pes-semi": Case(ln.PESSemiModule),
+    "dividemix": Case(ln.DivideMixModule, {"loss_history": 2}, stop=4),
+    "elr-plus": Case(ln.ELRPlusModule, {"ramp_strength": True}, stop=3),
+    "t-revision": Case(ln.TRevisionModule, stop=7),
+    "t-revision-reweighting": Case(ln.TRevisionModule, stop=4),
+    "ptd": Case(ln.PTDModule, {"parts": 3}, stop=4),
+    "volminnet": Case(ln.VolMinNetModule),
+    "binary": Case(ln.BinaryNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True),
+    "positive-unlabelled": Case(
+        ln.BinaryNoisyClassifier, {"noise": "positive-unlabelled", "class_prior": 0.6, "separate_sets": True}
+    ),
+    "multi-label": Case(ln.MultiLabelNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True),
+}
+#: The commands of the stored run folders, each of which was interrupted after three epochs.
+RUNS = {
+    "reviewed": ["run", "classes.csv", "--out", "reviewed", "--epochs", "6", "--corrections", "corrections.csv"],
+    "tags": ["run", "tags.csv", "--out", "tags", "--epochs", "6"],
+}
+
+
+class SaveWithinEpoch(Callback):
+    def __init__(self, path, epoch):
+        self.path, self.epoch = path, epoch
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (self.epoch, 2):
+            trainer.save_checkpoint(self.path)
+
+
+def store_fits(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, case in CASES.items():
+        if not (path := folder / f"{name}.ckpt").exists():
+            case.run(SaveWithinEpoch(path, case.stop))
+            torch.save(case.run(resume=path), path.with_suffix(".pt"))
+
+
+def write_tables():
+    inputs, labels, truth = Problem(num_classes=3, noise_rate=0.3).draw(120, 1)
+    table = pd.DataFrame(inputs[:, :3].double().numpy().round(2), columns=["a", "b", "c"])
+    names = ["ash", "beech", "cedar"]
+    table.assign(label=[names[label] for label in labels]).to_csv("classes.csv", index=False)
+    tags = [";".join(sorted({names[first], names[second]})) for first, second in zip(labels, truth, strict=True)]
+    table.assign(label=tags).to_csv("tags.csv", index=False)
+    given, right = ([names[label] for label in column[:12]] for column in (labels, truth))
+    decisions = {"index": range(12), "id": range(12), "given_label": given, "decision": "change", "label": right}
+    pd.DataFrame(decisions).to_csv("corrections.csv", index=False)
+
+
+def store_runs(folder):
+    """Each run as it stood when interrupted, and under ``finished`` what resuming it wrote."""
+
+    def interrupt(self, trainer, module):
+        if trainer.current_epoch == 3:
+            raise InterruptedError
+
+    # A run records where it was made, which should not be anyone's checkout.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        write_tables()
+        for command in RUNS.values():
+            with mock.patch.object(ModelCheckpoint, "on_train_epoch_start", interrupt), contextlib.suppress(SystemExit):
+                main(command)
+        shutil.copytree(scratch, folder)
+        for name, command in RUNS.items():
+            main(command)
+            (folder / "finished" / name).mkdir(parents=True)
+            for file in ("issues.csv", "metrics.json"):
+                shutil.copy(Path(name, file), folder / "finished" / name)
+
+
+if __name__ == "__main__":
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    torch.set_num_threads(1)
+    version = STORED.resolve() / sys.argv[1]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        store_fits(version / "active")
+    if not (version / "interrupted").exists():
+        store_runs(version / "interrupted")
