@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning_noisy._runtime.driver import find_driver
 from markdown_tables import table
 from protocol import QUIET
 from torch import Tensor, nn
@@ -23,7 +24,6 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import lightning_noisy as ln
 from lightning_noisy._files import write_text
-from lightning_noisy._runtime.driver import find_driver
 from lightning_noisy.testing._subject import PlainModule
 
 RESULTS = Path(__file__).with_name("scale.json")

@@ -21,6 +21,7 @@ import data
 import protocol
 import torch
 from lightning.pytorch import Trainer
+from lightning_noisy.callbacks._estimators import ESTIMATORS, Sample, estimate
 from markdown_tables import table
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -28,7 +29,6 @@ from torch.utils.data import DataLoader
 import lightning_noisy as ln
 from lightning_noisy import DualTCallback, LossCorrectionCallback, PTDModule, VolMinNetModule
 from lightning_noisy._files import write_text
-from lightning_noisy.callbacks._estimators import ESTIMATORS, Sample, estimate
 from lightning_noisy.estimation import hoc_transition
 from lightning_noisy.metrics import transition_error
 from lightning_noisy.noise import count_transition

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import T, UserModule, close, dataset, loader, step_of, trainer, weights
+from lightning_noisy._runtime.state import ExampleTable, State
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
-from lightning_noisy._runtime.state import ExampleTable, State
 from lightning_noisy.noise import corrupt_labels
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, adam

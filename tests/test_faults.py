@@ -9,12 +9,12 @@ import torch
 from helpers import close
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning_noisy._runtime.driver import find_driver
+from lightning_noisy._runtime.method import Method
 from test_contract import METHODS, OPTIONS
 from test_runtime import Remember
 
 import lightning_noisy as ln
-from lightning_noisy._runtime.driver import find_driver
-from lightning_noisy._runtime.method import Method
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._pool import on_each_rank
 from lightning_noisy.testing._problems import Problem

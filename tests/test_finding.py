@@ -8,8 +8,8 @@ from helpers import T, close
 
 from lightning_noisy.audit import find_label_issues
 from lightning_noisy.estimation import _neighbours, _rows, _votes
-from lightning_noisy.estimation._belief import Belief
-from lightning_noisy.estimation._confident import confident_joint, confident_learning_transition, joint_of_belief
+from lightning_noisy.estimation._confident import confident_joint, confident_learning_transition, joint_of_predictions
+from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.noise import corrupt_labels
 
 NAMES = np.array(["NA", "cat", "dog"])
@@ -35,7 +35,9 @@ def test_the_confident_joint_has_its_worked_value():
 @pytest.mark.parametrize("classes", [2, 5])
 def test_the_joint_of_compact_predictions_is_that_of_whole_ones(classes):
     probs, labels = torch.randn(500, classes).softmax(1), torch.randint(classes, (500,))
-    assert torch.equal(joint_of_belief(Belief.from_dense(probs, labels), classes)[0], confident_joint(probs, labels))
+    assert torch.equal(
+        joint_of_predictions(TopPredictions.from_dense(probs, labels), classes)[0], confident_joint(probs, labels)
+    )
 
 
 def test_an_absent_class_gets_an_identity_row_and_a_warning():

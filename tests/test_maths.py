@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from lightning_noisy import losses
 from lightning_noisy.estimation import anchor_transition
-from lightning_noisy.estimation._onset import Reading, find_onset
+from lightning_noisy.estimation._onset import EpochStatistics, find_onset
 from lightning_noisy.selection import label_margin, small_loss
 
 WORKED = [
@@ -109,9 +109,14 @@ def test_margin():
 def test_onset_is_the_plateau_between_learning_and_memorising():
     noisy = [0.6, 0.45, 0.41, 0.40, 0.395, 0.39, 0.37, 0.33, 0.27, 0.2, 0.1, 0.05, 0.01, 0, 0, 0]
     trusted, settled = find_onset(
-        [Reading(share, share, 0.1, 0.04 * epoch + 0.6 - share, 0.9 - share) for epoch, share in enumerate(noisy)]
+        [
+            EpochStatistics(share, share, 0.1, 0.04 * epoch + 0.6 - share, 0.9 - share)
+            for epoch, share in enumerate(noisy)
+        ]
     )
     assert settled
     assert noisy[trusted] == pytest.approx(0.4, abs=0.011)
-    clean = [Reading(0.3 / epoch, 0.1 / epoch, 0.1, 0.9 - 0.4 / epoch, 0.9 - 0.3 / epoch) for epoch in range(1, 30)]
+    clean = [
+        EpochStatistics(0.3 / epoch, 0.1 / epoch, 0.1, 0.9 - 0.4 / epoch, 0.9 - 0.3 / epoch) for epoch in range(1, 30)
+    ]
     assert find_onset(clean) == (28, False)

@@ -3,12 +3,12 @@
 import pytest
 import torch
 from helpers import P, Y, close, loader, step_of, trainer, weights
+from lightning_noisy.modules._mixmatch import balance
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
 from lightning_noisy.augment import FeatureAugmentation, ImageAugmentation
-from lightning_noisy.modules._mixmatch import balance
 from lightning_noisy.selection import clean_probability
 from lightning_noisy.testing._pool import on_each_rank
 from lightning_noisy.testing._problems import Problem

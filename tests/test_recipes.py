@@ -8,10 +8,10 @@ import torch
 import torchvision
 import yaml
 
-from lightning_noisy.cli._config import lightning_cli
 from lightning_noisy.data import TorchvisionDataModule
 from lightning_noisy.networks import CifarResNet
 from lightning_noisy.noise import CIFAR10_CLASS_MAP
+from lightning_noisy.workflow._config import lightning_cli
 
 ROOT = Path(__file__).parents[1]
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))

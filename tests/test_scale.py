@@ -3,11 +3,11 @@
 import pytest
 import torch
 from helpers import close, dataset, loader, trainer
+from lightning_noisy._runtime import tracker
 from test_faults import floats
 from torch import nn
 
 import lightning_noisy as ln
-from lightning_noisy._runtime import tracker
 from lightning_noisy.testing import CHECKS, Subject
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import adam

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning_noisy.cli._folder import fingerprint
 
 from lightning_noisy.cli import main
-from lightning_noisy.cli._folder import fingerprint
 from lightning_noisy.data import FileDataModule
 
 STORED = Path(__file__).parent / "stored" / "1" / "texts"

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._result import LabelAudit
-from lightning_noisy.estimation._belief import Belief
 from lightning_noisy.estimation._noise import NoiseEstimate
 from lightning_noisy.estimation._scores import ambiguity, score_labels, share_of_disputes_to_flag
+from lightning_noisy.estimation._top_predictions import TopPredictions
 
 _AMBIGUOUS = (
     "The model disputes {:.1%} of the labels, mostly where it is unsure itself. Hard examples with right labels look "
@@ -19,8 +19,8 @@ _AMBIGUOUS = (
 )
 
 
-def audit_from_belief(
-    belief: Belief,
+def audit_from_predictions(
+    top: TopPredictions,
     seen: Tensor,
     estimate: NoiseEstimate,
     *,
@@ -28,10 +28,10 @@ def audit_from_belief(
     class_names: Sequence[str] | None = None,
 ) -> LabelAudit:
     """Score every label and flag the top of the ranking. Rows outside ``seen`` score 0."""
-    scores, suggested = score_labels(belief, estimate, margins)
-    disputes, unseen = int((belief.disagrees & seen).count_nonzero()), ~seen.cpu()
+    scores, suggested = score_labels(top, estimate, margins)
+    disputes, unseen = int((top.disagrees & seen).count_nonzero()), ~seen.cpu()
     flagged = _highest(scores.masked_fill_(unseen, 0), round(share_of_disputes_to_flag(estimate) * disputes))
-    labels = belief.classes[:, 0].to("cpu", torch.long, copy=True).masked_fill_(unseen, NO_LABEL)
+    labels = top.classes[:, 0].to("cpu", torch.long, copy=True).masked_fill_(unseen, NO_LABEL)
     low, high = estimate.interval
     # Mistakes that follow the inputs are partly learned, and then the model disputes only about half of them.
     hidden = ambiguity(estimate) * estimate.disagreement

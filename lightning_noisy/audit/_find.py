@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
-from lightning_noisy.audit._build import audit_from_belief
+from lightning_noisy.audit._build import audit_from_predictions
 from lightning_noisy.audit._classes import number_classes
 from lightning_noisy.audit._result import LabelAudit
-from lightning_noisy.estimation._belief import WIDTH, Belief
-from lightning_noisy.estimation._confident import calibrate, check_probabilities, joint_of_belief
+from lightning_noisy.estimation._confident import calibrate, check_probabilities, joint_of_predictions
 from lightning_noisy.estimation._noise import NoiseEstimate, estimate_noise
 from lightning_noisy.estimation._rows import as_matrix, read_rows, row_chunks
+from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.estimation._votes import neighbour_votes
 from lightning_noisy.noise._matrices import normalise_rows
 
@@ -67,13 +67,15 @@ def find_label_issues(
     if (labelled := int(seen.count_nonzero())) < 2:
         raise ValueError(f"Only {labelled} of the {len(labels):,} examples have a label; an audit needs more.")
 
-    belief = Belief(*(torch.zeros(len(labels), WIDTH, dtype=dtype) for dtype in (torch.int16, torch.float32)))
+    top = TopPredictions(*(torch.zeros(len(labels), WIDTH, dtype=dtype) for dtype in (torch.int16, torch.float32)))
     for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
-        belief.classes[rows], belief.probs[rows] = _compact(part, labels[rows])
+        top.classes[rows], top.probs[rows] = _compact(part, labels[rows])
     del labels
-    estimate, transition = _estimate(belief if labelled == len(seen) else belief.rows(seen), num_classes)
+    estimate, transition = _estimate(top if labelled == len(seen) else top.rows(seen), num_classes)
     _warn_if_at_chance(estimate, labelled)
-    return replace(audit_from_belief(belief, seen, estimate, class_names=names), transition_matrix=transition, ids=ids)
+    return replace(
+        audit_from_predictions(top, seen, estimate, class_names=names), transition_matrix=transition, ids=ids
+    )
 
 
 def _number(labels: Any, width: int | None, names: Any, columns: Any) -> tuple[Tensor, int, list[str] | None]:
@@ -104,22 +106,22 @@ def _predictions(
 
 
 def _compact(probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    belief = Belief.from_dense(probs, labels.clamp_min(0).long())
-    return belief.classes.short(), belief.probs
+    top = TopPredictions.from_dense(probs, labels.clamp_min(0).long())
+    return top.classes.short(), top.probs
 
 
-def _estimate(belief: Belief, num_classes: int) -> tuple[NoiseEstimate, Tensor]:
+def _estimate(top: TopPredictions, num_classes: int) -> tuple[NoiseEstimate, Tensor]:
     """The anchors' estimate, whose T ranks better, and the confident joint's T, which is nearer the truth.
 
     Both count some of a model's mistakes as noise, so the lower rate stands.
     """
-    size, disputes = len(belief.probs), int(belief.disagrees.count_nonzero())
+    size, disputes = len(top.probs), int(top.disagrees.count_nonzero())
     wanted = max(_SAMPLE_ROWS, 100 * num_classes, _SAMPLE_DISPUTES * size // max(disputes, 1))
-    sample = belief
+    sample = top
     if wanted < size / 2:
-        sample = belief.rows(torch.randint(size, (wanted,), generator=torch.Generator().manual_seed(0)))
+        sample = top.rows(torch.randint(size, (wanted,), generator=torch.Generator().manual_seed(0)))
     estimate = estimate_noise(sample, num_classes)
-    joint = calibrate(*joint_of_belief(belief, num_classes))
+    joint = calibrate(*joint_of_predictions(top, num_classes))
     joint_rate = max(1 - float(joint.trace()) / size, 0.0)
     rate = min(joint_rate, estimate.rate)
     transition = torch.eye(num_classes).float().lerp(normalise_rows(joint.T.float()), rate / max(joint_rate, 1e-12))

@@ -1,1 +1,1 @@
-"""Methods that attach to any Trainer, a file each. Import them from ``lightning_noisy``."""
+"""Methods that attach to any Trainer, a file each, written with public names only. Import them from the package."""

@@ -1,17 +1,11 @@
 """Finding wrong labels from the fit that was running anyway."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from lightning_noisy._runtime.driver import find_driver
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.state import State
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.audit import LabelAudit
-from lightning_noisy.audit._build import audit_from_belief
-from lightning_noisy.callbacks._base import ObjectiveCallback
-from lightning_noisy.callbacks._margins import MarginTracker
-from lightning_noisy.estimation._onset import Reading
+from lightning_noisy import LabelAudit, ObjectiveCallback, Run, Step
+from lightning_noisy.parts import ClassAuditor
+from lightning_noisy.tasks import PairAuditor
 
 
 class LabelAuditCallback(ObjectiveCallback):
@@ -28,41 +22,28 @@ class LabelAuditCallback(ObjectiveCallback):
     def __init__(self, *, class_names: Sequence[str] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.class_names = None if class_names is None else [str(name) for name in class_names]
-        self.tracker = MarginTracker()
-        # A module whose examples have several labels brings its own auditor, in place of the tracker.
-        self._auditor: Any = None
-        self._cached: tuple[object, LabelAudit] | None = None
+        #: What gathers the audit. The task chooses it.
+        self.auditor: Any = ClassAuditor().saved_as("tracker")
+
+    @property
+    def tracker(self) -> ClassAuditor:
+        """The noise estimate and the margins. It stays empty where examples have several labels."""
+        return self.auditor if isinstance(self.auditor, ClassAuditor) else ClassAuditor()
 
     @property
     def result(self) -> LabelAudit:
         """The audit so far. It is also there after ``load_state_dict``."""
-        if self._auditor is not None and (pairs := self._auditor.result(self.class_names)) is not None:
-            return pairs
-        estimate = self.tracker.estimate
-        if estimate is None:
+        if (audit := self.auditor.result(self.class_names)) is None:
             raise RuntimeError("There is no audit yet: fit for at least one epoch first.")
-        belief, seen = self.tracker._trusted()
-        if self._cached is None or self._cached[0] is not seen:
-            audit = audit_from_belief(
-                belief, seen, estimate, margins=self.tracker.margins, class_names=self.class_names
-            )
-            disputed = [Reading(*values).disagreement for values in self.tracker.memory["readings"]]
-            audit._curves = {
-                f"Share of labels disputed; the audit is of epoch {self.tracker.trusted_epoch + 1}": disputed
-            }
-            self._cached = (seen, audit)
-        return self._cached[1]
+        return audit
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        starting = stage == "fit" and trainer.global_step == 0
-        if starting or (self._auditor is None and self.tracker.estimate is None):
-            earlier, self._auditor = self._auditor, getattr(pl_module, "_label_auditor", lambda: None)()
-            if self._auditor is not earlier:
-                self.tracker = MarginTracker()
-                # A driver that another callback attached has listed the states without this one.
-                if (driver := find_driver(trainer)) is not None:
-                    driver._detach(trainer)
-        super().setup(trainer, pl_module, stage)
+    def setup_run(self, run: Run) -> None:
+        self._use(run.task.auditor())
+
+    def restore_parts(self, keys: Collection[str]) -> None:
+        # A checkpoint may be read with no fit, and so with no task to ask.
+        if "auditor" in keys and isinstance(self.auditor, ClassAuditor):
+            self._use(PairAuditor())
 
     def prepare(self, run: Run) -> None:
         if self.class_names is not None and len(self.class_names) != run.num_classes:
@@ -72,12 +53,14 @@ class LabelAuditCallback(ObjectiveCallback):
             )
 
     def observe(self, step: Step) -> None:
-        (self.tracker if self._auditor is None else self._auditor).record(step)
+        self.auditor.record(step)
 
     def end_epoch(self, run: Run) -> None:
-        (self.tracker if self._auditor is None else self._auditor).update()
+        self.auditor.update()
         if (estimate := self.tracker.estimate) is not None:
             run.log("audit/noise_rate", estimate.rate)
 
-    def _parts(self) -> dict[str, State]:
-        return {name: part for name, part in super()._parts().items() if self._auditor is None or name != "tracker"}
+    def _use(self, own: Any) -> None:
+        auditor = ClassAuditor().saved_as("tracker") if own is None else own.saved_as("auditor")
+        if type(auditor) is not type(self.auditor):
+            self.auditor = auditor

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import check_range, check_rate
-from lightning_noisy._runtime.class_table import class_table
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.callbacks._base import ObjectiveCallback
-from lightning_noisy.losses._penalties import elr_penalty, elr_update
+from lightning_noisy import ObjectiveCallback, Step
+from lightning_noisy.losses import elr_penalty, elr_update
+from lightning_noisy.parts import check_range, check_rate, class_table
 
 
 class ELRCallback(ObjectiveCallback):
@@ -32,7 +30,7 @@ class ELRCallback(ObjectiveCallback):
     ) -> None:
         super().__init__(**kwargs)
         self.beta, self.strength = check_rate(beta, "beta"), check_range(strength, "strength")
-        self.top_classes, self.targets = top_classes, class_table(top_classes)
+        self.top_classes, self.targets = top_classes, class_table(top_classes).saved_as("targets")
         self._current = torch.empty(0)
 
     def observe(self, step: Step) -> None:

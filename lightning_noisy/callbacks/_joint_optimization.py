@@ -13,15 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import check_count, check_lengths, check_prior, check_range
-from lightning_noisy._runtime.class_table import class_table, every_example
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.callbacks._base import ObjectiveCallback
-from lightning_noisy.losses._base import as_distribution
-from lightning_noisy.losses._penalties import prior_penalty
-from lightning_noisy.losses._robust import entropy
+from lightning_noisy import ObjectiveCallback, Phase, Run, Step, saved
+from lightning_noisy.losses import as_distribution, entropy, prior_penalty
+from lightning_noisy.parts import check_count, check_lengths, check_prior, check_range, class_table, every_example
 
 
 class JointOptimizationCallback(ObjectiveCallback):
@@ -39,6 +33,9 @@ class JointOptimizationCallback(ObjectiveCallback):
         **kwargs: See :class:`ObjectiveCallback`.
     """
 
+    _shares: Tensor = saved("prior")
+    _initial: dict[str, Tensor] | None = saved("initial")
+
     def __init__(
         self,
         prior_strength: float = 0.8,
@@ -55,11 +52,11 @@ class JointOptimizationCallback(ObjectiveCallback):
         self.entropy_strength = check_range(entropy_strength, "entropy_strength")
         self.epochs = check_lengths(epochs, "warm-up", "relabelling", "retraining")
         self.prior = None if prior is None else check_prior(prior, len(prior))
-        self.recent = [class_table(top_classes) for _ in range(check_count(history, "history"))]
-        self.top_classes, self.soft_labels = top_classes, class_table(top_classes)
+        self.recent = [class_table(top_classes).saved_as("recent") for _ in range(check_count(history, "history"))]
+        self.top_classes, self.soft_labels = top_classes, class_table(top_classes).saved_as("soft_labels")
 
     @property
-    def _shardable(self) -> bool:
+    def shardable(self) -> bool:
         return False
 
     def plan(self, run: Run) -> list[Phase]:
@@ -68,16 +65,17 @@ class JointOptimizationCallback(ObjectiveCallback):
         return list(map(Phase, ("warm-up", "relabelling", "retraining"), lengths))
 
     def prepare(self, run: Run) -> None:
-        self.memory.update(prior=check_prior(self.prior, run.num_classes).to(run.device), initial=run.copy_weights())
+        self._shares, self._initial = check_prior(self.prior, run.num_classes).to(run.device), run.copy_weights()
 
     def begin_epoch(self, run: Run) -> None:
-        starts_retraining = self.phase.name == "retraining" and "initial" in self.memory
-        if run.epoch and (self.phase.name == "relabelling" or starts_retraining):
+        initial = self._initial if self.phase.name == "retraining" else None
+        if run.epoch and (self.phase.name == "relabelling" or initial is not None):
             for rows in every_example(run):
                 total = torch.stack([table.read(rows) for table in self.recent]).sum(0)
                 self.soft_labels.write(rows, total / total.sum(1, keepdim=True).clamp_min(1e-12))
-        if starts_retraining:
-            run.rewind(self.memory.pop("initial"))
+        if initial is not None:
+            run.rewind(initial)
+            self._initial = None
 
     def observe(self, step: Step) -> None:
         if self.phase.name != "retraining":
@@ -94,5 +92,5 @@ class JointOptimizationCallback(ObjectiveCallback):
         if self.phase.name == "retraining":
             return None
         log_probs = step.logits.log_softmax(1)
-        divergence = prior_penalty(step.mean(log_probs.exp()), self.memory["prior"])
+        divergence = prior_penalty(step.mean(log_probs.exp()), self._shares)
         return self.prior_strength * divergence + self.entropy_strength * entropy(log_probs)

@@ -18,17 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import check_choice, check_count, check_range, check_rate
-from lightning_noisy._runtime.method import Method
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.state import Tally
-from lightning_noisy._runtime.step import Step
-from lightning_noisy._runtime.tracker import NoiseTracker
-from lightning_noisy.callbacks._base import ObjectiveCallback
-from lightning_noisy.callbacks._estimators import Features, check_estimator, estimate, recorded_sample, scored_sample
-from lightning_noisy.estimation._hoc import check_hoc_classes
-from lightning_noisy.losses._correction import (
+from lightning_noisy import NoiseTracker, ObjectiveCallback, Phase, Run, Step, Tally, saved
+from lightning_noisy.losses import (
     ILL_CONDITIONED,
     backward_weights,
     forward_corrected_loss,
@@ -37,6 +28,7 @@ from lightning_noisy.losses._correction import (
     mix_with_identity,
 )
 from lightning_noisy.noise import check_transition
+from lightning_noisy.parts import TransitionEstimator, check_choice, check_count, check_range, check_rate
 
 
 class LossCorrectionCallback(ObjectiveCallback):
@@ -59,6 +51,11 @@ class LossCorrectionCallback(ObjectiveCallback):
         **kwargs: See :class:`ObjectiveCallback`.
     """
 
+    _transition: Tensor | None = saved("transition")
+    # T after mixing, or for backward correction its inverse.
+    _matrix: Tensor | None = saved("matrix")
+    _impossible_labels: Sequence[int] = saved("impossible", ())
+
     def __init__(
         self,
         transition: Sequence[Sequence[float]] | Any = None,
@@ -75,7 +72,8 @@ class LossCorrectionCallback(ObjectiveCallback):
     ) -> None:
         super().__init__(**kwargs)
         self.correction = check_choice(correction, "correction", ("forward", "backward", "reweighting"))
-        self.estimator, self.quantile = check_estimator(estimator, quantile)
+        self._estimator = TransitionEstimator(estimator, quantile, features)
+        self.estimator, self.quantile = estimator, self._estimator.quantile
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs", 0)
         self.mixing = check_range(mixing, "mixing", 0, 1)
         self.min_probability = check_rate(min_probability, "min_probability")
@@ -86,26 +84,25 @@ class LossCorrectionCallback(ObjectiveCallback):
         if self._given is not None and correction == "backward":
             invert_transition(self._given, mixing)
         records = self._given is None and forward_fn is None and estimator != "hoc"
-        self._tracker = NoiseTracker() if records else None
-        self._labels = Tally()
+        self._tracker = NoiseTracker().saved_as("tracker") if records else None
+        self._labels = Tally().saved_as("labels")
 
     @property
     def transition_matrix(self) -> Tensor | None:
         """The given or estimated T, before ``mixing``; ``None`` until the warm-up has ended."""
-        return self.memory.get("transition", self._given)
+        return self._given if self._transition is None else self._transition
 
     @property
     def needs_ids(self) -> bool:
         return self._given is None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        needs_forward = stage == "fit" and self._given is None and self.estimator == "hoc" and self.forward_fn is None
-        if needs_forward and getattr(pl_module.forward, "__qualname__", "") == "LightningModule.forward":
+    def setup_run(self, run: Run) -> None:
+        needs_forward = self._given is None and self.estimator == "hoc" and self.forward_fn is None
+        if needs_forward and getattr(run.module.forward, "__qualname__", "") == "LightningModule.forward":
             raise ValueError(
-                f"estimator='hoc' makes a pass over the data, but {type(pl_module).__name__} has no forward. "
+                f"estimator='hoc' makes a pass over the data, but {type(run.module).__name__} has no forward. "
                 "Pass forward_fn=, a function from inputs to logits."
             )
-        super().setup(trainer, pl_module, stage)
 
     def plan(self, run: Run) -> list[Phase]:
         warm_up = self.warmup_epochs
@@ -117,21 +114,20 @@ class LossCorrectionCallback(ObjectiveCallback):
     def prepare(self, run: Run) -> None:
         if self._given is not None:
             self._adopt(check_transition(self._given, run.num_classes), self.mixing, run)
-        elif self.estimator == "hoc":
-            check_hoc_classes(run.num_classes)
-            Features(run.module, self.features)
+        else:
+            self._estimator.check(run.module, run.num_classes)
 
     def observe(self, step: Step) -> None:
         if self.phase.name == "warm-up" and self._tracker is not None:
             self._tracker.record(step)
-        if self.memory.get("impossible"):
+        if self._impossible_labels:
             self._labels.add("counts", step.count_by_class(step.labels))
 
     def end_epoch(self, run: Run) -> None:
         if self.phase.name == "warm-up" and self._tracker is not None:
             self._tracker.update()
         for counts in self._labels.take().values():
-            if occurring := [label for label in self.memory["impossible"] if counts[label]]:
+            if occurring := [label for label in self._impossible_labels if counts[label]]:
                 raise ValueError(
                     f"Column {occurring[0]} of transition is all zero, yet examples have that label. "
                     "Give some class a chance of getting it, or pass mixing=0.01."
@@ -141,26 +137,25 @@ class LossCorrectionCallback(ObjectiveCallback):
         if self.phase.name == "warm-up" or self.transition_matrix is not None:
             return
         if self._tracker is None:
-            features = Features(run.module, self.features) if self.estimator == "hoc" else None
-            sample = scored_sample(run, self.forward_fn or _forward_of(run.module), features)
+            sample = self._estimator.scored_sample(run, run.module, self.forward_fn)
         elif self._tracker.estimate is None:
             return
         else:
-            sample = recorded_sample(self._tracker, run.num_classes)
-        transition = estimate(self.estimator, sample, self.quantile)
+            sample = self._estimator.recorded_sample(self._tracker, run.num_classes)
+        transition = self._estimator.estimate(sample)
         self._adopt(transition, self._safe_mixing(transition, run), run)
 
     def loss(self, step: Step, target: Tensor) -> Tensor | None:
-        if self.phase.name == "warm-up" or "matrix" not in self.memory:
+        if self.phase.name == "warm-up" or self._matrix is None:
             return None
         if self.correction == "forward":
-            return forward_corrected_loss(step.logits, target, self.memory["matrix"])
+            return forward_corrected_loss(step.logits, target, self._matrix)
         if self.correction == "reweighting":
-            return importance_reweighted_loss(step.logits, target, self.memory["matrix"])
+            return importance_reweighted_loss(step.logits, target, self._matrix)
         log_probs = step.logits.log_softmax(1)
         if self.min_probability:
             log_probs = log_probs.clamp_min(math.log(self.min_probability))
-        return -(backward_weights(target, self.memory["matrix"].to(log_probs.dtype)) * log_probs).sum(1)
+        return -(backward_weights(target, self._matrix.to(log_probs.dtype)) * log_probs).sum(1)
 
     def claims(self) -> set[str]:
         # T describes the given labels, so they cannot be replaced either.
@@ -182,9 +177,9 @@ class LossCorrectionCallback(ObjectiveCallback):
     def _adopt(self, transition: Tensor, mixing: float, run: Run) -> None:
         mixed = mix_with_identity(transition, mixing)
         matrix = torch.linalg.inv(mixed) if self.correction == "backward" else mixed
-        self.memory.update(transition=transition.float().to(run.device), matrix=matrix.float().to(run.device))
+        self._transition, self._matrix = transition.float().to(run.device), matrix.float().to(run.device)
         if self._given is not None:
-            self.memory["impossible"] = (mixed.sum(0) == 0).nonzero()[:, 0].tolist()
+            self._impossible_labels = (mixed.sum(0) == 0).nonzero()[:, 0].tolist()
 
 
 class DualTCallback(LossCorrectionCallback):
@@ -197,9 +192,3 @@ class DualTCallback(LossCorrectionCallback):
 
     def __init__(self, correction: str = "forward", **kwargs: Any) -> None:
         super().__init__(transition=None, correction=correction, estimator="dual-t", **kwargs)
-
-
-def _forward_of(module: Any) -> Callable[..., Any]:
-    # A pass spreads a dict of inputs into keywords, but our modules take it whole.
-    forward: Callable[..., Any] = module
-    return (lambda inputs=None, /, **named: forward(named or inputs)) if isinstance(module, Method) else forward

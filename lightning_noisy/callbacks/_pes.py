@@ -20,14 +20,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_count, check_range
-from lightning_noisy._runtime.confident import ConfidentExamples
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.progressive import ProgressiveBlocks
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.selections import SelectionLog
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.callbacks._base import ObjectiveCallback
+from lightning_noisy import ObjectiveCallback, Phase, Run, Step
+from lightning_noisy.parts import ConfidentExamples, ProgressiveBlocks, SelectionLog, check_count
 
 
 class PESCallback(ObjectiveCallback):
@@ -62,22 +56,20 @@ class PESCallback(ObjectiveCallback):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._blocks = ProgressiveBlocks(blocks, epochs, check_range(lr_scale, "lr_scale"), initialiser)
+        self._blocks = ProgressiveBlocks(blocks, epochs, lr_scale, initialiser)
         self.keep_frozen, self.forward_fn, self.seed = keep_frozen, forward_fn, check_count(seed, "seed", 0)
-        self.confident = ConfidentExamples()
-        self._selections = SelectionLog(true_labels)
+        self.confident = ConfidentExamples().saved_as("confident")
+        remedy = "Give the blocks more epochs."
+        self._selections = SelectionLog(true_labels, remedy=remedy, prefix="pes/").saved_as("selections")
 
     @property
-    def _shardable(self) -> bool:
+    def shardable(self) -> bool:
         return False
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit":
-            self._blocks.check_early(pl_module)
+    def setup_run(self, run: Run) -> None:
+        self._blocks.check_early(run.module)
 
     def plan(self, run: Run) -> list[Phase]:
-        self._selections.begin_training(run)
         later = self._blocks.later(run.module) if self.keep_frozen else ()
         return [*self._blocks.phases(run, run.module), Phase("confident", frozen=later)]
 
@@ -99,6 +91,3 @@ class PESCallback(ObjectiveCallback):
         confident = self.confident.mask.read(step)
         self._selections.note(step, confident)
         return confident * self.confident.class_weights[step.labels]
-
-    def end_epoch(self, run: Run) -> None:
-        self._selections.report(run, self, "Give the blocks more epochs.", "pes/")

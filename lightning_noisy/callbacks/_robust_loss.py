@@ -4,11 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_count
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.callbacks._base import ObjectiveCallback
-from lightning_noisy.losses._base import LossFunction
+from lightning_noisy import ObjectiveCallback, Run, Step
+from lightning_noisy.losses import LossFunction
+from lightning_noisy.parts import check_count
 
 
 class RobustLossCallback(ObjectiveCallback):
@@ -29,12 +27,12 @@ class RobustLossCallback(ObjectiveCallback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(loss=type(self.function).__name__)
+        return type(self).__qualname__ + repr({"loss": type(self.function).__name__})
 
     def loss(self, step: Step, target: Tensor) -> Tensor | None:
         return self.function(step.logits, target) if step.epoch >= self.warmup_epochs else None
 
-    def _begin_training(self, run: Run) -> None:
+    def begin_training(self, run: Run) -> None:
         run.warn_if_too_short(self, self.warmup_epochs + 1, "to get past its warm-up")
         if isinstance(self.function, nn.Module):
             self.function.to(run.device)

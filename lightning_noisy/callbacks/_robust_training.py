@@ -8,25 +8,19 @@
 5. Average the weights along the way.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lightning_noisy._checks import check_range
-from lightning_noisy._runtime.averaging import WeightAverage
-from lightning_noisy._runtime.deferred import Summary
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.step import Step
-from lightning_noisy._runtime.tracker import BeliefTable, NoiseTracker
-from lightning_noisy.callbacks._base import ObjectiveCallback
-from lightning_noisy.estimation import NoiseEstimate
-from lightning_noisy.estimation._noise import ramp
+from lightning_noisy import NoiseTracker, ObjectiveCallback, Run, Step, saved
+from lightning_noisy.core import Summary
+from lightning_noisy.estimation import NoiseEstimate, ramp
+from lightning_noisy.parts import RunningPredictions, WeightAverage, check_range
 
 _TARGET_RATE = 0.3
-# The share of the regulariser that is on before any memorisation is seen.
-_RESTING_PULL = 0.2
 # Before this many steps, fitting more labels is usually still learning.
 _LEARNING_STEPS = 500
 
@@ -44,13 +38,27 @@ class RobustTrainingCallback(ObjectiveCallback):
         **kwargs: See :class:`ObjectiveCallback`.
     """
 
+    #: From 0, when it has stepped aside and the loss is the module's own, to 1.
+    correction: float = saved("correction", 0.0)
+    # Row y is the likelihood of label y under each true class.
+    _likelihoods: Tensor = saved("likelihoods")
+    # The regulariser's weight, overall and for each label.
+    _elr_weight: float = saved("elr_weight", 0.0)
+    _elr_weights: Tensor = saved("elr_weights")
+    _at_risk: Sequence[int] = saved("at_risk", ())
+    # The share of the regulariser that is on, which is a fifth before any memorisation is seen.
+    _memorisation_score: float = saved("memorisation_score", 0.2)
+    # 1 or 0 once overfitting is seen: whether it began early, in a network that had learned well.
+    _memorised: float | None = saved("memorised")
+    _disputed_when_learned: float | None = saved("when_learned")
+
     def __init__(self, *, strength: float = 3.0, average_weights: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.strength = check_range(strength, "strength")
-        self._tracker = NoiseTracker()
-        self._targets = BeliefTable()
-        self._average = WeightAverage(average_weights)
-        self._sums = Summary(_count_predictions)
+        self._tracker = NoiseTracker().saved_as("tracker")
+        self._targets = RunningPredictions().saved_as("targets")
+        self._average = WeightAverage(self._recency, average_weights).saved_as("average")
+        self._sums = Summary(_count_predictions).saved_as("sums")
         self._recent = torch.empty(0)
 
     @property
@@ -59,14 +67,9 @@ class RobustTrainingCallback(ObjectiveCallback):
         return self._tracker.estimate
 
     @property
-    def correction(self) -> float:
-        """From 0, when it has stepped aside and the loss is the module's own, to 1."""
-        return self.memory.get("correction", 0.0)
-
-    @property
     def classes_at_risk(self) -> list[int]:
         """Classes that the network hardly predicts. Their labels are taken at face value until it does."""
-        return self.memory.get("at_risk", [])
+        return list(self._at_risk)
 
     def observe(self, step: Step) -> None:
         self._tracker.record(step)
@@ -76,53 +79,38 @@ class RobustTrainingCallback(ObjectiveCallback):
     def target(self, step: Step) -> Tensor | None:
         if not self.correction:
             return None
-        posterior = (self._recent + 1e-6) * self.memory["likelihoods"].index_select(0, step.labels)
+        posterior = (self._recent + 1e-6) * self._likelihoods.index_select(0, step.labels)
         return posterior.div_(posterior.sum(1, keepdim=True))
 
     def penalty(self, step: Step) -> Tensor | None:
-        if not self.memory.get("pull"):
+        if not self._elr_weight:
             return None
         # The chance of disagreeing with the recent predictions.
         apart = (step.logits.softmax(1) * (1 - self._recent)).sum(1)
-        return self.memory["pulls"].index_select(0, step.labels) * apart.clamp_min(1e-4).log()
-
-    def begin_epoch(self, run: Run) -> None:
-        self._average.begin_epoch(run)
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        # Noisy gradients reward a longer average; on clean labels a long one would only lag.
-        self._average.update(trainer, batch_idx, recency=2 * 12 ** (1 - self.correction))
-
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._average.show(pl_module)
+        return self._elr_weights.index_select(0, step.labels) * apart.clamp_min(1e-4).log()
 
     def end_epoch(self, run: Run) -> None:
-        self._average.show(run.module)
         self._tracker.update()
         sums, estimate = self._sums.take(), self.estimate
         if estimate is None or sums is None:
             return
         disputed, confidence = (sums[1:3] / sums[0].clamp_min(1)).tolist()
         confident = ramp(confidence, 0.4, 0.6)
-        learned = confident > 0 and run.epoch > 0 and run.trainer.global_step >= _LEARNING_STEPS
-        correction = self._judge(estimate, disputed, confidence, learned, run)
+        learned = confident > 0 and run.epoch > 0 and run.global_step >= _LEARNING_STEPS
+        self.correction = correction = self._evidence_of_noise(estimate, disputed, confidence, learned, run)
         at_risk, safe = _class_health(estimate, sums[3:].float())
         identity = torch.eye(run.num_classes, device=run.device)
         # Only the noise counted among the anchors: correcting for more would erase hard classes.
         counted = estimate.anchor_rate / max(estimate.rate, 1e-9)
-        self.memory.update(
-            correction=correction,
-            pull=self.strength * correction * confident * self._alarm(estimate, disputed, learned),
-            likelihoods=identity.lerp(estimate.smoothed_transition.T, correction * counted * safe[:, None]),
-            at_risk=at_risk.nonzero()[:, 0].tolist(),
-        )
-        self.memory["pulls"] = self.memory["pull"] * safe
+        self._likelihoods = identity.lerp(estimate.smoothed_transition.T, correction * counted * safe[:, None])
+        self._update_memorisation_score(estimate, disputed, learned)
+        self._elr_weight = self.strength * correction * confident * self._memorisation_score
+        self._elr_weights, self._at_risk = self._elr_weight * safe, at_risk.nonzero()[:, 0].tolist()
         run.log("robust/noise_rate", estimate.rate)
         run.log("robust/noise_rate_low", estimate.interval[0])
         run.log("robust/noise_rate_high", estimate.interval[1])
         run.log("robust/correction", correction)
-        run.log("robust/regulariser", self.memory["pull"])
+        run.log("robust/regulariser", self._elr_weight)
         run.log("robust/classes_at_risk", len(self.classes_at_risk))
 
     def end_training(self, run: Run) -> None:
@@ -134,47 +122,51 @@ class RobustTrainingCallback(ObjectiveCallback):
             f"{type(self).__name__}: about {estimate.rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}); "
             f"it {action}."
         )
-        if self.classes_at_risk and not run.trainer.fast_dev_run:
+        if self.classes_at_risk and not run.fast_dev_run:
             run.warn(
                 f"The model hardly ever predicts class {str(self.classes_at_risk[:10])[1:-1]}, so training is "
                 "starving it. Check those labels, add examples or weight the class."
             )
 
-    def _judge(self, estimate: NoiseEstimate, disputed: float, confidence: float, learned: bool, run: Run) -> float:
+    def _recency(self) -> float:
+        # Noisy gradients reward a longer average; on clean labels a long one would only lag.
+        return 2 * 12 ** (1 - self.correction)
+
+    def _evidence_of_noise(
+        self, estimate: NoiseEstimate, disputed: float, confidence: float, learned: bool, run: Run
+    ) -> float:
         """How much to correct: the stronger of two kinds of evidence that there is noise."""
-        # A network's own mistakes thin out among its surest predictions; wrong labels do not.
-        # Less will do once it has had time to learn.
+        # A network's own mistakes are rare among its most confident predictions; wrong labels are not.
+        # The thresholds are lower once it has had time to learn.
         evidence = ramp(_persisting(estimate), *((0.2, 0.4) if learned else (0.3, 0.7)))
         evidence *= ramp(estimate.floor, 0.02, 0.06 if learned else 0.08)
-        # A network that is right far more often than it thinks has yet to learn, and its mistakes prove nothing.
+        # An underconfident network is underfitted, and its disagreements are no evidence.
         chance = 1 / run.num_classes
         evidence *= ramp((confidence - chance) / max(1 - disputed - chance, 1e-9), 0.45, 0.65)
-        # Annotators err mostly on hard examples, which looks the same. But if a network that had learned well goes on
-        # to fit its disputes one by one early in the run, it is better off with what it believed before.
+        # Annotators err mostly on hard examples, which looks like underfitting. But if a well-calibrated network
+        # starts to memorise in the first half of the run, its earlier predictions are the better targets.
         overfitting = self._tracker.settled and disputed < 0.8 * estimate.disagreement
-        if overfitting and "memorised" not in self.memory:
+        if overfitting and self._memorised is None:
             early = run.epoch < run.planned_epochs / 2
-            self.memory["memorised"] = float(
-                early and estimate.anchor_rate > 0.01 and self._tracker._calibration > 0.67
-            )
-            if self.memory["memorised"]:
-                self._targets.restart_from(*self._tracker._trusted())
-        return max(evidence, self.memory.get("memorised", 0.0))
+            self._memorised = float(early and estimate.anchor_rate > 0.01 and self._tracker.calibration > 0.67)
+            if self._memorised:
+                self._targets.restart_from(*self._tracker.trusted_predictions())
+        return max(evidence, self._memorised or 0.0)
 
-    def _alarm(self, estimate: NoiseEstimate, disputed: float, learned: bool) -> float:
-        """How hard to hold on to earlier predictions. That also keeps their mistakes, so it waits for a cause.
+    def _update_memorisation_score(self, estimate: NoiseEstimate, disputed: float, learned: bool) -> None:
+        """Raise the ELR weight only when memorisation is detected, since ELR also preserves early mistakes.
 
         The correction slows memorisation enough to hide it from the tracker, but not these two signs of it.
         """
-        memory = self.memory
-        alarm = max(memory.get("alarm", _RESTING_PULL), memory.get("memorised", 0.0))
+        score = max(self._memorisation_score, self._memorised or 0.0)
         if learned:
-            # Wrong labels are missing from the surest predictions, because they have left a mark on them.
-            alarm = max(alarm, 1 - ramp(_persisting(estimate), 0.6, 0.75))
+            if self._disputed_when_learned is None:
+                self._disputed_when_learned = disputed
+            # Training on wrong labels has lowered their examples' confidence, so the most confident hold few.
+            score = max(score, 1 - ramp(_persisting(estimate), 0.6, 0.75))
             # Many labels that were disputed are now fitted.
-            alarm = max(alarm, ramp(memory.setdefault("when_learned", disputed) - disputed, 0.05, 0.09))
-        memory["alarm"] = alarm
-        return alarm
+            score = max(score, ramp(self._disputed_when_learned - disputed, 0.05, 0.09))
+        self._memorisation_score = score
 
 
 def _count_predictions(probs: Tensor, labels: Tensor, valid: Tensor) -> Tensor:

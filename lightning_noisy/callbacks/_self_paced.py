@@ -10,14 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import check_choice, check_count, check_range
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.selections import SelectionLog
-from lightning_noisy._runtime.step import Step
-from lightning_noisy._runtime.tracker import NoiseRate
-from lightning_noisy.callbacks._base import ObjectiveCallback
-from lightning_noisy.selection._curriculum import running_quantile
+from lightning_noisy import ObjectiveCallback, Phase, Run, Step, saved
+from lightning_noisy.parts import NoiseRate, SelectionLog, check_choice, check_count, check_range
+from lightning_noisy.selection import running_quantile
 
 _DECAY = 0.9
 
@@ -37,6 +32,9 @@ class SelfPacedCallback(ObjectiveCallback):
         true_labels: In dataset order, only to log the precision and recall of the selection.
         **kwargs: See :class:`ObjectiveCallback`.
     """
+
+    _quantile: float = saved("quantile", 1.0)
+    _age: Tensor = saved("age")
 
     def __init__(
         self,
@@ -58,8 +56,9 @@ class SelfPacedCallback(ObjectiveCallback):
         self.start = check_range(start, "start", 0, 1)
         self.age = None if age is None else check_range(age, "age")
         self.growth = None if growth is None else check_range(growth, "growth", 1)
-        self._rate = NoiseRate(noise_rate if age is None else 0.0)
-        self._selections = SelectionLog(true_labels)
+        self._rate = NoiseRate(noise_rate if age is None else 0.0).saved_as("rate")
+        remedy = "Lengthen warmup_epochs, or raise start."
+        self._selections = SelectionLog(true_labels, remedy=remedy, prefix="self_paced/").saved_as("selections")
 
     @property
     def noise_rate(self) -> float:
@@ -67,35 +66,33 @@ class SelfPacedCallback(ObjectiveCallback):
         return self._rate.value
 
     def plan(self, run: Run) -> list[Phase]:
-        self._selections.begin_training(run)
         return [Phase("warm-up", self.warmup_epochs or run.scaled(0.1)), Phase("pacing")]
 
     def begin_epoch(self, run: Run) -> None:
         warm_up = self.plan(run)[0].epochs
         done, length = run.epoch - warm_up, max(run.planned_epochs - warm_up, 1)
         risen = min(max(2 * done / length, 0), 1)
-        self.memory["quantile"] = (1 - self.noise_rate) * (self.start + (1 - self.start) * risen)
+        self._quantile = (1 - self.noise_rate) * (self.start + (1 - self.start) * risen)
         if self.pacing == "geometric" and done > 0:
-            self.memory["age"] = self.memory["age"] * (self.growth or 2 ** (1 / length))
+            self._age = self._age * (self.growth or 2 ** (1 / length))
         elif done == 0 and self.age is not None:
-            self.memory["age"] = torch.tensor(self.age, device=run.device)
+            self._age = torch.tensor(self.age, device=run.device)
 
     def observe(self, step: Step) -> None:
         self._rate.record(step)
         if self.pacing == "quantile" or self.phase.name == "warm-up":
             losses = step.gather(step.label_losses)
-            self.memory["age"] = running_quantile(self.memory.get("age"), losses, self.memory["quantile"], _DECAY)
+            self._age = running_quantile(self._age, losses, self._quantile, _DECAY)
 
     def weight(self, step: Step) -> Tensor | None:
         if self.phase.name == "warm-up":
             return None
         # Through the global batch, which observe has gathered already: it then takes no second collective.
-        easy = step.local(step.gather(step.label_losses) <= self.memory["age"])
+        easy = step.local(step.gather(step.label_losses) <= self._age)
         self._selections.note(step, easy)
         return easy
 
     def end_epoch(self, run: Run) -> None:
         self._rate.update()
-        self._selections.report(run, self, "Lengthen warmup_epochs, or raise start.", "self_paced/")
         run.log("self_paced/noise_rate", self.noise_rate)
-        run.log("self_paced/age", self.memory["age"])
+        run.log("self_paced/age", self._age)

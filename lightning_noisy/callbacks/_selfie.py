@@ -13,15 +13,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import check_count, check_range
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.selections import SelectionLog
-from lightning_noisy._runtime.state import ExampleTable, Tally
-from lightning_noisy._runtime.step import Step
-from lightning_noisy._runtime.tracker import NoiseRate
-from lightning_noisy.callbacks._base import ObjectiveCallback
-from lightning_noisy.losses._base import pick
+from lightning_noisy import ExampleTable, ObjectiveCallback, Phase, Run, Step, Tally, saved
+from lightning_noisy.losses import pick
+from lightning_noisy.parts import NoiseRate, SelectionLog, check_count, check_range
 from lightning_noisy.selection import small_loss
 
 _NONE = -1
@@ -48,6 +42,9 @@ class SELFIECallback(ObjectiveCallback):
         **kwargs: See :class:`ObjectiveCallback`.
     """
 
+    _initial: dict[str, Tensor] | None = saved("initial")
+    _restarted: bool = saved("restarted", False)
+
     def __init__(
         self,
         noise_rate: float | Literal["auto"] = "auto",
@@ -60,18 +57,18 @@ class SELFIECallback(ObjectiveCallback):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._rate = NoiseRate(noise_rate)
+        self._rate = NoiseRate(noise_rate).saved_as("rate")
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs")
         self.history = None if history is None else check_count(history, "history")
         self.uncertainty = check_range(uncertainty, "uncertainty", 0, 1)
         self.restarts = None if restarts is None else check_count(restarts, "restarts", 0)
-        self.predictions = ExampleTable(1, fill=_NONE, dtype=torch.int32)
-        self.refurbished = ExampleTable(fill=_NONE, dtype=torch.int32)
-        self._counts = Tally()
-        self._selections = SelectionLog(true_labels)
+        self.predictions = ExampleTable(1, fill=_NONE, dtype=torch.int32).saved_as("predictions")
+        self.refurbished = ExampleTable(fill=_NONE, dtype=torch.int32).saved_as("refurbished")
+        self._counts = Tally().saved_as("counts")
+        self._selections = SelectionLog(true_labels, prefix="selfie/").saved_as("selections")
 
     @property
-    def _shardable(self) -> bool:
+    def shardable(self) -> bool:
         return self.restarts == 0
 
     @property
@@ -80,7 +77,6 @@ class SELFIECallback(ObjectiveCallback):
         return self._rate.value
 
     def plan(self, run: Run) -> list[Phase]:
-        self._selections.begin_training(run)
         rounds = min(3, max(1, run.planned_epochs // 30)) if self.restarts is None else self.restarts + 1
         length = run.planned_epochs // rounds
         warm_up = self.warmup_epochs or max(1, length // 4)
@@ -89,16 +85,16 @@ class SELFIECallback(ObjectiveCallback):
 
     def prepare(self, run: Run) -> None:
         if len(self.plan(run)) > 2:
-            self.memory["initial"] = run.copy_weights()
+            self._initial = run.copy_weights()
 
     def begin_phase(self, run: Run) -> None:
-        if self.phase.name == "warm-up" and "initial" in self.memory:
-            run.rewind(self.memory["initial"])
+        if self.phase.name == "warm-up" and self._initial is not None:
+            run.rewind(self._initial)
             self.predictions.values.fill_(_NONE)
-            self.memory["restarted"] = True
+            self._restarted = True
 
     def observe(self, step: Step) -> None:
-        if "restarted" not in self.memory:
+        if not self._restarted:
             self._rate.record(step)
         history = self.predictions.read(step)
         if self.phase.name == "refurbishing":
@@ -118,9 +114,8 @@ class SELFIECallback(ObjectiveCallback):
     def weight(self, step: Step) -> Tensor | None:
         if self.phase.name == "warm-up":
             return None
-        losses, mended = step.gather(torch.stack([step.label_losses, self.refurbished.read(step) != _NONE], 1)).unbind(
-            1
-        )
+        columns = torch.stack([step.label_losses, self.refurbished.read(step) != _NONE], 1)
+        losses, mended = step.gather(columns).unbind(1)
         kept = step.local(small_loss(losses, self.noise_rate) | (mended == 1))
         self._selections.note(step, kept)
         # Starvation is judged by the label trained on, not the given one.
@@ -129,10 +124,9 @@ class SELFIECallback(ObjectiveCallback):
         return kept
 
     def end_epoch(self, run: Run) -> None:
-        if "restarted" not in self.memory:
+        if not self._restarted:
             self._rate.update()
         if counts := self._counts.take():
             run.warn_if_starving(self, counts["kept"], counts["seen"], "Lengthen warmup_epochs.")
-        self._selections.report(run, self, None, "selfie/")
         run.log("selfie/noise_rate", self.noise_rate)
         run.log("selfie/refurbished_share", (self.refurbished.values != _NONE).float().mean())

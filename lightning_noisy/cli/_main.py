@@ -6,15 +6,18 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from tqdm.auto import tqdm
 
 from lightning_noisy import __version__
-from lightning_noisy.cli._config import METHODS, lightning_cli
-from lightning_noisy.cli._label import label
-from lightning_noisy.cli._run import DEMO_EPOCHS, EPOCHS, Job
+from lightning_noisy.workflow import Settings, label
+from lightning_noisy.workflow._config import lightning_cli
+from lightning_noisy.workflow._recipes import METHODS
+from lightning_noisy.workflow._run import Job
+from lightning_noisy.workflow._settings import DEMO_EPOCHS, EPOCHS
 
 _LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
 
@@ -26,13 +29,13 @@ def main(args: Sequence[str] | None = None) -> None:
         lightning_cli(None if args is None else words)
         return
     parser = _parser()
-    options = parser.parse_args(words)
+    options, say = vars(parser.parse_args(words)), partial(print, flush=True)
     with _quietly():
         try:
-            if options.command == "label":
-                label(options)
+            if options.pop("command") == "label":
+                label(**options, say=say)
                 return
-            job = Job(options)
+            job = Job(Settings(**options), say)
         except (ValueError, TypeError, OSError) as error:
             parser.exit(2, f"lightning-noisy: error: {error}\n")
         try:
@@ -104,8 +107,8 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--pretrained", action="store_true", help="start a torchvision model from its ImageNet weights")
     add("--encoder", metavar="NAME", help="a frozen Hugging Face text or image model, whose features are cached")
     add("--epochs", type=int, help=f"default: {EPOCHS}, and {DEMO_EPOCHS} for the digits demo")
-    add("--batch-size", type=int, default=128, help="summed over all devices (default: 128)")
-    add("--lr", type=float, default=1e-3, help="Adam's learning rate (default: 0.001)")
+    add("--batch-size", type=int, default=Settings.batch_size, help="summed over all devices (default: 128)")
+    add("--lr", type=float, default=Settings.lr, help="Adam's learning rate (default: 0.001)")
     add("--seed", type=int, default=0, help="default: 0")
     add("--accelerator", default="auto", help="as in Lightning, such as cpu or gpu (default: auto)")
     add("--devices", default="1", help="a count, a list of GPU numbers such as 0,1, or auto (default: 1)")

@@ -1,7 +1,7 @@
 """Reading labelled data from files."""
 
+from lightning_noisy.callbacks._trust_corrections import TrustCorrections
 from lightning_noisy.data._module import FileDataModule, preprocess, read_inputs
 from lightning_noisy.data._torchvision import TorchvisionDataModule
-from lightning_noisy.data._trusted import TrustCorrections
 
 __all__ = ["FileDataModule", "TorchvisionDataModule", "TrustCorrections", "preprocess", "read_inputs"]

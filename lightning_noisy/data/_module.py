@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_noisy._checks import NO_LABEL, check_count
+from lightning_noisy.callbacks._trust_corrections import TrustCorrections
+from lightning_noisy.core import Task
 from lightning_noisy.data._corrections import apply_corrections
 from lightning_noisy.data._digits import read_digits
 from lightning_noisy.data._features import divisors
@@ -23,6 +25,7 @@ from lightning_noisy.data._pictures import MAX_SIDE
 from lightning_noisy.data._source import OTHER_CLASS, Request, Rows, Source, check_readable
 from lightning_noisy.data._table import listed
 from lightning_noisy.data._unlabelled import read_unlabelled
+from lightning_noisy.tasks import BinaryTask, MulticlassTask, MultiLabelTask
 
 _MIN_ROWS = 10
 
@@ -51,14 +54,14 @@ def read_inputs(path: str | os.PathLike[str], preprocessing: Mapping[str, Any]) 
 
 
 class _Batches(Dataset[tuple[Tensor, ...]]):
-    """Rows of a tensor, fetched a whole batch at a time. Trusted labels come third, and are hidden in the second."""
+    """Rows of a tensor, fetched a whole batch at a time. The labels of ``hidden`` rows are left out."""
 
     def __init__(
-        self, rows: Rows, chosen: Tensor | None, preprocessing: Mapping[str, Any], trusted: Tensor | None = None
+        self, rows: Rows, chosen: Tensor | None, preprocessing: Mapping[str, Any], hidden: Tensor | None = None
     ) -> None:
         self.inputs, self.preprocessing = rows.inputs, {key: preprocessing[key] for key in ("shape", "mean", "std")}
         labels = torch.where(rows.labels == OTHER_CLASS, NO_LABEL, rows.labels)
-        self.labels = [labels] if trusted is None else [torch.where(trusted == NO_LABEL, labels, NO_LABEL), trusted]
+        self.labels = labels if hidden is None else torch.where(hidden, NO_LABEL, labels)
         self.chosen = torch.arange(len(rows.labels)) if chosen is None else chosen
 
     def __len__(self) -> int:
@@ -70,14 +73,14 @@ class _Batches(Dataset[tuple[Tensor, ...]]):
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, ...]:
         rows = self.chosen[indices]
         inputs = preprocess(self.inputs.index_select(0, rows), self.preprocessing)
-        return inputs, *(labels[rows].long() for labels in self.labels)
+        return inputs, self.labels[rows].long()
 
 
 def _already_batched(batch: Any) -> Any:
     return batch
 
 
-def _as_list(names: str | os.PathLike[str] | list[str] | None) -> list[str]:
+def as_list(names: Any) -> list[str]:
     return [str(names)] if isinstance(names, str | os.PathLike) else list(map(str, names or ()))
 
 
@@ -131,22 +134,27 @@ class FileDataModule(LightningDataModule):
         self.image_size = None if image_size is None else check_count(image_size, "image_size", 4)
         if (self.image_size or 0) > MAX_SIDE:
             raise ValueError(f"image_size must be at most {MAX_SIDE}, got {image_size}.")
-        self.batch_size, self.corrections = check_count(batch_size, "batch_size"), _as_list(corrections)
+        self.batch_size, self.corrections = check_count(batch_size, "batch_size"), as_list(corrections)
         self._request = Request(
-            inputs=_as_list(inputs),
-            ignore=_as_list(ignore),
+            inputs=as_list(inputs),
+            ignore=as_list(ignore),
             label_separator=label_separator,
             positive=None if positive is None else str(positive),
             encoding=encoding,
             encoder=encoder and str(encoder),
             image_folder=image_folder,
         )
-        self._hides_trusted = False
         self._device: torch.device | None = None
 
     @property
     def class_names(self) -> list[str]:
         return self._source.class_names
+
+    @cached_property
+    def task(self) -> Task:
+        """What a label of this data is."""
+        count = len(self.class_names)
+        return MultiLabelTask(count) if self._source.multi_label else BinaryTask() if count == 2 else MulticlassTask()
 
     @property
     def description(self) -> str:
@@ -174,9 +182,22 @@ class FileDataModule(LightningDataModule):
         std = torch.where(std <= 1e-7 * mean[0].abs(), 1, std)
         return {"shape": list(inputs.shape[1:]), "mean": mean[0], "std": std, "features": features}
 
+    @property
+    def reviewed_labels(self) -> Tensor:
+        """For each row of the training loader, the label that ``corrections`` settled, or ``-100``."""
+        trusted, fitted = self._source.trusted, self._split[0]
+        return torch.full_like(fitted, NO_LABEL) if trusted is None else trusted[fitted]
+
+    def reviewed_dataset(self) -> Dataset[Any]:
+        """Those rows alone, with their settled labels."""
+        return _Batches(self._source.train, self._split[0][self.reviewed_labels != NO_LABEL], self.preprocessing)
+
     def train_dataloader(self) -> DataLoader[Any]:
-        trusted = self._source.trusted if self._hides_trusted else None
-        return self._loader(_Batches(self._source.train, self._split[0], self.preprocessing, trusted), shuffle=True)
+        trainer: Any = self.trainer
+        running = trainer.callbacks if trainer and trainer.state.status == "running" else ()
+        hides = self.corrections and any(isinstance(callback, TrustCorrections) for callback in running)
+        hidden = torch.as_tensor(self._source.trusted != NO_LABEL) if hides else None
+        return self._loader(_Batches(self._source.train, self._split[0], self.preprocessing, hidden), shuffle=True)
 
     def val_dataloader(self) -> DataLoader[Any]:
         if self._source.validation is not None:
@@ -223,10 +244,6 @@ class FileDataModule(LightningDataModule):
         rows = torch.randperm(len(free), generator=torch.Generator().manual_seed(self.seed))
         held = rows[free[rows]][: count // 10 if source.validation is None else 0]
         return labelled.index_fill(0, held, False).nonzero()[:, 0], held.sort().values
-
-    def _reviewed_rows(self) -> _Batches:
-        assert self._source.trusted is not None
-        return _Batches(self._source.train, (self._source.trusted != NO_LABEL).nonzero()[:, 0], self.preprocessing)
 
     def _loader(self, dataset: _Batches, shuffle: bool = False) -> DataLoader[Any]:
         world, rank = (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)

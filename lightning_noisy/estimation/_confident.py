@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_labels
-from lightning_noisy.estimation._belief import Belief
 from lightning_noisy.estimation._rows import as_matrix, row_chunks
+from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.noise._matrices import normalise_rows
 
 _CHUNK = 1 << 15
@@ -58,14 +58,14 @@ def confident_joint(probs: Any, labels: Tensor) -> Tensor:
     return count_pairs(labels, likely, num_classes)
 
 
-def joint_of_belief(belief: Belief, num_classes: int) -> tuple[Tensor, Tensor]:
+def joint_of_predictions(top: TopPredictions, num_classes: int) -> tuple[Tensor, Tensor]:
     """The confident joint among each example's likeliest few classes, and the count of each label."""
-    labels = belief.classes[:, 0].contiguous()
-    thresholds = class_thresholds(belief.probs[:, 0], labels, num_classes)
+    labels = top.classes[:, 0].contiguous()
+    thresholds = class_thresholds(top.probs[:, 0], labels, num_classes)
     likely = torch.full_like(labels, -1)
     for start in range(0, len(labels), _CHUNK):
         rows = slice(start, start + _CHUNK)
-        classes, probs = (values.T.contiguous() for values in belief.rows(rows))
+        classes, probs = (values.T.contiguous() for values in top.rows(rows))
         confident = probs >= thresholds.index_select(0, classes.flatten().int()).view_as(probs)
         best = likely[rows]
         # The other classes come likeliest first, so going backwards leaves the best of them.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation._belief import Belief
+from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.noise._matrices import normalise_rows
 from lightning_noisy.selection import small_loss
 
@@ -45,21 +45,21 @@ class NoiseEstimate:
         return normalise_rows(self.transition * self.class_counts[:, None] / 2 + 20 * prior)
 
 
-def estimate_noise(belief: Belief, num_classes: int) -> NoiseEstimate:
+def estimate_noise(top: TopPredictions, num_classes: int) -> NoiseEstimate:
     """Count the labels of each predicted class's more confident half, whose class is all but certain."""
-    predicted, labels, size = belief.predicted, belief.labels, max(len(belief.probs), 1)
+    predicted, labels, size = top.predicted, top.labels, max(len(top.probs), 1)
     class_counts = torch.bincount(predicted, minlength=num_classes)
 
     def count_among_surest(share: float) -> tuple[Tensor, float]:
-        anchors = small_loss(-belief.confidence, 1 - share, predicted)
+        anchors = small_loss(-top.confidence, 1 - share, predicted)
         counts = torch.bincount((predicted * num_classes + labels)[anchors], minlength=num_classes**2)
         matrix = normalise_rows(counts.view(num_classes, num_classes).float())
         return matrix, float((class_counts * (1 - matrix.diagonal())).sum()) / size
 
     transition, anchor_rate = count_among_surest(0.5)
     floor = min(max(2 * count_among_surest(0.2)[1] - anchor_rate, 0.0), anchor_rate)
-    disagreement = int(belief.disagrees.sum()) / size
-    rate = anchor_rate + _missed_by_anchors(belief, anchor_rate, disagreement)
+    disagreement = int(top.disagrees.sum()) / size
+    rate = anchor_rate + _missed_by_anchors(top, anchor_rate, disagreement)
     if rate > anchor_rate:
         identity = torch.eye(num_classes, device=transition.device)
         transition = normalise_rows(identity.lerp(transition, rate / anchor_rate).clamp_min(0))
@@ -76,18 +76,18 @@ def estimate_noise(belief: Belief, num_classes: int) -> NoiseEstimate:
     )
 
 
-def _missed_by_anchors(belief: Belief, anchor_rate: float, disagreement: float) -> float:
+def _missed_by_anchors(top: TopPredictions, anchor_rate: float, disagreement: float) -> float:
     """Training on a wrong label makes its example less confident, so the anchors hold too few of them.
 
     A second estimate is the disagreement less the network's own mistakes, which are about as many as its
     narrow successes: those won by under a quarter of the median margin.
     """
-    margins = (belief.probs[:, 0] / belief.probs[:, 1].clamp_min(1e-30)).log()[~belief.disagrees]
+    margins = (top.probs[:, 0] / top.probs[:, 1].clamp_min(1e-30)).log()[~top.disagrees]
     if not len(margins) or not disagreement:
         return 0.0
     # A robust method's predictions are surer than the noisy labels warrant, so "narrow" is wider for them.
-    narrow = 0.25 + 0.2 * ramp(float(belief.confidence.mean()) - (1 - disagreement), 0.04, 0.12)
-    second = disagreement - int((margins < narrow * margins.median()).sum()) / len(belief.probs)
+    narrow = 0.25 + 0.2 * ramp(float(top.confidence.mean()) - (1 - disagreement), 0.04, 0.12)
+    second = disagreement - int((margins < narrow * margins.median()).sum()) / len(top.probs)
     # It counts only where noise explains much of the disagreement.
     return ramp(anchor_rate / disagreement, 0.35, 0.5) * max(second - anchor_rate, 0.0)
 

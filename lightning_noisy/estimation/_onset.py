@@ -11,20 +11,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Reading(NamedTuple):
+class EpochStatistics(NamedTuple):
     """The averaged predictions after one epoch.
 
     Attributes:
         disagreement: The share of labels that are not the prediction.
         anchor_rate: That share among the more confident half.
-        doubt: The mean lead of the predicted class over the label.
+        label_gap: The mean lead of the predicted class over the label.
         confidence: The mean probability of the predicted class, above chance.
         agreement: The share of labels that are the prediction, above chance.
     """
 
     disagreement: float
     anchor_rate: float
-    doubt: float
+    label_gap: float
     confidence: float
     agreement: float
 
@@ -33,12 +33,12 @@ class Reading(NamedTuple):
         return (self.disagreement + self.anchor_rate) / 2
 
 
-def find_onset(readings: Sequence[Reading]) -> tuple[int, bool]:
+def find_onset(history: Sequence[EpochStatistics]) -> tuple[int, bool]:
     """Return the last epoch to trust, and whether memorisation has clearly begun since."""
     trusted, flattest, slowest, plateau = 0, math.inf, math.inf, 0.0
-    for epoch, now in enumerate(readings[1:], 1):
+    for epoch, now in enumerate(history[1:], 1):
         earlier = max(1, round(0.6 * (epoch + 1))) - 1
-        before, span = readings[earlier], math.log((epoch + 1) / (earlier + 1))
+        before, span = history[earlier], math.log((epoch + 1) / (earlier + 1))
         fall = (before.disputed - now.disputed) / span
         # Memorising makes a network surer. One at chance, or right far more often than it thinks, is starting out.
         starting = (
@@ -47,9 +47,9 @@ def find_onset(readings: Sequence[Reading]) -> tuple[int, bool]:
             or now.agreement < 0.02
         )
         # While it moves further from the labels that it disputes, it is still learning the classes.
-        learning = (now.doubt - before.doubt) / span > max(0.1 * fall, 0)
+        learning = (now.label_gap - before.label_gap) / span > max(0.1 * fall, 0)
         level = (before.disagreement - now.disagreement) / span < 0.2 * now.disagreement
-        # A robust method memorises slowly while its doubt grows, so a plateau may be refined only a little.
+        # A robust method memorises slowly while its label gap grows, so a plateau may be refined only a little.
         refining = learning and level and now.anchor_rate > 0.9 * plateau
         # Learning shrinks the disagreement as a power of time. Fitting examples one by one shrinks it ever faster,
         # which shows even where wrong labels are too few, or too plausible, to make a plateau.
@@ -65,6 +65,6 @@ def find_onset(readings: Sequence[Reading]) -> tuple[int, bool]:
             # Disputes that have stopped falling, and reach the surest predictions, are the noise itself.
             if not plateau and epoch > 1 and level and now.anchor_rate > 0.5 * now.disagreement:
                 plateau = now.anchor_rate
-        elif fall > 1.6 * flattest + 0.02 or now.disputed < 0.7 * readings[trusted].disputed - 0.02:
+        elif fall > 1.6 * flattest + 0.02 or now.disputed < 0.7 * history[trusted].disputed - 0.02:
             return trusted, True
     return trusted, False

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation._belief import Belief
 from lightning_noisy.estimation._noise import NoiseEstimate, ramp
+from lightning_noisy.estimation._top_predictions import TopPredictions
 
 _CHUNK = 1 << 15
 # The label and its two likeliest rivals: more classes change the ranking very little.
@@ -12,20 +12,20 @@ _CLASSES = 3
 _TINY = 1e-30
 
 
-def score_labels(belief: Belief, estimate: NoiseEstimate, margins: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def score_labels(top: TopPredictions, estimate: NoiseEstimate, margins: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return how suspect each label is, from 0 to 1, and the likeliest other class, on the CPU.
 
     A score blends three log-odds against the label: its posterior under T, its plain probability, and its
-    area under the margin (by default, the margin of ``belief``). The better T is known, the more it counts.
+    area under the margin (by default, the margin of ``top``). The better T is known, the more it counts.
     """
-    size, num_classes = len(belief.probs), len(estimate.transition)
-    transition = estimate.smoothed_transition.to(belief.probs.device, torch.float32).flatten()
+    size, num_classes = len(top.probs), len(estimate.transition)
+    transition = estimate.smoothed_transition.to(top.probs.device, torch.float32).flatten()
     trust = ramp(_evenness(estimate), 0.2, 0.7)
     scores, others = torch.empty(size), torch.empty(size, dtype=torch.long)
     for start in range(0, size, _CHUNK):
         rows = slice(start, start + _CHUNK)
-        classes = belief.classes[rows, :_CLASSES].T.contiguous().int()
-        noisy = belief.probs[rows, :_CLASSES].T.contiguous().float()
+        classes = top.classes[rows, :_CLASSES].T.contiguous().int()
+        noisy = top.probs[rows, :_CLASSES].T.contiguous().float()
         pairs = classes[:, None] * num_classes + classes
         right, first, second = _posterior(noisy, transition.index_select(0, pairs.flatten()).view(pairs.shape))
         margin = _log_ratio(noisy[0], noisy[1]) if margins is None else margins[rows]

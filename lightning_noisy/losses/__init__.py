@@ -6,20 +6,39 @@ matrix of class probabilities. Arithmetic is in at least float32.
 For yes-or-no labels, :func:`margin_loss` and its corrections give one value per score.
 """
 
-from lightning_noisy.losses._base import CrossEntropyLoss, ExampleLoss
+from lightning_noisy.losses._base import (
+    CrossEntropyLoss,
+    ExampleLoss,
+    LossFunction,
+    as_distribution,
+    full_precision,
+    pick,
+)
 from lightning_noisy.losses._correction import (
+    ILL_CONDITIONED,
+    LEARNED_FLOOR,
     backward_corrected_loss,
+    backward_weights,
     forward_corrected_loss,
+    forward_loss,
     importance_reweighted_loss,
+    invert_transition,
+    mix_with_identity,
+    reweighted_loss,
 )
 from lightning_noisy.losses._margin import (
     binary_reweighted_loss,
+    both_losses,
     cost_weighted_loss,
+    cost_weights,
+    importance_weights,
+    log_odds,
     margin_loss,
     non_negative_risk,
     unbiased_loss,
+    unbiased_weights,
 )
-from lightning_noisy.losses._penalties import elr_penalty
+from lightning_noisy.losses._penalties import elr_penalty, elr_update, prior_penalty
 from lightning_noisy.losses._robust import (
     GCELoss,
     HardBootstrapLoss,
@@ -28,25 +47,45 @@ from lightning_noisy.losses._robust import (
     NCERCELoss,
     SCELoss,
     SoftBootstrapLoss,
+    entropy,
 )
 
 __all__ = [
+    "ILL_CONDITIONED",
+    "LEARNED_FLOOR",
     "CrossEntropyLoss",
     "ExampleLoss",
     "GCELoss",
     "HardBootstrapLoss",
     "LabelSmoothingLoss",
+    "LossFunction",
     "MAELoss",
     "NCERCELoss",
     "SCELoss",
     "SoftBootstrapLoss",
+    "as_distribution",
     "backward_corrected_loss",
+    "backward_weights",
     "binary_reweighted_loss",
+    "both_losses",
     "cost_weighted_loss",
+    "cost_weights",
     "elr_penalty",
+    "elr_update",
+    "entropy",
     "forward_corrected_loss",
+    "forward_loss",
+    "full_precision",
     "importance_reweighted_loss",
+    "importance_weights",
+    "invert_transition",
+    "log_odds",
     "margin_loss",
+    "mix_with_identity",
     "non_negative_risk",
+    "pick",
+    "prior_penalty",
+    "reweighted_loss",
     "unbiased_loss",
+    "unbiased_weights",
 ]

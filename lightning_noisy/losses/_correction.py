@@ -10,10 +10,10 @@ from lightning_noisy._checks import NO_LABEL, check_range
 from lightning_noisy.losses._base import ExampleLoss, full_precision, pick
 from lightning_noisy.noise._matrices import check_transition
 
-# Past this condition number, sampling error in the labels swamps whatever the inverse corrects.
+#: Past this condition number, sampling error in the labels swamps whatever the inverse corrects.
 ILL_CONDITIONED = 100.0
 _SINGULAR = 1e7
-# Added to a T that is being learned, it bounds the gradient from a label that T calls impossible.
+#: Added to a T that is being learned, it bounds the gradient from a label that T calls impossible.
 LEARNED_FLOOR = 1e-4
 
 
@@ -117,6 +117,7 @@ def invert_transition(transition: Any, mixing: float = 0.0) -> Tensor:
 
 
 def mix_with_identity(transition: Tensor, share: float) -> Tensor:
+    """``(1 - share) * T + share * I``."""
     return transition.lerp(torch.eye(len(transition), dtype=transition.dtype, device=transition.device), share)
 
 

@@ -159,16 +159,18 @@ def both_losses(scores: Tensor, loss: Margin) -> Pair:
 
 
 def unbiased_weights(given: Tensor, positive: Tensor, negative: Tensor) -> Pair:
-    """The first has the clean label for its expectation."""
+    """On a score's loss as a positive, and as a negative. The first has the clean label for its expectation."""
     clean = (given - negative) / (1 - positive - negative)
     return clean, 1 - clean
 
 
 def cost_weights(given: Tensor, alpha: Tensor) -> Pair:
+    """The two weights of :func:`cost_weighted_loss`."""
     return given * (1 - alpha), (1 - given) * alpha
 
 
 def importance_weights(given: Tensor, positive: Tensor, negative: Tensor, clean: Tensor) -> Pair:
+    """The two weights of :func:`binary_reweighted_loss`, given the clean probability of a positive."""
     reads_positive = (1 - positive) * clean + negative * (1 - clean)
     reads_negative = positive * clean + (1 - negative) * (1 - clean)
     # Where a label cannot be wrong the ratio is a constant, also in the limit of 0 over 0.

@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import as_labels, check_choice, check_rate
-from lightning_noisy._runtime.run import Run
-from lightning_noisy.losses._margin import Pair
-from lightning_noisy.modules._flip_rates import FlipRates, require_none
-from lightning_noisy.modules._flips import FlipClassifier
+from lightning_noisy import Run, saved
+from lightning_noisy.modules import FlipClassifier
+from lightning_noisy.parts import FlipRates, check_choice, check_rate
+from lightning_noisy.tasks import BinaryTask
 
 _PU = "positive-unlabelled"
 
@@ -52,6 +51,8 @@ class BinaryNoisyClassifier(FlipClassifier):
         **kwargs: See :class:`NoisyClassifier`.
     """
 
+    _label_counts: Tensor | None = saved("labels")
+
     def __init__(
         self,
         model: nn.Module,
@@ -68,81 +69,63 @@ class BinaryNoisyClassifier(FlipClassifier):
         estimation_epochs: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(model, num_classes, **kwargs)
         if num_classes != 2:
             raise ValueError(f"num_classes must be 2, got {num_classes}. For more, use LossCorrectionCallback.")
-        self.noise = check_choice(noise, "noise", ("class-conditional", "random", _PU))
-        if noise == _PU:
-            negative_rate = require_none(negative_rate, "negative_rate", noise)
-        elif class_prior is not None or separate_sets:
+        check_choice(noise, "noise", ("class-conditional", "random", _PU))
+        if noise != _PU and (class_prior is not None or separate_sets):
             raise ValueError(f"class_prior and separate_sets describe unlabelled data; pass noise={_PU!r} with them.")
-        self.separate_sets = separate_sets
-        self._prior = None if class_prior is None else check_rate(class_prior, "class_prior")
-        if self._prior is not None:
-            if self._prior == 0 or positive_rate != "auto":
-                raise ValueError(
-                    f"Give either a class_prior above 0 or a positive_rate, got {class_prior!r} and {positive_rate!r}."
-                )
-            positive_rate = 0.0
-        rates = FlipRates(positive_rate, negative_rate, 1, equal=noise == "random")
-        self._configure(rates, correction, margin_loss, non_negative, estimation_epochs)
+        prior = None if class_prior is None else check_rate(class_prior, "class_prior")
+        if prior is not None and (prior == 0 or positive_rate != "auto"):
+            raise ValueError(
+                f"Give either a class_prior above 0 or a positive_rate, got {class_prior!r} and {positive_rate!r}."
+            )
+        given = (positive_rate if prior is None else 0.0, negative_rate)
+        rates = FlipRates(BinaryTask(margin_loss), 1, noise, *given, estimation_epochs=estimation_epochs)
+        super().__init__(model, num_classes, rates, correction, non_negative, **kwargs)
+        self.noise, self.separate_sets, self._prior = noise, separate_sets, prior
 
     @property
     def positive_rate(self) -> float:
         """The share of true positives labelled 0: as given, or as estimated so far."""
-        return float(self._rates.values[0])
+        return float(self.flip_rates.values[0])
 
     @property
     def negative_rate(self) -> float:
         """The share of true negatives labelled 1: as given, or as estimated so far."""
-        return float(self._rates.values[1])
+        return float(self.flip_rates.values[1])
 
     @property
     def class_prior(self) -> float | None:
         """The population's share of true positives: as given, or from the rates; unknown before training."""
-        if self._prior is not None or "labels" not in self.memory:
+        if self._prior is not None or self._label_counts is None:
             return self._prior
         return float(self._priors()[1])
 
     @property
     def transition_matrix(self) -> Tensor:
         """``T[i, j] = P(noisy = j | clean = i)``."""
-        positive, negative = self._rates.values[:, 0]
+        positive, negative = self.flip_rates.values[:, 0]
         return torch.stack([1 - negative, negative, positive, 1 - positive]).view(2, 2)
 
     def noisy_log_probs(self, logits: Tensor) -> Tensor:
-        probs = self._noisy_probs(logits[:, 1:] - logits[:, :1])
+        probs = self.noisy_probs(logits[:, 1:] - logits[:, :1])
         return torch.cat([1 - probs, probs], 1).clamp_min(1e-12).log()
 
     def claims(self) -> set[str]:
         # The rates describe the given labels, so those cannot be replaced either.
         return {"target", "loss"}
 
-    def _each_network(self, inputs: Any) -> list[Tensor]:
-        (logits,) = super()._each_network(inputs)
-        # squeeze() leaves a batch of one with no dimension at all.
-        logits = logits.reshape(-1, 1) if logits.ndim < 2 else logits
-        if logits.ndim != 2 or logits.shape[1] > 2:
-            raise ValueError(f"The network must return one score or two logits, got shape {tuple(logits.shape)}.")
-        return [logits if logits.shape[1] == 2 else torch.cat([torch.zeros_like(logits), logits], 1)]
-
-    def _label_reader(self, labels: Any, name: str) -> Tensor:
-        return as_labels(super()._label_reader(labels, name), name)
-
-    def _columns(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return logits[:, 1:] - logits[:, :1], labels[:, None]
-
-    def _note_confusion(self, counts: Tensor, size: Tensor) -> None:
-        self.memory["labels"] = self.memory.get("labels", 0) + counts.sum((0, 2)).long()
+    def note_confusion(self, counts: Tensor, size: Tensor) -> None:
+        seen = counts.sum((0, 2)).long()
+        self._label_counts = seen if self._label_counts is None else self._label_counts + seen
         if self._prior is not None:
             labelled = self._labelled_share()
             positives = labelled + self._prior * (1 - labelled) if self.separate_sets else self._prior
             missed = (1 - labelled / positives).clamp_min(0)
-            self._rates.memory["values"] = torch.stack([missed, torch.zeros_like(missed)])[:, None]
-        super()._note_confusion(counts, size)
+            self.flip_rates.current = torch.stack([missed, torch.zeros_like(missed)])[:, None]
+        super().note_confusion(counts, size)
 
-    def _finish_epoch(self, run: Run) -> None:
-        super()._finish_epoch(run)
+    def end_epoch(self, run: Run) -> None:
         if self._prior is not None and not self.separate_sets and run.epoch == 0 and self.positive_rate == 0:
             run.warn(
                 f"{float(self._labelled_share()):.1%} of the examples are labelled positive, but class_prior is only "
@@ -151,26 +134,27 @@ class BinaryNoisyClassifier(FlipClassifier):
             )
 
     def _labelled_share(self) -> Tensor:
-        counts = self.memory["labels"] + 0.5
+        assert self._label_counts is not None
+        counts = self._label_counts + 0.5
         return counts[1] / counts.sum()
 
-    def _priors(self) -> Pair:
+    def _priors(self) -> tuple[Tensor, Tensor]:
         """The share of true positives in the training set, and in the population."""
         labelled = self._labelled_share()
-        positive, negative = self._rates.values[:, 0].to(labelled)
+        positive, negative = self.flip_rates.values[:, 0].to(labelled)
         sample = ((labelled - negative) / (1 - positive - negative)).clamp(1e-6, 1 - 1e-6)
-        if not self.separate_sets or ("fit" not in self._rates.memory and self._rates.estimated):
+        if not self.separate_sets or (self.flip_rates.likelihood is None and self.flip_rates.estimated):
             return sample, sample
         return sample, ((sample - labelled) / (1 - labelled)).clamp(1e-3, 1 - 1e-3)
 
-    def _in_sample(self, odds: Tensor) -> Tensor:
-        if not self.separate_sets or "labels" not in self.memory:
+    def sample_log_odds(self, odds: Tensor) -> Tensor:
+        if not self.separate_sets or self._label_counts is None:
             return odds
         sample, population = self._priors()
         return odds + (sample.logit() - population.logit()).to(odds)
 
-    def _weights(self, scores: Tensor, given: Tensor) -> Pair:
-        as_positive, as_negative = super()._weights(scores, given)
+    def loss_weights(self, scores: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+        as_positive, as_negative = super().loss_weights(scores, given)
         if not self.separate_sets or self.correction == "costs":
             return as_positive, as_negative
         # Pooled, the two sets are one sample with too many positives.

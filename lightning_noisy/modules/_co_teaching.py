@@ -11,8 +11,8 @@ not an epoch earlier.
 
 from torch import Tensor
 
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.modules._small_loss import SmallLossModule
+from lightning_noisy import Step
+from lightning_noisy.modules import SmallLossModule
 
 
 class CoTeachingModule(SmallLossModule):

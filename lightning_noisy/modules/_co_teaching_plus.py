@@ -12,12 +12,9 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_choice, check_count
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.modules._small_loss import SmallLossModule
-from lightning_noisy.modules._two_networks import disagreement
+from lightning_noisy import Phase, Run, Step
+from lightning_noisy.modules import SmallLossModule
+from lightning_noisy.parts import check_choice, check_count
 
 
 class CoTeachingPlusModule(SmallLossModule):
@@ -52,13 +49,13 @@ class CoTeachingPlusModule(SmallLossModule):
         return [Phase("warm-up", warm_up), Phase("disagreement")]
 
     def forget_rate(self, run: Run) -> float:
-        rate, ramp = super().forget_rate(run), self._ramp(run)
+        rate, ramp = super().forget_rate(run), self.ramp_length(run)
         if self.schedule == "constant" or run.epoch <= ramp:
             return rate
         return max(rate, min(rate * (1 + min((run.epoch - ramp) / max(run.planned_epochs - ramp, 1), 1)), 0.95))
 
     def compute_loss(self, step: Step) -> Tensor:
         a, b = step.networks
-        among = None if self.phase.name == "warm-up" else disagreement(step)
+        among = None if self.phase.name == "warm-up" else self.disagreement(step)
         picked_by_a, picked_by_b = self.choose(step, a.losses, b.losses, among=among)
         return a.objective(weight=picked_by_b) + b.objective(weight=picked_by_a)

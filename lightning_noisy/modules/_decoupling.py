@@ -9,11 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_count
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.modules._two_networks import TwoNetworkModule, disagreement
+from lightning_noisy import Phase, Run, Step
+from lightning_noisy.modules import TwoNetworkModule
+from lightning_noisy.parts import check_count
 
 # As in the authors' code, the summed loss is divided by at least this share of the batch.
 _SMALLEST_SHARE = 0.1
@@ -31,7 +29,7 @@ class DecouplingModule(TwoNetworkModule):
     """
 
     # An easy class rightly draws no disagreement.
-    _starvation_remedy = None
+    starvation_remedy = None
 
     def __init__(
         self, model: nn.Module, peer: nn.Module | None, num_classes: int, *, warmup_epochs: int = 1, **kwargs: Any
@@ -46,7 +44,7 @@ class DecouplingModule(TwoNetworkModule):
         a, b = step.networks
         if step.epoch < self.warmup_epochs:
             return a.objective() + b.objective()
-        differ = disagreement(step)
+        differ = self.disagreement(step)
         self.note_selection(step, differ)
         weight = differ / step.mean(differ[:, None].to(step.logits.dtype)).clamp_min(_SMALLEST_SHARE)
         return a.objective(weight=weight, normalise=False) + b.objective(weight=weight, normalise=False)

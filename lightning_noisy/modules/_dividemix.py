@@ -7,22 +7,17 @@ Departures: both networks update in every step, not an epoch each in turn; and t
 recorded in the previous epoch's steps, not those of an extra pass in eval mode.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_count, check_prior, check_range, check_rate
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.state import ExampleTable
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.losses._base import as_distribution
-from lightning_noisy.losses._penalties import prior_penalty
-from lightning_noisy.losses._robust import entropy
-from lightning_noisy.modules._mixmatch import Augmentation, MixMatch, balance
-from lightning_noisy.modules._two_networks import TwoNetworkModule
+from lightning_noisy import ExampleTable, Phase, Run, Step, saved
+from lightning_noisy.losses import as_distribution, entropy, prior_penalty
+from lightning_noisy.modules import TwoNetworkModule
+from lightning_noisy.parts import MixMatch, check_count, check_prior, check_range, check_rate
 from lightning_noisy.selection import clean_probability, sharpen
 
 
@@ -47,7 +42,8 @@ class DivideMixModule(TwoNetworkModule):
     """
 
     mixes_inputs = True
-    _starvation_remedy = "Rare and hard classes look noisy to it: pass prior=, or lower threshold."
+    starvation_remedy = "Rare and hard classes look noisy to it: pass prior=, or lower threshold."
+    _mixing: bool = saved("mixing", False)
 
     def __init__(
         self,
@@ -55,7 +51,7 @@ class DivideMixModule(TwoNetworkModule):
         peer: nn.Module | None,
         num_classes: int,
         *,
-        augment: Augmentation | None = None,
+        augment: nn.Module | Callable[[Tensor], Tensor] | None = None,
         warmup_epochs: int | None = None,
         confidence_penalty: bool = False,
         threshold: float = 0.5,
@@ -68,38 +64,39 @@ class DivideMixModule(TwoNetworkModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(model, peer, num_classes, **kwargs)
-        self._mixmatch = MixMatch(augment, unlabelled_weight, ramp_epochs, seed)
+        self._mixmatch = MixMatch(augment, unlabelled_weight, ramp_epochs, seed).saved_as("mixmatch")
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs")
         self.confidence_penalty, self.threshold = confidence_penalty, check_rate(threshold, "threshold")
         self.mixup_alpha, self._prior = check_range(mixup_alpha, "mixup_alpha"), check_prior(prior, num_classes)
-        self._losses = [ExampleTable(check_count(loss_history, "loss_history"), fill=-1) for _ in range(2)]
+        history = check_count(loss_history, "loss_history")
+        self._losses = [ExampleTable(history, fill=-1).saved_as("losses") for _ in range(2)]
         #: Each example's probability of being clean, according to ``model`` and to ``peer``.
-        self.clean = ExampleTable(2, fill=1)
+        self.clean = ExampleTable(2, fill=1).saved_as("clean")
 
     def plan(self, run: Run) -> list[Phase]:
         self._prior = self._prior.to(run.device)
         return [Phase("warm-up", self.warmup_epochs or min(10, run.scaled(0.1, 2))), Phase("mixmatch")]
 
     def begin_epoch(self, run: Run) -> None:
-        self.memory["mixing"] = False
+        self._mixing = False
         if self.phase.name == "mixmatch":
             for column, table in enumerate(self._losses):
                 visits = (table.values >= 0).sum(1)
                 losses = table.values.clamp_min(0).sum(1) / visits
                 self.clean.values[:, column] = torch.where(visits > 0, clean_probability(losses), 1)
             # With nothing labelled for a network, the epoch is one more of warm-up.
-            self.memory["mixing"] = bool((self.clean.values > self.threshold).any(0).all())
-            self._mixmatch.begin_epoch(self, run)
+            self._mixing = bool((self.clean.values > self.threshold).any(0).all())
+            self._mixmatch.ramp_up(run)
 
     def training_logits(self, inputs: Any) -> list[Tensor]:
-        return self._mixmatch.guess(self, inputs) if self.memory["mixing"] else super().training_logits(inputs)
+        return self._mixmatch.guess(self.networks(), inputs) if self._mixing else super().training_logits(inputs)
 
     def observe(self, step: Step) -> None:
         for table, own in zip(self._losses, step.networks, strict=True):
             table.write(step, torch.cat([own.label_losses[:, None], table.read(step)[:, :-1]], 1))
 
     def compute_loss(self, step: Step) -> Tensor:
-        if not self.memory["mixing"]:
+        if not self._mixing:
             a, b = (
                 own.losses - entropy(own.logits.log_softmax(1)) if self.confidence_penalty else own.losses
                 for own in step.networks
@@ -112,13 +109,13 @@ class DivideMixModule(TwoNetworkModule):
         for network, own, clean in zip(self.networks(), step.networks, by_the_other, strict=True):
             labelled = clean > self.threshold
             targets = sharpen(torch.where(labelled[:, None], own.probs.lerp(given, clean[:, None]), guessed))
-            terms, probs = self._mixmatch.terms(self, network, step, targets, self.mixup_alpha)
+            terms, probs = self._mixmatch.terms(partial(self.run_network, network), step, targets, self.mixup_alpha)
             sides.append((terms, labelled))
             columns += [labelled[:, None], probs]
         # Both networks' means in one collective.
         means = step.mean(torch.cat(columns, 1)).chunk(2)
         a, b = (
-            balance(*side, mean[0]) + prior_penalty(mean[1:], self._prior)
+            MixMatch.balance(*side, mean[0]) + prior_penalty(mean[1:], self._prior)
             for side, mean in zip(sides, means, strict=True)
         )
         return step.objective(a + b)

@@ -13,15 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_count, check_range, check_rate
-from lightning_noisy._runtime.batch import call_network
-from lightning_noisy._runtime.class_table import class_table
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.losses._base import as_distribution
-from lightning_noisy.losses._penalties import elr_penalty, elr_update
-from lightning_noisy.modules._mixing import forward_in_loss, mixup, next_generator
-from lightning_noisy.modules._two_networks import TwoNetworkModule
+from lightning_noisy import Run, Step, saved
+from lightning_noisy.losses import as_distribution, elr_penalty, elr_update
+from lightning_noisy.modules import TwoNetworkModule
+from lightning_noisy.parts import StepGenerator, call_network, check_count, check_range, check_rate, class_table, mixup
 
 
 class ELRPlusModule(TwoNetworkModule):
@@ -44,6 +39,8 @@ class ELRPlusModule(TwoNetworkModule):
     """
 
     mixes_inputs = True
+    _ramp_length: float = saved("ramp_steps", 0.0)
+    _averaged_at_step: int | None = saved("averaged_at")
 
     def __init__(
         self,
@@ -67,10 +64,11 @@ class ELRPlusModule(TwoNetworkModule):
         self.mixup_alpha = check_range(mixup_alpha, "mixup_alpha")
         self.average_decay = check_rate(average_decay, "average_decay")
         self.ramp_steps = None if ramp_steps is None else check_count(ramp_steps, "ramp_steps")
-        self.ramp_strength, self.refine_labels, self.seed = ramp_strength, refine_labels, check_count(seed, "seed", 0)
+        self.ramp_strength, self.refine_labels, self.seed = ramp_strength, refine_labels, seed
+        self._generator = StepGenerator(seed).saved_as("generator")
         # They run in training mode, which gives them batch-norm statistics of their own.
         self.averages = nn.ModuleList(copy.deepcopy(network) for network in self.networks()).requires_grad_(False)
-        self.top_classes, self.targets = top_classes, [class_table(top_classes), class_table(top_classes)]
+        self.top_classes, self.targets = top_classes, [class_table(top_classes).saved_as("targets") for _ in range(2)]
 
     def training_logits(self, inputs: Any) -> list[Tensor]:
         with torch.no_grad():
@@ -81,7 +79,7 @@ class ELRPlusModule(TwoNetworkModule):
             table.write(step, elr_update(table.read(step), other.probs, self.beta))
 
     def compute_loss(self, step: Step) -> Tensor:
-        generator, given = next_generator(self, self.seed), as_distribution(step.labels, step.probs)
+        generator, given = self._generator.next(), as_distribution(step.labels, step.probs)
         strength = self.strength * (self._ramp() if self.ramp_strength else 1)
         losses = []
         for network, table in zip(self.networks(), self.targets, strict=True):
@@ -90,29 +88,24 @@ class ELRPlusModule(TwoNetworkModule):
             )
             if self.refine_labels:
                 labels = nn.functional.normalize(labels * targets, p=1)
-            logits = forward_in_loss(self, network, inputs)
+            logits = self.run_network(network, inputs)
             losses.append(step.base_loss(logits, labels) + strength * elr_penalty(logits, targets))
         return losses[0] + losses[1]
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self.memory.get("averaged_at") != self.global_step:
-            self.memory["averaged_at"] = self.global_step
-            rate = 1 - self.average_decay * self._ramp() if self.global_step else 1.0
+    def begin_step(self, run: Run) -> None:
+        if self._averaged_at_step != run.global_step:
+            self._averaged_at_step = run.global_step
+            rate = 1 - self.average_decay * self._ramp() if run.global_step else 1.0
             with torch.no_grad():
                 for average, network in zip(self.averages, self.networks(), strict=True):
                     torch._foreach_lerp_(list(average.parameters()), list(network.parameters()), rate)
 
-    def _begin_training(self, run: Run) -> None:
-        super()._begin_training(run)
-        batches = self.trainer.num_training_batches
+    def begin_training(self, run: Run) -> None:
+        batches = run.num_batches
         if math.isinf(batches):
-            batches = (
-                run.num_examples
-                / (getattr(self.trainer.train_dataloader, "batch_size", None) or 128)
-                / run._ranks.world
-            )
-        steps = run.planned_epochs * batches / self.trainer.accumulate_grad_batches
-        self.memory.setdefault("ramp_steps", self.ramp_steps or max(1.0, steps / 2))
+            batches = run.num_examples / (getattr(run.loader, "batch_size", None) or 128) / run.world_size
+        steps = run.planned_epochs * batches / run.accumulation
+        self._ramp_length = self._ramp_length or self.ramp_steps or max(1.0, steps / 2)
 
     def _ramp(self) -> float:
-        return math.exp(-5 * (1 - min(self.global_step / self.memory["ramp_steps"], 1)) ** 2)
+        return math.exp(-5 * (1 - min(self.global_step / self._ramp_length, 1)) ** 2)

@@ -4,9 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.weights import BestWeights
-from lightning_noisy.modules._classifier import NoisyClassifier
+from lightning_noisy import BestWeights, NoisyClassifier, Run
 
 
 class LearnedTransitionModule(NoisyClassifier):
@@ -16,10 +14,11 @@ class LearnedTransitionModule(NoisyClassifier):
         super().__init__(model, num_classes, **kwargs)
         if self.loss is not None:
             raise ValueError(f"{type(self).__name__} has a loss of its own; leave loss= unset.")
-        self.best = BestWeights()
+        self.best = BestWeights().saved_as("best")
 
     @property
     def transition_matrix(self) -> Tensor:
+        """The current ``T[i, j] = P(noisy = j | clean = i)``."""
         raise NotImplementedError
 
     def noisy_log_probs(self, logits: Tensor) -> Tensor:
@@ -35,6 +34,7 @@ class LearnedTransitionModule(NoisyClassifier):
         # T describes the given labels, so they cannot be replaced either.
         return {"target", "loss"}
 
-    def _groups_beside(self, own: nn.Parameter, rate: float) -> list[dict[str, Any]]:
+    def groups_beside(self, own: nn.Parameter, rate: float) -> list[dict[str, Any]]:
+        """Parameter groups in which T's parameter has its own learning rate, and no weight decay."""
         network = [parameter for parameter in self.parameters() if parameter is not own]
         return [{"params": network}, {"params": [own], "lr": rate, "weight_decay": 0.0}]

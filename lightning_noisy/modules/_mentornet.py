@@ -9,22 +9,24 @@ decay is scaled by the previous epoch's mean weight, not the batch's, which woul
 and the progress embedding is learned.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import NO_LABEL, check_choice, check_count, check_labels, check_range, check_rate
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.selections import SelectionLog, aligned_labels
-from lightning_noisy._runtime.state import ExampleTable
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.modules._classifier import NoisyClassifier
-from lightning_noisy.selection import Mentor, curriculum_weights, spade_step
-from lightning_noisy.selection._curriculum import running_quantile
-from lightning_noisy.selection._mentor import PROGRESS_STEPS
+from lightning_noisy import ExampleTable, NoisyClassifier, Phase, Run, Step, saved
+from lightning_noisy.parts import (
+    NO_LABEL,
+    SelectionLog,
+    aligned_labels,
+    check_choice,
+    check_count,
+    check_labels,
+    check_range,
+    check_rate,
+)
+from lightning_noisy.selection import Mentor, curriculum_weights, running_quantile, spade_step
 
 _SOFT_FROM = 0.9
 _CURRICULA = ("predefined", "spade", "approximate", "data-driven")
@@ -53,6 +55,15 @@ class MentorNetModule(NoisyClassifier):
         true_labels: In dataset order, only to log the precision and recall of the weights.
         **kwargs: See :class:`NoisyClassifier`.
     """
+
+    _share_done: float = saved("progress", 0.0)
+    _threshold: Tensor = saved("threshold")
+    _undropped: Tensor = saved("undropped")
+    _weight_decays: Sequence[float] = saved("weight_decays", ())
+    _mean_weight: float = saved("mean_weight", 1.0)
+    # What the mentor is fitted on: the trusted examples' features in the last three epochs.
+    _mentor_data: Sequence[Tensor] = saved("lessons", ())
+    _fitted_at_rate: float = saved("fitted_at_rate", torch.inf)
 
     def __init__(
         self,
@@ -90,17 +101,22 @@ class MentorNetModule(NoisyClassifier):
             raise ValueError("trusted_labels holds only -100. Give the true labels of some examples.")
         # Its weights are in the checkpoint, which must load without the file.
         self.hparams.pop("mentor", None)
-        self.stored_weights = ExampleTable(fill=1)
-        self._features = None if self._trusted is None else ExampleTable(3, fill=-1)
-        self._selections = SelectionLog(true_labels, num_classes)
+        self.stored_weights = ExampleTable(fill=1).saved_as("stored_weights")
+        self._features: ExampleTable | None = None
+        self.restore_parts(() if self._trusted is None else ["features"])
+        remedy = "Raise quantile, or lengthen burn_in."
+        self._selections = SelectionLog(true_labels, num_classes, remedy=remedy).saved_as("selections")
 
-    def setup(self, stage: str) -> None:
-        if stage == "fit" and self.curriculum == "data-driven" and not self._taught:
+    def restore_parts(self, keys: Collection[str]) -> None:
+        # A checkpoint holds this table, but not the trusted labels that asked for it.
+        if "features" in keys and self._features is None:
+            self._features = ExampleTable(3, fill=-1).saved_as("features")
+
+    def setup_run(self, run: Run) -> None:
+        if self.curriculum == "data-driven" and not self._taught:
             raise ValueError("The data-driven curriculum needs trusted_labels to learn from, or a saved mentor.")
-        super().setup(stage)
 
     def plan(self, run: Run) -> list[Phase]:
-        self._selections.begin_training(run)
         if self._trusted is not None:
             self._trusted = aligned_labels(self._trusted, run, "trusted_labels")
         return [Phase("burn-in", run.scaled(self.burn_in, int(self._trusted is not None))), Phase("mentoring")]
@@ -113,26 +129,26 @@ class MentorNetModule(NoisyClassifier):
             self.mentor.fit_curriculum(0, _SOFT_FROM)
 
     def begin_epoch(self, run: Run) -> None:
-        memory, burning_in = self.memory, self.phase.name == "burn-in"
-        memory["progress"] = min(run.epoch / run.planned_epochs, 0.99)
+        burning_in = self.phase.name == "burn-in"
+        self._share_done = min(run.epoch / run.planned_epochs, 0.99)
         draws = torch.rand(run.num_examples, generator=torch.Generator().manual_seed(self.seed * 100_003 + run.epoch))
-        memory["undropped"] = (draws >= self.dropout[0 if burning_in else 1]).to(run.device)
-        groups = self.trainer.optimizers[0].param_groups
-        decays = memory.setdefault("weight_decays", [group.get("weight_decay", 0) for group in groups])
-        for group, decay in zip(groups, decays, strict=True):
+        self._undropped = (draws >= self.dropout[0 if burning_in else 1]).to(run.device)
+        groups = run.optimizers[0].param_groups
+        self._weight_decays = self._weight_decays or [group.get("weight_decay", 0) for group in groups]
+        for group, decay in zip(groups, self._weight_decays, strict=True):
             if decay:
-                group["weight_decay"] = decay * memory.get("mean_weight", 1.0)
+                group["weight_decay"] = decay * self._mean_weight
         rate = float(groups[0]["lr"])
-        due = rate <= memory.get("fitted_at_rate", torch.inf) / 2 or run.epoch in self.refit_epochs
-        if due and not burning_in and "lessons" in memory:
-            features, labels, correct = torch.cat(memory["lessons"]).split([2, 1, 1], 1)
+        due = rate <= self._fitted_at_rate / 2 or run.epoch in self.refit_epochs
+        if due and not burning_in and self._mentor_data:
+            features, labels, correct = torch.cat(list(self._mentor_data)).split([2, 1, 1], 1)
             labels = labels[:, 0].long()
-            self.mentor.fit(features, labels, self._progress_input(labels), correct[:, 0])
-            memory["fitted_at_rate"] = rate
+            self.mentor.fit(features, labels, self._percent_done(labels), correct[:, 0])
+            self._fitted_at_rate = rate
 
     def example_weights(self, step: Step, losses: Tensor) -> Tensor:
         """The curriculum's weight for each example, before dropout."""
-        threshold, softness = self.memory["threshold"], float(self.memory["progress"] >= _SOFT_FROM)
+        threshold, softness = self._threshold, float(self._share_done >= _SOFT_FROM)
         if self.curriculum == "predefined":
             return curriculum_weights(losses, threshold, softness)
         if self.curriculum == "spade":
@@ -140,31 +156,31 @@ class MentorNetModule(NoisyClassifier):
             self.stored_weights.write(step, weights)
             return weights
         features = torch.stack([losses, losses - threshold], 1)
-        return self.mentor(features, step.labels, self._progress_input(step.labels)).to(losses.dtype)
+        return self.mentor(features, step.labels, self._percent_done(step.labels)).to(losses.dtype)
 
     def compute_loss(self, step: Step) -> Tensor:
         losses = torch.where(step.valid, step.losses.detach(), torch.inf)
-        threshold = running_quantile(self.memory.get("threshold"), step.gather(losses), self.quantile, 0.5)
-        self.memory["threshold"] = threshold
+        threshold = running_quantile(self._threshold, step.gather(losses), self.quantile, 0.5)
+        self._threshold = threshold
         if self._features is not None:
             self._features.write(step, torch.stack([losses, losses - threshold, step.labels], 1))
         weights = torch.ones_like(losses)
         if self.phase.name != "burn-in":
             weights = torch.where(losses.isfinite(), self.example_weights(step, losses), 0)
         self._selections.note(step, weights)
-        return step.objective(weight=weights * self.memory["undropped"][step.ids], normalise=False)
+        return step.objective(weight=weights * self._undropped[step.ids], normalise=False)
 
     def end_epoch(self, run: Run) -> None:
-        self.memory["mean_weight"] = self._selections.report(run, self, "Raise quantile, or lengthen burn_in.")
+        self._mean_weight = self._selections.share
         if self._trusted is not None and self._features is not None:
             rows = (self._trusted != NO_LABEL) & (self._features.values[:, 2] >= 0)
             features = self._features.values[rows]
             if len(features):
-                lesson = torch.cat([features, (features[:, 2] == self._trusted[rows])[:, None]], 1)
+                newest = torch.cat([features, (features[:, 2] == self._trusted[rows])[:, None]], 1)
                 # Older epochs describe a student that no longer exists.
-                self.memory["lessons"] = [*self.memory.get("lessons", ())[-2:], lesson]
+                self._mentor_data = [*self._mentor_data[-2:], newest]
 
-    def _progress_input(self, like: Tensor) -> Tensor:
+    def _percent_done(self, like: Tensor) -> Tensor:
         # A data-driven mentor sees one value, so that it also serves runs of another length.
-        progress = 0.18 if self.curriculum == "data-driven" else self.memory["progress"]
-        return torch.full_like(like, int(progress * PROGRESS_STEPS))
+        progress = 0.18 if self.curriculum == "data-driven" else self._share_done
+        return torch.full_like(like, int(progress * 100))

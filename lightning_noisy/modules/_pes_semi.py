@@ -5,21 +5,15 @@ that are not confident lose their labels but stay in training.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_range
-from lightning_noisy._runtime.confident import ConfidentExamples
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.progressive import ProgressiveBlocks
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.selections import SelectionLog
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.losses._base import as_distribution
-from lightning_noisy.modules._classifier import NoisyClassifier
-from lightning_noisy.modules._mixmatch import Augmentation, MixMatch, balance
+from lightning_noisy import NoisyClassifier, Phase, Run, Step, saved
+from lightning_noisy.losses import as_distribution
+from lightning_noisy.parts import ConfidentExamples, MixMatch, ProgressiveBlocks, SelectionLog, check_range
 from lightning_noisy.selection import sharpen
 
 _LARGEST_CLASS_WEIGHT = 3
@@ -46,6 +40,7 @@ class PESSemiModule(NoisyClassifier):
     """
 
     mixes_inputs = True
+    _alpha: float = saved("alpha", 0.0)
 
     def __init__(
         self,
@@ -54,7 +49,7 @@ class PESSemiModule(NoisyClassifier):
         *,
         blocks: Sequence[str | Sequence[str]] | None = None,
         epochs: Sequence[int] | None = None,
-        augment: Augmentation | None = None,
+        augment: nn.Module | Callable[[Tensor], Tensor] | None = None,
         unlabelled_weight: float = 5.0,
         ramp_epochs: int | None = None,
         mixup_alpha: tuple[float, float] = (4.0, 0.75),
@@ -65,17 +60,17 @@ class PESSemiModule(NoisyClassifier):
         **kwargs: Any,
     ) -> None:
         super().__init__(model, num_classes, **kwargs)
-        self._blocks = ProgressiveBlocks(blocks, epochs, check_range(lr_scale, "lr_scale"), initialiser)
+        self._blocks = ProgressiveBlocks(blocks, epochs, lr_scale, initialiser)
         self._blocks.check_early(model)
-        self._mixmatch = MixMatch(augment, unlabelled_weight, ramp_epochs, seed)
+        self._mixmatch = MixMatch(augment, unlabelled_weight, ramp_epochs, seed).saved_as("mixmatch")
         if not isinstance(mixup_alpha, Sequence) or len(mixup_alpha) != 2:
             raise ValueError(f"mixup_alpha must be two numbers, one for each half of the run; got {mixup_alpha!r}.")
         self.mixup_alpha, self.seed = [check_range(alpha, "Each of mixup_alpha") for alpha in mixup_alpha], seed
-        self.confident = ConfidentExamples()
-        self._selections = SelectionLog(true_labels, num_classes)
+        self.confident = ConfidentExamples().saved_as("confident")
+        remedy = "Give the blocks more epochs."
+        self._selections = SelectionLog(true_labels, num_classes, remedy=remedy).saved_as("selections")
 
     def plan(self, run: Run) -> list[Phase]:
-        self._selections.begin_training(run)
         return [*self._blocks.phases(run, self.model), Phase("mixmatch")]
 
     def begin_phase(self, run: Run) -> None:
@@ -84,11 +79,12 @@ class PESSemiModule(NoisyClassifier):
     def begin_epoch(self, run: Run) -> None:
         if self.phase.name == "mixmatch":
             self.confident.choose(run)
-            self._mixmatch.begin_epoch(self, run)
-            self.memory["alpha"] = self.mixup_alpha[2 * run.epoch >= run.planned_epochs]
+            self._mixmatch.ramp_up(run)
+            self._alpha = self.mixup_alpha[2 * run.epoch >= run.planned_epochs]
 
     def training_logits(self, inputs: Any) -> list[Tensor]:
-        return self._mixmatch.guess(self, inputs) if self.phase.name == "mixmatch" else super().training_logits(inputs)
+        mixing = self.phase.name == "mixmatch"
+        return self._mixmatch.guess(self.networks(), inputs) if mixing else super().training_logits(inputs)
 
     def observe(self, step: Step) -> None:
         self.confident.record(step)
@@ -100,8 +96,5 @@ class PESSemiModule(NoisyClassifier):
         self._selections.note(step, labelled)
         targets = torch.where(labelled[:, None], as_distribution(step.labels, step.probs), sharpen(step.probs))
         weights = self.confident.class_weights.clamp_max(_LARGEST_CLASS_WEIGHT)
-        terms, _ = self._mixmatch.terms(self, self.model, step, targets, self.memory["alpha"], weights)
-        return step.objective(balance(terms, labelled, step.mean(labelled[:, None].to(terms.dtype))))
-
-    def end_epoch(self, run: Run) -> None:
-        self._selections.report(run, self, "Give the blocks more epochs.")
+        terms, _ = self._mixmatch.terms(partial(self.run_network, self.model), step, targets, self._alpha, weights)
+        return step.objective(MixMatch.balance(terms, labelled, step.mean(labelled[:, None].to(terms.dtype))))

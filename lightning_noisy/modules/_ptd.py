@@ -7,7 +7,7 @@ their matrices from its predictions at anchor points.
 Departures from the paper and its code, beyond those of T-Revision:
 
 - Parts are fitted by least squares and projected gradient steps, which also suits signed features.
-- Each part's matrix is pulled towards the class-conditional estimate, as the anchors leave it underdetermined.
+- Each part's matrix is shrunk towards the class-conditional estimate, as the anchors leave it underdetermined.
 - The slack is added to each part's matrix, so that a step never builds a matrix per example.
 - Validation uses the same parts. The authors fit a second set, and look h up by position in the epoch.
 """
@@ -18,17 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_choice, check_count, check_range
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run, evaluating
-from lightning_noisy._runtime.state import ExampleTable
-from lightning_noisy._runtime.step import Step
-from lightning_noisy._runtime.weights import copy_weights
-from lightning_noisy.callbacks._estimators import Features, estimate, scored_sample
-from lightning_noisy.estimation._parts import fit_part_matrices, fit_parts, mixture_weights, part_products
-from lightning_noisy.losses._base import full_precision
-from lightning_noisy.losses._correction import LEARNED_FLOOR, forward_loss
-from lightning_noisy.modules._t_revision import TRevisionModule
+from lightning_noisy import ExampleTable, Phase, Run, Step, TRevisionModule, saved
+from lightning_noisy.estimation import fit_part_matrices, fit_parts, mixture_weights, part_products
+from lightning_noisy.losses import LEARNED_FLOOR, forward_loss, full_precision
+from lightning_noisy.parts import FeatureReader, check_choice, check_count, check_range, copy_weights, evaluating
 
 _MAX_ENTRIES = 1 << 26
 
@@ -46,12 +39,14 @@ class PTDModule(TRevisionModule):
             ``2**26``.
         correction: ``"reweighting"`` (PTD-R) or ``"forward"`` (PTD-F).
         revise: Whether to end by learning a slack shared by all examples (PTD-R-V and PTD-F-V).
-        shrinkage: How many anchors' worth of pull each part's matrix feels towards the class-conditional T.
+        shrinkage: The weight of the class-conditional T in each part's matrix, counted in anchors.
         **kwargs: See :class:`TRevisionModule`. Its ``transition`` or ``estimator`` gives the class-conditional T,
             ``quantile`` is where a class's anchors begin, and ``features`` names what to split into parts.
     """
 
     parts_transitions: Tensor
+    _part_features: Tensor | None = saved("parts")
+    _warmed_up_weights: dict[str, Tensor] = saved("network")
 
     def __init__(
         self,
@@ -75,32 +70,32 @@ class PTDModule(TRevisionModule):
             )
         if self.epochs and self.epochs[0] == 0:
             raise ValueError("The parts are fitted after the warm-up, but epochs gives it 0. Lengthen it.")
-        Features(model, self.features)
+        FeatureReader(model, self.features)
         self.register_buffer("parts_transitions", self.initial_transition.repeat(parts, 1, 1))
-        self.mixtures = ExampleTable(parts, fill=1 / parts)
+        self.mixtures = ExampleTable(parts, fill=1 / parts).saved_as("mixtures")
 
     @property
     def part_matrices(self) -> Tensor:
         """``[parts, C, C]``: each part's transition matrix, revision included."""
-        return self._with_slack(self.parts_transitions).detach()
+        return self.with_slack(self.parts_transitions).detach()
 
     @torch.compiler.disable
     @torch.no_grad()
     def part_weights(self, inputs: Any) -> Tensor:
         """``[B, parts]``: how much of each part is in each example of a batch, seen in training or not."""
-        if "parts" not in self.memory:
+        if self._part_features is None:
             raise RuntimeError("The parts are fitted when the warm-up ends. Fit the module first.")
         # A loaded checkpoint's tensors may be on another device, or in another precision.
         own = self.model.state_dict()
-        weights = {name: value.to(own[name]) for name, value in self.memory["network"].items()}
+        weights = {name: value.to(own[name]) for name, value in self._warmed_up_weights.items()}
 
         def warmed_up(*inputs: Any, **named: Any) -> Any:
             return torch.func.functional_call(self.model, weights, inputs, named, tie_weights=False)
 
         with evaluating(self.model):
-            features = Features(self.model, self.features)(warmed_up, inputs)[1]
+            features = FeatureReader(self.model, self.features)(warmed_up, inputs)[1]
         with torch.autocast(features.device.type, enabled=False):
-            return mixture_weights(*part_products(features, self.memory["parts"].to(features)))
+            return mixture_weights(*part_products(features, self._part_features.to(features)))
 
     def transition_at(self, inputs: Any) -> Tensor:
         """``[B, C, C]``: ``T(x)[i, j] = P(noisy = j | clean = i, x)`` for each example of a batch."""
@@ -113,27 +108,29 @@ class PTDModule(TRevisionModule):
     def compute_loss(self, step: Step) -> Tensor:
         if self.phase.name == "warm-up":
             return step.losses
-        matrices = self._trainable(self.parts_transitions)
+        matrices = self.trainable_matrices(self.parts_transitions)
         # Only the column of each example's label: [parts, C, B].
         columns = (matrices[:, :, step.labels] * self.mixtures.read(step).T[:, None, :]).sum(0).T
         if self.correction == "forward":
             return forward_loss(step.logits.log_softmax(1), columns + LEARNED_FLOOR * columns.requires_grad)
-        return self._reweighted(step, columns)
+        return self.reweighted_losses(step, columns)
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        log_probs = self.noisy_log_probs
-        if "parts" in self.memory:
-            log_probs = partial(self._noisy_log_probs_at, self.part_weights(self._split(batch)[0]))
-        self._score(batch, dataloader_idx, self.trainer.val_dataloaders, log_probs)
+    def validation_scores(self, logits: Tensor, labels: Tensor, inputs: Any) -> dict[str, tuple[Tensor, Tensor]]:
+        if self._part_features is None:
+            return super().validation_scores(logits, labels, inputs)
+        with self.trainer.precision_plugin.forward_context():
+            weights = self.part_weights(inputs)
+        return self.label_task.scores(logits, labels, partial(self._noisy_log_probs_at, weights))
 
     def _noisy_log_probs_at(self, weights: Tensor, logits: Tensor) -> Tensor:
         each_part = logits.softmax(1) @ self.part_matrices.to(logits.dtype)
         return (each_part * weights.T[:, :, None]).sum(0).clamp_min(1e-12).log()
 
-    def _end_warm_up(self, run: Run) -> None:
-        read = Features(self.model, self.features)
-        sample = scored_sample(run, self.model, read)
-        transition = estimate(self.estimator, sample, self.quantile) if self._given is None else self._given
+    def end_warm_up(self, run: Run) -> None:
+        read = FeatureReader(self.model, self.features)
+        sample = self.transition_estimator.scored_sample(run, self.model, with_features=True)
+        given = self.given_transition
+        transition = self.transition_estimator.estimate(sample) if given is None else given
         parts = fit_parts(sample.features, self.parts)
         products, gram = part_products(sample.features, parts)
         weights = mixture_weights(products, gram)
@@ -151,4 +148,4 @@ class PTDModule(TRevisionModule):
         # Each class's row is the mean over the examples that are likely to be of that class.
         shares = torch.nn.functional.normalize(sample.probs.T @ weights + 1e-9, p=1)
         self.initial_transition.copy_((full_precision(self.parts_transitions) * shares.T[:, :, None]).sum(0))
-        self.memory.update(parts=parts, network=copy_weights(self.model))
+        self._part_features, self._warmed_up_weights = parts, copy_weights(self.model)

@@ -5,11 +5,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_count
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.step import Step
-from lightning_noisy._runtime.tracker import NoiseRate
+from lightning_noisy import Run, Step, saved
 from lightning_noisy.modules._two_networks import TwoNetworkModule
+from lightning_noisy.parts import NoiseRate, check_count
 from lightning_noisy.selection import forget_rate, small_loss
 
 
@@ -28,6 +26,8 @@ class SmallLossModule(TwoNetworkModule):
         **kwargs: See :class:`TwoNetworkModule`.
     """
 
+    _forget_rate: float = saved("forget_rate", 0.0)
+
     def __init__(
         self,
         model: nn.Module,
@@ -40,7 +40,7 @@ class SmallLossModule(TwoNetworkModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(model, peer, num_classes, **kwargs)
-        self._rate = NoiseRate(noise_rate)
+        self._rate = NoiseRate(noise_rate).saved_as("rate")
         self.ramp_epochs = None if ramp_epochs is None else check_count(ramp_epochs, "ramp_epochs", 0)
         self.class_aware = class_aware
 
@@ -51,7 +51,7 @@ class SmallLossModule(TwoNetworkModule):
 
     def forget_rate(self, run: Run) -> float:
         """The share of each batch to drop in this epoch."""
-        return forget_rate(run.epoch, self.noise_rate, self._ramp(run))
+        return forget_rate(run.epoch, self.noise_rate, self.ramp_length(run))
 
     def select(self, losses: Tensor, labels: Tensor, rate: float) -> Tensor:
         """Return a mask of the examples to keep. Override this for a selection rule of your own.
@@ -68,18 +68,17 @@ class SmallLossModule(TwoNetworkModule):
         candidates = step.valid if among is None else step.valid & among
         scores = torch.where(candidates, torch.stack(losses).detach(), torch.inf)
         scores, labels = scores.nan_to_num(torch.inf, torch.inf, torch.inf), step.labels
-        if step._exchange is not None:
+        if step.distributed:
             # As one more column, the labels need no collective of their own.
             gathered = step.gather(torch.cat([scores, labels[None]]).T).T
             scores, labels = gathered[:-1], gathered[-1].nan_to_num(posinf=0).long()
-        rate = self.memory["forget_rate"]
-        chosen = torch.stack([self.select(own, labels, rate) for own in scores]) & (scores < torch.inf)
+        chosen = torch.stack([self.select(own, labels, self._forget_rate) for own in scores]) & (scores < torch.inf)
         masks = [step.local(own) for own in chosen]
-        self._selections.note(step, *masks, among=among)
+        self.note_selection(step, *masks, among=among)
         return masks
 
     def begin_epoch(self, run: Run) -> None:
-        self.memory["forget_rate"] = self.forget_rate(run)
+        self._forget_rate = self.forget_rate(run)
 
     def observe(self, step: Step) -> None:
         self._rate.record(step)
@@ -87,11 +86,11 @@ class SmallLossModule(TwoNetworkModule):
     def end_epoch(self, run: Run) -> None:
         self._rate.update()
         run.log("noise_rate", self.noise_rate)
-        run.log("forget_rate", self.memory["forget_rate"])
+        run.log("forget_rate", self._forget_rate)
 
-    def _begin_training(self, run: Run) -> None:
-        super()._begin_training(run)
-        run.warn_if_too_short(self, self._ramp(run) + 1, "for its forget rate to reach the noise rate")
+    def begin_training(self, run: Run) -> None:
+        run.warn_if_too_short(self, self.ramp_length(run) + 1, "for its forget rate to reach the noise rate")
 
-    def _ramp(self, run: Run) -> int:
+    def ramp_length(self, run: Run) -> int:
+        """The epochs over which the forget rate rises."""
         return min(10, run.scaled(1 / 4)) if self.ramp_epochs is None else self.ramp_epochs

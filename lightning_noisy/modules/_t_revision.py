@@ -20,16 +20,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_choice, check_lengths, check_range
-from lightning_noisy._runtime.phases import Phase
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.callbacks._estimators import Features, check_estimator, estimate, scored_sample
-from lightning_noisy.estimation._hoc import check_hoc_classes
-from lightning_noisy.losses._base import full_precision
-from lightning_noisy.losses._correction import LEARNED_FLOOR, reweighted_loss
-from lightning_noisy.modules._learned_transition import LearnedTransitionModule
+from lightning_noisy import Phase, Run, Step, saved
+from lightning_noisy.losses import LEARNED_FLOOR, full_precision, reweighted_loss
+from lightning_noisy.modules import LearnedTransitionModule
 from lightning_noisy.noise import check_transition
+from lightning_noisy.parts import TransitionEstimator, check_choice, check_lengths, check_range
 
 
 class TRevisionModule(LearnedTransitionModule):
@@ -59,6 +54,7 @@ class TRevisionModule(LearnedTransitionModule):
     """
 
     initial_transition: Tensor
+    _warmed_up: bool = saved("estimated", False)
 
     def __init__(
         self,
@@ -81,30 +77,29 @@ class TRevisionModule(LearnedTransitionModule):
             raise ValueError(
                 "T is estimated after the warm-up, but epochs gives it 0. Lengthen it or pass transition=."
             )
-        self.estimator, self.quantile = check_estimator(estimator, quantile)
-        self.features = features
-        if estimator == "hoc" and transition is None:
-            check_hoc_classes(num_classes)
-            Features(model, features)
+        self.transition_estimator = TransitionEstimator(estimator, quantile, features)
+        self.estimator, self.quantile, self.features = estimator, self.transition_estimator.quantile, features
+        if transition is None:
+            self.transition_estimator.check(model, num_classes)
         self.revision_lr_scale = check_range(revision_lr_scale, "revision_lr_scale", 1e-12)
         self.slack_loss = check_choice(slack_loss, "slack_loss", ("forward", "reweighting"))
         usual = 1e-3 / num_classes if slack_loss == "forward" else 1e-5
         self.slack_lr = usual if slack_lr is None else check_range(slack_lr, "slack_lr")
-        self._given = None if transition is None else check_transition(transition, num_classes).float()
+        self.given_transition = None if transition is None else check_transition(transition, num_classes).float()
         self.register_buffer(
-            "initial_transition", torch.eye(num_classes) if self._given is None else self._given.clone()
+            "initial_transition",
+            torch.eye(num_classes) if self.given_transition is None else self.given_transition.clone(),
         )
         self.slack = nn.Parameter(torch.zeros(num_classes, num_classes))
 
     @property
     def transition_matrix(self) -> Tensor:
         """The current ``T[i, j] = P(noisy = j | clean = i)``, revision included."""
-        return self._with_slack(self.initial_transition).detach()
+        return self.with_slack(self.initial_transition).detach()
 
     def estimate_transition(self, run: Run) -> Tensor:
         """T from the warmed-up network."""
-        features = Features(self.model, self.features) if self.estimator == "hoc" else None
-        return estimate(self.estimator, scored_sample(run, self.model, features), self.quantile)
+        return self.transition_estimator.estimate(self.transition_estimator.scored_sample(run, self.model))
 
     def plan(self, run: Run) -> list[Phase]:
         warm_up, reweighting = run.scaled(0.1), run.scaled(0.5)
@@ -118,33 +113,34 @@ class TRevisionModule(LearnedTransitionModule):
     def begin_phase(self, run: Run) -> None:
         self.best.restore(self)
         run.clear_optimizer_state(self.parameters())
-        if self.phase.name != "warm-up" and not self.memory.get("estimated"):
-            self._end_warm_up(run)
-            self.memory["estimated"] = True
+        if self.phase.name != "warm-up" and not self._warmed_up:
+            self.end_warm_up(run)
+            self._warmed_up = True
 
     def compute_loss(self, step: Step) -> Tensor:
         if self.phase.name == "warm-up":
             return step.losses
-        transition = self._trainable(self.initial_transition[None]).squeeze(0)
-        return self._reweighted(step, transition.T.index_select(0, step.labels))
+        transition = self.trainable_matrices(self.initial_transition[None]).squeeze(0)
+        return self.reweighted_losses(step, transition.T.index_select(0, step.labels))
 
     def noisy_log_probs(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1) if self.phase.name == "warm-up" else super().noisy_log_probs(logits)
 
     def end_training(self, run: Run) -> None:
-        if "weights" in self.best.memory:
-            self.best.memory["weights"]["slack"] = self.slack.detach().clone()
+        if self.best.weights is not None:
+            self.best.weights["slack"] = self.slack.detach().clone()
         super().end_training(run)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         # The revision phase scales every group's rate.
-        return self._groups_beside(self.slack, self.slack_lr / self.revision_lr_scale)
+        return self.groups_beside(self.slack, self.slack_lr / self.revision_lr_scale)
 
-    def _end_warm_up(self, run: Run) -> None:
-        if self._given is None:
+    def end_warm_up(self, run: Run) -> None:
+        """Set ``initial_transition``, from the warmed-up network unless it was given."""
+        if self.given_transition is None:
             self.initial_transition.copy_(self.estimate_transition(run))
 
-    def _reweighted(self, step: Step, columns: Tensor) -> Tensor:
+    def reweighted_losses(self, step: Step, columns: Tensor) -> Tensor:
         """The loss, given each example's ``T[:, y]``."""
         log_probs, revising = step.logits.log_softmax(1), self.phase.name == "revision"
         if not revising or self.slack_loss == "reweighting":
@@ -154,15 +150,16 @@ class TRevisionModule(LearnedTransitionModule):
         slack_term = (noisy.detach() - noisy) / (noisy.detach() + LEARNED_FLOOR)
         return reweighted_loss(log_probs, step.labels, columns.detach()) + slack_term
 
-    def _trainable(self, matrices: Tensor) -> Tensor:
+    def trainable_matrices(self, matrices: Tensor) -> Tensor:
         """``[parts, C, C]`` matrices for a training step."""
         if self.phase.name != "revision":
             return matrices
         # An entry left below 0 could never rise again.
         self.slack.data.clamp_(min=-matrices.amax(0))
-        return self._with_slack(matrices)
+        return self.with_slack(matrices)
 
-    def _with_slack(self, matrices: Tensor) -> Tensor:
+    def with_slack(self, matrices: Tensor) -> Tensor:
+        """The matrices plus the slack, clamped at 0 and renormalised."""
         matrices = full_precision(matrices) + self.slack
         # Unlike a clamp, this lets an entry of exactly 0 have a gradient.
         matrices = torch.where(matrices >= 0, matrices, 0)

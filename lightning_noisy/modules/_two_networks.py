@@ -1,19 +1,15 @@
 """The base of the modules that train two networks side by side."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_noisy._runtime.deferred import Summary
-from lightning_noisy._runtime.phases import check_resettable, reset_block
-from lightning_noisy._runtime.run import Run
-from lightning_noisy._runtime.selections import SelectionLog
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.metrics._ratios import total_variation
-from lightning_noisy.modules._classifier import NoisyClassifier
+from lightning_noisy import NoisyClassifier, Run, Step
+from lightning_noisy.core import Summary
+from lightning_noisy.metrics import total_variation
+from lightning_noisy.parts import SelectionLog, fresh_copy
 
 
 class TwoNetworkModule(NoisyClassifier):
@@ -30,7 +26,8 @@ class TwoNetworkModule(NoisyClassifier):
         **kwargs: See :class:`NoisyClassifier`.
     """
 
-    _starvation_remedy: str | None = "Pass class_aware=True."
+    #: Ends the warning on classes that are hardly selected; ``None`` for no warning.
+    starvation_remedy: str | None = "Pass class_aware=True."
 
     def __init__(
         self,
@@ -43,15 +40,13 @@ class TwoNetworkModule(NoisyClassifier):
     ) -> None:
         super().__init__(model, num_classes, **kwargs)
         if peer is None:
-            check_resettable(model, "model", "Pass a second network as peer.")
-            peer = copy.deepcopy(model)
-            reset_block(peer)
+            peer = fresh_copy(model, "model", "Pass a second network as peer.")
         _check_different(model, peer)
         self.peer = peer
         # A checkpoint made in Python then loads given model= alone.
         self.hparams.setdefault("peer", None)
-        self._selections = SelectionLog(true_labels, num_classes)
-        self._divergence = Summary(_summed_divergence)
+        self._selections = SelectionLog(true_labels, num_classes, remedy=self.starvation_remedy).saved_as("selections")
+        self._divergence = _Divergence().saved_as("divergence")
 
     def networks(self) -> list[nn.Module]:
         return [self.model, self.peer]
@@ -76,31 +71,30 @@ class TwoNetworkModule(NoisyClassifier):
         for network in self.networks():
             nn.utils.clip_grad_norm_(network.parameters(), gradient_clip_val)
 
-    def note_selection(self, step: Step, *masks: Tensor) -> None:
+    def note_selection(self, step: Step, *masks: Tensor, among: Tensor | None = None) -> None:
         """Count what was selected from this rank's rows, for the logs and the warning on starved classes."""
-        self._selections.note(step, *masks)
+        self._selections.note(step, *masks, among=among)
 
-    def _begin_training(self, run: Run) -> None:
-        self._selections.begin_training(run)
+    def disagreement(self, step: Step) -> Tensor:
+        """The rows on which the two networks predict different classes."""
+        a, b = step.networks
+        return a.logits.argmax(1) != b.logits.argmax(1)
 
-    def _note_step(self, step: Step) -> None:
-        self._divergence.add(step.networks[0].probs, step.networks[1].probs, step.valid)
 
-    def _finish_epoch(self, run: Run) -> None:
-        super()._finish_epoch(run)
-        self._selections.report(run, self, self._starvation_remedy)
-        if (sums := self._divergence.take()) is not None:
+class _Divergence(Summary):
+    def __init__(self) -> None:
+        super().__init__(_summed_total_variation)
+
+    def observe(self, step: Step) -> None:
+        self.add(step.networks[0].probs, step.networks[1].probs, step.valid)
+
+    def end_epoch(self, run: Run) -> None:
+        if (sums := self.take()) is not None:
             run.log("divergence", sums[0] / sums[1].clamp_min(1))
 
 
-def _summed_divergence(first: Tensor, second: Tensor, valid: Tensor) -> Tensor:
+def _summed_total_variation(first: Tensor, second: Tensor, valid: Tensor) -> Tensor:
     return torch.stack([total_variation(first, second).nan_to_num() * valid, valid]).sum(1)
-
-
-def disagreement(step: Step) -> Tensor:
-    """The rows on which the two networks predict different classes."""
-    a, b = step.networks
-    return a.logits.argmax(1) != b.logits.argmax(1)
 
 
 def _check_different(model: nn.Module, peer: nn.Module) -> None:

@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import check_range
-from lightning_noisy._runtime.step import Step
-from lightning_noisy.losses._base import full_precision
-from lightning_noisy.losses._correction import forward_corrected_loss
-from lightning_noisy.modules._learned_transition import LearnedTransitionModule
+from lightning_noisy import Step
+from lightning_noisy.losses import forward_corrected_loss, full_precision
+from lightning_noisy.modules import LearnedTransitionModule
+from lightning_noisy.parts import check_range
 
 
 class VolMinNetModule(LearnedTransitionModule):
@@ -66,7 +65,7 @@ class VolMinNetModule(LearnedTransitionModule):
         return step.objective(losses) + self.strength * torch.linalg.slogdet(transition).logabsdet
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return self._groups_beside(self.transition_weights, self.transition_lr)
+        return self.groups_beside(self.transition_weights, self.transition_lr)
 
     def _transition(self) -> Tensor:
         diagonal = torch.eye(self.num_classes, dtype=torch.bool, device=self.transition_weights.device)

@@ -12,13 +12,13 @@ import torch
 import yaml
 from lightning.pytorch.plugins import MixedPrecision
 
-from lightning_noisy.cli._config import lightning_cli
 from lightning_noisy.testing._cost import Compilations, costs_little
 from lightning_noisy.testing._pool import WORLD, on_each_rank
 from lightning_noisy.testing._problems import FEATURES, Problem
 from lightning_noisy.testing._resume import resumes
 from lightning_noisy.testing._subject import Fit, Subject, adam, require, require_same_weights
 from lightning_noisy.testing._traffic import Traffic
+from lightning_noisy.workflow._config import lightning_cli
 
 _LEARNING = Problem(size=800, batch_size=64)
 _LEARNING_EPOCHS = 30

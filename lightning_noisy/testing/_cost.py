@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_noisy._runtime.driver import find_driver
+from lightning_noisy._lightning._adapter import find_adapter
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, require
 
@@ -74,8 +74,8 @@ class Compilations(Callback):
         self._graphs = 0
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        driver, graphs = find_driver(trainer), counters["stats"]["unique_graphs"]
-        if driver is not None and graphs > self._graphs and driver.run.phase_began != trainer.current_epoch:
+        adapter, graphs = find_adapter(trainer), counters["stats"]["unique_graphs"]
+        if adapter is not None and graphs > self._graphs and adapter.run.phase_began != trainer.current_epoch:
             self.late.append(trainer.current_epoch)
         self._graphs = graphs
 

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_noisy.core._checkpoint import save_method
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, require, require_same_weights
 
@@ -31,10 +32,11 @@ class _StateAtFirstStep(Callback):
     """Reads the method's state as the first resumed step begins."""
 
     def __init__(self, method: Any) -> None:
-        self.method, self.state = method, None
+        self.method = method
+        self.state: dict[str, Any] | None = None
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        self.state = self.state or copy.deepcopy(self.method._checkpoint())
+        self.state = self.state or copy.deepcopy(save_method(self.method))
 
 
 class _SeedEachEpoch(Callback):

@@ -12,9 +12,7 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_noisy.modules._binary import BinaryNoisyClassifier
-from lightning_noisy.modules._classifier import NoisyClassifier
-from lightning_noisy.modules._multi_label import MultiLabelNoisyClassifier
+from lightning_noisy import BinaryNoisyClassifier, MultiLabelNoisyClassifier, NoisyClassifier
 from lightning_noisy.networks import MLP
 from lightning_noisy.testing._problems import FEATURES, BinaryProblem, MultiLabelProblem, Problem
 

@@ -1,0 +1,146 @@
+"""The hidden callback that turns Lightning's hooks into calls of the engine, for one fit."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback
+from torch import Tensor
+
+from lightning_noisy._lightning._capture import LossCapture
+from lightning_noisy._lightning._internals import Patches, is_sharded, tensor_parallel_size
+from lightning_noisy._lightning._spawn import Parcel
+from lightning_noisy.core import Method, Run
+from lightning_noisy.core._batches import split_batch
+from lightning_noisy.core._engine import Engine
+from lightning_noisy.tasks import MulticlassTask
+
+
+def find_adapter(trainer: Any) -> "Adapter | None":
+    """The adapter of the fit in progress."""
+    return next((callback for callback in trainer.callbacks if isinstance(callback, Adapter)), None)
+
+
+def attach(trainer: Any, stage: str) -> None:
+    """From a method's ``setup``: put one adapter first among the callbacks, until the fit ends."""
+    if stage == "fit" and find_adapter(trainer) is None:
+        Adapter(trainer)
+
+
+class Adapter(Callback):
+    """Being a callback of its own, it keeps working whichever Lightning hooks a subclass overrides."""
+
+    def __init__(self, trainer: Any) -> None:
+        module: Any = trainer.lightning_module
+        callbacks = [callback for callback in trainer.callbacks if isinstance(callback, Method)]
+        ours = isinstance(trainer.lightning_module, Method)
+        self.run = Run(
+            module,
+            module.label_task if ours else MulticlassTask(),
+            trainer.strategy.root_device,
+            trainer,
+            trainer.global_rank,
+            trainer.world_size,
+            is_sharded(trainer.strategy),
+            global_step=trainer.global_step,
+            fast_dev_run=bool(trainer.fast_dev_run),
+            _processes_on_node=trainer.num_devices,
+            _forward_context=trainer.precision_plugin.forward_context,
+            _to_device=_transfer(trainer),
+        )
+        self.engine = Engine(callbacks, self.run)
+        composition = self.engine.composition
+        if (ways := tensor_parallel_size(trainer.strategy)) != 1:
+            raise ValueError(
+                f"With tensor_parallel_size={ways}, several ranks train on the same examples, which "
+                f"{type(composition.methods[0]).__name__} would count twice. Pass tensor_parallel_size=1, and the "
+                "number of processes as data_parallel_size."
+            )
+        if composition.edits_loss and not module.automatic_optimization:
+            raise ValueError(
+                f"{composition.first_decider or 'A callback'} edits the loss that training_step returns, so it needs "
+                "automatic optimisation. Set automatic_optimization = True, or call the functions of "
+                "lightning_noisy.losses in your own step."
+            )
+        # This package's modules call the engine from their own training_step.
+        self._capture = LossCapture(trainer, self.engine) if composition.reads_steps and not ours else None
+        self._patches = Patches(trainer, self.engine, self, lambda: Parcel(composition.methods))
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._refresh(trainer)
+        self.engine.start(trainer.strategy.model)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self._refresh(trainer)
+        self.engine.begin_epoch(trainer.current_epoch)
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        run = self.run
+        run.batch_index, run.is_last_batch = batch_idx, trainer.is_last_batch
+        self.engine.begin_step(trainer.current_epoch)
+        if self.engine.composition.reads_steps:
+            self.engine.read_batch(batch, *split_batch(batch, run._unpack))
+        if self._capture is not None:
+            self._capture.begin_step()
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
+        if self._capture is not None:
+            self._capture.edit(loss)
+        self.engine.before_backward(loss)
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        self.engine.before_optimizer_step()
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.run.global_step = trainer.global_step
+        if self._capture is not None:
+            self._capture.end_step()
+        self.engine.end_step()
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self.engine.begin_validation()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if self._capture is not None:
+            self._capture.end_epoch()
+        for name, value in self.engine.end_epoch().items():
+            module.log(name, value, sync_dist=True)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self.engine.end_training()
+
+    def state_dict(self) -> dict[str, Any]:
+        # Lightning calls this on every rank, before it asks the methods for their state.
+        self.engine.merge()
+        return {}
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        with self._patches:
+            if self._capture is not None:
+                self._capture.remove()
+            self.engine.close()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, module, "fit")
+
+    def _refresh(self, trainer: Any) -> None:
+        """Copy what Lightning may change between epochs."""
+        run = self.run
+        run.loader, run.optimizers, run.global_step = trainer.train_dataloader, trainer.optimizers, trainer.global_step
+        run.num_batches, run.accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
+        limits = [] if trainer.max_epochs in (None, -1) else [trainer.max_epochs]
+        if trainer.max_steps > 0 and 0 < run.num_batches < math.inf:
+            limits.append(math.ceil(trainer.max_steps / math.ceil(run.num_batches / run.accumulation)))
+        run._max_epochs = min(limits, default=None)
+
+
+def _transfer(trainer: Any) -> Callable[[Any], Any]:
+    def to_device(batch: Any) -> Any:
+        batch = trainer.precision_plugin.convert_input(batch)
+        for owner in (trainer.datamodule, trainer.lightning_module):
+            if owner is not None:
+                batch = owner.on_before_batch_transfer(batch, 0)
+        return trainer.strategy.batch_to_device(batch)
+
+    return to_device

@@ -1,0 +1,121 @@
+"""Every private Lightning name that the package reads, and every patch that it applies. Tests pin each one."""
+
+import signal
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.fabric import is_wrapped
+from lightning.pytorch.core.mixins import hparams_mixin
+from torch.utils.data import DataLoader
+
+from lightning_noisy.core._engine import Engine
+
+
+def is_sharded(strategy: Any) -> bool:
+    """Whether each rank holds only a part of the weights."""
+    names = {base.__name__ for base in type(strategy).__mro__}
+    return bool(names & {"ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy"})
+
+
+def tensor_parallel_size(strategy: Any) -> Any:
+    return getattr(strategy, "_tensor_parallel_size", 1)
+
+
+def is_compiled(module: Any) -> bool:
+    return bool(module._compiler_ctx) or any(hasattr(layer, "_orig_mod") for layer in module.modules())
+
+
+def is_built_by_cli() -> bool:
+    """Within a constructor: whether LightningCLI has the arguments' YAML ready for ``save_hyperparameters``."""
+    return hparams_mixin._given_hyperparameters.get() is not None
+
+
+def is_fitting(module: Any) -> bool:
+    return module._trainer is not None and module._trainer.state.fn == "fit"
+
+
+def unwrap_fabric_loader(loader: Any) -> Any:
+    """The DataLoader, with its distributed sampler, inside what ``Fabric.setup_dataloaders`` returned."""
+    return loader._dataloader if is_wrapped(loader) and isinstance(loader._dataloader, DataLoader) else loader
+
+
+class Patches(ExitStack):
+    """What is changed on a Trainer for the length of one fit. Closing it undoes all of that.
+
+    Args:
+        adapter: Goes first among the callbacks.
+        parcel: Makes an object that a spawned worker returns to its parent.
+    """
+
+    def __init__(self, trainer: Any, engine: Engine, adapter: Any, parcel: Callable[[], Any]) -> None:
+        super().__init__()
+        self._trainer, self._engine = trainer, engine
+        # A new list, since Lightning may be iterating over the old one.
+        trainer.callbacks = [adapter, *trainer.callbacks]
+        self.callback(lambda: setattr(trainer, "callbacks", [c for c in trainer.callbacks if c is not adapter]))
+        self._record_sampler()
+        if trainer.world_size > 1:
+            self._defer_signals()
+        # Lightning returns only weights and metrics from a worker. The worker ends with its fit, so this stays.
+        launcher = trainer.strategy.launcher
+        if (collect := getattr(launcher, "get_extra_results", None)) is not None:
+            launcher.get_extra_results = lambda trainer: collect(trainer) | {"lightning_noisy": parcel()}
+
+    def _patch(self, owner: Any, name: str, replacement: Any) -> None:
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, replacement)
+
+    def _record_sampler(self) -> None:
+        """``process_dataloader`` sees the loader after Lightning has set its sampler, and before workers prefetch."""
+        trainer, process = self._trainer, self._trainer.strategy.process_dataloader
+
+        def recording(loader: Any) -> Any:
+            # On a resume the workers start before Lightning sets the sampler's epoch, and current_epoch is one behind.
+            epoch = trainer.fit_loop.epoch_progress.current.processed
+            return process(self._engine.run._ids.recording(loader, epoch) if trainer.training else loader)
+
+        self._patch(trainer.strategy, "process_dataloader", recording)
+
+    def _defer_signals(self) -> None:
+        """Act on a scheduler's signals between two steps, at the same step on every rank.
+
+        Lightning's handlers run collectives as a signal arrives, when the ranks are in different collectives of their
+        own, and hang. So the handlers only take note, and the broadcast that begins each step becomes a vote.
+        """
+        connector, loop, ranks = (
+            self._trainer._signal_connector,
+            self._trainer.fit_loop.epoch_loop,
+            self._engine.run._ranks,
+        )
+        received = {"terminate": 0, "requeue": 0}
+
+        def vote() -> None:
+            terminate, requeue = ranks.max(torch.tensor(list(received.values()), device=ranks.device)).tolist()
+            if requeue:
+                received["requeue"] = 0
+                type(connector)._slurm_sigusr_handler_fn(connector, requeue, None)
+            if terminate:
+                self._engine.merge()
+                connector.received_sigterm = True
+                type(loop)._broadcast_sigterm_tensor(loop)
+
+        patches: list[tuple[Any, str, Any]] = [
+            (connector, "_sigterm_notifier_fn", lambda *_: received.update(terminate=int(signal.SIGTERM))),
+            (connector, "_slurm_sigusr_handler_fn", lambda number, _: received.update(requeue=int(number))),
+            (loop, "_broadcast_sigterm_tensor", vote),
+        ]
+        if gone := [name for owner, name, _ in patches if not hasattr(owner, name)]:
+            warnings.warn(
+                f"This release of Lightning has no {gone[0]}, so a signal may hang a distributed fit or leave rows out "
+                "of its last checkpoint. Upgrade lightning_noisy.",
+                stacklevel=2,
+            )
+            return
+        for patch in patches:
+            self._patch(*patch)

@@ -1,1 +1,0 @@
-"""The only code that knows about ranks and Lightning's hooks. See docs/extending.md for the overview."""

@@ -1,0 +1,64 @@
+"""Training on a reviewer's decisions as they are, beside any robust method."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_noisy import NoisyClassifier, ObjectiveCallback, Run, Step
+from lightning_noisy.parts import NO_LABEL, check_range
+
+
+class TrustCorrections(ObjectiveCallback):
+    """Train on the ``corrections`` of a :class:`FileDataModule` with plain cross-entropy, whatever the method.
+
+    The method sees the reviewed rows as unlabelled, so it cannot drop, relabel or flag them. Without this
+    callback they are ordinary labels. It works on this package's modules.
+
+    To choose an epoch, monitor ``val_reviewed_accuracy``. It is ``val_accuracy`` blended with the accuracy on the
+    reviewed rows, which noisy validation labels alone would outvote.
+
+    Args:
+        weight: How many unreviewed labels a reviewed one counts for. Default: from 2 when many are reviewed
+            to 20 when few are, so that together they have about a tenth of the loss.
+    """
+
+    needs_ids = True
+
+    def __init__(self, weight: float | None = None) -> None:
+        super().__init__()
+        # Only a class's own methods count as decisions, so this attribute makes none.
+        vars(self)["weight"] = self._asked = None if weight is None else check_range(weight, "weight", 1e-6)
+
+    def setup_run(self, run: Run) -> None:
+        data = getattr(run.trainer, "datamodule", None)
+        if not isinstance(run.module, NoisyClassifier) or not getattr(data, "corrections", None):
+            raise ValueError(
+                "TrustCorrections needs NoisyClassifier or a subclass, fitted on a FileDataModule with corrections=. "
+                "Otherwise remove it."
+            )
+
+    def begin_training(self, run: Run) -> None:
+        self._module, self._labels = run.module, run.trainer.datamodule.reviewed_labels.to(run.device)
+        self._share = float((self._labels != NO_LABEL).float().mean())
+        self._weight = self._asked or min(max(0.1 / max(self._share, 1e-9), 2), 20)
+        self._total = 1 - self._share + self._weight * self._share
+
+    def finish_loss(self, step: Step, loss: Tensor) -> Tensor:
+        # A method that trains on mixtures has only guessed at the batch as it came, with no gradient.
+        logits = (
+            own.logits if own.logits.requires_grad else self._module.run_network(network, step.inputs)
+            for network, own in zip(self._module.networks(), step.networks or [step], strict=True)
+        )
+        reviewed = torch.stack(
+            [F.cross_entropy(own, self._labels[step.ids], reduction="none").mean() for own in logits]
+        )
+        return ((1 - self._share) * loss + self._weight * reviewed.sum()) / self._total
+
+    def end_validation(self, run: Run, accuracy: float) -> None:
+        blended = torch.tensor(accuracy)
+        if self._share:
+            logits, labels = run.predict(dataset=run.trainer.datamodule.reviewed_dataset())
+            on_reviewed = float((logits.argmax(1) == labels).float().mean())
+            blended = blended + self._weight * self._share / self._total * (on_reviewed - blended)
+        # ModelCheckpoint reads it before the epoch ends, which is when run.log would write it.
+        run.trainer.callback_metrics["val_reviewed_accuracy"] = blended

@@ -1,0 +1,102 @@
+"""A method's state as tensors and builtins: saving it, loading it strictly, and reading earlier formats."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightning_noisy.core._method import Method
+from lightning_noisy.core._part import UNDECLARED, Part
+
+FORMAT_VERSION = 2
+
+# By class, what version 1 called a key, where that is not the key itself or the key after an underscore.
+# An empty name marks a part whose contents its owner held. None marks an entry that is no longer kept.
+_VERSION_1: dict[str, dict[str, str | None]] = {
+    "RobustTrainingCallback": {"elr_weight": "pull", "elr_weights": "pulls", "memorisation_score": "alarm"},
+    "NoiseTracker": {"predictions": "belief"},
+    "WholeAudit": {"predictions": "belief"},
+    "DivideMixModule": {"mixmatch": ""},
+    "PESSemiModule": {"mixmatch": ""},
+    "ELRPlusModule": {"generator": ""},
+    "MixMatch": {"generator": "", "first_epoch": "mixmatch_began"},
+    "FlipClassifier": {"checked": None, "_strays": None},
+}
+
+
+def save_method(method: Method) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "progress": dict(method._progress), **_save(method)}
+
+
+def load_method(method: Method, state: Mapping[str, Any], strict: bool = True) -> None:
+    """Keys that the method lacks, or that the state lacks, are an error; or a warning if not ``strict``."""
+    name, version = type(method).__name__, state.get("format_version")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"The saved state of {name} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade lightning_noisy."
+        )
+    tree = _from_version_1(method, state) if version == 1 else state
+    if differences := list(_differences(method, tree, "")):
+        message = (
+            f"The saved state does not fit this {name}: {'; '.join(differences)}. Build it with the class and the "
+            "arguments that it was saved with, or start a new fit from the weights alone."
+        )
+        if strict:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
+    _load(method, tree)
+    method._progress.update(state["progress"])
+
+
+def _save(part: Part) -> dict[str, Any]:
+    values = {key: getattr(part, name) for key, name in part._saved_attributes().items()}
+    parts = {key: _save(inner) for key, inner in part._parts().items()}
+    return {"values": values, "parts": parts, "memory": dict(part.memory)}
+
+
+def _differences(part: Part, state: Mapping[str, Any], path: str) -> Iterator[str]:
+    part.restore_parts(state["parts"].keys())
+    for own, stored in ((part._saved_attributes(), state["values"]), (part._parts(), state["parts"])):
+        yield from (f"{path + key!r} is missing" for key in own if key not in stored)
+        yield from (f"{path + key!r} is unexpected" for key in stored if key not in own)
+    for key, inner in part._parts().items():
+        if key in state["parts"]:
+            yield from _differences(inner, state["parts"][key], f"{path}{key}/")
+
+
+def _load(part: Part, state: Mapping[str, Any]) -> None:
+    part._reset()
+    part.memory.update(state["memory"])
+    for key, name in part._saved_attributes().items():
+        if key in state["values"]:
+            setattr(part, name, state["values"][key])
+    for key, inner in part._parts().items():
+        if key in state["parts"]:
+            _load(inner, state["parts"][key])
+
+
+def _from_version_1(part: Part, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 kept values in ``memory``, once they were set, and parts under the names of their attributes."""
+    memory, parts = dict(state["memory"]), dict(state["parts"])
+    taken = _take_from_version_1(part, memory, parts)
+    return {"values": taken["values"], "parts": taken["parts"] | parts, "memory": memory}
+
+
+def _take_from_version_1(part: Part, memory: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
+    names = {key: old for base in type(part).__mro__ for key, old in _VERSION_1.get(base.__name__, {}).items()}
+    for dropped in (key for key, old in names.items() if old is None):
+        memory.pop(dropped, parts.pop(dropped, None))
+    values = {
+        key: memory.pop(names.get(key) or key, getattr(type(part), name))
+        for key, name in part._saved_attributes().items()
+    }
+    part.restore_parts({name.removeprefix("_") for name in parts})
+    taken = {}
+    # A subclass's own parts choose first, since their names are exact.
+    for key, inner in sorted(part._parts().items(), key=lambda item: not item[0].startswith(UNDECLARED)):
+        candidates = (key.removeprefix(UNDECLARED), f"_{key}")
+        if names.get(key) == "":
+            taken[key] = _take_from_version_1(inner, memory, {})
+        elif name := next((name for name in candidates if name in parts), None):
+            taken[key] = _from_version_1(inner, parts.pop(name))
+    return {"values": values, "parts": taken, "memory": {}}

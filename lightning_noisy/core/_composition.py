@@ -1,0 +1,110 @@
+"""The methods of one fit together: their order, their shared options, and the combinations that are refused."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_noisy._checks import check_count
+from lightning_noisy.core._method import DECISIONS, Method, overrides
+from lightning_noisy.core._part import Part
+from lightning_noisy.core._run import Run
+
+
+class Composition:
+    """The module, if it is a method, and then the callbacks in an order that does not depend on the user's list."""
+
+    def __init__(self, callbacks: Sequence[Any], run: Run) -> None:
+        callbacks = sorted(callbacks, key=lambda callback: callback.state_key)
+        self.methods: list[Method] = [run.module, *callbacks] if isinstance(run.module, Method) else callbacks
+        self.deciders = {name: [m for m in callbacks if name in m._decisions()] for name in DECISIONS}
+        self.first_decider = next((type(m).__name__ for m in callbacks if m._decisions()), None)
+        self.finishers = [method for method in self.methods if overrides(method, "finish_loss")]
+        self.edits_loss = bool(self.first_decider or self.finishers)
+        self.only_penalties = not (self.finishers or any(self.deciders[name] for name in DECISIONS[:-1]))
+        self.features = _agreed([method.needs_features or None for method in self.methods], "needs_features")
+        self._check(run)
+        for part in self.listeners():
+            part.setup_run(run)
+        self.needs_ids = next((type(method).__name__ for method in self.methods if method.needs_ids), None)
+        observes = any(overrides(part, "observe") for part in self.listeners())
+        self.reads_steps = bool(isinstance(run.module, Method) or self.edits_loss or self.needs_ids or observes)
+        count = self.option("num_examples")
+        self.num_examples = 0 if count is None else check_count(count, "num_examples")
+
+    def option(self, name: str) -> Any:
+        return _agreed([method._options.get(name) for method in self.methods], name)
+
+    def listeners(self) -> list[Part]:
+        """All that get hooks, each once. A method that another merely holds is that one's to call."""
+        return [part for own in self.listeners_by_method().values() for part in own]
+
+    def listeners_by_method(self) -> dict[Method, list[Part]]:
+        seen: set[Part] = set()
+        listeners = {}
+        for method in self.methods:
+            own = [part for part in reversed(method._walk()) if not isinstance(part, Method) and part not in seen]
+            seen.update(own)
+            for part in own:
+                vars(part)["_method_name"] = type(method).__name__
+            listeners[method] = [*own, method]
+        return listeners
+
+    def check_memory(self, run: Run) -> None:
+        """Refuse tables that would take over half of a process's memory, before the system kills it."""
+        sizes = run.num_examples, run.num_classes
+        needs = {method: sum(part._bytes_needed(*sizes) for part in method._walk()) for method in self.methods}
+        if sum(needs.values()) > (limit := _memory(run) // 2):
+            largest = max(needs, key=needs.__getitem__)
+            compact = "Pass top_classes=8 to keep only the likeliest classes, or c"
+            raise MemoryError(
+                f"For {run.num_examples:,} examples of {run.num_classes:,} classes, {type(largest).__name__} needs "
+                f"{needs[largest] / 2**30:,.1f} GiB in each process, and tables may take {limit / 2**30:,.1f}. "
+                f"{compact if hasattr(largest, 'top_classes') else 'C'}hoose a method with little state, such as "
+                "RobustTrainingCallback or RobustLossCallback."
+            )
+
+    def _check(self, run: Run) -> None:
+        module = type(run.module).__name__
+        for method in self.methods:
+            if run.sharded and not method.shardable:
+                raise ValueError(
+                    f"{type(method).__name__} works on the network's weights, which this strategy shards. "
+                    "Use strategy='ddp', or a callback that needs only logits, such as RobustTrainingCallback."
+                )
+        if self.first_decider and not run.task.single_label:
+            raise ValueError(
+                f"{self.first_decider} takes each example to have one class, so it cannot train {module}, whose "
+                "examples have several. Remove the callback: MultiLabelNoisyClassifier corrects the noise itself, "
+                "and LabelAuditCallback can stay with it."
+            )
+        for decision in ("target", "loss"):
+            names = [type(method).__name__ for method in self.methods if decision in method.claims()]
+            if len(names) > 1:
+                raise ValueError(
+                    f"{' and '.join(names)} each set the {decision}, and an example has only one. Keep one of "
+                    "them; selections and penalties can be added to it freely."
+                )
+        name = self.first_decider or next((type(m).__name__ for m in self.methods if m.needs_features), None)
+        if name and getattr(run.module, "mixes_inputs", False) is True:
+            raise ValueError(
+                f"{module} trains on mixtures of examples, so {name} cannot decide about single ones. "
+                "Remove the callback, or attach it to NoisyClassifier."
+            )
+
+
+def _agreed(values: list[Any], name: str) -> Any:
+    given = [value for value in values if value is not None]
+    if any(value != given[0] for value in given):
+        raise ValueError(f"Two methods were given different values of {name}=. Give it to one; all use it.")
+    return given[0] if given else None
+
+
+def _memory(run: Run) -> int:
+    if run.device.type == "cuda":
+        return torch.cuda.get_device_properties(run.device).total_memory
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // run._processes_on_node
+    except (AttributeError, ValueError):  # Windows.
+        return 16 << 30

@@ -1,0 +1,100 @@
+"""What callbacks and modules have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_noisy.core._part import Part
+from lightning_noisy.core._phases import Phase
+from lightning_noisy.core._run import Run
+from lightning_noisy.core._step import Step
+from lightning_noisy.core._tables import ExampleTable
+
+DECISIONS = ("target", "loss", "weight", "penalty")
+
+
+class Method(Part):
+    """A callback or a module: a :class:`Part` that may also have phases, and say what it needs."""
+
+    #: The phase in progress, for a method whose :meth:`plan` gives any.
+    phase: Phase = Phase("")
+    #: Whether steps carry ``features``: ``True`` for the input of the linear layer that gives the logits, or the name
+    #: of a submodule for its output.
+    needs_features: bool | str = False
+
+    def plan(self, run: Run) -> Sequence[Phase]:
+        """Return the phases. Called whenever training starts or resumes, so change no saved state here."""
+        return ()
+
+    def begin_phase(self, run: Run) -> None:
+        """When ``self.phase`` has just begun."""
+
+    def finish_loss(self, step: Step, loss: Tensor) -> Tensor:
+        """Return the loss to train on, given the reduced objective. For terms that are not one per valid example."""
+        return loss
+
+    def claims(self) -> set[str]:
+        """Which of ``"target"`` and ``"loss"`` this method sets; only one method may set each."""
+        return set()
+
+    @property
+    def needs_ids(self) -> bool:
+        """Whether the loader must identify its examples."""
+        return any(isinstance(part, ExampleTable) for part in self._walk())
+
+    @property
+    def shardable(self) -> bool:
+        """Whether it works when each rank holds only a part of the weights."""
+        return True
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Arguments that say how to read the module and its batches. Given to one method, they serve all."""
+        return vars(self).setdefault("_shared_options", {})
+
+    @property
+    def _progress(self) -> dict[str, int]:
+        """The engine's record of which hooks have run, and on what data."""
+        return vars(self).setdefault("_progress_record", {})
+
+    def _decisions(self) -> set[str]:
+        return set()
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._progress.clear()
+
+
+class ObjectiveMethod(Method):
+    """A method that makes any of the four decisions about an example."""
+
+    #: Whether the loss is divided by the summed weights (a selection) or by the number of examples.
+    normalise_weights = True
+
+    def target(self, step: Step) -> Tensor | None:
+        """Class numbers ``[B]`` or probabilities ``[B, C]`` to train on instead of the labels."""
+        return None
+
+    def loss(self, step: Step, target: Tensor) -> Tensor | None:
+        """``[B]`` losses against ``target``, which carries the module's own label smoothing."""
+        return None
+
+    def weight(self, step: Step) -> Tensor | None:
+        """A ``[B]`` mask or weights. ``step.losses`` holds the losses that they will multiply."""
+        return None
+
+    def penalty(self, step: Step) -> Tensor | None:
+        """``[B]`` terms whose mean is added, unweighted."""
+        return None
+
+    def claims(self) -> set[str]:
+        return self._decisions() & {"target", "loss"}
+
+    def _decisions(self) -> set[str]:
+        return {name for name in DECISIONS if getattr(type(self), name) is not getattr(ObjectiveMethod, name)}
+
+
+def overrides(part: Part, hook: str) -> bool:
+    """Whether the hook does anything. Those that do not are never called within a step."""
+    return getattr(getattr(part, hook), "__func__", None) is not getattr(Method, hook)

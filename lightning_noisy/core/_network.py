@@ -1,0 +1,138 @@
+"""Calling a network, finding its layers, and copying or redrawing its weights."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_noisy.core._part import Part, saved
+
+
+def find_logits(output: Any) -> Tensor | None:
+    """The tensor that a network returned, bare or under the name ``logits``."""
+    if not isinstance(output, Tensor):
+        output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    return output if isinstance(output, Tensor) else None
+
+
+def call_network(network: Callable[..., Any], inputs: Any) -> Tensor:
+    """Run a network, passing a dict of inputs by keyword, and return its logits."""
+    # This package's modules take a dict whole, and spread it themselves.
+    output = network(**inputs) if isinstance(inputs, Mapping) and not isinstance(network, Part) else network(inputs)
+    logits = find_logits(output)
+    if logits is None:
+        raise TypeError(
+            f"The network returned a {type(output).__name__}; it must return a tensor or have .logits. "
+            "Wrap it in a module that returns the logits."
+        )
+    return logits
+
+
+def find_submodule(module: nn.Module, name: str, argument: str) -> nn.Module:
+    """Look a submodule up by its dotted name, listing the choices if there is none."""
+    try:
+        return module.get_submodule(name)
+    except AttributeError:
+        names = [path for path, _ in module.named_modules() if path]
+        near = [path for path in names if path.endswith(f".{name}")]
+        shown = near or sorted(names, key=lambda path: path.count("."))[:30]
+        raise ValueError(
+            f"{argument} names {name!r}, which is not a submodule of {type(module).__name__}. "
+            f"{'Did you mean' if near else 'Choose from'}: {', '.join(shown)}{'?' if near else '.'}"
+        ) from None
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode, after which each submodule gets its own mode back."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def parameters_of(parts: Iterable[nn.Module | nn.Parameter]) -> list[nn.Parameter]:
+    """The distinct parameters of modules and bare parameters."""
+    groups = (part.parameters() if isinstance(part, nn.Module) else [part] for part in parts)
+    return list(dict.fromkeys(parameter for group in groups for parameter in group))
+
+
+def _resetter(layer: nn.Module) -> Callable[[], Any] | None:
+    # MultiheadAttention has only the private name.
+    return getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
+
+
+def check_resettable(block: nn.Module, name: str, remedy: str) -> None:
+    """Refuse a block with parameters that :func:`reset_block` would leave as they are."""
+    for path, layer in block.named_modules(prefix=name):
+        own = [key for key, value in layer.named_parameters(path, recurse=False) if value.requires_grad]
+        if own and _resetter(layer) is None:
+            raise ValueError(
+                f"Cannot re-initialise {', '.join(own)}: {type(layer).__name__} has no reset_parameters(). {remedy}"
+            )
+
+
+def reset_block(block: nn.Module) -> None:
+    """Draw new weights in place, children first as at construction. Layers the user froze stay."""
+
+    def reset(layer: nn.Module) -> None:
+        own = list(layer.parameters(recurse=False))
+        if (resetter := _resetter(layer)) and (not own or any(value.requires_grad for value in own)):
+            resetter()
+
+    block.apply(reset)
+
+
+def fresh_copy(network: nn.Module, name: str, remedy: str) -> nn.Module:
+    """A copy with newly drawn weights. ``name`` and ``remedy`` are for the error if some cannot be drawn."""
+    check_resettable(network, name, remedy)
+    reset_block(network := copy.deepcopy(network))
+    return network
+
+
+def copy_weights(module: nn.Module) -> dict[str, Tensor]:
+    """A copy of a module's parameters and buffers."""
+    return {name: value.clone() for name, value in module.state_dict().items() if isinstance(value, Tensor)}
+
+
+@torch.no_grad()
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """``load_state_dict`` without its cost per tensor, unless the module's state is not its own tensors."""
+    own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    if weights and all(name in own and own[name].shape == value.shape for name, value in weights.items()):
+        for names in by_dtype(weights):
+            torch._foreach_copy_([own[name] for name in names], [weights[name] for name in names])
+    else:
+        module.load_state_dict(weights, strict=False)
+
+
+def by_dtype(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """Names in groups that one fused operation can take."""
+    groups: dict[torch.dtype, list[str]] = {}
+    for name, value in tensors.items():
+        groups.setdefault(value.dtype, []).append(name)
+    return list(groups.values())
+
+
+class WeightSwap(Part):
+    """Swaps other weights (the best, an average) into a module. The engine swaps them out before training goes on.
+
+    Validation, checkpoints and the end of the fit see those, and a resumed fit continues from the trained ones.
+    """
+
+    trained: dict[str, Tensor] | None = saved("training")
+
+    def swap_in(self, module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+        if self.trained is None:
+            self.trained = copy_weights(module)
+        load_weights(module, weights)
+
+    def swap_out(self, module: nn.Module) -> None:
+        load_weights(module, self.trained or {})
+        self.trained = None

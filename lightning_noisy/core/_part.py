@@ -1,0 +1,144 @@
+"""The base of everything that keeps state during a fit: its hooks, and how its state is declared."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+if TYPE_CHECKING:
+    from lightning_noisy.core._ranks import Ranks
+    from lightning_noisy.core._run import Run
+    from lightning_noisy.core._step import Step
+
+#: Begins the key of a part that was given none, followed by the name of its attribute.
+UNDECLARED = "self."
+
+
+@dataclass
+class _Declaration:
+    key: str
+    default: Any
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        owner._declared = vars(owner).get("_declared", {}) | {self.key: name}
+        setattr(owner, name, self.default)
+
+
+def saved(key: str, default: Any = None) -> Any:
+    """Declare, in the body of a class, an attribute that checkpoints hold under ``key``.
+
+    It holds tensors and builtins, equal on every rank. It moves to the training device, and goes back to ``default``
+    when a new fit starts. Write ``threshold: float = saved("threshold", 0.5)``.
+    """
+    if isinstance(default, list | dict | set | Tensor):
+        raise TypeError(f"The default of {key!r} would be shared by every instance. Use None or a tuple.")
+    return _Declaration(key, default)
+
+
+class Part:
+    """State with hooks. Assigned to an attribute of a method, a part is sized, merged, saved and called for it.
+
+    Each hook runs once per occasion, also across a resume, on every rank, and on parts before their owner.
+    """
+
+    _saved_key: str | None = None
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        """Tensors and builtins that go into checkpoints with no declaration. Keep them equal on every rank."""
+        return vars(self).setdefault("_memory", {})
+
+    def saved_as(self, key: str) -> Self:
+        """Set this part's key in checkpoints, so that the attribute that holds it can be renamed."""
+        self._saved_key = key
+        return self
+
+    def restore_parts(self, keys: Collection[str]) -> None:
+        """Before a checkpoint is loaded: create any optional part whose key it holds."""
+
+    def setup_run(self, run: Run) -> None:
+        """Before any data is read or checkpoint loaded: the place to refuse a module."""
+
+    def begin_training(self, run: Run) -> None:
+        """Whenever training starts or resumes."""
+
+    def prepare(self, run: Run) -> None:
+        """Before the first step of a new fit, once ``run.num_classes`` is known and tables exist."""
+
+    def begin_epoch(self, run: Run) -> None:
+        """Before an epoch's first step."""
+
+    def begin_step(self, run: Run) -> None:
+        """Before a batch's forward pass."""
+
+    def observe(self, step: Step) -> None:
+        """Once per batch, before any decision. Update per-example state here."""
+
+    def end_step(self, run: Run) -> None:
+        """After a batch's backward pass, and the optimiser's step if one was due."""
+
+    def begin_validation(self, run: Run) -> None:
+        """Before each validation within a Trainer's fit."""
+
+    def end_validation(self, run: Run, accuracy: float) -> None:
+        """After each validation within the fit of one of this package's modules, with its first loader's accuracy."""
+
+    def end_epoch(self, run: Run) -> None:
+        """After an epoch and its validation, with tables and tallies merged across ranks."""
+
+    def end_training(self, run: Run) -> None:
+        """When the fit is about to return, for whatever reason training stopped."""
+
+    def _saved_attributes(self) -> dict[str, str]:
+        """The name of each declared attribute, by its key."""
+        declared = (vars(base).get("_declared", {}) for base in reversed(type(self).__mro__))
+        return {key: name for own in declared for key, name in own.items()}
+
+    def _parts(self) -> dict[str, Part]:
+        found: list[tuple[str, Part]] = []
+        for name, value in vars(self).items():
+            # A LightningModule that a callback refers to is not the callback's state.
+            if isinstance(value, Part) and not isinstance(value, nn.Module):
+                found.append((value._saved_key or UNDECLARED + name, value))
+            elif isinstance(value, list) and value and isinstance(value[0], Part):
+                found += [(f"{item._saved_key or UNDECLARED + name}.{i}", item) for i, item in enumerate(value)]
+        if len(parts := dict(found)) < len(found):
+            raise ValueError(f"Two parts of {type(self).__name__} share a key: {[key for key, _ in found]}.")
+        return parts
+
+    def _walk(self) -> list[Part]:
+        """This part and all that it holds, owners first."""
+        return [self, *(inner for part in self._parts().values() for inner in part._walk())]
+
+    def _reset(self) -> None:
+        """Forget an earlier fit."""
+        self.memory.clear()
+        for name in self._saved_attributes().values():
+            vars(self).pop(name, None)
+
+    def _move(self, device: torch.device) -> None:
+        self.memory.update(_moved(self.memory, device))
+        for name in self._saved_attributes().values():
+            setattr(self, name, _moved(getattr(self, name), device))
+
+    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
+        """What :meth:`_allocate` is about to take."""
+        return 0
+
+    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+        """Size the state, before the first step of a new or resumed fit."""
+
+    def _flush(self) -> None:
+        """Process buffered steps, before any state is merged."""
+
+    def _merge(self, ranks: Ranks) -> None:
+        """Combine this rank's state with the others'."""
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)

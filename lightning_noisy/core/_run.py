@@ -1,0 +1,192 @@
+"""The fit in progress, as a method sees it between steps."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_noisy.core._batches import ExampleIds, Unpack, split_batch
+from lightning_noisy.core._network import call_network, copy_weights, evaluating, parameters_of, reset_block
+from lightning_noisy.core._ranks import Ranks
+from lightning_noisy.core._scoring import assemble, batches_to_score
+from lightning_noisy.core._task import Task
+from lightning_noisy.losses._base import full_precision
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """What is known about a fit, and what can be done for a method. The training loop keeps it up to date.
+
+    Attributes:
+        module: What is being fitted: the LightningModule, or the network of a plain loop.
+        task: What a label is.
+        device: Where training runs.
+        trainer: The Trainer; ``None`` in a plain loop.
+        rank: This process's number.
+        world_size: The number of processes.
+        sharded: Whether each holds only a part of the weights.
+        loader: The training loader.
+        optimizers: The user's optimisers.
+        num_batches: In an epoch, on each process; infinite for a stream with no length.
+        accumulation: Batches per optimiser step.
+        fast_dev_run: Whether this is a trial of a few batches.
+        epoch: The current epoch, from 0.
+        batch_index: The current batch within it.
+        is_last_batch: Whether it is the epoch's last.
+        global_step: Optimiser steps so far.
+        planned_epochs: The length that schedules scale to. A resumed fit keeps its first plan.
+        num_examples: The length of the training dataset, or 0 if that is unknown.
+        num_classes: The width of the logits; on a module that is not ours, 0 before the first step.
+        phase_began: The latest epoch at which any attached method began a phase.
+    """
+
+    module: Any
+    task: Task
+    device: torch.device
+    trainer: Any = None
+    rank: int = 0
+    world_size: int = 1
+    sharded: bool = False
+    loader: Any = None
+    optimizers: Sequence[Any] = ()
+    num_batches: float = 0
+    accumulation: int = 1
+    fast_dev_run: bool = False
+    epoch: int = 0
+    batch_index: int = 0
+    is_last_batch: bool = False
+    global_step: int = 0
+    planned_epochs: int = 0
+    num_examples: int = 0
+    num_classes: int = 0
+    phase_began: int = 0
+    _max_epochs: int | None = None
+    _processes_on_node: int = 1
+    _forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    _to_device: Callable[[Any], Any] = lambda batch: batch
+    _unpack: Unpack | None = None
+    _ids: ExampleIds = field(default_factory=lambda: ExampleIds(None))
+    _logs: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._ranks = Ranks(self.rank, self.world_size, self.device)
+
+    def scaled(self, share: float, minimum: int = 1) -> int:
+        """A share of the planned epochs."""
+        return max(minimum, round(share * self.planned_epochs))
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Log a value at the end of this epoch. Every rank must log the same names."""
+        self._logs[name] = float(value)
+
+    def warn(self, message: str) -> None:
+        """Warn once, not once per rank."""
+        if self.rank == 0:
+            warnings.warn(message, stacklevel=2)
+
+    def warn_if_too_short(self, method: object, needed: int, purpose: str) -> None:
+        """Report a schedule that needs more epochs than the run has."""
+        if self._max_epochs is not None and needed > self._max_epochs and not self.fast_dev_run:
+            self.warn(
+                f"{_name(method)} cannot finish its schedule: it needs {needed} epochs {purpose}, and "
+                f"this run has {self._max_epochs}. Raise max_epochs or max_steps, or shorten the schedule."
+            )
+
+    def warn_if_starving(self, method: object, kept: Tensor, seen: Tensor, remedy: str) -> None:
+        """Warn about classes whose share of selected examples is under a fifth of the overall share."""
+        starving = (seen >= 5) & (5 * kept * seen.sum() <= seen * kept.sum())
+        if classes := starving.nonzero()[:, 0].tolist():
+            self.warn(
+                f"{_name(method)} is starving class {str(classes[:10])[1:-1]}"
+                f"{' and others' * (len(classes) > 10)}: it selects almost no example with that label, "
+                f"so the model may never predict it. {remedy}"
+            )
+
+    def predict(
+        self, forward_fn: Callable[[Any], Any] | None = None, dataset: Any = None, seed: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Score a dataset in eval mode; return all its logits and labels, in order, on every rank.
+
+        The ranks share the work, and the random state and the weights are left as they were. Rows that
+        cannot be identified, as in a stream with no ids, come in the order they arrive.
+
+        Args:
+            forward_fn: From a batch's inputs to logits. Default: the module.
+            dataset: Default: the training dataset.
+            seed: Seeds the dataset's random augmentation.
+        """
+        size = self.num_examples if dataset is None else len(dataset)
+        logits, labels, ids = [], [], []
+        with _seeded(seed * self.world_size + self.rank), torch.no_grad(), evaluating(self.module):
+            for batch, rows in batches_to_score(self.loader, self.num_batches, dataset, self._ranks):
+                batch = self._to_device(batch)
+                inputs, given = split_batch(batch, self._unpack)
+                given = self.task.read_labels(given, "The batch's labels")
+                with self._forward_context():
+                    logits.append(full_precision(call_network(forward_fn or self.module, inputs)))
+                labels.append(given.to(self.device))
+                drawn = rows is not None and len(rows) == len(given)
+                # A batch's own ids are positions in the whole training set.
+                own = None if dataset is not None or not size else self._ids
+                if own is not None and (own.stated or not drawn) and (found := own.find(batch, len(given))) is not None:
+                    ids.append(own.confine(found.to(self.device), size)[0])
+                elif drawn:
+                    ids.append(torch.tensor(rows, device=self.device))
+        unnamed = self._ranks.max(torch.tensor(len(logits) - len(ids), device=self.device))
+        return assemble(self._ranks, torch.cat(logits), torch.cat(labels), None if unnamed else torch.cat(ids), size)
+
+    def reinitialise(
+        self, blocks: Sequence[nn.Module], seed: int, initialiser: Callable[[nn.Module], Any] | None = None
+    ) -> None:
+        """Give blocks new weights in place, equal on every rank, and clear their optimiser state."""
+        self._need_whole_weights()
+        with _seeded(seed), torch.no_grad():
+            for block in blocks:
+                (initialiser or reset_block)(block)
+            for parameter in parameters_of(blocks):
+                self._ranks.broadcast_(parameter.data)
+        self.clear_optimizer_state(parameters_of(blocks))
+
+    def rewind(self, weights: Mapping[str, Tensor]) -> None:
+        """Start over from weights saved by :meth:`copy_weights`, with a cleared optimiser."""
+        self.module.load_state_dict(weights, strict=False)
+        self.clear_optimizer_state(self.module.parameters())
+
+    def copy_weights(self) -> dict[str, Tensor]:
+        """A copy of the module's parameters and buffers."""
+        self._need_whole_weights()
+        return copy_weights(self.module)
+
+    def clear_optimizer_state(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Forget momentum and the like, as a new optimiser would."""
+        for parameter in parameters:
+            for optimizer in self.optimizers:
+                optimizer.state.pop(parameter, None)
+
+    def _need_whole_weights(self) -> None:
+        if self.sharded:
+            raise ValueError("Sharded weights cannot be frozen, copied or re-initialised. Use strategy='ddp'.")
+
+
+def _name(method: object) -> str:
+    """A part is reported under the name of its method."""
+    return getattr(method, "_method_name", type(method).__name__)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed torch for a block, and then put every global random state back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()), device_type="cuda"):
+            torch.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,275 @@
+"""One training step, and the one objective that every attached method contributes to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_noisy.core._exchange import Exchange
+from lightning_noisy.losses._base import LossFunction, as_distribution, full_precision
+
+
+@dataclass(frozen=True)
+class BaseLoss:
+    """The module's own classification loss, which stands wherever no callback replaces it.
+
+    Attributes:
+        function: From ``(logits, target)`` to one loss per example. Default: cross-entropy.
+        class_weights: Of cross-entropy.
+        smoothing: Its label smoothing.
+        divide_by_class_weights: Whether the mean divides by the summed weights, as torch's reduction does.
+    """
+
+    function: LossFunction | None = None
+    class_weights: Tensor | None = None
+    smoothing: float = 0.0
+    divide_by_class_weights: bool = True
+
+    def _row_weights(self, target: Tensor) -> Tensor | None:
+        if self.class_weights is None:
+            return None
+        return self.class_weights[target] if target.ndim == 1 else (target * self.class_weights).sum(1)
+
+    def _counts(self, labels: Tensor, valid: Tensor, dtype: torch.dtype) -> Tensor:
+        """``[B, 2]``: what each row adds to the denominator of the loss, and to that of the penalties."""
+        rows = self._row_weights(labels) if self.divide_by_class_weights else None
+        return torch.stack([valid if rows is None else valid * rows, valid], 1).to(dtype)
+
+    def _smooth(self, target: Tensor, logits: Tensor) -> Tensor:
+        if not self.smoothing:
+            return target
+        return (1 - self.smoothing) * as_distribution(target, logits) + self.smoothing / logits.shape[1]
+
+    def __call__(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Each example's loss, before its class weight."""
+        if self.function is not None:
+            return self.function(logits, target)
+        weights = None if self.class_weights is None else self.class_weights.to(logits.dtype)
+        losses = F.cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.smoothing)
+        rows = self._row_weights(target)
+        return losses if rows is None else losses / torch.where(rows > 0, rows, 1)
+
+
+class Objective:
+    """Asks the methods for a step's target, loss, weights and penalties, and reduces them over the global batch.
+
+    Args:
+        deciders: For each decision, the methods that make it.
+        base: The loss where none does.
+        exchange: The step's collectives, on several ranks.
+    """
+
+    def __init__(self, deciders: Mapping[str, Sequence[Any]], base: BaseLoss, exchange: Exchange | None = None) -> None:
+        self.deciders, self.base, self.exchange, self.was_reduced = deciders, base, exchange, False
+
+    def target(self, step: Step) -> Tensor:
+        for method in self.deciders.get("target", ()):
+            if (target := method.target(step)) is not None:
+                return target.detach()
+        return step.labels
+
+    def losses(self, step: Step) -> Tensor | None:
+        for method in self.deciders.get("loss", ()):
+            if (losses := method.loss(step, self.base._smooth(step.target, step.logits))) is not None:
+                return _per_example(step, losses, f"The loss of {type(method).__name__}")
+        return None
+
+    def weights(self, step: Step) -> list[tuple[Tensor, bool]]:
+        """Each with whether it also counts in the denominator."""
+        return [
+            (_per_example(step, weight, f"The weight of {type(method).__name__}"), method.normalise_weights)
+            for method in self.deciders.get("weight", ())
+            if (weight := method.weight(step)) is not None
+        ]
+
+    def penalty(self, step: Step) -> Tensor | None:
+        penalties = [own for method in self.deciders.get("penalty", ()) if (own := method.penalty(step)) is not None]
+        return reduce(torch.add, penalties) if penalties else None
+
+    def reduce(self, step: Step, losses: Tensor, factors: list[tuple[Tensor, bool]]) -> Tensor:
+        """The weighted mean of the losses, plus the mean of the penalties."""
+        self.was_reduced = True
+        # Before the totals, which may then come free with a penalty's own collective.
+        valid, penalty, rows = step.valid, step._penalty, self.base._row_weights(step.target)
+        if rows is None and not factors:
+            total = torch.where(valid, losses if penalty is None else losses + penalty, 0).sum()
+            return total / (step._count if self.exchange is None else self._totals(step, valid, [])[1])
+        weights = counted = valid
+        for factor, in_denominator in (
+            factors if rows is None else [*factors, (rows, self.base.divide_by_class_weights)]
+        ):
+            shared, weights = counted is weights, weights * factor.detach()
+            if in_denominator:
+                counted = weights if shared else counted * factor.detach()
+        # where, not a product: a dropped example's infinite loss must not reach the sum.
+        is_mask = weights.dtype == torch.bool
+        kept = torch.where(weights, losses, 0) if is_mask else torch.where(weights != 0, losses * weights, 0)
+        if self.exchange is None:
+            objective = kept.sum() / counted.sum(dtype=losses.dtype).clamp_min(1e-12)
+            return objective if penalty is None else objective + self.mean_penalty(step)
+        dividing = [factor for factor, in_denominator in factors if in_denominator]
+        # The exchange knows the class weights of the given labels only.
+        totals = self._totals(step, counted, dividing if rows is None or step.target is step.labels else None)
+        objective = kept.sum() / totals[0]
+        return objective if penalty is None else objective + torch.where(valid, penalty, 0).sum() / totals[1]
+
+    def mean_penalty(self, step: Step) -> Tensor:
+        """On one process."""
+        assert step._penalty is not None
+        return torch.where(step.valid, step._penalty, 0).sum() / step._count
+
+    def _totals(self, step: Step, counted: Tensor, dividing: list[Tensor] | None) -> Tensor:
+        """What to divide the loss and the penalties by, given that DDP then averages over the ranks."""
+        assert self.exchange is not None
+        totals = None if dividing is None else self.exchange.totals(dividing)
+        if totals is None:
+            totals = self.exchange.sum(torch.stack([counted.to(step.logits.dtype), step.valid]).sum(1))
+        return totals.clamp_min(1e-12) / self.exchange.ranks.world
+
+
+@dataclass
+class Step:
+    """A batch as the methods see it.
+
+    Attributes:
+        logits: ``[B, C]``, in at least float32. For a two-network module, the mean of both.
+        labels: ``[B]`` given labels. Rows with no label hold 0, so the labels are always safe as an index.
+            For a multi-label module, ``[B, C]`` of 0, 1 and ``-100``.
+        valid: ``[B]``: false for rows with no label, and for the repeats that pad a distributed epoch.
+        ids: ``[B]`` positions in the training dataset, or ``None`` if the loader cannot tell.
+        inputs: What the network was given.
+        epoch: Counted from 0.
+        networks: For a two-network module, one step per network.
+        features: ``[B, D]``, with their gradient, if an attached method sets ``needs_features``. For a two-network
+            module, those of both side by side.
+    """
+
+    logits: Tensor
+    labels: Tensor
+    valid: Tensor
+    ids: Tensor | None = None
+    inputs: Any = None
+    epoch: int = 0
+    networks: tuple[Step, ...] = ()
+    features: Tensor | None = None
+    _objective: Objective = field(default_factory=lambda: Objective({}, BaseLoss()), repr=False)
+
+    @cached_property
+    def probs(self) -> Tensor:
+        """The softmax of the logits, without gradient."""
+        return self.logits.detach().softmax(1)
+
+    @cached_property
+    def label_losses(self) -> Tensor:
+        """Plain cross-entropy to the given labels, without gradient; infinite for rows that are not valid."""
+        return torch.where(self.valid, F.cross_entropy(self.logits.detach(), self.labels, reduction="none"), torch.inf)
+
+    @cached_property
+    def target(self) -> Tensor:
+        """The labels, or the class numbers or probabilities that a callback put in their place."""
+        return self._objective.target(self)
+
+    @cached_property
+    def losses(self) -> Tensor:
+        """``[B]`` losses under the chosen target and loss, before any weight."""
+        if self._claimed_losses is not None:
+            return self._claimed_losses
+        return _per_example(self, self._objective.base(self.logits, self.target), "The loss")
+
+    @property
+    def distributed(self) -> bool:
+        """Whether other processes hold part of the global batch."""
+        return self._objective.exchange is not None
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Per-example values of the global batch, in the order one process would see, without gradient.
+
+        If a rank's batch is short of rows, infinity stands in for them, or 0 in a tensor of integers.
+        """
+        return values.detach() if self._objective.exchange is None else self._objective.exchange.gather(values)
+
+    def local(self, values: Tensor) -> Tensor:
+        """This process's rows of values over the global batch.
+
+        Given as a weight just as it is returned, it saves the objective a collective.
+        """
+        return values if self._objective.exchange is None else self._objective.exchange.local(values)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """A vector's sum over the processes, without gradient."""
+        return values.detach() if self._objective.exchange is None else self._objective.exchange.sum(values)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of ``[B, K]`` values over the valid rows of the global batch.
+
+        It carries this rank's share of the gradient, so use it in a penalty that all rows share.
+        """
+        own = torch.where(self.valid[:, None], values, 0).nansum(0)
+        if not self.distributed:
+            return own / self._count
+        totals = self.sum(torch.cat([own, self.valid.sum(0, keepdim=True)]))
+        # The penalty is averaged over the global batch, of which this rank's rows are only a part.
+        return totals[:-1] / totals[-1].clamp_min(1) + (own - own.detach()) / self._count
+
+    def count_by_class(self, classes: Tensor, weight: Tensor | None = None) -> Tensor:
+        """``[C]``: how many of this rank's valid rows, or how much of ``weight``, falls in each class."""
+        counts = self.valid if weight is None else self.valid * weight.detach()
+        return torch.zeros(self.logits.shape[1], device=counts.device).index_add_(0, classes, counts.float())
+
+    def base_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The module's own per-example loss, on other logits and another target."""
+        return self._objective.base(logits, target)
+
+    def with_logits(self, logits: Tensor) -> Step:
+        """The same examples, with other logits."""
+        return replace(self, logits=full_precision(logits), networks=())
+
+    def objective(
+        self, losses: Tensor | None = None, *, weight: Tensor | None = None, normalise: bool = True
+    ) -> Tensor:
+        """Reduce over the global batch: target, then loss, then weights, then penalties.
+
+        Args:
+            losses: Per-example losses to use instead of :attr:`losses`.
+            weight: A mask or weights, multiplied with the callbacks' weights.
+            normalise: Divide by the summed ``weight``, not by the number of examples.
+        """
+        losses = self.losses if losses is None else _per_example(self, losses, "compute_loss")
+        factors = self._weights if weight is None else [*self._weights, (weight, normalise)]
+        return self._objective.reduce(self, losses, factors)
+
+    @cached_property
+    def _count(self) -> Tensor:
+        return self.valid.sum(dtype=self.logits.dtype).clamp_min(1)
+
+    @property
+    def _keeps_loss(self) -> bool:
+        """Whether every callback left this step's loss alone, but for penalties."""
+        return self.target is self.labels and self._claimed_losses is None and not self._weights
+
+    @cached_property
+    def _claimed_losses(self) -> Tensor | None:
+        return self._objective.losses(self)
+
+    @cached_property
+    def _weights(self) -> list[tuple[Tensor, bool]]:
+        return self._objective.weights(self)
+
+    @cached_property
+    def _penalty(self) -> Tensor | None:
+        return self._objective.penalty(self)
+
+
+def _per_example(step: Step, values: Tensor, source: str) -> Tensor:
+    if values.shape != step.valid.shape:
+        raise ValueError(
+            f"{source} must give one value per example, shape {tuple(step.valid.shape)}; "
+            f"got {tuple(values.shape)}. For a torch loss, pass reduction='none'."
+        )
+    return values

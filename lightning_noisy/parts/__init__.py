@@ -1,0 +1,57 @@
+"""What the built-in methods are made of, for your own: state that several share, and checks of arguments."""
+
+from lightning_noisy._checks import (
+    NO_LABEL,
+    check_choice,
+    check_count,
+    check_labels,
+    check_lengths,
+    check_prior,
+    check_range,
+    check_rate,
+)
+from lightning_noisy.core._features import FeatureReader
+from lightning_noisy.core._network import call_network, copy_weights, evaluating, fresh_copy
+from lightning_noisy.parts._auditor import ClassAuditor
+from lightning_noisy.parts._class_table import class_table, every_example
+from lightning_noisy.parts._confident import ConfidentExamples
+from lightning_noisy.parts._flip_rates import FlipRates
+from lightning_noisy.parts._mixing import MixMatch, StepGenerator, mixup
+from lightning_noisy.parts._progressive import ProgressiveBlocks
+from lightning_noisy.parts._selection_log import SelectionLog, aligned_labels
+from lightning_noisy.parts._tracking import NoiseRate, NoiseTracker, RunningPredictions
+from lightning_noisy.parts._transition import TransitionEstimator
+from lightning_noisy.parts._weights import BestWeights, WeightAverage
+
+__all__ = [
+    "NO_LABEL",
+    "BestWeights",
+    "ClassAuditor",
+    "ConfidentExamples",
+    "FeatureReader",
+    "FlipRates",
+    "MixMatch",
+    "NoiseRate",
+    "NoiseTracker",
+    "ProgressiveBlocks",
+    "RunningPredictions",
+    "SelectionLog",
+    "StepGenerator",
+    "TransitionEstimator",
+    "WeightAverage",
+    "aligned_labels",
+    "call_network",
+    "check_choice",
+    "check_count",
+    "check_labels",
+    "check_lengths",
+    "check_prior",
+    "check_range",
+    "check_rate",
+    "class_table",
+    "copy_weights",
+    "evaluating",
+    "every_example",
+    "fresh_copy",
+    "mixup",
+]

@@ -1,0 +1,58 @@
+"""The audit of one class per example, gathered during a fit."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_noisy.audit import LabelAudit
+from lightning_noisy.audit._build import audit_from_predictions
+from lightning_noisy.core import ExampleTable, Step, saved
+from lightning_noisy.core._tables import first_visits
+from lightning_noisy.estimation._onset import EpochStatistics
+from lightning_noisy.parts._tracking import NoiseTracker
+
+
+class ClassAuditor(NoiseTracker):
+    """A tracker that also ranks the labels, by the area under the margin (Pleiss et al., 2020): 9 bytes more."""
+
+    #: The mean lead of each label's logit over the best other, up to the start of memorisation.
+    margins: Tensor | None = saved("margins")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._running_margins = ExampleTable().saved_as("margins")
+        self._cached: tuple[Tensor, LabelAudit] | None = None
+
+    def update(self) -> None:
+        if self._complete:
+            return
+        earlier = self._seen
+        super().update()
+        running = self._running_margins.values
+        if self._seen is not None and self.trusted_epoch == len(self._history) - 1:
+            self.margins = running.clone()
+        elif earlier is not None and self.margins is not None:
+            self.margins = torch.where(earlier, self.margins, running)
+
+    def result(self, class_names: Sequence[str] | None = None) -> LabelAudit | None:
+        """The audit so far; ``None`` before the first epoch has ended."""
+        if (estimate := self.estimate) is None:
+            return None
+        top, seen = self.trusted_predictions()
+        if self._cached is None or self._cached[0] is not seen:
+            audit = audit_from_predictions(top, seen, estimate, margins=self.margins, class_names=class_names)
+            disputed = [EpochStatistics(*values).disagreement for values in self._history]
+            audit._curves = {f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": disputed}
+            self._cached = seen, audit
+        return self._cached[1]
+
+    def _process(self, *columns: Tensor) -> None:
+        super()._process(*columns)
+        logits, labels, valid, ids = columns
+        # The logits are the tracker's own copy and are done with, so they may be overwritten.
+        own = logits.gather(1, labels[:, None])[:, 0]
+        margins = own - logits.scatter_(1, labels[:, None], -torch.inf).amax(1)
+        step = Step(logits, labels, first_visits(ids, valid & margins.isfinite()), ids)
+        mean, visits = self._running_margins.read(step), self._visits.read(step).clamp_min(1)
+        self._running_margins.write(step, mean + (margins - mean) / visits)

@@ -1,0 +1,103 @@
+"""Estimating T in the middle of a fit, with the estimator chosen by name."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+from lightning_noisy._checks import NO_LABEL, check_choice, check_range
+from lightning_noisy.core import Run
+from lightning_noisy.core._features import FeatureReader
+from lightning_noisy.estimation import anchor_transition, confident_learning_transition, dual_t_transition
+from lightning_noisy.estimation._hoc import check_hoc_classes, hoc_transition
+from lightning_noisy.estimation._noise import estimate_noise
+from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.parts._tracking import NoiseTracker
+
+ESTIMATORS = ("anchors", "dual-t", "confident-learning", "hoc", "counts")
+
+# Estimates use a random sample where the whole dataset would give more than these: 1 GiB in float32.
+_MAX_PROBABILITIES = 1 << 28
+_MAX_FEATURE_ROWS = 1 << 16
+
+
+class Sample(NamedTuple):
+    """Training examples as the network sees them. ``features`` has no columns unless they were asked for."""
+
+    probs: Tensor
+    labels: Tensor
+    features: Tensor
+
+
+class TransitionEstimator:
+    """Estimates T during a fit, from a scoring pass or from a tracker's predictions.
+
+    The arguments are ``estimator``, ``quantile`` and ``features`` of :class:`LossCorrectionCallback`.
+    """
+
+    def __init__(self, name: str, quantile: float | None = None, features: str | None = None) -> None:
+        self.name, self.features = check_choice(name, "estimator", ESTIMATORS), features
+        if quantile is not None and name not in ("anchors", "dual-t"):
+            raise ValueError(f"quantile= places anchors, which estimator={name!r} has none of. Leave it unset.")
+        self.quantile = None if quantile is None else check_range(quantile, "quantile", 0, 1)
+
+    def check(self, network: nn.Module, num_classes: int) -> None:
+        """Refuse now what would fail after the warm-up."""
+        if self.name == "hoc":
+            check_hoc_classes(num_classes)
+            FeatureReader(network, self.features)
+
+    def scored_sample(
+        self, run: Run, network: nn.Module, forward_fn: Callable[[Any], Any] | None = None, with_features: bool = False
+    ) -> Sample:
+        """The ``probs``, ``labels`` and ``features`` of a pass over the training examples."""
+        forward = forward_fn or network
+        read = FeatureReader(network, self.features) if with_features or self.name == "hoc" else None
+
+        def side_by_side(inputs: Any = None, /, **named: Any) -> Tensor:
+            assert read is not None
+            logits, features = read(forward, named or inputs)
+            return torch.cat([run.task.read_logits(logits), features], 1)
+
+        size, dataset = run.num_examples, None
+        limit = min(_MAX_PROBABILITIES // run.num_classes, size if read is None else _MAX_FEATURE_ROWS)
+        if size > limit:
+            dataset = Subset(run.loader.dataset, _choose(size, limit).tolist())
+        values, labels = run.predict(forward if read is None else side_by_side, dataset)
+        values = run.task.read_logits(values) if read is None else values
+        return Sample(values[:, : run.num_classes].softmax(1), labels, values[:, run.num_classes :])
+
+    def recorded_sample(self, tracker: NoiseTracker, num_classes: int) -> Sample:
+        """The tracker's predictions from before memorisation."""
+        top, seen = tracker.trusted_predictions()
+        rows = seen.nonzero()[:, 0]
+        top = top.rows(rows[_choose(len(rows), _MAX_PROBABILITIES // num_classes).to(rows.device)])
+        probs = top.to_dense(num_classes)
+        # It keeps only the label and the likeliest classes; the others share what is left.
+        others = probs == 0
+        probs += others * ((1 - probs.sum(1)).clamp_min(0) / others.sum(1).clamp_min(1))[:, None]
+        return Sample(probs, top.labels, probs[:, :0])
+
+    def estimate(self, sample: Sample) -> Tensor:
+        """T in float64, on the CPU."""
+        probs, labels, num_classes = sample.probs.cpu(), sample.labels.cpu(), sample.probs.shape[1]
+        if not probs.isfinite().all():
+            raise RuntimeError("The predictions are not finite, so T cannot be estimated. Lower the learning rate.")
+        if self.name == "anchors":
+            return anchor_transition(probs, self.quantile)
+        if self.name == "dual-t":
+            return dual_t_transition(probs, labels, 1.0 if self.quantile is None else self.quantile)
+        if self.name == "confident-learning":
+            return confident_learning_transition(probs, labels)
+        if self.name == "hoc":
+            return hoc_transition(sample.features, labels, num_classes).cpu()
+        known = labels != NO_LABEL
+        top = TopPredictions.from_dense(probs[known], labels[known])
+        return estimate_noise(top, num_classes).smoothed_transition.double()
+
+
+def _choose(size: int, limit: int) -> Tensor:
+    """At most ``limit`` positions, in order, and the same on every rank."""
+    return torch.randperm(size, generator=torch.Generator().manual_seed(0))[:limit].sort().values

@@ -1,0 +1,111 @@
+"""Copies of a module's weights that stand in for the trained ones: the best so far, or a moving average."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from lightning_noisy.core import Part, Run, saved
+from lightning_noisy.core._network import WeightSwap, by_dtype, copy_weights
+
+_SAMPLES_PER_EPOCH = 8
+_STRIDE_IN_A_STREAM = 8
+
+
+class BestWeights(Part):
+    """The weights that scored best since the last :meth:`restore`."""
+
+    score: float = saved("score", -math.inf)
+    weights: dict[str, Tensor] | None = saved("weights")
+
+    def __init__(self) -> None:
+        self._swap = WeightSwap().saved_as("shown")
+
+    def offer(self, module: nn.Module, score: float) -> None:
+        """Keep the module's weights if ``score`` beats every earlier one."""
+        if score > self.score:
+            self.score, self.weights = score, copy_weights(module)
+
+    def restore(self, module: nn.Module) -> None:
+        """Go on training from the best weights, if there are any, and reset the best score."""
+        module.load_state_dict(self.weights or {}, strict=False)
+        self.score, self.weights = -math.inf, None
+
+    def show(self, module: nn.Module) -> None:
+        """Leave the best weights in the module, without disturbing a resumed fit."""
+        if self.weights is not None:
+            self._swap.swap_in(module, self.weights)
+
+
+class WeightAverage(Part):
+    """A moving average of the weights, which validation, checkpoints at an epoch's end and the end of the fit see.
+
+    Sample ``k`` counts in proportion to ``k ** recency``, so the window grows with the run. Unlike Lightning's
+    ``WeightAveraging`` it copies no module, and samples only a few times per epoch. It is off if the Trainer averages
+    or shards the weights.
+
+    Args:
+        recency: A number, or a function that gives the current one.
+        enabled: Whether to average at all.
+    """
+
+    _active: bool = saved("enabled", False)
+    _count: int = saved("count", 0)
+    _peak_rate: float = saved("peak_rate", 0.0)
+    _weights: dict[str, Tensor] | None = saved("weights")
+
+    def __init__(self, recency: float | Callable[[], float] = 8.0, enabled: bool = True) -> None:
+        self._recency, self._wanted, self._swap = recency, enabled, WeightSwap().saved_as("shown")
+        self._live: dict[str, Tensor] | None = None
+        self._groups: list[list[str]] = []
+
+    def begin_epoch(self, run: Run) -> None:
+        # A new phase may have re-initialised layers.
+        if run.phase_began == run.epoch:
+            self._reset()
+        names = {base.__name__ for callback in getattr(run.trainer, "callbacks", ()) for base in type(callback).__mro__}
+        self._active = self._wanted and not run.sharded and not names & {"WeightAveraging", "StochasticWeightAveraging"}
+
+    def end_step(self, run: Run) -> None:
+        if math.isinf(run.num_batches):
+            due = run.is_last_batch or (run.batch_index + 1) % _STRIDE_IN_A_STREAM == 0
+        else:
+            due = (run.num_batches - 1 - run.batch_index) % max(1, run.num_batches // _SAMPLES_PER_EPOCH) == 0
+        if due and self._active:
+            self._sample(run)
+
+    def end_epoch(self, run: Run) -> None:
+        # Looked up anew each epoch, in case layers are thawed or buffers replaced.
+        self._live = None
+        if self._weights is not None:
+            self._swap.swap_in(run.module, self._weights)
+
+    begin_validation = end_epoch
+
+    @torch.no_grad()
+    def _sample(self, run: Run) -> None:
+        self._count += 1
+        # A decayed learning rate does the averaging itself, and older weights would only hold it back.
+        rate = max(float(run.optimizers[0].param_groups[0]["lr"]), 1e-30)
+        self._peak_rate = max(self._peak_rate, rate)
+        recency = (self._recency() if callable(self._recency) else self._recency) * (self._peak_rate / rate)
+        if self._live is None:
+            self._live = {
+                name: value
+                for name, value in run.module.state_dict(keep_vars=True).items()
+                if torch.is_tensor(value) and value.is_floating_point()
+                if value.requires_grad or not isinstance(value, nn.Parameter)
+            }
+            self._groups = by_dtype(self._live)
+        self._weights = weights = self._weights or {}
+        for names in self._groups:
+            now = [self._live[name] for name in names]
+            if now[0].dtype.itemsize < 4:
+                now = [value.float() for value in now]
+            weights.update({name: value.clone() for name, value in zip(names, now, strict=True) if name not in weights})
+            torch._foreach_lerp_([weights[name] for name in names], now, (recency + 1) / (self._count + recency))
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._live = None

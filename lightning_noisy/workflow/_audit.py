@@ -1,0 +1,107 @@
+"""The audit of a run, which covers every training row of the file."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_noisy import LabelAudit, LabelAuditCallback, MultiLabelAudit, Run, saved
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.audit._build import audit_from_predictions
+from lightning_noisy.audit._pairs import audit_pairs
+from lightning_noisy.data import FileDataModule
+from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.selection import label_margin
+
+
+class WholeAudit(LabelAuditCallback):
+    """Audits the held-out rows too, from their predictions over the same epochs. A subclass serves each auditor."""
+
+    state_key = "WholeAudit"
+    _probs: Tensor | None = saved("probs")
+
+    def __init__(self, data: FileDataModule) -> None:
+        super().__init__()
+        self._data = data
+
+    def end_epoch(self, run: Run) -> None:
+        super().end_epoch(run)
+        if not self.tracker.settled and len(self._data._split[1]):
+            self._record_held_out(*run.predict(dataset=self._data.val_dataloader().dataset), run.epoch)
+
+    def of_all_rows(self) -> LabelAudit | MultiLabelAudit:
+        """The audit of every training row, in the file's order. Reviewed rows are never suspects."""
+        source = self._data._source
+        return replace(self._combined(), class_names=source.class_names, ids=source.ids, _positions=source.index)
+
+    def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
+        raise NotImplementedError
+
+    def _combined(self) -> Any:
+        raise NotImplementedError
+
+    def _spread(self, own: Tensor, held: Tensor | None) -> Tensor:
+        """Values of the fitted rows and of the held-out ones, in the file's order."""
+        fitted, held_out = self._data._split
+        rows = own.new_zeros(len(self._data._source.index), *own.shape[1:], device="cpu")
+        rows[fitted] = own.cpu()
+        if held is not None:
+            rows[held_out] = held.to(rows)
+        return rows
+
+
+class _WholePairAudit(WholeAudit):
+    def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
+        self._probs = _blend(self._probs, logits.sigmoid().float().nan_to_num(), 1 / (epoch + 1))
+
+    def _combined(self) -> MultiLabelAudit:
+        probs = self._spread(self.auditor.probs.values, self._probs)
+        return audit_pairs(self._data._source.train.labels, probs, *self.auditor.rates)
+
+
+class _WholeClassAudit(WholeAudit):
+    _running_margins: Tensor | None = saved("running")
+    # As they stood at the trusted epoch.
+    _margins: Tensor | None = saved("margins")
+    _predictions: list[Tensor] | None = saved("predictions")
+
+    def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
+        self._probs = _blend(self._probs, logits.softmax(1).float().nan_to_num(), 2 / (epoch + 2))
+        margins = label_margin(logits.float().nan_to_num(), labels)
+        self._running_margins = _blend(self._running_margins, margins, 1 / (epoch + 1))
+        if self.tracker.trusted_epoch == epoch:
+            self._margins = self._running_margins
+            self._predictions = list(TopPredictions.from_dense(self._probs, labels))
+
+    def _combined(self) -> LabelAudit:
+        source, estimate = self._data._source, self.tracker.estimate
+        if estimate is None:
+            raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
+        top, seen = self.tracker.trusted_predictions()
+        whole = TopPredictions(*map(self._spread, top, self._predictions or (None, None)))
+        seen = self._spread(seen, source.train.labelled[self._data._split[1]])
+        assert self.tracker.margins is not None
+        margins = self._spread(self.tracker.margins, self._margins)
+        audit = replace(audit_from_predictions(whole, seen, estimate, margins=margins), _curves=self.result._curves)
+        if source.trusted is None:
+            return audit
+        # The estimate is of the rows that were not reviewed.
+        trusted = source.trusted != NO_LABEL
+        share = 1 - int(trusted.sum()) / int(source.train.labelled.sum())
+        return replace(
+            audit,
+            labels=torch.where(trusted, source.trusted, audit.labels),
+            suggested=torch.where(trusted, source.trusted, audit.suggested),
+            noise_rate=share * audit.noise_rate,
+            noise_interval=(share * audit.noise_interval[0], share * audit.noise_interval[1]),
+            transition_matrix=torch.eye(len(source.class_names)).lerp(audit.transition_matrix.float(), share),
+        )
+
+
+def whole_audit(data: FileDataModule) -> WholeAudit:
+    return (_WholeClassAudit if data.task.single_label else _WholePairAudit)(data)
+
+
+def _blend(mean: Tensor | None, new: Tensor, rate: float) -> Tensor:
+    return new if mean is None else mean.lerp(new, rate)

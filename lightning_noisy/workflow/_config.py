@@ -1,0 +1,83 @@
+"""A run as a LightningCLI configuration."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningCLI
+
+from lightning_noisy.data import FileDataModule
+from lightning_noisy.data._module import as_list
+from lightning_noisy.workflow._recipes import Recipe, spec
+from lightning_noisy.workflow._settings import PathLike, Settings
+
+
+def lightning_cli(args: Any, run: bool = True) -> LightningCLI:
+    """LightningCLI for any module, data module and callback. Modules take their optimiser as an argument."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        return LightningCLI(
+            LightningModule,
+            subclass_mode_model=True,
+            auto_configure_optimizers=False,
+            save_config_kwargs={"overwrite": True},
+            args=args,
+            run=run,
+        )
+
+
+def data_arguments(settings: Settings) -> dict[str, Any]:
+    """The arguments of ``FileDataModule``, with paths that hold from any working folder."""
+    names = ["label", "true_label", "limit", "batch_size", "seed"]
+    names += ["inputs", "ignore", "label_separator", "positive", "encoding"]
+    arguments: dict[str, Any] = {"path": settings.data if settings.data == "digits" else _absolute(settings.data)}
+    arguments |= {name: getattr(settings, name) for name in names}
+    is_folder = settings.encoder and Path(settings.encoder).expanduser().is_dir()
+    return arguments | {
+        "image_size": settings.image_size or (224 if settings.pretrained else None),
+        "encoder": _absolute(settings.encoder) if settings.encoder and is_folder else settings.encoder,
+        "image_folder": settings.image_folder and _absolute(settings.image_folder),
+        "corrections": settings.corrections and list(map(_absolute, as_list(settings.corrections))),
+    }
+
+
+def build_config(settings: Settings, recipe: Recipe, data: FileDataModule) -> dict[str, Any]:
+    """What ``lightning-noisy fit --config`` needs to repeat a run."""
+    num_classes = len(data.class_names)
+    networks = {
+        name: _network(settings, data.preprocessing["shape"], num_classes)
+        for name in ("model", "peer")[: 1 + recipe.two_networks]
+    }
+    callbacks = [recipe.callback] if recipe.callback else []
+    if settings.corrections:
+        callbacks.append(spec("data.TrustCorrections"))
+    if recipe.keeps_best_epoch:
+        mode = "min" if recipe.monitor == "val_loss" else "max"
+        callbacks.append(spec("lightning.pytorch.callbacks.ModelCheckpoint", monitor=recipe.monitor, mode=mode))
+    optimizer = spec("torch.optim.Adam", lr=settings.lr)
+    return {
+        "seed_everything": settings.seed,
+        "model": spec(recipe.module, **networks, num_classes=num_classes, optimizer=optimizer, **recipe.arguments),
+        "data": spec("data.FileDataModule", **data_arguments(settings)),
+        "trainer": {"max_epochs": settings.epochs, "precision": settings.precision, "callbacks": callbacks},
+    }
+
+
+def _absolute(path: PathLike) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _network(settings: Settings, shape: list[int], num_classes: int) -> dict[str, Any]:
+    # Below 16 pixels three poolings leave nothing to convolve.
+    name = settings.model or ("cnn" if len(shape) == 3 and min(shape[1:]) >= 16 else "mlp")
+    if name == "mlp":
+        return spec("networks.MLP", in_features=math.prod(shape), num_classes=num_classes, hidden=256)
+    if len(shape) != 3:
+        raise ValueError(f"--model {name} needs pictures, but each input is {shape[0]} numbers. Use --model mlp.")
+    if name == "cnn":
+        return spec("networks.SmallCNN", channels=shape[0], num_classes=num_classes, width=24)
+    if shape[0] not in (1, 3):
+        raise ValueError(f"--model {name} needs grey or RGB pictures, and these have {shape[0]} channels. Use cnn.")
+    return spec("networks.TorchvisionNetwork", name=name, num_classes=num_classes, pretrained=settings.pretrained)

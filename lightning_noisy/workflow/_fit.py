@@ -1,0 +1,89 @@
+"""One resumable fit of a run."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch import Tensor
+
+from lightning_noisy.data import FileDataModule
+from lightning_noisy.data._source import Rows
+from lightning_noisy.workflow._callbacks import EpochBar, KeepBestEpoch, SeedEachEpoch
+from lightning_noisy.workflow._config import build_config, lightning_cli
+from lightning_noisy.workflow._folder import AtomicCheckpoints, resume_point
+from lightning_noisy.workflow._model_file import model_entries, predict_logits
+from lightning_noisy.workflow._recipes import choose_recipe
+from lightning_noisy.workflow._settings import Settings
+
+
+def make_trainer(settings: Settings, callbacks: list[Callback], files: AtomicCheckpoints | None = None) -> Trainer:
+    try:
+        return Trainer(
+            max_epochs=settings.epochs,
+            accelerator=settings.accelerator,
+            devices=int(settings.devices) if str(settings.devices).isdecimal() else settings.devices,
+            precision=settings.precision,  # type: ignore[arg-type]
+            callbacks=callbacks,
+            plugins=files,
+            enable_checkpointing=files is not None,
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+        )
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        given = f"--accelerator {settings.accelerator} --devices {settings.devices} --precision {settings.precision}"
+        raise ValueError(f"Cannot run with {given}: {error}") from None
+
+
+def validation_rows(data: FileDataModule) -> Rows:
+    train, held_out = data._source.train, data._split[1]
+    return data._source.validation or Rows(train.inputs[held_out], train.labels[held_out])
+
+
+class Fit:
+    """A method's module, built from the same configuration that ``fit --config`` takes."""
+
+    def __init__(self, settings: Settings, method: str, data: FileDataModule, checkpoint: Path) -> None:
+        self.settings, self.data, self.checkpoint = settings, data, checkpoint
+        self.recipe = choose_recipe(method, data)
+        self.config = build_config(settings, self.recipe, data)
+        self.resume_from = resume_point(checkpoint)
+        self.keeper, self._files = KeepBestEpoch(self.recipe.monitor), AtomicCheckpoints()
+        config = copy.deepcopy(self.config)
+        del config["data"]
+        config["trainer"] |= {"logger": False, "devices": 1, "accelerator": settings.accelerator}
+        built: Any = lightning_cli(config, run=False)
+        self.module = built.model
+        self._callbacks = [c for c in built.trainer.callbacks if type(c).__module__.startswith("lightning_noisy.")]
+
+    def train(self, title: str, *extra: Callback) -> None:
+        """Fit to the last epoch, whose weights stay in the module."""
+        last = ModelCheckpoint(
+            self.checkpoint.parent, self.checkpoint.stem, save_on_train_epoch_end=True, enable_version_counter=False
+        )
+        callbacks = [*self._callbacks, self.keeper, *extra, last, SeedEachEpoch(self.settings.seed), EpochBar(title)]
+        self.trainer = make_trainer(self.settings, callbacks, self._files)
+        self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.resume_from, weights_only=True)
+
+    def go_back_to_best_epoch(self) -> None:
+        self.keeper.best.restore(self.module)
+
+    def save_model(self, path: Path) -> None:
+        """Every rank calls this, and the first writes."""
+        self._files.extra = model_entries(self.data, self.config)
+        self.trainer.save_checkpoint(path, weights_only=True)
+
+    def predictions(self) -> dict[str, Tensor]:
+        """With the present weights, for the ``validation`` rows and any ``test`` rows."""
+        source, device = self.data._source, self.trainer.strategy.root_device
+        parts = {"validation": validation_rows(self.data), "test": source.test}
+        networks = copy.deepcopy(self.module.networks())
+        return {
+            name: self.data.task.predict(predict_logits(networks, rows.inputs, self.data.preprocessing, device))[0]
+            for name, rows in parts.items()
+            if rows is not None
+        }

@@ -1,0 +1,71 @@
+"""``model.ckpt``: a Lightning checkpoint with all else that is needed to predict from a file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_noisy.core import Task
+from lightning_noisy.data import FileDataModule, preprocess
+from lightning_noisy.networks import MLP, SmallCNN, TorchvisionNetwork
+from lightning_noisy.tasks import MulticlassTask, MultiLabelTask
+from lightning_noisy.workflow._folder import check_version
+
+#: Raise it when an entry is added that a reader must not ignore. Every later release reads every earlier version.
+MODEL_VERSION = 1
+# A checkpoint can name nothing else, so opening one runs no code of its choosing.
+_NETWORKS: dict[str, type[nn.Module]] = {"MLP": MLP, "SmallCNN": SmallCNN, "TorchvisionNetwork": TorchvisionNetwork}
+
+
+def model_entries(data: FileDataModule, config: Mapping[str, Any]) -> dict[str, Any]:
+    """What is added to Lightning's checkpoint."""
+    arguments = config["model"]["init_args"]
+    network = arguments["model"]
+    return {
+        "format_version": MODEL_VERSION,
+        "class_names": data.class_names,
+        "multi_label": not data.task.single_label,
+        "preprocessing": data.preprocessing,
+        "network": {
+            "class": network["class_path"].rpartition(".")[2],
+            "arguments": {name: value for name, value in network["init_args"].items() if name != "pretrained"},
+            "names": [name for name in ("model", "peer") if name in arguments],
+        },
+    }
+
+
+def load_model(path: Path) -> tuple[list[nn.Module], Task, dict[str, Any]]:
+    """The networks, whose logits are to be averaged, the task and the checkpoint. ``path`` may be a folder."""
+    path = path / "model.ckpt" if path.is_dir() else path
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist. Give the --out folder of a run that has finished.")
+    try:
+        saved = dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception:  # torch raises a different error for each kind of damage.
+        raise ValueError(f"{path} is truncated, damaged or not from `lightning-noisy run`.") from None
+    if "format_version" in saved:
+        check_version(saved, MODEL_VERSION, path)
+    try:
+        network, networks = saved["network"], []
+        for name in network["names"]:
+            networks.append(_NETWORKS[network["class"]](**network["arguments"]).eval())
+            own = {key.partition(".")[2]: v for key, v in saved["state_dict"].items() if key.startswith(f"{name}.")}
+            networks[-1].load_state_dict(own)
+    except (KeyError, TypeError, RuntimeError):
+        raise ValueError(f"{path} is not the model.ckpt of `lightning-noisy run`. Give that file's folder.") from None
+    return networks, MultiLabelTask(len(saved["class_names"])) if saved["multi_label"] else MulticlassTask(), saved
+
+
+@torch.no_grad()
+def predict_logits(
+    networks: Sequence[nn.Module], inputs: Tensor, preprocessing: Mapping[str, Any], device: torch.device
+) -> Tensor:
+    """The networks' mean logits for raw inputs, in single precision, on the CPU."""
+    networks = [network.to(device, torch.float32).eval() for network in networks]
+    logits = []
+    for part in inputs.split(1024 if inputs.ndim == 2 else 64):
+        batch = preprocess(part, preprocessing).to(device)
+        logits.append(torch.stack([network(batch) for network in networks]).mean(0).cpu())
+    return torch.cat(logits)

@@ -1,0 +1,94 @@
+"""The main job: from a dataset to a model, a noise estimate and the labels to re-check."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import yaml
+
+from lightning_noisy._files import write_text
+from lightning_noisy.data import FileDataModule
+from lightning_noisy.data._progress import is_first_process
+from lightning_noisy.workflow._audit import whole_audit
+from lightning_noisy.workflow._config import data_arguments
+from lightning_noisy.workflow._fit import Fit, make_trainer
+from lightning_noisy.workflow._folder import check_folder, claim_folder, fingerprint
+from lightning_noisy.workflow._recipes import PLAIN
+from lightning_noisy.workflow._results import Findings, Result
+from lightning_noisy.workflow._settings import Settings
+
+# What makes two runs different, besides their data.
+_SETTINGS = ("method", "model", "pretrained", "encoder", "image_size", "positive")
+_TRAINING_SETTINGS = ("epochs", "batch_size", "lr", "seed", "precision")
+
+
+def run(settings: Settings, say: Callable[[str], object] = print) -> Result | None:
+    """Do what ``lightning-noisy run`` does. It seeds the global random state.
+
+    Args:
+        settings: The data, the folder and the options.
+        say: Is given what the command prints.
+
+    Returns:
+        What was found; ``None`` in the extra processes of a run on several devices.
+    """
+    return Job(settings, say).run()
+
+
+class Job:
+    """Construction reads and checks everything, so that bad input is refused before training starts."""
+
+    def __init__(self, settings: Settings, say: Callable[[str], object]) -> None:
+        self._say = say if is_first_process() else lambda text: None
+        self.settings, self.folder = settings, Path(settings.out).expanduser()
+        record = {name: getattr(settings, name) for name in _SETTINGS + _TRAINING_SETTINGS}
+        check_folder(self.folder, record)
+        self.data = FileDataModule(**data_arguments(settings))
+        self.data._device = make_trainer(settings, []).strategy.root_device
+        self._say(self.data.description)
+        record["data"] = fingerprint(self.data._source)
+        check_folder(self.folder, record)
+        self.fit = Fit(settings, settings.method, self.data, self.folder / "last.ckpt")
+        self.baseline = self.fit if settings.method in PLAIN else None
+        if settings.baseline and self.baseline is None:
+            self.baseline = Fit(settings, "early-stopping", self.data, self.folder / "baseline.ckpt")
+        if is_first_process():
+            claim_folder(self.folder, record)
+            write_text(self.folder / "config.yaml", yaml.safe_dump(self.fit.config, sort_keys=False))
+
+    def run(self) -> Result | None:
+        # Adam's state for dead units decays into denormal numbers, which a CPU handles slowly.
+        flushed_before = not torch.tensor(1e-40) * 1
+        torch.set_flush_denormal(True)
+        try:
+            findings = self._train()
+        finally:
+            torch.set_flush_denormal(flushed_before)
+        if not self.fit.trainer.is_global_zero:
+            return None
+        result = findings.write(self.folder)
+        self._say("\n" + result.summary)
+        return result
+
+    def _train(self) -> Findings:
+        fit, baseline, method = self.fit, self.baseline, self.settings.method
+        if fit.resume_from:
+            self._say(f"Resuming from {fit.resume_from}.")
+        audit = whole_audit(self.data)
+        fit.train(method, audit)
+        findings = Findings(self.data, method, audit.of_all_rows())
+        if method == "early-stopping":
+            findings.predictions["ce"] = fit.predictions()
+        if fit.recipe.keeps_best_epoch:
+            fit.go_back_to_best_epoch()
+        fit.save_model(self.folder / "model.ckpt")
+        findings.predictions[method] = fit.predictions()
+        findings.add_curves(method, fit.keeper)
+        if baseline is not None and baseline is not fit:
+            baseline.train("cross-entropy, to compare")
+            findings.predictions["ce"] = baseline.predictions()
+            findings.add_curves("cross-entropy", baseline.keeper)
+        if baseline is not None and method != "early-stopping":
+            baseline.go_back_to_best_epoch()
+            findings.predictions["early-stopping"] = baseline.predictions()
+        return findings

@@ -1,0 +1,74 @@
+"""What a run is asked to do."""
+
+import difflib
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from lightning_noisy._checks import check_choice, check_count, check_range
+from lightning_noisy.workflow._recipes import METHODS
+
+EPOCHS = 40
+# An epoch of the digits is ten steps, and plain training needs about a thousand to memorise their wrong labels.
+DEMO_EPOCHS = 120
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass
+class Settings:
+    """The options of ``lightning-noisy run``, each under its flag's name (``inputs`` is ``--input``).
+
+    Args:
+        data: A folder of class folders; a table of picture paths, texts or numbers; an ``.npz``; or ``"digits"``.
+        out: The folder for the results. The same run resumes there.
+    """
+
+    data: PathLike
+    out: PathLike
+    _: KW_ONLY
+    corrections: PathLike | Sequence[PathLike] | None = None
+    label: str | None = None
+    true_label: str | None = None
+    inputs: list[str] | None = None
+    ignore: list[str] | None = None
+    encoding: str | None = None
+    image_folder: PathLike | None = None
+    label_separator: str | None = None
+    positive: str | None = None
+    image_size: int | None = None
+    limit: int | None = None
+    method: str = "auto"
+    model: str | None = None
+    pretrained: bool = False
+    encoder: str | None = None
+    epochs: int | None = None
+    batch_size: int = 128
+    lr: float = 1e-3
+    seed: int = 0
+    accelerator: str = "auto"
+    devices: int | str = 1
+    precision: str = "32-true"
+    baseline: bool = True
+
+    def __post_init__(self) -> None:
+        usual = DEMO_EPOCHS if self.data == "digits" else EPOCHS
+        self.epochs = check_count(usual if self.epochs is None else self.epochs, "--epochs")
+        check_range(self.seed, "--seed", 0, 2**32 - 1)
+        self.seed, self.batch_size = check_count(self.seed, "--seed", 0), check_count(self.batch_size, "batch_size")
+        self.lr = check_range(self.lr, "--lr", 1e-12, 1e3)
+        check_choice(self.method, "--method", tuple(METHODS))
+        if self.model in (None, "mlp", "cnn"):
+            if self.pretrained:
+                raise ValueError("--pretrained needs a torchvision architecture, such as --model resnet18.")
+        else:
+            from torchvision import models
+
+            if self.model not in (names := models.list_models(models)):
+                close = difflib.get_close_matches(self.model.lower(), names, 5) or ["resnet18", "efficientnet_b0"]
+                raise ValueError(
+                    f"--model {self.model} is not known. Use mlp, cnn or a torchvision classifier, such as "
+                    f"{', '.join(close)}. A Hugging Face model goes in --encoder."
+                )
+        if self.encoder and self.model not in (None, "mlp"):
+            raise ValueError(f"--encoder gives features, and --model {self.model} needs pictures. Leave one out.")
