@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from data import Data
 from lightning.pytorch import Callback, Trainer
-from lightning_noisy._runtime.run import evaluating
 from pretrained import resnet
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_noisy as ln
 from lightning_noisy import losses
 from lightning_noisy.networks import MLP, SmallCNN
+from lightning_noisy.parts import evaluating
 from lightning_noisy.testing._subject import PlainModule
 
 QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)

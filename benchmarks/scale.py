@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning_noisy._runtime.driver import find_driver
 from markdown_tables import table
 from protocol import QUIET
 from torch import Tensor, nn
@@ -24,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import lightning_noisy as ln
 from lightning_noisy._files import write_text
+from lightning_noisy._lightning._adapter import find_adapter
 from lightning_noisy.testing._subject import PlainModule
 
 RESULTS = Path(__file__).with_name("scale.json")
@@ -53,13 +53,13 @@ class Clock(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0:
             self.start = time.thread_time()
-        if (driver := find_driver(trainer)) is not None:
-            self.drawn.append(driver._batch[2].ids)
+        if (adapter := find_adapter(trainer)) is not None:
+            self.drawn.append(adapter.engine.batch.rows.ids)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx + 1 < STEPS:
             return
-        states = [] if (driver := find_driver(trainer)) is None else driver._epochs._states
+        states = [] if (adapter := find_adapter(trainer)) is None else adapter.engine.parts
         for state in states:
             state._flush()
         self.step = (time.thread_time() - self.start) / STEPS
@@ -74,7 +74,7 @@ class Clock(Callback):
 
 
 def bytes_in(saved: Any) -> int:
-    if isinstance(saved, dict | list):
+    if isinstance(saved, dict | list | tuple):
         return sum(map(bytes_in, saved.values() if isinstance(saved, dict) else saved))
     return saved.nbytes if isinstance(saved, Tensor) else 0
 

@@ -48,7 +48,7 @@ class Engaged(ln.RobustTrainingCallback):
 
     def end_epoch(self, run: ln.Run) -> None:
         super().end_epoch(run)
-        self.memory.update(correction=max(self.correction, 0.01), pull=max(self.memory["pull"], 0.01))
+        self.correction, self._elr_weight = max(self.correction, 0.01), max(self._elr_weight, 0.01)
 
 
 def methods(network: Callable[[], nn.Module], epochs: int) -> dict[str, Callable[[], tuple[Any, list[Callback]]]]:

@@ -21,7 +21,6 @@ import data
 import protocol
 import torch
 from lightning.pytorch import Trainer
-from lightning_noisy.callbacks._estimators import ESTIMATORS, Sample, estimate
 from markdown_tables import table
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -32,6 +31,7 @@ from lightning_noisy._files import write_text
 from lightning_noisy.estimation import hoc_transition
 from lightning_noisy.metrics import transition_error
 from lightning_noisy.noise import count_transition
+from lightning_noisy.parts._transition import ESTIMATORS, Sample, TransitionEstimator
 from lightning_noisy.testing._subject import PlainModule
 
 RESULTS = Path(__file__).with_suffix(".json")
@@ -79,7 +79,7 @@ class Curves(protocol.Curves):
 def estimator_errors(network: nn.Module, rows: data.Data, truth: Tensor) -> dict[str, float]:
     features = protocol.predict(network.body, rows.x)
     sample = Sample(protocol.predict(network.head, features).softmax(1), rows.y, features)
-    estimates = {name: estimate(name, sample) for name in ESTIMATORS}
+    estimates = {name: TransitionEstimator(name).estimate(sample) for name in ESTIMATORS}
     estimates["hoc-inputs"] = hoc_transition(rows.x, rows.y, rows.num_classes)
     estimates["identity"] = torch.eye(rows.num_classes)
     return {name: round(transition_error(matrix, truth), 4) for name, matrix in estimates.items()}

@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import T, UserModule, close, dataset, loader, step_of, trainer, weights
-from lightning_noisy._runtime.state import ExampleTable, State
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
+from lightning_noisy.core import ExampleTable, Part
 from lightning_noisy.noise import corrupt_labels
+from lightning_noisy.tasks import MulticlassTask
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, adam
 
@@ -98,7 +99,7 @@ def test_examples_without_a_label_or_a_visit_are_not_flagged_and_the_result_relo
     assert torch.equal(again.result.scores, audit.result.scores)
 
 
-class Visits(State):
+class Visits(Part):
     def __init__(self):
         self.table = ExampleTable()
 
@@ -112,11 +113,16 @@ class Visits(State):
         return (class_names, self.memory["visits"]) if self.memory else None
 
 
+class CountingTask(MulticlassTask):
+    def auditor(self):
+        return Visits()
+
+
 @pytest.mark.parametrize("first", [[], [ln.ELRCallback]])
-def test_a_module_may_bring_its_own_auditor(first):
+def test_a_task_may_bring_its_own_auditor(first):
     for epochs, checkpoint in ((2, None), (3, "two.ckpt")):
-        module, audit = UserModule(), ln.LabelAuditCallback(class_names="abc")
-        module._label_auditor = Visits
+        module, audit = ln.NoisyClassifier(nn.Linear(6, 3), 3), ln.LabelAuditCallback(class_names="abc")
+        module.label_task = CountingTask()
         fit = trainer(*(kind() for kind in first), audit, max_epochs=epochs)
         fit.fit(module, loader(), ckpt_path=checkpoint)
         fit.save_checkpoint("two.ckpt")

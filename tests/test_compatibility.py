@@ -10,6 +10,7 @@ from lightning.pytorch import Callback
 from test_contract import METHODS, OPTIONS
 
 from lightning_noisy.cli import main
+from lightning_noisy.core._checkpoint import load_method, save_method
 from lightning_noisy.networks import MLP
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._problems import FEATURES, Problem
@@ -25,7 +26,7 @@ def build(method):
 
 
 def tensors(saved, path=""):
-    if isinstance(saved, dict | list):
+    if isinstance(saved, dict | list | tuple):
         for key, value in saved.items() if isinstance(saved, dict) else enumerate(saved):
             yield from tensors(value, f"{path}/{key}")
     elif torch.is_tensor(saved):
@@ -37,9 +38,9 @@ def test_a_stored_checkpoint_opens_whole_and_resumes(method):
     path, fit = STORED / f"{method.__name__}.ckpt", build(method)
     checkpoint = torch.load(path, weights_only=True)
     saved = checkpoint["lightning_noisy"] if fit.method is fit.module else checkpoint["callbacks"][fit.method.state_key]
-    fit.method._restore(saved)
-    restored = dict(tensors(fit.method._checkpoint()))
-    assert all(torch.equal(values, restored[name]) for name, values in tensors(saved))
+    load_method(fit.method, saved)
+    restored = [values for _, values in tensors(save_method(fit.method))]
+    assert [name for name, values in tensors(saved) if not any(values is own for own in restored)] == []
     fit.run([_SeedEachEpoch()], resume=path)
     assert fit.trainer.global_step == checkpoint["global_step"] + 4
     assert fit.weights.isfinite().all()

@@ -9,12 +9,13 @@ import torch
 from helpers import close
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
-from lightning_noisy._runtime.driver import find_driver
-from lightning_noisy._runtime.method import Method
 from test_contract import METHODS, OPTIONS
 from test_runtime import Remember
 
 import lightning_noisy as ln
+from lightning_noisy._lightning._adapter import find_adapter
+from lightning_noisy.core import Method
+from lightning_noisy.core._checkpoint import save_method
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._pool import on_each_rank
 from lightning_noisy.testing._problems import Problem
@@ -33,7 +34,7 @@ class Fault(Callback):
         self.number, self.rank, self.folder = number, rank, folder
 
     def on_before_backward(self, trainer, module, loss):
-        mark = self.folder / f"struck-{find_driver(trainer).run.phase_began}"
+        mark = self.folder / f"struck-{find_adapter(trainer).run.phase_began}"
         if trainer.global_rank == self.rank and trainer.global_step % 3 == 1 and not mark.exists():
             mark.touch()
             os.kill(os.getpid(), self.number)
@@ -145,7 +146,7 @@ def floats(saved):
     if isinstance(saved, dict) and "rows" in saved:
         # A table's last row only catches what is thrown away.
         yield saved["rows"][:-1]
-    elif isinstance(saved, dict | list):
+    elif isinstance(saved, dict | list | tuple):
         for value in saved.values() if isinstance(saved, dict) else saved:
             yield from floats(value)
     elif isinstance(saved, float | torch.Tensor):
@@ -172,7 +173,7 @@ def test_a_nan_on_one_example_reaches_no_table_and_no_other_example(method):
         if name in ("model", "peer"):
             layer.register_forward_hook(spoil_first_row)
     fit.run([ForgiveGradients()])
-    assert not any(values.isnan().any() for values in floats(fit.method._checkpoint()))
+    assert not any(values.isnan().any() for values in floats(save_method(fit.method)))
     assert fit.weights.isfinite().all()
     assert not torch.equal(fit.weights, start)
     for name, value in fit.trainer.callback_metrics.items():

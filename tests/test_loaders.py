@@ -132,7 +132,7 @@ def test_several_validation_loaders():
     runner.fit(module, loader(), [loader(), loader(TensorDataset(x, (y + 1) % 3))])
     first, second = (runner.callback_metrics[f"val_accuracy/dataloader_idx_{index}"] for index in (0, 1))
     assert first != second
-    assert module.best.memory["score"] >= first
+    assert module.best.score >= first
 
 
 def test_a_reloaded_dataset_of_another_length_is_refused():

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from helpers import close, dataset, loader, trainer
-from lightning_noisy._runtime import tracker
 from test_faults import floats
 from torch import nn
 
 import lightning_noisy as ln
+from lightning_noisy.core._checkpoint import save_method
+from lightning_noisy.parts import _tracking
 from lightning_noisy.testing import CHECKS, Subject
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import adam
@@ -19,7 +20,7 @@ DENSE = [ln.ELRCallback, ln.JointOptimizationCallback, ln.ELRPlusModule]
 def test_ten_million_examples_of_a_thousand_classes_would_take_under_a_gibibyte(method):
     def size(count):
         fit = Subject(method).build(Problem(size=count, num_classes=1000, batch_size=64)).run(max_epochs=2)
-        return sum(values.nbytes for values in floats(fit.method._checkpoint()))
+        return sum(values.nbytes for values in floats(save_method(fit.method)))
 
     assert 30 < (size(228) - size(128)) / 100 < 2**30 / 10_000_000
 
@@ -51,7 +52,7 @@ def test_a_sample_gives_the_estimate_of_the_whole(monkeypatch):
         return fit.run(max_epochs=3).method.tracker.estimate
 
     whole = estimate()
-    monkeypatch.setattr(tracker, "_MOST_ROWS", 2000)
+    monkeypatch.setattr(_tracking, "_MOST_ROWS", 2000)
     sampled = estimate()
     assert 0 < abs(sampled.rate - whole.rate) < 0.04
     torch.testing.assert_close(sampled.label_counts, whole.label_counts, rtol=0.15, atol=0)
