@@ -78,10 +78,16 @@ class TrainingLoop:
         if isinstance(run.loader, Sized):
             with suppress(TypeError):
                 run.num_batches = len(run.loader)
+        if run.world_size > 1 and self._wrapper is None and not run.sharded:
+            raise ValueError(
+                f"This is one of {run.world_size} processes, but the model is not wrapped to average its gradients "
+                "over them. Pass what DistributedDataParallel or fabric.setup returned."
+            )
         self._callbacks, self._engine = list(callbacks), Engine(callbacks, run)
         self._base = run.task.base_loss(loss.to(device) if isinstance(loss, nn.Module) else loss)
         self._epochs, self._next_epoch, self._epoch = epochs, 0, -1
         self._batch: Any = _END
+        self._used = True
         self._hooks: list[Any] = []
         self.logs: dict[str, float] = {}
 
@@ -117,7 +123,7 @@ class TrainingLoop:
         """The loader's batches, on the model's device. After the last, the model is ready to validate or save."""
         if self._epoch != self._next_epoch:
             raise RuntimeError("Call loop.batches() once in each turn of `for epoch in loop.epochs()`.")
-        run, self._next_epoch = self._run, self._epoch + 1
+        run, self._next_epoch, self._used = self._run, self._epoch + 1, False
         self._engine.begin_epoch(self._epoch)
         batches = iter(run._ids.recording(run.loader, self._epoch))
         # A stream shows its last batch only when asked for the next.
@@ -143,6 +149,7 @@ class TrainingLoop:
             step = self._engine.make_step([self._run.task.read_logits(found)], self._base)
             loss = self._engine.finish_loss(step, step.objective())
         self._engine.before_backward(loss)
+        self._used = True
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -173,4 +180,6 @@ class TrainingLoop:
     def _end_epoch(self) -> None:
         """Also for an epoch that was left with ``break``."""
         self._end_step()
+        if not self._used:
+            raise RuntimeError("An epoch passed with no call of loop.loss(logits), through which the callbacks work.")
         self.logs = self._engine.end_epoch() or self.logs

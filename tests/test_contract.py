@@ -14,7 +14,7 @@ GCE = {
 OPTIONS = {"NoisyClassifier": GCE, "RobustLossCallback": GCE}
 METHODS = [
     value
-    for value in map(vars(ln).get, ln.__all__)
+    for value in (getattr(ln, name) for name in ln.__all__)
     if isinstance(value, type)
     and issubclass(value, ln.NoisyClassifier | ln.ObjectiveCallback)
     and value is not ln.ObjectiveCallback

@@ -1,4 +1,5 @@
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -10,39 +11,77 @@ import lightning_noisy
 
 ROOT = Path(lightning_noisy.__file__).parent
 LAYERS = [
-    *("_checks", "_files", "networks", "augment", "noise", "theory", "losses", "selection", "estimation"),
-    *("metrics", "audit", "_runtime", "callbacks", "modules", "data", "cli", "testing", "__main__"),
+    *("_checks", "_files", "networks", "augment", "noise", "theory", "losses", "selection", "estimation", "metrics"),
+    *("audit", "core", "tasks", "parts", "_lightning", "_loop", "callbacks", "modules", "data", "workflow", "cli"),
+    *("testing", "__main__"),
 ]
+METHOD_FILES = [path for folder in ("callbacks", "modules") for path in sorted((ROOT / folder).glob("_[a-z]*.py"))]
+
+
+def nodes(path, kind):
+    return [node for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, kind)]
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom):
+    """The dotted name, in pieces, of each module that a file imports from; for a top-level name, of its home."""
+    yield from (alias.name.split(".") for node in nodes(path, ast.Import) for alias in node.names)
+    for node in nodes(path, ast.ImportFrom):
+        if node.module == "lightning_noisy":
+            yield from ([node.module, *lightning_noisy._HOMES.get(a.name, a.name).split(".")] for a in node.names)
+        else:
             yield node.module.split(".")
-        elif isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+
+
+def loaded_by(code):
+    command = [sys.executable, "-c", f"import sys; {code}; print(*sys.modules)"]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
 
 
 def test_a_layer_imports_only_from_those_above_it():
     for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}:
         depth = LAYERS.index(path.relative_to(ROOT).parts[0].removesuffix(".py"))
         for package, *rest in imports(path):
-            if package == "lightning_noisy" and rest:
+            if package == "lightning_noisy" and rest and rest[0] != "__version__":
                 assert LAYERS.index(rest[0]) <= depth, f"{path} imports {rest[0]}"
-            assert package != "lightning" or depth >= LAYERS.index("_runtime"), f"{path} imports Lightning"
+            assert package != "lightning" or depth >= LAYERS.index("_lightning"), f"{path} imports Lightning"
+
+
+@pytest.mark.parametrize("path", METHOD_FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_built_in_method_uses_only_public_names(path):
+    for node in nodes(path, ast.ImportFrom):
+        if node.module.startswith("lightning_noisy"):
+            # The bases that modules share are exported by their own folder, and so import each other by file.
+            home = "lightning_noisy.modules" if node.module.startswith("lightning_noisy.modules") else node.module
+            public = {*lightning_noisy.__all__, *importlib.import_module(home).__all__}
+            assert "._" not in home
+            assert {alias.name for alias in node.names} <= public
+    attributes = nodes(path, ast.Attribute)
+    own = {node.name for node in nodes(path, ast.FunctionDef)}
+    own |= {node.id for node in nodes(path, ast.Name) if isinstance(node.ctx, ast.Store)}
+    own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}
+    private = {node.attr for node in attributes if re.match("_[a-z]", node.attr) and ast.unparse(node.value) != "torch"}
+    assert private <= own
+    inherited = {*dir(lightning_noisy.ObjectiveCallback), *dir(lightning_noisy.NoisyClassifier)}
+    assert not {name for name in own & inherited if re.match("_[a-z]", name)}
+
+
+def test_the_names_that_type_checkers_see_are_those_that_load():
+    declared = {alias.name: node.module for node in nodes(ROOT / "__init__.py", ast.ImportFrom) for alias in node.names}
+    ours = {name: home for name, home in declared.items() if home.startswith("lightning_noisy")}
+    assert sorted(ours) == lightning_noisy.__all__
+    assert all(getattr(lightning_noisy, name) is vars(importlib.import_module(ours[name]))[name] for name in ours)
 
 
 @pytest.mark.slow
-def test_importing_loads_no_table_or_plotting_library_beyond_lightnings():
-    code = (
-        "import sys, lightning.pytorch; old = set(sys.modules); import lightning_noisy; print(*set(sys.modules) - old)"
-    )
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"pandas", "matplotlib", "sklearn", "jinja2", "PIL", "scipy"} & set(loaded)
+def test_nothing_is_loaded_before_it_is_needed():
+    assert "torch" not in loaded_by("import lightning_noisy")
+    assert "lightning" not in loaded_by("import lightning_noisy.core, lightning_noisy.tasks, lightning_noisy.parts")
+    extra = loaded_by("from lightning_noisy import *") - loaded_by("import lightning.pytorch")
+    assert not {"pandas", "matplotlib", "sklearn", "jinja2", "PIL", "scipy"} & extra
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/extending.md", "docs/audit.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/extending.md", "docs/audit.md", "docs/own-loop.md"])
 def test_the_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(encoding="utf-8"), re.S)
     assert blocks

@@ -33,7 +33,7 @@ class Adapter(Callback):
     def __init__(self, trainer: Any) -> None:
         module: Any = trainer.lightning_module
         callbacks = [callback for callback in trainer.callbacks if isinstance(callback, Method)]
-        ours = isinstance(trainer.lightning_module, Method)
+        self._ours = ours = isinstance(trainer.lightning_module, Method)
         self.run = Run(
             module,
             module.label_task if ours else MulticlassTask(),
@@ -69,6 +69,8 @@ class Adapter(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._refresh(trainer)
         self.engine.start(trainer.strategy.model)
+        if self._ours and not self.run.sharded:
+            module._check_optimizers(self.run)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._refresh(trainer)
@@ -95,11 +97,22 @@ class Adapter(Callback):
         self.run.global_step = trainer.global_step
         if self._capture is not None:
             self._capture.end_step()
+        elif self._ours and outputs and not self.engine.observed:
+            self.run.warn(
+                f"{type(module).__name__}.training_step does not call super().training_step, so neither the module's "
+                "method nor this package's callbacks take part in it. Call it, or override compute_loss instead."
+            )
         self.engine.end_step()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self.engine.begin_validation()
+
+    def on_validation_batch_end(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._ours and self.engine.composition.needs_accuracy:
+            module._score_if_overridden(batch, batch_idx, dataloader_idx)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         if self._capture is not None:

@@ -19,6 +19,7 @@ class Evaluation:
         loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
         self._remaining = [rows_before_padding(loader) for loader in loaders]
         self._sums: dict[int, tuple[list[str], Tensor]] = {}
+        self.logged = True
 
     def add(self, loader: int, scores: Scores) -> None:
         columns = torch.stack([column.float() for pair in scores.values() for column in pair])

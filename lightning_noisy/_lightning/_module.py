@@ -255,9 +255,25 @@ class NoisyClassifier(Returnable, LightningModule):
                     scores[f"accuracy_{name}"] = score(own)["accuracy"]
         self._evaluation.add(loader, scores)
 
+    def _score_if_overridden(self, *arguments: Any) -> None:
+        """A method that chooses weights by validation accuracy gets it under a subclass's own validation_step too."""
+        if self._evaluation is None or not self._evaluation.logged:
+            with self.trainer.precision_plugin.forward_context():
+                NoisyClassifier.validation_step(self, *arguments)
+            assert self._evaluation is not None
+            self._evaluation.logged = False
+
+    def _check_optimizers(self, run: Run) -> None:
+        """A subclass's own configure_optimizers may leave out a second network or a learned T."""
+        groups = [group["params"] for optimizer in run.optimizers for group in optimizer.param_groups]
+        known = set(self.model.parameters()).union(*groups)
+        if missing := [name for name, value in self.named_parameters() if value.requires_grad and value not in known]:
+            run.warn(f"No optimiser trains {missing[0]} of {type(self).__name__}. Give it self.parameter_groups().")
+
     def _log_scores(self, prefix: str) -> dict[str, float]:
-        means = {} if self._evaluation is None else self._evaluation.means(prefix)
-        self._evaluation = None
-        for name, value in means.items():
+        if (evaluation := self._evaluation) is None:
+            return {}
+        means, self._evaluation = evaluation.means(prefix), None
+        for name, value in means.items() if evaluation.logged else ():
             self.log(name, value, sync_dist=True, prog_bar=name == "val_accuracy", add_dataloader_idx=False)
         return means

@@ -28,6 +28,7 @@ class Composition:
         for part in self.listeners():
             part.setup_run(run)
         self.needs_ids = next((type(method).__name__ for method in self.methods if method.needs_ids), None)
+        self.needs_accuracy = any(overrides(part, "end_validation") for part in self.listeners())
         observes = any(overrides(part, "observe") for part in self.listeners())
         self.reads_steps = bool(isinstance(run.module, Method) or self.edits_loss or self.needs_ids or observes)
         count = self.option("num_examples")

@@ -25,6 +25,8 @@ class FeatureReader:
         name: The submodule's dotted name.
     """
 
+    _remedy = "Pass features=,"
+
     def __init__(self, module: nn.Module, name: str | None = None) -> None:
         self._named = name is not None
         self._layers: list[nn.Module] = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
@@ -33,7 +35,7 @@ class FeatureReader:
         if not self._layers:
             raise ValueError(
                 f"{type(module).__name__} has no linear layer, whose input would be its features. "
-                "Pass features=, the name of the submodule that gives them."
+                f"{self._remedy} the name of the submodule that gives them."
             )
         self._hooks: dict[nn.Module, Any] = {}
         self._calls: deque[_Call] | list[_Call] = []
@@ -49,7 +51,7 @@ class FeatureReader:
                 logits = full_precision(call_network(forward_fn, inputs))
         finally:
             self._detach()
-        return logits, _rows(calls[0].features if calls else None, logits, "Pass features=,")
+        return logits, _rows(calls[0].features if calls else None, logits, self._remedy)
 
     def _attach(self) -> None:
         self._hooks = {layer: layer.register_forward_hook(self._record) for layer in self._layers}
@@ -66,12 +68,12 @@ class FeatureReader:
 class StepFeatures(FeatureReader):
     """Hooks that stay on for a fit. With several heads, the autograd graph says which gave the logits."""
 
+    _remedy = "Set needs_features to"
+
     def take(self, logits: list[Tensor]) -> list[Tensor]:
         """The features behind each network's logits."""
         calls = [self._source(own) for own in logits]
-        features = [
-            _rows(call and call.features, own, "Set needs_features to") for call, own in zip(calls, logits, strict=True)
-        ]
+        features = [_rows(call and call.features, own, self._remedy) for call, own in zip(calls, logits, strict=True)]
         # The other layers' inputs would be held for nothing, and undo activation checkpointing.
         for layer in self._hooks.keys() - {call.layer for call in calls if call}:
             self._hooks.pop(layer).remove()

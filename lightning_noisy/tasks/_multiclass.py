@@ -32,7 +32,8 @@ class MulticlassTask(Task):
             for row in (((stored < 0) | (stored >= num_classes)) & (stored != NO_LABEL)).nonzero()[:1, 0].tolist():
                 # The dataset may renumber its labels on the way out, so judge the item itself.
                 given = split_batch(run.loader.collate_fn([run.loader.dataset[row]]), run._unpack)[1]
-                check_labels(given, num_classes, f"The training labels (example {row})")
+                name = f"The training labels (example {row})"
+                self.check_labels(self.read_labels(given, name), num_classes, name)
         return num_classes
 
     def make_step(self, logits: Tensor, labels: Tensor, ignore_index: int = NO_LABEL) -> Step:
