@@ -114,6 +114,20 @@ def measure(setting: str, device: str, only: list[str], epochs: int | None) -> d
         loader = partial(DataLoader, TensorDataset(x, y), 128, shuffle=True)
     network = partial(resnet18, num_classes=10) if setting == "resnet" else partial(MLP, 784, 10)
     chosen = {name: build for name, build in methods(network, epochs).items() if not only or name in ("ce", *only)}
+    turns = take_turns(chosen, loader, epochs, device)
+    plain, ratios = turns.pop("ce").seconds, defaultdict(list)
+    for name, turn in turns.items():
+        for phase, seconds, reference in list(zip(turn.phases, turn.seconds, plain, strict=True))[1:]:
+            ratios[f"{name}, {phase}" if phase else name].append((seconds, reference))
+    result = {"ce, ms per step": 1000 * statistics.median(plain[1:]) * 128 / size}
+    for name, pairs in ratios.items():
+        seconds, reference = map(sum, zip(*pairs, strict=True))
+        result[name] = seconds / reference
+    return {name: round(value, 3) for name, value in result.items()}
+
+
+def take_turns(chosen: dict[str, Any], loader: Callable[[], Any], epochs: int, device: str) -> dict[str, Turns]:
+    """Run a fit for each function that builds a module and its callbacks, an epoch of each in turn."""
     turns = {name: Turns(device) for name in chosen}
 
     def fit(name: str) -> None:
@@ -136,15 +150,7 @@ def measure(setting: str, device: str, only: list[str], epochs: int | None) -> d
                 turn.done.acquire()
         for each in fits:
             each.result()
-    plain, ratios = turns.pop("ce").seconds, defaultdict(list)
-    for name, turn in turns.items():
-        for phase, seconds, reference in list(zip(turn.phases, turn.seconds, plain, strict=True))[1:]:
-            ratios[f"{name}, {phase}" if phase else name].append((seconds, reference))
-    result = {"ce, ms per step": 1000 * statistics.median(plain[1:]) * 128 / size}
-    for name, pairs in ratios.items():
-        seconds, reference = map(sum, zip(*pairs, strict=True))
-        result[name] = seconds / reference
-    return {name: round(value, 3) for name, value in result.items()}
+    return turns
 
 
 def ratios_table() -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any
 
@@ -158,7 +158,7 @@ class Step:
     epoch: int = 0
     networks: tuple[Step, ...] = ()
     features: Tensor | None = None
-    _objective: Objective = field(default_factory=lambda: Objective({}, BaseLoss()), repr=False)
+    _objective: Objective = field(default=Objective({}, BaseLoss()), repr=False)
 
     @cached_property
     def probs(self) -> Tensor:
@@ -228,7 +228,8 @@ class Step:
 
     def with_logits(self, logits: Tensor) -> Step:
         """The same examples, with other logits."""
-        return replace(self, logits=full_precision(logits), networks=())
+        rest = self.labels, self.valid, self.ids, self.inputs, self.epoch, (), self.features, self._objective
+        return Step(full_precision(logits), *rest)
 
     def objective(
         self, losses: Tensor | None = None, *, weight: Tensor | None = None, normalise: bool = True
