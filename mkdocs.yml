@@ -49,6 +49,7 @@ nav:
       - command-line.md
       - inputs.md
       - audit.md
+      - own-loop.md
       - cluster.md
       - checkpoints.md
       - recipes.md
@@ -90,6 +91,9 @@ nav:
       - api/modules.md
       - api/audit.md
       - api/extending.md
+      - api/parts.md
+      - api/tasks.md
+      - api/workflow.md
       - api/data.md
       - api/networks.md
       - api/losses.md

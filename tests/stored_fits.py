@@ -6,7 +6,6 @@ Run this file to store those that the current format lacks, with the results of 
 import contextlib
 import logging
 import shutil
-import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +18,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_noisy as ln
 from lightning_noisy.cli import main
+from lightning_noisy.core._checkpoint import FORMAT_VERSION
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._problems import Problem
@@ -152,7 +152,7 @@ def store_runs(folder):
 if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.set_num_threads(1)
-    version = STORED.resolve() / sys.argv[1]
+    version = STORED.resolve() / str(FORMAT_VERSION)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         store_fits(version / "active")
     if not (version / "interrupted").exists():

@@ -1,12 +1,10 @@
-"""Files stored by a release, which every later one must open. Run this file to store those that are missing."""
+"""Files stored by a release, which every later one must open."""
 
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
 from test_contract import METHODS, OPTIONS
 
 from lightning_noisy.cli import main
@@ -60,29 +58,3 @@ def test_a_stored_run_folder_labels_new_data_and_is_recognised_as_finished(tmp_p
     before = Path("run/issues.csv").read_bytes()
     main(RUN)
     assert Path("run/issues.csv").read_bytes() == before
-
-
-class Store(Callback):
-    def __init__(self, path):
-        self.path = path
-
-    def on_train_epoch_end(self, trainer, module):
-        if trainer.current_epoch == 5:
-            trainer.save_checkpoint(self.path)
-
-
-if __name__ == "__main__":
-    import contextlib
-    import tempfile
-
-    for method in METHODS:
-        if not (path := STORED / f"{method.__name__}.ckpt").exists():
-            build(method).run([_SeedEachEpoch(), Store(path)])
-    if not (STORED / "folder").exists():
-        # A run records where it was made, which should not be anyone's checkout.
-        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-            inputs, labels, _ = Problem(num_classes=3, noise_rate=0.2).draw(60, 1)
-            np.savez("clusters.npz", x_train=inputs[:, :3].numpy(), y_train=labels.numpy())
-            main(RUN)
-            main(["label", "run", "clusters.npz", "--out", "labels.csv"])
-            shutil.copytree(scratch, STORED / "folder")

@@ -74,7 +74,7 @@ class SmallLossModule(TwoNetworkModule):
             scores, labels = gathered[:-1], gathered[-1].nan_to_num(posinf=0).long()
         chosen = torch.stack([self.select(own, labels, self._forget_rate) for own in scores]) & (scores < torch.inf)
         masks = [step.local(own) for own in chosen]
-        self.note_selection(step, *masks, among=among)
+        self.selections.note(step, *masks, among=among)
         return masks
 
     def begin_epoch(self, run: Run) -> None:

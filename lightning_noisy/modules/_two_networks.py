@@ -45,7 +45,7 @@ class TwoNetworkModule(NoisyClassifier):
         self.peer = peer
         # A checkpoint made in Python then loads given model= alone.
         self.hparams.setdefault("peer", None)
-        self._selections = SelectionLog(true_labels, num_classes, remedy=self.starvation_remedy).saved_as("selections")
+        self.selections = SelectionLog(true_labels, num_classes, remedy=self.starvation_remedy).saved_as("selections")
         self._divergence = _Divergence().saved_as("divergence")
 
     def networks(self) -> list[nn.Module]:
@@ -71,9 +71,9 @@ class TwoNetworkModule(NoisyClassifier):
         for network in self.networks():
             nn.utils.clip_grad_norm_(network.parameters(), gradient_clip_val)
 
-    def note_selection(self, step: Step, *masks: Tensor, among: Tensor | None = None) -> None:
+    def note_selection(self, step: Step, *masks: Tensor) -> None:
         """Count what was selected from this rank's rows, for the logs and the warning on starved classes."""
-        self._selections.note(step, *masks, among=among)
+        self.selections.note(step, *masks)
 
     def disagreement(self, step: Step) -> Tensor:
         """The rows on which the two networks predict different classes."""
