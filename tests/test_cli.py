@@ -16,7 +16,7 @@ from lightning_noisy.data import preprocess
 from lightning_noisy.networks import TorchvisionNetwork
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.workflow._callbacks import EpochBar
-from lightning_noisy.workflow._config import METHODS
+from lightning_noisy.workflow._recipes import METHODS
 
 X, NOISY, CLEAN = Problem().draw(801, 1)
 X_TEST, _, Y_TEST = Problem().draw(301, 2)
