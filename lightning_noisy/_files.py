@@ -1,10 +1,12 @@
 """Writing files so that an interruption never leaves half of one."""
 
+import csv
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 @contextmanager
@@ -24,3 +26,22 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Write UTF-8 text atomically."""
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def write_csv(path: str | os.PathLike[str], chunks: Iterable[Mapping[str, Iterable[Any]]], **formats: str) -> None:
+    """Write a table atomically, from chunks of named columns. ``formats`` has a format string for some columns."""
+    with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        writer = csv.writer(file)
+        for number, chunk in enumerate(chunks):
+            if number == 0:
+                writer.writerow(chunk)
+            cells = (map(formats[name].format if name in formats else escape_formula, chunk[name]) for name in chunk)
+            writer.writerows(zip(*cells, strict=True))
+
+
+def escape_formula(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
+        return cell
+    is_number = cell[0] in "+-" and cell[1:].replace(".", "", 1).isdecimal()
+    return cell if is_number else f"'{cell}"

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -69,21 +70,19 @@ def find_label_issues(
 
     top = TopPredictions(*(torch.zeros(len(labels), WIDTH, dtype=dtype) for dtype in (torch.int16, torch.float32)))
     for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
-        top.classes[rows], top.probs[rows] = _compact(part, labels[rows])
+        likeliest = TopPredictions.from_dense(part, labels[rows].clamp_min(0).long())
+        top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
     del labels
     estimate, transition = _estimate(top if labelled == len(seen) else top.rows(seen), num_classes)
     _warn_if_at_chance(estimate, labelled)
-    return replace(
-        audit_from_predictions(top, seen, estimate, class_names=names), transition_matrix=transition, ids=ids
-    )
+    audit = audit_from_predictions(top, seen, estimate, class_names=names)
+    return replace(audit, transition_matrix=transition, ids=ids)
 
 
 def _number(labels: Any, width: int | None, names: Any, columns: Any) -> tuple[Tensor, int, list[str] | None]:
     if names is None and columns is not None and list(columns) != list(range(len(columns))):
-        try:
+        with suppress(ValueError):
             return number_classes(labels, width, columns)
-        except ValueError:
-            pass
     return number_classes(labels, width, names)
 
 
@@ -105,15 +104,10 @@ def _predictions(
             yield some, votes if probs is None else read_rows(probs, some).cpu().lerp(votes, _VOTES_WEIGHT)
 
 
-def _compact(probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    top = TopPredictions.from_dense(probs, labels.clamp_min(0).long())
-    return top.classes.short(), top.probs
-
-
 def _estimate(top: TopPredictions, num_classes: int) -> tuple[NoiseEstimate, Tensor]:
     """The anchors' estimate, whose T ranks better, and the confident joint's T, which is nearer the truth.
 
-    Both count some of a model's mistakes as noise, so the lower rate stands.
+    Both count some of a model's mistakes as noise, so the lower rate is used.
     """
     size, disputes = len(top.probs), int(top.disagrees.count_nonzero())
     wanted = max(_SAMPLE_ROWS, 100 * num_classes, _SAMPLE_DISPUTES * size // max(disputes, 1))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
-from lightning_noisy._files import atomic_path, write_text
-from lightning_noisy.audit._result import _as_text
+from lightning_noisy._files import write_csv
+from lightning_noisy.audit._result import identify, most_suspect
 
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS = ("index", "id", "label", "given_label", "suggested_label", "score", "flagged")
 _LISTED_LABELS = 1000
 
 
@@ -53,13 +51,13 @@ class MultiLabelAudit:
     @property
     def ranking(self) -> Tensor:
         """``[pairs, 2]``: the dataset position and label number of each observed entry, most suspect first."""
-        return self._ranked(self.labels != NO_LABEL)
+        return most_suspect(self.scores, self.labels != NO_LABEL)
 
     def to_frame(self, *, ids: Sequence[Any] | None = None) -> pd.DataFrame:
         """A row per observed pair, most suspect first, with the columns of :meth:`to_csv`."""
         import pandas as pd
 
-        return pd.DataFrame(dict(zip(COLUMNS, self._columns(self.ranking, self._ids(ids)), strict=True)))
+        return pd.DataFrame(self._columns(self.ranking, self._ids(ids)))
 
     def to_csv(self, path: str | os.PathLike[str], *, ids: Sequence[Any] | None = None) -> None:
         """Write ``index,id,label,given_label,suggested_label,score,flagged``, most suspect first.
@@ -68,12 +66,7 @@ class MultiLabelAudit:
         Text that a spreadsheet would run as a formula gets a leading apostrophe.
         """
         names = self._ids(ids)
-        with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(COLUMNS)
-            for pairs in self.ranking.split(1 << 16):
-                for *cells, score, flagged in zip(*self._columns(pairs, names), strict=True):
-                    writer.writerow([*map(_as_text, cells), f"{score:.7g}", flagged])
+        write_csv(path, (self._columns(pairs, names) for pairs in self.ranking.split(1 << 16)), score="{:.7g}")
 
     def to_html(
         self,
@@ -97,36 +90,17 @@ class MultiLabelAudit:
             top: How many suspects to list.
             notes: Sentences to print, such as what was read.
         """
-        from lightning_noisy.audit._report import _display, fill
+        from lightning_noisy.audit._report import list_suspects, write_page
 
-        if show is not None and not callable(show):
-            raise TypeError(f"show must be a function of a position, got {show!r:.60}. Pass lambda i: examples[i].")
-        names, pairs = self._ids(ids), self._ranked(self.flagged)[: check_count(top, "top", 0)]
-        suspects = [dict(zip(COLUMNS, row, strict=True)) for row in zip(*self._columns(pairs, names), strict=True)]
+        names, pairs = self._ids(ids), most_suspect(self.scores, self.flagged)[: check_count(top, "top", 0)]
+        suspects, given = list_suspects(self._columns(pairs, names), pairs[:, 0], show), self.labels == 1
         for suspect, (row, label) in zip(suspects, pairs.tolist(), strict=True):
-            others = [self._name(other) for other in (self.labels[row] == 1).nonzero()[:, 0].tolist() if other != label]
-            suspect.update({} if show is None else _display(show(row)), others=others)
-        given = self.labels == 1
+            suspect["others"] = [self._name(other) for other in given[row].nonzero()[:, 0].tolist() if other != label]
         spurious, missing = (self.flagged & given).sum(0), (self.flagged & ~given).sum(0)
         worst = (spurious + missing).argsort(descending=True, stable=True)[:_LISTED_LABELS]
         figures = (given.sum(0), spurious, missing, self.negative_rate, self.positive_rate)
-        page = fill(
-            "pairs.html",
-            title=title,
-            facts=facts or {},
-            notes=[notes] if isinstance(notes, str) else notes,
-            noise_rate=self.noise_rate,
-            total=int((self.labels != NO_LABEL).sum()),
-            flagged=int(self.flagged.sum()),
-            health=list(zip(map(self._name, worst.tolist()), *(v[worst].tolist() for v in figures), strict=True)),
-            suspects=suspects,
-            named=names is not None,
-            wordy=any(len(suspect.get("text", "")) > 40 for suspect in suspects),
-        )
-        write_text(path, page)
-
-    def _ranked(self, chosen: Tensor) -> Tensor:
-        return chosen.nonzero()[self.scores[chosen].argsort(descending=True, stable=True)]
+        health = zip(map(self._name, worst.tolist()), *(values[worst].tolist() for values in figures), strict=True)
+        write_page(path, "pairs.html", self, suspects, facts, notes, title=title, health=health, ids=names)
 
     def _name(self, label: int) -> str | int:
         return label if self.class_names is None else self.class_names[label]
@@ -137,15 +111,15 @@ class MultiLabelAudit:
             raise ValueError(f"Got {len(ids):,} ids for {len(self.labels):,} examples; give one for each, in order.")
         return None if ids is None else [str(name) for name in (ids.tolist() if hasattr(ids, "tolist") else ids)]
 
-    def _columns(self, pairs: Tensor, ids: list[str] | None) -> tuple[list[Any], ...]:
+    def _columns(self, pairs: Tensor, ids: list[str] | None) -> dict[str, list[Any]]:
         rows, labels = pairs.T
-        index = (rows if self._positions is None else self._positions[rows]).tolist()
-        return (
-            index,
-            index if ids is None else [ids[row] for row in rows.tolist()],
-            [self._name(label) for label in labels.tolist()],
-            *(values[rows, labels].tolist() for values in (self.labels, self.suggested, self.scores, self.flagged)),
-        )
+        return identify(rows, self._positions, ids) | {
+            "label": [self._name(label) for label in labels.tolist()],
+            "given_label": self.labels[rows, labels].tolist(),
+            "suggested_label": self.suggested[rows, labels].tolist(),
+            "score": self.scores[rows, labels].tolist(),
+            "flagged": self.flagged[rows, labels].tolist(),
+        }
 
 
 def audit_pairs(

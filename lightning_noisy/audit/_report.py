@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any
@@ -15,9 +16,11 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._files import escape_formula, write_text
 from lightning_noisy.audit._charts import charts
 from lightning_noisy.audit._comparison import compare
-from lightning_noisy.audit._result import COLUMNS, LabelAudit, _as_text
+from lightning_noisy.audit._pairs import MultiLabelAudit
+from lightning_noisy.audit._result import LabelAudit
 
 _MATRIX_CLASSES = 20
 _LISTED_CLASSES = 100
@@ -26,61 +29,68 @@ _THUMBNAIL = (160, 160)
 _TEXT = 1000
 
 
-def fill(template: str, **values: Any) -> str:
+def write_page(
+    path: str | os.PathLike[str],
+    template: str,
+    audit: LabelAudit | MultiLabelAudit,
+    suspects: list[dict[str, Any]],
+    facts: Mapping[str, str] | None,
+    notes: Sequence[str],
+    **values: Any,
+) -> None:
     """Render a template of this folder, escaping every value. ``page.html`` is the frame that a report extends."""
-    loader = jinja2.FunctionLoader(_read)
+    loader = jinja2.PackageLoader(__package__, "")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(percent="{:.1%}".format, count="{:,}".format)
+    page = environment.get_template(template).render(
+        audit=audit,
+        facts=facts or {},
+        notes=[notes] if isinstance(notes, str) else notes,
+        total=int((audit.labels != NO_LABEL).sum()),
+        flagged=int(audit.flagged.sum()),
+        suspects=suspects,
+        has_long_texts=any(len(suspect.get("text", "")) > 40 for suspect in suspects),
+        **values,
+    )
     # A file name that is not valid Unicode must not stop the report.
-    return environment.get_template(template).render(**values).encode(errors="replace").decode()
+    write_text(path, page.encode(errors="replace").decode())
 
 
-def render(
+def list_suspects(table: dict[str, list[Any]], rows: Tensor, show: Callable[[int], Any] | None) -> list[dict[str, Any]]:
+    """A record for each row of an audit's table, with the picture or text of its example."""
+    if show is not None and not callable(show):
+        raise TypeError(f"show must be a function of a position, got {show!r:.60}. Pass lambda i: examples[i].")
+    return [
+        {name: values[place] for name, values in table.items()} | ({} if show is None else _display(show(row)))
+        for place, row in enumerate(rows.tolist())
+    ]
+
+
+def class_sections(
     audit: LabelAudit,
-    *,
-    show: Callable[[int], Any] | None,
-    title: str,
-    facts: Mapping[str, str],
-    top: int,
+    rows: Tensor,
+    suspects: list[dict[str, Any]],
     curves: Mapping[str, Sequence[float]],
     comparison: Mapping[str, Tensor] | None,
-    notes: Sequence[str],
-) -> str:
-    training = {"charts": charts(curves), "comparison": None if comparison is None else compare(comparison)}
-    flagged = audit.flagged.nonzero()[:, 0]
-    rows = flagged[audit.scores[flagged].argsort(descending=True, stable=True)[:top]]
-    suspects = [dict(zip(COLUMNS, row, strict=True)) for row in zip(*audit._columns(rows), strict=True)]
-    if show is not None:
-        for suspect, row in zip(suspects, rows.tolist(), strict=True):
-            suspect.update(_display(show(row)))
+) -> dict[str, Any]:
+    """The values that only ``report.html`` needs."""
     matrix, pairs = audit.transition_matrix, _pairs(audit)
-    script = _read("review.html").removeprefix("<script>").removesuffix("</script>\n")
+    script = files(__package__).joinpath("review.html").read_text(encoding="utf-8")
+    script = script.removeprefix("<script>").removesuffix("</script>\n")
     shown = _most_confused(matrix, pairs)
-    return fill(
-        "report.html",
-        title=title,
-        facts=facts,
-        notes=notes,
-        audit=audit,
-        name=audit._name,
-        total=int((audit.labels != NO_LABEL).sum()),
-        flagged=len(flagged),
-        num_classes=len(matrix),
-        names=[audit._name(c) for c in shown],
-        matrix=matrix[shown][:, shown].clamp(0, 1).tolist(),
-        pairs=pairs,
-        health=_class_statistics(audit),
-        suspects=suspects,
-        wordy=any(len(suspect.get("text", "")) > 40 for suspect in suspects),
-        review=_review(audit, rows, suspects),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        **training,
-    )
-
-
-def _read(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return {
+        "charts": charts(curves),
+        "comparison": None if comparison is None else compare(comparison),
+        "name": audit._name,
+        "num_classes": len(matrix),
+        "names": [audit._name(c) for c in shown],
+        "matrix": matrix[shown][:, shown].clamp(0, 1).tolist(),
+        "pairs": pairs,
+        "health": _class_statistics(audit),
+        "review": _review(audit, rows, suspects),
+        "script": script,
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
 
 
 def _pairs(audit: LabelAudit) -> list[tuple[int, int, int]]:
@@ -109,18 +119,14 @@ def _class_statistics(audit: LabelAudit) -> list[tuple[Any, ...]]:
 def _review(audit: LabelAudit, rows: Tensor, suspects: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What the page's script needs. ``cells`` and ids are escaped as in the CSV file."""
     names = [str(audit._name(c)) for c in range(len(audit.transition_matrix))]
-    listed = zip(suspects, audit.labels[rows].tolist(), audit.suggested[rows].tolist(), strict=True)
-    review = {
-        "names": names,
-        "cells": [_as_text(name) for name in names],
-        "rows": [
-            {"index": suspect["index"], "id": _as_text(str(suspect["id"])), "given": given, "suggested": suggested}
-            for suspect, given, suggested in listed
-        ],
-    }
+    labels = zip(audit.labels[rows].tolist(), audit.suggested[rows].tolist(), strict=True)
+    listed = [
+        {"index": suspect["index"], "id": escape_formula(str(suspect["id"])), "given": given, "suggested": suggested}
+        for suspect, (given, suggested) in zip(suspects, labels, strict=True)
+    ]
     # The browser keeps decisions under this key, so that another report never loads them.
-    digest = hashlib.sha256(json.dumps([names, suspects], default=str).encode()).hexdigest()
-    return {**review, "key": f"lightning-noisy-{digest[:32]}"}
+    key = "lightning-noisy-" + hashlib.sha256(json.dumps([names, suspects], default=str).encode()).hexdigest()[:32]
+    return {"names": names, "cells": list(map(escape_formula, names)), "rows": listed, "key": key}
 
 
 def _display(example: Any) -> dict[str, str]:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import csv
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
-from lightning_noisy._files import atomic_path, write_text
+from lightning_noisy._files import write_csv
 
 if TYPE_CHECKING:
     import pandas as pd
-
-COLUMNS = ("index", "id", "given_label", "suggested_label", "score", "flagged")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -64,22 +61,14 @@ class LabelAudit:
         """A row per example, most suspect first, with the columns of :meth:`to_csv`."""
         import pandas as pd
 
-        return pd.DataFrame(dict(zip(COLUMNS, self._columns(self.ranking), strict=True)))
+        return pd.DataFrame(self._columns(self.ranking))
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write ``index,id,given_label,suggested_label,score,flagged``, most suspect first.
 
         Text that a spreadsheet would run as a formula gets a leading apostrophe.
         """
-        with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(COLUMNS)
-            names = None if self.class_names is None else [_as_text(name) for name in self.class_names]
-            escaped = replace(self, class_names=names)
-            for rows in self.ranking.split(1 << 16):
-                index, ids, given, suggested, scores, flagged = escaped._columns(rows)
-                cells = (index, map(_as_text, ids), given, suggested, map("{:.7g}".format, scores), flagged)
-                writer.writerows(zip(*cells, strict=True))
+        write_csv(path, map(self._columns, self.ranking.split(1 << 16)), score="{:.7g}")
 
     def to_html(
         self,
@@ -106,41 +95,33 @@ class LabelAudit:
                 rows that each got right. The report says whether the difference is within chance.
             notes: Sentences to print, such as what was read.
         """
-        from lightning_noisy.audit._report import render
+        from lightning_noisy.audit._report import class_sections, list_suspects, write_page
 
-        if show is not None and not callable(show):
-            raise TypeError(f"show must be a function of a position, got {show!r:.60}. Pass lambda i: examples[i].")
-        page = render(
-            self,
-            show=show,
-            title=title,
-            facts=facts or {},
-            top=check_count(top, "top", 0),
-            curves=self._curves if curves is None else curves,
-            comparison=comparison,
-            notes=[notes] if isinstance(notes, str) else notes,
-        )
-        write_text(path, page)
+        rows = most_suspect(self.scores, self.flagged)[: check_count(top, "top", 0), 0]
+        suspects = list_suspects(self._columns(rows), rows, show)
+        sections = class_sections(self, rows, suspects, self._curves if curves is None else curves, comparison)
+        write_page(path, "report.html", self, suspects, facts, notes, title=title, **sections)
 
     def _name(self, label: int) -> str | int | None:
         if label == NO_LABEL:
             return None
         return label if self.class_names is None else self.class_names[label]
 
-    def _columns(self, rows: Tensor) -> tuple[list[Any], ...]:
-        index = (rows if self._positions is None else self._positions[rows]).tolist()
-        return (
-            index,
-            index if self.ids is None else [self.ids[row] for row in rows.tolist()],
-            [self._name(label) for label in self.labels[rows].tolist()],
-            [self._name(label) for label in self.suggested[rows].tolist()],
-            self.scores[rows].tolist(),
-            self.flagged[rows].tolist(),
-        )
+    def _columns(self, rows: Tensor) -> dict[str, list[Any]]:
+        return identify(rows, self._positions, self.ids) | {
+            "given_label": [self._name(label) for label in self.labels[rows].tolist()],
+            "suggested_label": [self._name(label) for label in self.suggested[rows].tolist()],
+            "score": self.scores[rows].tolist(),
+            "flagged": self.flagged[rows].tolist(),
+        }
 
 
-def _as_text(cell: Any) -> Any:
-    if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
-        return cell
-    is_number = cell[0] in "+-" and cell[1:].replace(".", "", 1).isdecimal()
-    return cell if is_number else f"'{cell}"
+def most_suspect(scores: Tensor, chosen: Tensor) -> Tensor:
+    """The indices of the chosen entries, as ``nonzero`` gives them, by falling score."""
+    return chosen.nonzero()[scores[chosen].argsort(descending=True, stable=True)]
+
+
+def identify(rows: Tensor, positions: Tensor | None, ids: Sequence[str] | None) -> dict[str, list[Any]]:
+    """The columns ``index`` and ``id`` of an audit's table."""
+    index = (rows if positions is None else positions[rows]).tolist()
+    return {"index": index, "id": index if ids is None else [ids[row] for row in rows.tolist()]}

@@ -1,14 +1,12 @@
 """Predictions for new data."""
 
-import csv
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from lightning_noisy._files import atomic_path
-from lightning_noisy.audit._result import _as_text
+from lightning_noisy._files import write_csv
 from lightning_noisy.data._module import as_list
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import listed
@@ -45,11 +43,8 @@ def label(
     say("\n".join(notes))
     predicted, confidence = task.predict(predict_logits(networks, rows, saved["preprocessing"], device))
     chosen = [[saved["class_names"][number] for number in numbers] for numbers in task.classes_of(predicted)]
-    with atomic_path(out) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(_HEADER)
-        for row, (labels, sure) in enumerate(zip(chosen, confidence.tolist(), strict=True)):
-            writer.writerow([row, _as_text(ids[row]) if ids else row, _as_text(";".join(labels)), f"{sure:.4f}"])
+    columns = range(len(chosen)), ids or range(len(chosen)), map(";".join, chosen), confidence.tolist()
+    write_csv(out, [dict(zip(_HEADER, columns, strict=True))], confidence="{:.4f}")
     counts = Counter(name for labels in chosen for name in labels)
     say(f"Labelled {len(chosen):,} rows: {listed(f'{name} {count:,}' for name, count in counts.most_common())}.")
     say(f"Predictions: {out}")
