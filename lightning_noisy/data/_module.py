@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.callbacks._trust_corrections import TrustCorrections
@@ -20,6 +20,7 @@ from lightning_noisy.data._digits import read_digits
 from lightning_noisy.data._features import divisors
 from lightning_noisy.data._labelled import read_class_folders, read_labelled_table
 from lightning_noisy.data._labels import keep_positive
+from lightning_noisy.data._loading import BatchedDataset
 from lightning_noisy.data._npz import read_npz
 from lightning_noisy.data._pictures import MAX_SIDE
 from lightning_noisy.data._source import OTHER_CLASS, Request, Rows, Source, check_readable
@@ -51,33 +52,6 @@ def read_inputs(path: str | os.PathLike[str], preprocessing: Mapping[str, Any]) 
     """
     inputs = read_unlabelled(Path(path).expanduser(), preprocessing.get("features"), Request())[0]
     return preprocess(inputs, preprocessing)
-
-
-class _Batches(Dataset[tuple[Tensor, ...]]):
-    """Rows of a tensor, fetched a whole batch at a time. The labels of ``hidden`` rows are left out."""
-
-    def __init__(
-        self, rows: Rows, chosen: Tensor | None, preprocessing: Mapping[str, Any], hidden: Tensor | None = None
-    ) -> None:
-        self.inputs, self.preprocessing = rows.inputs, {key: preprocessing[key] for key in ("shape", "mean", "std")}
-        labels = torch.where(rows.labels == OTHER_CLASS, NO_LABEL, rows.labels)
-        self.labels = labels if hidden is None else torch.where(hidden, NO_LABEL, labels)
-        self.chosen = torch.arange(len(rows.labels)) if chosen is None else chosen
-
-    def __len__(self) -> int:
-        return len(self.chosen)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return tuple(part[0] for part in self.__getitems__([index]))
-
-    def __getitems__(self, indices: list[int]) -> tuple[Tensor, ...]:
-        rows = self.chosen[indices]
-        inputs = preprocess(self.inputs.index_select(0, rows), self.preprocessing)
-        return inputs, self.labels[rows].long()
-
-
-def _already_batched(batch: Any) -> Any:
-    return batch
 
 
 def as_list(names: Any) -> list[str]:
@@ -190,27 +164,28 @@ class FileDataModule(LightningDataModule):
 
     def reviewed_dataset(self) -> Dataset[Any]:
         """Those rows alone, with their settled labels."""
-        return _Batches(self._source.train, self._split[0][self.reviewed_labels != NO_LABEL], self.preprocessing)
+        return self._dataset(self._source.train, self._split[0][self.reviewed_labels != NO_LABEL])
 
     def train_dataloader(self) -> DataLoader[Any]:
         trainer: Any = self.trainer
         running = trainer.callbacks if trainer and trainer.state.status == "running" else ()
-        hides = self.corrections and any(isinstance(callback, TrustCorrections) for callback in running)
-        hidden = torch.as_tensor(self._source.trusted != NO_LABEL) if hides else None
-        return self._loader(_Batches(self._source.train, self._split[0], self.preprocessing, hidden), shuffle=True)
+        train, trusted = self._source.train, self._source.trusted
+        if trusted is not None and any(isinstance(callback, TrustCorrections) for callback in running):
+            # The method sees the reviewed rows as unlabelled.
+            train = Rows(train.inputs, train.labels.masked_fill(trusted != NO_LABEL, NO_LABEL))
+        return self._loader(train, self._split[0], shuffle=True)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        if self._source.validation is not None:
-            return self._loader(_Batches(self._source.validation, None, self.preprocessing))
-        return self._loader(_Batches(self._source.train, self._split[1], self.preprocessing))
+        source = self._source
+        return self._loader(source.validation) if source.validation else self._loader(source.train, self._split[1])
 
     def test_dataloader(self) -> DataLoader[Any]:
         if self._source.test is None:
             raise ValueError(f"{self.path} has no test rows. Add x_test and y_test, a split column or a test folder.")
-        return self._loader(_Batches(self._source.test, None, self.preprocessing))
+        return self._loader(self._source.test)
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self._loader(_Batches(self._source.test or self._source.train, None, self.preprocessing))
+        return self._loader(self._source.test or self._source.train)
 
     @cached_property
     def _source(self) -> Source:
@@ -245,10 +220,11 @@ class FileDataModule(LightningDataModule):
         held = rows[free[rows]][: count // 10 if source.validation is None else 0]
         return labelled.index_fill(0, held, False).nonzero()[:, 0], held.sort().values
 
-    def _loader(self, dataset: _Batches, shuffle: bool = False) -> DataLoader[Any]:
-        world, rank = (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
-        # On one device too: the order then depends on the seed and the epoch alone, also after a resume.
-        sampler: Any = DistributedSampler(dataset, world, rank, shuffle=shuffle, seed=self.seed)
-        return DataLoader(
-            dataset, batch_size=max(1, round(self.batch_size / world)), sampler=sampler, collate_fn=_already_batched
-        )
+    def _dataset(self, rows: Rows, chosen: Tensor) -> BatchedDataset:
+        labels = rows.labels.masked_fill(rows.labels == OTHER_CLASS, NO_LABEL)
+        scale = {key: self.preprocessing[key] for key in ("shape", "mean", "std")}
+        return BatchedDataset(rows.inputs, labels, chosen, partial(preprocess, preprocessing=scale))
+
+    def _loader(self, rows: Rows, chosen: Tensor | None = None, shuffle: bool = False) -> DataLoader[Any]:
+        dataset = self._dataset(rows, torch.arange(len(rows.labels)) if chosen is None else chosen)
+        return dataset.loader(self.trainer, self.batch_size, self.seed, shuffle)

@@ -1,17 +1,18 @@
 """The papers' picture datasets, with planted noise or a file of noisy labels."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader
 
 from lightning_noisy._checks import check_choice, check_count, check_labels, check_rate
 from lightning_noisy.augment import ImageAugmentation
 from lightning_noisy.data._label_file import read_label_file
+from lightning_noisy.data._loading import BatchedDataset
 from lightning_noisy.noise import (
     CIFAR10_CLASS_MAP,
     MNIST_CLASS_MAP,
@@ -25,23 +26,6 @@ from lightning_noisy.noise import (
 _CLASSES = {"MNIST": 10, "FashionMNIST": 10, "CIFAR10": 10, "CIFAR100": 100}
 _CLASS_MAPS = {"MNIST": MNIST_CLASS_MAP, "CIFAR10": CIFAR10_CLASS_MAP}
 _NOISES = (None, "symmetric", "pair-flip", "class-map", "instance")
-
-
-class _Pictures(Dataset[tuple[Tensor, Tensor]]):
-    """Kept as bytes, and scaled and augmented a whole batch at a time."""
-
-    def __init__(self, pixels: Tensor, labels: Tensor, scale: tuple[Any, Any], augment: nn.Module) -> None:
-        self.pixels, self.labels, (self.mean, self.std), self.augment = pixels, labels, scale, augment
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        pictures, labels = self.__getitems__([index])
-        return pictures[0], labels[0]
-
-    def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
-        return self.augment((self.pixels[indices].float() - self.mean) / self.std), self.labels[indices]
 
 
 class TorchvisionDataModule(LightningDataModule):
@@ -176,9 +160,10 @@ class TorchvisionDataModule(LightningDataModule):
 
     def _loader(self, pixels: Tensor, labels: Tensor, training: bool = False) -> DataLoader[Any]:
         augment = ImageAugmentation(flip=self.dataset != "MNIST") if training and self.augment else nn.Identity()
-        dataset = _Pictures(pixels, labels, self._scale, augment)
-        world, rank = (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
-        # On one device too: the order then depends on the seed and the epoch alone, also after a resume.
-        sampler: Any = DistributedSampler(dataset, world, rank, shuffle=training, seed=self.seed)
-        size = max(1, round(self.batch_size / world))
-        return DataLoader(dataset, size, sampler=sampler, collate_fn=tuple, num_workers=self.num_workers)
+        transform = partial(_scale_and_augment, *self._scale, augment)
+        dataset = BatchedDataset(pixels, labels, torch.arange(len(labels)), transform)
+        return dataset.loader(self.trainer, self.batch_size, self.seed, training, self.num_workers)
+
+
+def _scale_and_augment(mean: Any, std: Any, augment: nn.Module, pixels: Tensor) -> Tensor:
+    return augment((pixels.float() - mean) / std)
