@@ -32,9 +32,7 @@ class Roles:
 def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
     """Use the columns that the request names, and infer the others."""
     truth = request.true_label and table.named(request.true_label, "--true-label")
-    asked, ignored = (
-        named_columns(table, *pair) for pair in ((request.inputs, "--input"), (request.ignore, "--ignore"))
-    )
+    asked, ignored = named_columns(table, request.inputs, "--input"), named_columns(table, request.ignore, "--ignore")
     kinds = {name: kind_of(name, cells) for name, cells in table.columns.items() if name != split}
     if request.label:
         label = table.named(request.label, "--label")

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -31,7 +32,7 @@ def apply_corrections(source: Source, paths: Sequence[Path], limited: bool) -> N
         raise ValueError("--corrections needs one label per row. With several, correct the table itself.")
     rows = {index: row for row, index in enumerate(source.index.tolist())}
     original, labels = source.train.labels.tolist(), source.train.labels.tolist()
-    classes, trusted = _ClassFinder(source.class_names), torch.full((len(labels),), NO_LABEL)
+    find_class, trusted = cache(partial(_find_class, source.class_names)), torch.full((len(labels),), NO_LABEL)
     for path in paths:
         check_readable(path)
         table = read_table(path, _COLUMNS)
@@ -52,7 +53,7 @@ def apply_corrections(source: Source, paths: Sequence[Path], limited: bool) -> N
             own_id = source.ids[row] if source.ids else str(position)
             if name and not _same(name, own_id):
                 raise ValueError(f"{where}: row {position} is {own_id!r} in the data, not {name!r}. {_OTHER_DATA}")
-            before, after = classes.find(given), classes.find(label or given * (decision == "keep"))
+            before, after = find_class(given), find_class(label or given * (decision == "keep"))
             # The label may have been corrected already, in the data or by an earlier file.
             if before not in (original[row], labels[row]) and (before is None or after != original[row]):
                 now = "has no label" if labels[row] == NO_LABEL else f"is {source.class_names[labels[row]]!r}"
@@ -74,17 +75,13 @@ def apply_corrections(source: Source, paths: Sequence[Path], limited: bool) -> N
     source.train.labels, source.trusted = torch.tensor(labels), trusted
 
 
-class _ClassFinder:
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
-        self._known: dict[str, int | None] = {name: number for number, name in enumerate(names)}
-        self._known[""] = NO_LABEL
-
-    def find(self, cell: str) -> int | None:
-        if cell not in self._known:
-            found = [number for number, name in enumerate(self._names) if _same(cell, name)]
-            self._known[cell] = found[0] if len(found) == 1 else None
-        return self._known[cell]
+def _find_class(names: Sequence[str], cell: str) -> int | None:
+    """The number of the class that the cell names, exactly or else as the only near match."""
+    if not cell:
+        return NO_LABEL
+    exact = [number for number, name in enumerate(names) if name == cell]
+    found = exact[-1:] or [number for number, name in enumerate(names) if _same(cell, name)]
+    return found[0] if len(found) == 1 else None
 
 
 def _columns(table: Table) -> list[list[str]]:

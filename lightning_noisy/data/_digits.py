@@ -14,10 +14,8 @@ def read_digits(limit: int | None) -> Source:
 
     digits = load_digits()
     order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
-    inputs, clean = (
-        torch.tensor(digits.images, dtype=torch.float32)[order, None],
-        torch.tensor(digits.target)[order],
-    )
+    inputs = torch.tensor(digits.images, dtype=torch.float32)[order, None]
+    clean = torch.tensor(digits.target)[order]
     size = len(clean) * 3 // 4
     noisy = corrupt_labels(clean[:size], symmetric_transition(10, _NOISE_RATE))
     rows = limit_rows(noisy, limit)

@@ -63,7 +63,7 @@ class Inputs:
         return digest.hexdigest()
 
 
-def gather(table: Table, kinds: Mapping[str, str], rows: Sequence[int], request: Request) -> Inputs:
+def parse_inputs(table: Table, kinds: Mapping[str, str], rows: Sequence[int], request: Request) -> Inputs:
     """Parse the columns, refusing bad numbers and missing pictures."""
     inputs = Inputs({}, {}, [name for name in kinds if kinds[name] == "text"], [], None, [], [])
     for name, kind in kinds.items():

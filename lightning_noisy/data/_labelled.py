@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lightning_noisy.data._columns import Roles, choose_roles
-from lightning_noisy.data._features import fit_features, gather, make_features
+from lightning_noisy.data._features import fit_features, make_features, parse_inputs
 from lightning_noisy.data._folders import SPLITS, list_folder, tables_in
 from lightning_noisy.data._labels import Classes, class_key, find_label_separator
 from lightning_noisy.data._source import Request, Rows, Source, check_class_count, check_classes, limit_rows
@@ -53,7 +53,7 @@ def _source(table: Table, roles: Roles, split: str | None, separator: str | None
     test_labels = classes.encode([answers[row] for row in test], f"Column {truth!r}" if truth else where)
     true_labels = classes.encode(table.cells(truth, train), f"Column {truth!r}") if truth else None
 
-    inputs = gather(table, roles.inputs, train + validation + test, request)
+    inputs = parse_inputs(table, roles.inputs, train + validation + test, request)
     features = fit_features(inputs, len(train), request)
     parts = make_features(inputs, features, request.device).split([len(train), len(validation), len(test)])
     ids = inputs.picture_column or roles.id

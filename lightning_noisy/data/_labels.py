@@ -68,17 +68,13 @@ class Classes:
             if key := class_key(label):
                 spellings.setdefault(key, Counter())[key if _WHOLE_NUMBER.fullmatch(key) else tidy(label)] += count
         words = [key for key in spellings if not _WHOLE_NUMBER.fullmatch(key)]
-        numeric = not words
-        if (
-            words
-            and len(spellings) > 2
-            and 10 * sum(spellings[key].total() for key in words) < sum(map(Counter.total, spellings.values()))
-        ):
+        totals = Counter({key: counts.total() for key, counts in spellings.items()})
+        if words and len(spellings) > 2 and 10 * sum(totals[key] for key in words) < totals.total():
             raise ValueError(
                 f"The labels are class numbers, except for {next(iter(spellings[words[0]]))!r}. "
                 "Correct it, or leave the cell empty for an example with no label."
             )
-        keys = sorted(spellings, key=lambda key: (int(key) if numeric else 0, key))
+        keys = sorted(spellings, key=lambda key: (0 if words else int(key), key))
         self._numbers = {key: number for number, key in enumerate(keys)} | {"": NO_LABEL}
         self.names = [spellings[key].most_common(1)[0][0] for key in keys]
         self.notes = [
@@ -105,9 +101,9 @@ class Classes:
         matrix = torch.zeros(len(sets), len(self.names), dtype=torch.int8)
         for cell, row in sets.items():
             numbers = (self._numbers.get(class_key(label), OTHER_CLASS) for label in split_labels(cell, separator))
-            matrix[row, [number for number in numbers if number >= 0] if cell else slice(None)] = (
-                1 if cell else NO_LABEL
-            )
+            matrix[row, [number for number in numbers if number >= 0]] = 1
+        if "" in sets:
+            matrix[sets[""]] = NO_LABEL
         return matrix[[sets[cell] for cell in cells]]
 
 

@@ -19,11 +19,12 @@ def read_npz(path: Path, request: Request) -> Source:
     if request.encoder or request.inputs or request.ignore:
         raise ValueError(f"--encoder, --input and --ignore are for tables and folders, and {path} holds arrays.")
     label, true_label = request.label or "y_train", request.true_label
-    arrays, names = _load(path, ["x_train", label, *([true_label] if true_label else [])])
+    label_arrays = [label, true_label] if true_label else [label]
+    arrays, names = _load(path, ["x_train", *label_arrays], ("x_test", "y_test", "class_names"))
     if ("x_test" in arrays) != ("y_test" in arrays):
         raise ValueError(f"{path} has only one of x_test and y_test. Save both or neither.")
     inputs = _inputs(arrays["x_train"], "x_train")
-    sizes = {label: len(inputs)} | ({true_label: len(inputs)} if true_label else {})
+    sizes = dict.fromkeys(label_arrays, len(inputs))
     test_inputs = _inputs(arrays["x_test"], "x_test") if "x_test" in arrays else None
     if test_inputs is not None:
         sizes["y_test"] = len(test_inputs)
@@ -74,27 +75,23 @@ def read_npz_inputs(path: Path, asked: Sequence[str]) -> tuple[Tensor, str]:
         except (ValueError, EOFError):
             raise ValueError(f"{path} is not a whole array of numbers. Save it again with numpy.save.") from None
         return _inputs(array, path.name), path.name
-    names = _load(path, [], ())[1]
+    names = _load(path, [])[1]
     usual = [name for name in ("x", "X", "x_test", "x_train") if name in names]
     name = next(iter(asked or usual or names[:1] * (len(names) == 1)), None)
     if name is None or name not in names:
         raise ValueError(f"Which array of {path} holds the inputs? Pass --input with one of: {', '.join(names)}.")
-    return _inputs(_load(path, [name], ())[0][name], name), name
+    return _inputs(_load(path, [name])[0][name], name), name
 
 
-def _load(
-    path: Path, required: list[str], optional: Sequence[str] = ("x_test", "y_test", "class_names")
-) -> tuple[dict[str, np.ndarray], list[str]]:
+def _load(path: Path, required: list[str], optional: Sequence[str] = ()) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The arrays asked for, and the names of all that the archive holds."""
     damaged = f"{path} is truncated or is not an .npz archive. Save it again with numpy.savez, or download it again."
     if not zipfile.is_zipfile(path):
         raise ValueError(damaged)
-    arrays = {}
     try:
         with np.load(path, allow_pickle=False) as archive:
             names = list(archive.files)
-            for name in (*required, *optional):
-                if name in names:
-                    arrays[name] = np.asarray(archive[name])
+            arrays = {name: np.asarray(archive[name]) for name in (*required, *optional) if name in names}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         if "allow_pickle" not in str(error):
             raise ValueError(damaged) from error
@@ -120,8 +117,7 @@ def _inputs(array: np.ndarray, name: str) -> Tensor:
         inputs = inputs[:, None]
     elif inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:
         inputs = inputs.permute(0, 3, 1, 2)
-    bad = ~inputs.flatten(1).isfinite().all(1)
-    if bad.any():
+    if (bad := ~inputs.flatten(1).isfinite().all(1)).any():
         raise ValueError(
             f"{name} has NaN or infinity in {int(bad.sum()):,} rows, first in row {int(bad.nonzero()[0])}. "
             "Fill or drop those values."

@@ -47,10 +47,8 @@ class Locator:
         return base / cell.replace("\\", "/")
 
     def _share(self, cells: Sequence[str]) -> float:
-        found = (self._find(cell) for cell in cells)
-        return sum(path is not None and (looks_like_picture(path.name) or not path.suffix) for path in found) / max(
-            len(cells), 1
-        )
+        found = filter(None, map(self._find, cells))
+        return sum(looks_like_picture(path.name) or not path.suffix for path in found) / max(len(cells), 1)
 
     def _find(self, cell: str) -> Path | None:
         if not cell or len(cell) > 1000:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_noisy.data._cells import looks_like_picture
 from lightning_noisy.data._columns import id_column, named_columns
-from lightning_noisy.data._features import columns_of, gather, make_features
+from lightning_noisy.data._features import columns_of, make_features, parse_inputs
 from lightning_noisy.data._folders import list_folder
 from lightning_noisy.data._kinds import kind_of
 from lightning_noisy.data._npz import read_npz_inputs
@@ -44,7 +44,7 @@ def read_unlabelled(
         found = {name: kind_of(name, cells) for name, cells in table.columns.items() if name not in names}
         column = names[0] if "pictures" in features else next(iter(table.find("id")), id_column(table, found))
         ids = table.columns[column] if column else []
-    parsed = gather(table, dict(zip(names, kinds.values(), strict=True)), range(len(table.lines)), request)
+    parsed = parse_inputs(table, dict(zip(names, kinds.values(), strict=True)), range(len(table.lines)), request)
     notes = [f"Inputs from {listed(names)}.", *table.notes]
     for entry, cells in zip(features.get("categories", ()), parsed.categories.values(), strict=True):
         if unknown := sorted(set(cells) - {"", *entry["values"]}):
