@@ -34,7 +34,7 @@ def audit_from_predictions(
     labels = top.classes[:, 0].to("cpu", torch.long, copy=True).masked_fill_(unseen, NO_LABEL)
     low, high = estimate.interval
     # Mistakes that follow the inputs are partly learned, and then the model disputes only about half of them.
-    hidden = ambiguity(estimate) * estimate.disagreement
+    undisputed = ambiguity(estimate) * estimate.disagreement
     is_ambiguous = ambiguity(estimate) > 0.5 and estimate.disagreement > 0.02
     return LabelAudit(
         labels=labels,
@@ -43,7 +43,7 @@ def audit_from_predictions(
         suggested=torch.where(flagged, suggested, labels, out=suggested),
         noise_rate=estimate.rate,
         transition_matrix=estimate.transition.cpu(),
-        noise_interval=(low, min(high + hidden, 1.0)),
+        noise_interval=(low, min(high + undisputed, 1.0)),
         class_names=class_names,
         margins=None if margins is None else margins.cpu().masked_fill(unseen, torch.nan),
         caveat=_AMBIGUOUS.format(estimate.disagreement) if is_ambiguous else None,

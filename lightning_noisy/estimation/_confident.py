@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL, check_labels
 from lightning_noisy.estimation._rows import as_matrix, row_chunks
 from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.noise._matrices import normalise_rows
+from lightning_noisy.noise._matrices import count_pairs, normalise_rows
 
 _CHUNK = 1 << 15
 
@@ -80,12 +80,6 @@ def class_thresholds(own: Tensor, labels: Tensor, num_classes: int) -> Tensor:
     counts = torch.bincount(labels, minlength=num_classes)
     means = torch.bincount(labels, own.double(), minlength=num_classes) / counts
     return torch.where(counts > 0, (means - 1e-6).clamp_min(1e-6), 2).float()
-
-
-def count_pairs(first: Tensor, second: Tensor, num_classes: int) -> Tensor:
-    """``[C, C]`` counts of the pairs in which neither class is negative."""
-    pairs = torch.where((first >= 0) & (second >= 0), first * num_classes + second, num_classes**2)
-    return torch.bincount(pairs, minlength=num_classes**2 + 1)[:-1].view(num_classes, num_classes)
 
 
 def calibrate(joint: Tensor, label_counts: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 BINS = 256
 _GROUPS = 14
-_LEAST_SIGNAL = 0.04
+_MIN_SIGNAL = 0.04
 # How far a label's rates may lie from those that the labels share.
 _SPREADS = (0.04, 0.08, 0.16)
 _CHUNK = 64
@@ -33,23 +33,23 @@ def estimate_flip_rates(counts: Tensor, known: Tensor, *, equal: bool, per_label
         counts: Summed from :func:`count_scores`.
         known: ``[2, q]`` rates, with a row of NaN where a rate is to be estimated.
         equal: Whether a label's two rates are the same.
-        per_label: Whether labels may differ. They still borrow from each other, as far as they look alike.
+        per_label: Whether labels may differ. Their rates are still shrunk towards a shared pair.
     """
     counts, known = counts.cpu().float(), known.cpu().float()
     free = known[:, 0].isnan()
     grid = _candidates(free, equal)
-    places, counts = _group_by_rank(counts)
+    centres, counts = _group_by_rank(counts)
     candidates = torch.where(free[:, None, None], grid.T[:, None], known[:, :, None])
-    fits = torch.cat(list(map(_best_fit, places.split(_CHUNK), counts.split(_CHUNK), candidates.split(_CHUNK, 1))))
+    fits = torch.cat(list(map(_best_fit, centres.split(_CHUNK), counts.split(_CHUNK), candidates.split(_CHUNK, 1))))
     fits = fits.double()
     best = fits.amax(1, keepdim=True)
-    # The curve is only a model: however many the labels, keep the answer wider than the grid's cells.
-    trust = (1000 / counts.sum(1).amin(1, keepdim=True)).clamp_max(1)
+    # The curve is misspecified, so temper the likelihood to keep the posterior wider than the grid's cells.
+    tempering = (1000 / counts.sum(1).amin(1, keepdim=True)).clamp_max(1)
     spreads = _SPREADS if per_label and len(fits) > 1 else ()
-    rates = _posterior_mean((fits - best) * trust, grid.double(), _log_prior(grid, equal), spreads)
+    rates = _posterior_mean((fits - best) * tempering, grid.double(), _log_prior(grid, equal), spreads)
     rates = torch.where(free[:, None], rates.T.float(), known)
-    room = (1 - known.nan_to_num().sum(0)) * (1 - _LEAST_SIGNAL)
-    shrink = (room / (rates * free[:, None]).sum(0)).clamp_max(1)
+    max_sum = (1 - known.nan_to_num().sum(0)) * (1 - _MIN_SIGNAL)
+    shrink = (max_sum / (rates * free[:, None]).sum(0)).clamp_max(1)
     return torch.where(free[:, None], rates * shrink, rates), float(best.sum() / counts.sum().clamp_min(1))
 
 
@@ -60,7 +60,7 @@ def _candidates(free: Tensor, equal: bool) -> Tensor:
         grid = torch.cartesian_prod(levels, levels)
     else:
         grid = ((0.48 if equal else 0.96) * torch.linspace(0, 1, 64) ** 1.5)[:, None] * free
-    return grid[grid.sum(1) <= 1 - _LEAST_SIGNAL + 1e-6]
+    return grid[grid.sum(1) <= 1 - _MIN_SIGNAL + 1e-6]
 
 
 def _log_prior(grid: Tensor, equal: bool) -> Tensor:
@@ -82,9 +82,9 @@ def _group_by_rank(counts: Tensor) -> tuple[Tensor, Tensor]:
     return sums[..., 2] / sums[..., :2].sum(2).clamp_min(1), sums[..., :2]
 
 
-def _best_fit(places: Tensor, counts: Tensor, rates: Tensor) -> Tensor:
+def _best_fit(centres: Tensor, counts: Tensor, rates: Tensor) -> Tensor:
     """``[q, G]`` log-likelihoods under each pair of rates, with slope and offset found by Fisher scoring."""
-    z, (no, yes) = places[:, None], counts[:, None].unbind(3)
+    z, (no, yes) = centres[:, None], counts[:, None].unbind(3)
     size, floor = no + yes, rates[1, ..., None]
     signal = 1 - rates.sum(0)[..., None]
     possible, signal = signal[..., 0] > 0, signal.clamp_min(1e-3)
@@ -97,14 +97,14 @@ def _best_fit(places: Tensor, counts: Tensor, rates: Tensor) -> Tensor:
         noisy = (floor + signal * clean).clamp(1e-6, 1 - 1e-6)
         fit = (yes * noisy.log() + no * (1 - noisy).log()).sum(2)
         best = best.fmax(fit - ridge / 2 * (slope.square() + offset.square())[..., 0])
-        gain = signal * clean * (1 - clean)
-        scaled = gain / (noisy * (1 - noisy))
-        pull, weight = (yes - size * noisy) * scaled, size * gain * scaled
-        g0, g1, h00, h01, h11 = (v.sum(2, keepdim=True) for v in (pull, pull * z, weight, weight * z, weight * z * z))
+        derivative = signal * clean * (1 - clean)
+        scaled = derivative / (noisy * (1 - noisy))
+        grad, weight = (yes - size * noisy) * scaled, size * derivative * scaled
+        g0, g1, h00, h01, h11 = (v.sum(2, keepdim=True) for v in (grad, grad * z, weight, weight * z, weight * z * z))
         g0, g1, h00, h11 = g0 - ridge * offset, g1 - ridge * slope, 1.001 * h00 + 0.1, 1.001 * h11 + 0.1
-        move = torch.stack([h11 * g0 - h01 * g1, h00 * g1 - h01 * g0]) / (h00 * h11 - h01 * h01)
-        move = move / (move.abs().amax(0) / (1 + slope / 2)).clamp_min(1)
-        offset, slope = offset + move[0], (slope + move[1]).clamp_min(0)
+        update = torch.stack([h11 * g0 - h01 * g1, h00 * g1 - h01 * g0]) / (h00 * h11 - h01 * h01)
+        update = update / (update.abs().amax(0) / (1 + slope / 2)).clamp_min(1)
+        offset, slope = offset + update[0], (slope + update[1]).clamp_min(0)
     return torch.where(possible, best, best - 1e4)
 
 
@@ -113,8 +113,8 @@ def _posterior_mean(fits: Tensor, grid: Tensor, prior: Tensor, spreads: tuple[fl
     evidence, means = [prior + fits.sum(0)], [grid.expand(len(fits), -1, -1)]
     likelihood = fits.clamp_min(-600).exp()
     for spread in spreads:
-        near = (-(grid[:, None] - grid).square().sum(2) / (2 * spread**2)).clamp_min(-50).softmax(0)
-        total = likelihood @ near
+        kernel = (-(grid[:, None] - grid).square().sum(2) / (2 * spread**2)).clamp_min(-50).softmax(0)
+        total = likelihood @ kernel
         evidence.append(prior + total.log().sum(0))
-        means.append(torch.stack([(likelihood * rate) @ near / total for rate in grid.T], 2))
+        means.append(torch.stack([(likelihood * rate) @ kernel / total for rate in grid.T], 2))
     return torch.cat(evidence).softmax(0) @ torch.cat(means, 1)

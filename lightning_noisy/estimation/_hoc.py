@@ -102,14 +102,14 @@ def fit_consensus(triples: Tensor, steps: int) -> Tensor:
     # A heavy diagonal fixes the order of the rows. The last row is the prior's.
     logits = (5 * torch.eye(size + 1, size, dtype=triples.dtype, device=triples.device) - 1).requires_grad_()
     optimizer = torch.optim.Adam([logits], 0.1)
-    best, least = logits.detach().clone(), triples.new_full((), torch.inf)
+    best, best_loss = logits.detach().clone(), triples.new_full((), torch.inf)
     with torch.autocast(triples.device.type, enabled=False):
         for _ in range(steps):
             shares = logits.softmax(1)
             expected = consensus(shares[:-1], shares[-1])
-            misfit = torch.stack([(a - b).norm() for a, b in zip(expected, observed, strict=True)]).sum()
-            best, least = torch.where(misfit < least, logits.detach(), best), least.fmin(misfit.detach())
+            loss = torch.stack([(a - b).norm() for a, b in zip(expected, observed, strict=True)]).sum()
+            best, best_loss = torch.where(loss < best_loss, logits.detach(), best), best_loss.fmin(loss.detach())
             optimizer.zero_grad()
-            misfit.backward()
+            loss.backward()
             optimizer.step()
     return best[:-1].double().softmax(1).to(device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.noise._matrices import normalise_rows
+from lightning_noisy.noise._matrices import count_pairs, normalise_rows
 from lightning_noisy.selection import small_loss
 
 
@@ -50,14 +50,13 @@ def estimate_noise(top: TopPredictions, num_classes: int) -> NoiseEstimate:
     predicted, labels, size = top.predicted, top.labels, max(len(top.probs), 1)
     class_counts = torch.bincount(predicted, minlength=num_classes)
 
-    def count_among_surest(share: float) -> tuple[Tensor, float]:
+    def count_most_confident(share: float) -> tuple[Tensor, float]:
         anchors = small_loss(-top.confidence, 1 - share, predicted)
-        counts = torch.bincount((predicted * num_classes + labels)[anchors], minlength=num_classes**2)
-        matrix = normalise_rows(counts.view(num_classes, num_classes).float())
+        matrix = normalise_rows(count_pairs(predicted[anchors], labels[anchors], num_classes).float())
         return matrix, float((class_counts * (1 - matrix.diagonal())).sum()) / size
 
-    transition, anchor_rate = count_among_surest(0.5)
-    floor = min(max(2 * count_among_surest(0.2)[1] - anchor_rate, 0.0), anchor_rate)
+    transition, anchor_rate = count_most_confident(0.5)
+    floor = min(max(2 * count_most_confident(0.2)[1] - anchor_rate, 0.0), anchor_rate)
     disagreement = int(top.disagrees.sum()) / size
     rate = anchor_rate + _missed_by_anchors(top, anchor_rate, disagreement)
     if rate > anchor_rate:
@@ -80,14 +79,14 @@ def _missed_by_anchors(top: TopPredictions, anchor_rate: float, disagreement: fl
     """Training on a wrong label makes its example less confident, so the anchors hold too few of them.
 
     A second estimate is the disagreement less the network's own mistakes, which are about as many as its
-    narrow successes: those won by under a quarter of the median margin.
+    low-margin agreements: those under a quarter of the median margin.
     """
     margins = (top.probs[:, 0] / top.probs[:, 1].clamp_min(1e-30)).log()[~top.disagrees]
     if not len(margins) or not disagreement:
         return 0.0
-    # A robust method's predictions are surer than the noisy labels warrant, so "narrow" is wider for them.
-    narrow = 0.25 + 0.2 * ramp(float(top.confidence.mean()) - (1 - disagreement), 0.04, 0.12)
-    second = disagreement - int((margins < narrow * margins.median()).sum()) / len(top.probs)
+    # A robust method's predictions are more confident than the noisy labels warrant, so the cutoff is higher.
+    cutoff = 0.25 + 0.2 * ramp(float(top.confidence.mean()) - (1 - disagreement), 0.04, 0.12)
+    second = disagreement - int((margins < cutoff * margins.median()).sum()) / len(top.probs)
     # It counts only where noise explains much of the disagreement.
     return ramp(anchor_rate / disagreement, 0.35, 0.5) * max(second - anchor_rate, 0.0)
 

@@ -42,7 +42,7 @@ def part_products(features: Tensor, parts: Tensor) -> tuple[Tensor, Tensor]:
 def mixture_weights(products: Tensor, gram: Tensor, start: Tensor | None = None, steps: int = 100) -> Tensor:
     """``[n, r]``: for each example, the h on the simplex that minimises ``|x - h @ W|``."""
     start = torch.full_like(products, 1 / len(gram)) if start is None else start
-    return _descend(lambda weights: weights @ gram - products, gram, start, steps)
+    return _projected_gradient(lambda weights: weights @ gram - products, gram, start, steps)
 
 
 def fit_part_matrices(
@@ -59,24 +59,24 @@ def fit_part_matrices(
             # With ten equal classes these are the paper's quantiles, 0.97 to 0.99.
             share = 0.3 * predicted / size if quantile is None else 1 - quantile
             low, high = (math.ceil((1 - top) * (size - 1)) for top in (share, share / 3))
-            places = torch.linspace(low, high, min(high - low + 1, _MAX_ANCHORS), dtype=torch.float64).round().long()
-            anchors = probs[:, c].argsort(stable=True)[places.to(probs.device)]
+            ranks = torch.linspace(low, high, min(high - low + 1, _MAX_ANCHORS), dtype=torch.float64).round().long()
+            anchors = probs[:, c].argsort(stable=True)[ranks.to(probs.device)]
             matrices[:, c] = _fit_rows(probs[anchors], weights[anchors], matrices[:, c], shrinkage)
     return matrices
 
 
 def _fit_rows(probs: Tensor, weights: Tensor, start: Tensor, shrinkage: float) -> Tensor:
-    pull = shrinkage * torch.eye(len(start), dtype=start.dtype, device=start.device)
-    gram, products = weights.T @ weights + pull, weights.T @ probs + pull @ start
-    return _descend(lambda rows: gram @ rows - products, gram, start, 50)
+    ridge = shrinkage * torch.eye(len(start), dtype=start.dtype, device=start.device)
+    gram, products = weights.T @ weights + ridge, weights.T @ probs + ridge @ start
+    return _projected_gradient(lambda rows: gram @ rows - products, gram, start, 50)
 
 
-def _descend(gradient: Callable[[Tensor], Tensor], hessian: Tensor, start: Tensor, steps: int) -> Tensor:
+def _projected_gradient(gradient: Callable[[Tensor], Tensor], hessian: Tensor, start: Tensor, steps: int) -> Tensor:
     """Accelerated projected gradient descent on a quadratic, for rows on the simplex."""
     # The Frobenius norm bounds the largest eigenvalue.
     rate = 1 / hessian.norm().clamp_min(1e-12)
-    point = ahead = start
+    point = extrapolated = start
     for step in range(steps):
-        previous, point = point, project_to_simplex(ahead - rate * gradient(ahead))
-        ahead = point + step / (step + 3) * (point - previous)
+        previous, point = point, project_to_simplex(extrapolated - rate * gradient(extrapolated))
+        extrapolated = point + step / (step + 3) * (point - previous)
     return point

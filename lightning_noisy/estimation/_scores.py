@@ -7,7 +7,7 @@ from lightning_noisy.estimation._noise import NoiseEstimate, ramp
 from lightning_noisy.estimation._top_predictions import TopPredictions
 
 _CHUNK = 1 << 15
-# The label and its two likeliest rivals: more classes change the ranking very little.
+# The label and the two likeliest other classes: more classes change the ranking very little.
 _CLASSES = 3
 _TINY = 1e-30
 
@@ -20,7 +20,7 @@ def score_labels(top: TopPredictions, estimate: NoiseEstimate, margins: Tensor |
     """
     size, num_classes = len(top.probs), len(estimate.transition)
     transition = estimate.smoothed_transition.to(top.probs.device, torch.float32).flatten()
-    trust = ramp(_evenness(estimate), 0.2, 0.7)
+    weight = ramp(_anchor_ratio(estimate), 0.2, 0.7)
     scores, others = torch.empty(size), torch.empty(size, dtype=torch.long)
     for start in range(0, size, _CHUNK):
         rows = slice(start, start + _CHUNK)
@@ -30,7 +30,7 @@ def score_labels(top: TopPredictions, estimate: NoiseEstimate, margins: Tensor |
         right, first, second = _posterior(noisy, transition.index_select(0, pairs.flatten()).view(pairs.shape))
         margin = _log_ratio(noisy[0], noisy[1]) if margins is None else margins[rows]
         plain = 0.7 * _log_ratio(torch.maximum(1 - noisy[0], noisy[1]), noisy[0]) - 0.3 * margin
-        odds = trust * _log_ratio(first + second, right) / 2 + (1 - 0.75 * trust) * plain
+        odds = weight * _log_ratio(first + second, right) / 2 + (1 - 0.75 * weight) * plain
         # Unlike a sigmoid, this keeps the surest cases from all rounding to 0 or 1.
         scores[rows] = 0.5 + 0.5 * odds / (odds.abs() + 1)
         others[rows] = torch.where(second > first, classes[2], classes[1])
@@ -48,14 +48,14 @@ def share_of_disputes_to_flag(estimate: NoiseEstimate) -> float:
 
 
 def ambiguity(estimate: NoiseEstimate) -> float:
-    """From 0 to 1, how far the disputes keep to examples that the model is unsure of.
+    """From 0 to 1, how far the disputes are confined to examples that the model is unsure of.
 
     There its own mistakes and those of the labels look alike, so the rate says little and all deserve a look.
     """
-    return 1 - ramp(_evenness(estimate), 0.15, 0.35)
+    return 1 - ramp(_anchor_ratio(estimate), 0.15, 0.35)
 
 
-def _evenness(estimate: NoiseEstimate) -> float:
+def _anchor_ratio(estimate: NoiseEstimate) -> float:
     """Near 1 if the surest predictions are disputed as often as the rest, as under purely random noise."""
     return estimate.anchor_rate / estimate.disagreement if estimate.disagreement else 1.0
 

@@ -19,32 +19,32 @@ def neighbour_votes(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield some of ``rows`` and their ``[B, C]`` shares of the votes. An example has no vote on itself.
 
-    Very many rows are dealt at random into groups that vote among themselves, so the time stays linear.
+    Very many rows are split at random into groups that vote among themselves, so the time stays linear.
     """
     order = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     for group in order.tensor_split(math.ceil(len(rows) / max(_GROUP, 200 * num_classes))):
         group = group.sort().values
         own, part = labels[group].long(), features if len(group) == features.shape[0] else Subset(features, group)
-        # A vote must not reach far beyond a class of ordinary size.
+        # Use no more neighbours than half of the median class size.
         counts = own.bincount()
         count = k or min(max(int(counts[counts > 0].median()) // 2, 3), 40)
-        similarities, indices = nearest_neighbours(_by_distance(part), count)
+        similarities, indices = nearest_neighbours(_for_cosine_search(part), count)
         count = indices.shape[1]
         for chunk, weights in row_chunks(similarities, max((1 << 18) // num_classes, 1)):
             weights = weights.clamp_min_(0) / torch.arange(1, count + 1).sqrt()
             weights *= count / weights.sum(1, keepdim=True).clamp_min(1e-30)
-            # One more vote, spread evenly, leaves no class impossible.
+            # Additive smoothing with one vote in all, so that no class has probability 0.
             votes = torch.full((len(weights), num_classes), 1 / num_classes, dtype=torch.float32)
             votes.scatter_add_(1, own[indices[chunk]], weights)
             yield group[chunk], votes / votes.sum(1, keepdim=True)
 
 
-def _by_distance(features: Any) -> Any:
-    """Few columns are measurements, not an embedding. Seen from far above them, angles order as distances do."""
+def _for_cosine_search(features: Any) -> Any:
+    """Few columns are measurements. Append a large constant, so that cosine ranking approximates Euclidean ranking."""
     if features.shape[1] >= _FEW_COLUMNS:
         return features
     check_finite(features)
     points = read_rows(features, slice(None))
     points -= points.mean(0)
-    height = 3 * points.square().sum(1).mean().sqrt()
-    return torch.cat([points, height.expand(len(points), 1)], 1)
+    constant = 3 * points.square().sum(1).mean().sqrt()
+    return torch.cat([points, constant.expand(len(points), 1)], 1)

@@ -90,7 +90,7 @@ def reweighted_loss(log_probs: Tensor, labels: Tensor, columns: Tensor, detach_w
 
 
 def backward_weights(target: Tensor, inverse: Tensor) -> Tensor:
-    """``[B, C]``: how much of each class's loss backward correction charges to each example."""
+    """``[B, C]``: how much of each class's loss backward correction adds to each example's."""
     if target.ndim == 2:
         return _product(target.to(inverse.dtype), inverse)
     known = target != NO_LABEL

@@ -91,10 +91,10 @@ def cost_weighted_loss(
     if alpha is not None:
         if not all(isinstance(rate, int | float) and rate == 0 for rate in (positive_rate, negative_rate)):
             raise ValueError("alpha stands in for positive_rate and negative_rate; give either it or them.")
-        tilt = 2 * as_tensor(alpha, "alpha") - 1
-        if tilt.is_cpu and not (tilt.abs() < 1).all():
+        rate_difference = 2 * as_tensor(alpha, "alpha") - 1
+        if rate_difference.is_cpu and not (rate_difference.abs() < 1).all():
             raise ValueError(f"alpha must be above 0 and below 1, got {alpha!r:.80}.")
-        positive_rate, negative_rate = (-tilt).clamp_min(0), tilt.clamp_min(0)
+        positive_rate, negative_rate = (-rate_difference).clamp_min(0), rate_difference.clamp_min(0)
     positive, negative = _rates(positive_rate, negative_rate, scores)
     return _combine(scores, target, cost_weights(given, (1 - positive + negative) / 2), loss)
 
@@ -171,12 +171,12 @@ def cost_weights(given: Tensor, alpha: Tensor) -> Pair:
 
 def importance_weights(given: Tensor, positive: Tensor, negative: Tensor, clean: Tensor) -> Pair:
     """The two weights of :func:`binary_reweighted_loss`, given the clean probability of a positive."""
-    reads_positive = (1 - positive) * clean + negative * (1 - clean)
-    reads_negative = positive * clean + (1 - negative) * (1 - clean)
+    noisy_positive = (1 - positive) * clean + negative * (1 - clean)
+    noisy_negative = positive * clean + (1 - negative) * (1 - clean)
     # Where a label cannot be wrong the ratio is a constant, also in the limit of 0 over 0.
     return (
-        given * torch.where(negative > 0, clean / reads_positive, 1 / (1 - positive)),
-        (1 - given) * torch.where(positive > 0, (1 - clean) / reads_negative, 1 / (1 - negative)),
+        given * torch.where(negative > 0, clean / noisy_positive, 1 / (1 - positive)),
+        (1 - given) * torch.where(positive > 0, (1 - clean) / noisy_negative, 1 / (1 - negative)),
     )
 
 
@@ -192,11 +192,8 @@ def _read(scores: Tensor, target: Tensor) -> Pair:
 
 def _rates(positive_rate: Any, negative_rate: Any, like: Tensor) -> Pair:
     positive, negative = as_tensor(positive_rate, "positive_rate"), as_tensor(negative_rate, "negative_rate")
-    if (
-        positive.is_cpu
-        and negative.is_cpu
-        and not ((positive >= 0) & (negative >= 0) & (positive + negative < 1)).all()
-    ):
+    on_cpu = positive.is_cpu and negative.is_cpu
+    if on_cpu and not ((positive >= 0) & (negative >= 0) & (positive + negative < 1)).all():
         raise ValueError(
             "positive_rate and negative_rate must be at least 0 and sum to less than 1, "
             f"got {positive_rate!r:.80} and {negative_rate!r:.80}."

@@ -1,4 +1,4 @@
-"""Stateless losses that limit the pull of a wrong label."""
+"""Stateless losses that limit the influence of a wrong label."""
 
 import math
 

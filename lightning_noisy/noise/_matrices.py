@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL, as_tensor, check_count, check_labels, check_range, check_rate
+from lightning_noisy._checks import as_tensor, check_count, check_labels, check_range, check_rate
 
 MNIST_CLASS_MAP: Mapping[int, int] = MappingProxyType({2: 7, 3: 8, 5: 6, 6: 5, 7: 1})
 CIFAR10_CLASS_MAP: Mapping[int, int] = MappingProxyType({9: 1, 2: 0, 4: 7, 3: 5, 5: 3})
@@ -47,7 +47,7 @@ def symmetric_transition(num_classes: int, rate: float) -> Tensor:
     [0.8, 0.1, 0.1]
     """
     num_classes, rate = check_count(num_classes, "num_classes", 2), check_rate(rate, "rate")
-    _warn_if_outvoted(rate, (num_classes - 1) / num_classes)
+    _warn_if_unidentifiable(rate, (num_classes - 1) / num_classes)
     matrix = torch.full((num_classes, num_classes), rate / (num_classes - 1), dtype=torch.float64)
     return matrix.fill_diagonal_(1 - rate)
 
@@ -71,7 +71,7 @@ def class_map_transition(num_classes: int, rate: float, mapping: Mapping[int, in
     """Each key of ``mapping`` turns into its value with probability ``rate``; other classes never flip."""
     matrix = torch.eye(check_count(num_classes, "num_classes", 2), dtype=torch.float64)
     rate = check_rate(rate, "rate")
-    _warn_if_outvoted(rate, 0.5)
+    _warn_if_unidentifiable(rate, 0.5)
     for source, destination in mapping.items():
         if not (0 <= source < num_classes and 0 <= destination < num_classes):
             raise ValueError(f"The pair {source} -> {destination} is outside classes 0 to {num_classes - 1}.")
@@ -82,10 +82,7 @@ def class_map_transition(num_classes: int, rate: float, mapping: Mapping[int, in
 
 def binary_transition(positive_rate: float, negative_rate: float) -> Tensor:
     """Positives (class 1) flip with ``positive_rate``, negatives (class 0) with ``negative_rate``."""
-    positive, negative = (
-        check_rate(positive_rate, "positive_rate"),
-        check_rate(negative_rate, "negative_rate"),
-    )
+    positive, negative = check_rate(positive_rate, "positive_rate"), check_rate(negative_rate, "negative_rate")
     if positive + negative >= 1:
         raise ValueError(
             f"positive_rate + negative_rate must be below 1, got {positive:g} + {negative:g}. "
@@ -111,9 +108,13 @@ def count_transition(clean: Any, noisy: Any, num_classes: int) -> Tensor:
     clean, noisy = check_labels(clean, num_classes, "clean labels"), check_labels(noisy, num_classes)
     if len(clean) != len(noisy):
         raise ValueError(f"Got {len(clean)} clean labels and {len(noisy)} noisy ones; they must pair up.")
-    known = (clean != NO_LABEL) & (noisy != NO_LABEL)
-    counts = torch.bincount(clean[known] * num_classes + noisy[known], minlength=num_classes**2)
-    return normalise_rows(counts.view(num_classes, num_classes).double())
+    return normalise_rows(count_pairs(clean, noisy, num_classes).double())
+
+
+def count_pairs(first: Tensor, second: Tensor, num_classes: int) -> Tensor:
+    """``[C, C]`` counts of the pairs in which neither class is negative."""
+    pairs = torch.where((first >= 0) & (second >= 0), first * num_classes + second, num_classes**2)
+    return torch.bincount(pairs, minlength=num_classes**2 + 1)[:-1].view(num_classes, num_classes)
 
 
 def normalise_rows(counts: Tensor) -> Tensor:
@@ -122,7 +123,7 @@ def normalise_rows(counts: Tensor) -> Tensor:
     return counts / counts.sum(1, keepdim=True)
 
 
-def _warn_if_outvoted(rate: float, limit: float) -> None:
+def _warn_if_unidentifiable(rate: float, limit: float) -> None:
     if rate >= limit:
         warnings.warn(
             f"At rate {rate:g} (limit {limit:.3g}) the true label is no longer the commonest one, "

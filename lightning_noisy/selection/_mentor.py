@@ -67,10 +67,9 @@ class Mentor(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the mentor, for use on another dataset."""
+        saved = {"format_version": _FORMAT_VERSION, "settings": self.settings, "weights": self.state_dict()}
         with atomic_path(path) as scratch:
-            torch.save(
-                {"format_version": _FORMAT_VERSION, "settings": self.settings, "weights": self.state_dict()}, scratch
-            )
+            torch.save(saved, scratch)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -91,9 +90,8 @@ class Mentor(nn.Module):
         features = features.to(self.label_embedding.weight.dtype)
         _, (states, _) = self.lstm(features if features.ndim == 3 else features[:, None])
         labels = labels if self.settings["num_labels"] > 1 else torch.zeros_like(labels)
-        return self.dense(torch.cat([*states, self.label_embedding(labels), self.progress_embedding(progress)], 1))[
-            :, 0
-        ]
+        inputs = torch.cat([*states, self.label_embedding(labels), self.progress_embedding(progress)], 1)
+        return self.dense(inputs)[:, 0]
 
     @torch.enable_grad()
     def _train(self, loss: Callable[[Tensor, Tensor], Tensor], steps: int, *columns: Tensor) -> Self:

@@ -39,11 +39,8 @@ def vc_bound(
         constant: Use the short form ``empirical_risk + constant * √(d / n)`` instead. Its confidence is
             whatever the constant was derived for.
     """
-    risk, n, dimension = (
-        number(empirical_risk, "empirical_risk"),
-        check_count(n, "n"),
-        check_count(dimension, "dimension"),
-    )
+    risk = number(empirical_risk, "empirical_risk")
+    n, dimension = check_count(n, "n"), check_count(dimension, "dimension")
     if constant is not None:
         return risk + positive(constant, "constant") * math.sqrt(dimension / n)
     if n < dimension:

@@ -79,8 +79,8 @@ def network_rademacher(
     for signs in torch.cat(list(_signs(len(inputs), 1, draws, seed))):
         # Eval mode: with dropout or batch statistics the network would be no fixed function of one example.
         network = copy.deepcopy(model).eval()
-        stepper = optimizer(network.parameters()) if optimizer else torch.optim.Adam(network.parameters(), 0.01)
-        fits.append(_best_correlation(network, stepper, inputs, signs, steps))
+        own_optimizer = optimizer(network.parameters()) if optimizer else torch.optim.Adam(network.parameters(), 0.01)
+        fits.append(_best_correlation(network, own_optimizer, inputs, signs, steps))
     return sum(fits) / len(fits)
 
 
