@@ -62,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "from a dataset to a model, a noise estimate and the labels to re-check"
-    _add_run_options(commands.add_parser("run", help=summary, description=summary))
+    # Options that are not given are left out, so that their defaults are those of Settings.
+    _add_run_options(commands.add_parser("run", help=summary, description=summary, argument_default=argparse.SUPPRESS))
     summary = "predict the classes of new data with a run's model"
     add = commands.add_parser("label", help=summary, description=summary).add_argument
     add("run", metavar="RUN_DIR", help="the --out folder of a run, or its model.ckpt")
@@ -83,11 +84,8 @@ def _add_reading_options(add: Callable[..., object]) -> None:
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "data",
-        metavar="DATA",
-        help="a folder of class folders; a table of picture paths, texts or numbers; an .npz archive; or 'digits'",
-    )
+    kinds = "a folder of class folders; a table of picture paths, texts or numbers; an .npz archive; or 'digits'"
+    add("data", metavar="DATA", help=kinds)
     add("--out", required=True, metavar="DIR", help="the folder for the results; the same run resumes there")
     add("--corrections", action="append", metavar="FILE", help="decisions downloaded from a report; may be repeated")
 
@@ -102,20 +100,16 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=int, metavar="N", help="use at most N training rows")
 
     add = parser.add_argument_group("training").add_argument
-    add("--method", default="auto", choices=METHODS, metavar="NAME", help=f"{', '.join(METHODS)} (default: auto)")
+    add("--method", choices=METHODS, metavar="NAME", help=f"{', '.join(METHODS)} (default: auto)")
     add("--model", metavar="NAME", help="mlp, cnn or a torchvision name such as resnet18 (default: by the inputs)")
     add("--pretrained", action="store_true", help="start a torchvision model from its ImageNet weights")
     add("--encoder", metavar="NAME", help="a frozen Hugging Face text or image model, whose features are cached")
     add("--epochs", type=int, help=f"default: {EPOCHS}, and {DEMO_EPOCHS} for the digits demo")
-    add("--batch-size", type=int, default=Settings.batch_size, help="summed over all devices (default: 128)")
-    add("--lr", type=float, default=Settings.lr, help="Adam's learning rate (default: 0.001)")
-    add("--seed", type=int, default=0, help="default: 0")
-    add("--accelerator", default="auto", help="as in Lightning, such as cpu or gpu (default: auto)")
-    add("--devices", default="1", help="a count, a list of GPU numbers such as 0,1, or auto (default: 1)")
-    add("--precision", default="32-true", help="as in Lightning, such as bf16-mixed (default: 32-true)")
-    add(
-        "--baseline",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="also train with plain cross-entropy and compare (default: yes)",
-    )
+    add("--batch-size", type=int, help="summed over all devices (default: 128)")
+    add("--lr", type=float, help="Adam's learning rate (default: 0.001)")
+    add("--seed", type=int, help="default: 0")
+    add("--accelerator", help="as in Lightning, such as cpu or gpu (default: auto)")
+    add("--devices", help="a count, a list of GPU numbers such as 0,1, or auto (default: 1)")
+    add("--precision", help="as in Lightning, such as bf16-mixed (default: 32-true)")
+    compare = "also train with plain cross-entropy and compare (default: yes)"
+    add("--baseline", action=argparse.BooleanOptionalAction, help=compare)

@@ -33,15 +33,15 @@ class WholeAudit(LabelAuditCallback):
     def of_all_rows(self) -> LabelAudit | MultiLabelAudit:
         """The audit of every training row, in the file's order. Reviewed rows are never suspects."""
         source = self._data._source
-        return replace(self._combined(), class_names=source.class_names, ids=source.ids, _positions=source.index)
+        return replace(self._audit(), class_names=source.class_names, ids=source.ids, _positions=source.index)
 
     def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
         raise NotImplementedError
 
-    def _combined(self) -> Any:
+    def _audit(self) -> Any:
         raise NotImplementedError
 
-    def _spread(self, own: Tensor, held: Tensor | None) -> Tensor:
+    def _in_file_order(self, own: Tensor, held: Tensor | None) -> Tensor:
         """Values of the fitted rows and of the held-out ones, in the file's order."""
         fitted, held_out = self._data._split
         rows = own.new_zeros(len(self._data._source.index), *own.shape[1:], device="cpu")
@@ -53,10 +53,10 @@ class WholeAudit(LabelAuditCallback):
 
 class _WholePairAudit(WholeAudit):
     def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
-        self._probs = _blend(self._probs, logits.sigmoid().float().nan_to_num(), 1 / (epoch + 1))
+        self._probs = _moving_average(self._probs, logits.sigmoid().float().nan_to_num(), 1 / (epoch + 1))
 
-    def _combined(self) -> MultiLabelAudit:
-        probs = self._spread(self.auditor.probs.values, self._probs)
+    def _audit(self) -> MultiLabelAudit:
+        probs = self._in_file_order(self.auditor.probs.values, self._probs)
         return audit_pairs(self._data._source.train.labels, probs, *self.auditor.rates)
 
 
@@ -67,22 +67,22 @@ class _WholeClassAudit(WholeAudit):
     _predictions: list[Tensor] | None = saved("predictions")
 
     def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
-        self._probs = _blend(self._probs, logits.softmax(1).float().nan_to_num(), 2 / (epoch + 2))
+        self._probs = _moving_average(self._probs, logits.softmax(1).float().nan_to_num(), 2 / (epoch + 2))
         margins = label_margin(logits.float().nan_to_num(), labels)
-        self._running_margins = _blend(self._running_margins, margins, 1 / (epoch + 1))
+        self._running_margins = _moving_average(self._running_margins, margins, 1 / (epoch + 1))
         if self.tracker.trusted_epoch == epoch:
             self._margins = self._running_margins
             self._predictions = list(TopPredictions.from_dense(self._probs, labels))
 
-    def _combined(self) -> LabelAudit:
+    def _audit(self) -> LabelAudit:
         source, estimate = self._data._source, self.tracker.estimate
         if estimate is None:
             raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
         top, seen = self.tracker.trusted_predictions()
-        whole = TopPredictions(*map(self._spread, top, self._predictions or (None, None)))
-        seen = self._spread(seen, source.train.labelled[self._data._split[1]])
+        whole = TopPredictions(*map(self._in_file_order, top, self._predictions or (None, None)))
+        seen = self._in_file_order(seen, source.train.labelled[self._data._split[1]])
         assert self.tracker.margins is not None
-        margins = self._spread(self.tracker.margins, self._margins)
+        margins = self._in_file_order(self.tracker.margins, self._margins)
         audit = replace(audit_from_predictions(whole, seen, estimate, margins=margins), _curves=self.result._curves)
         if source.trusted is None:
             return audit
@@ -103,5 +103,5 @@ def whole_audit(data: FileDataModule) -> WholeAudit:
     return (_WholeClassAudit if data.task.single_label else _WholePairAudit)(data)
 
 
-def _blend(mean: Tensor | None, new: Tensor, rate: float) -> Tensor:
+def _moving_average(mean: Tensor | None, new: Tensor, rate: float) -> Tensor:
     return new if mean is None else mean.lerp(new, rate)

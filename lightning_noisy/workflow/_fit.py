@@ -52,7 +52,7 @@ class Fit:
         self.recipe = choose_recipe(method, data)
         self.config = build_config(settings, self.recipe, data)
         self.resume_from = resume_point(checkpoint)
-        self.keeper, self._files = KeepBestEpoch(self.recipe.monitor), AtomicCheckpoints()
+        self.best_epoch, self._files = KeepBestEpoch(self.recipe.monitor), AtomicCheckpoints()
         config = copy.deepcopy(self.config)
         del config["data"]
         config["trainer"] |= {"logger": False, "devices": 1, "accelerator": settings.accelerator}
@@ -65,12 +65,19 @@ class Fit:
         last = ModelCheckpoint(
             self.checkpoint.parent, self.checkpoint.stem, save_on_train_epoch_end=True, enable_version_counter=False
         )
-        callbacks = [*self._callbacks, self.keeper, *extra, last, SeedEachEpoch(self.settings.seed), EpochBar(title)]
+        callbacks = [
+            *self._callbacks,
+            self.best_epoch,
+            *extra,
+            last,
+            SeedEachEpoch(self.settings.seed),
+            EpochBar(title),
+        ]
         self.trainer = make_trainer(self.settings, callbacks, self._files)
         self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.resume_from, weights_only=True)
 
-    def go_back_to_best_epoch(self) -> None:
-        self.keeper.best.restore(self.module)
+    def restore_best_epoch(self) -> None:
+        self.best_epoch.best.restore(self.module)
 
     def save_model(self, path: Path) -> None:
         """Every rank calls this, and the first writes."""

@@ -13,8 +13,7 @@ from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._files import write_text
 from lightning_noisy.audit import LabelAudit, MultiLabelAudit
 from lightning_noisy.data import FileDataModule
-from lightning_noisy.workflow._callbacks import KeepBestEpoch
-from lightning_noisy.workflow._fit import validation_rows
+from lightning_noisy.workflow._fit import Fit, validation_rows
 
 # The prefix in metrics.json, and the caption, of each baseline.
 _BASELINES = {
@@ -46,16 +45,16 @@ class Result:
 
 
 class Findings:
-    """Collects a run's audit, curves and predictions, the last by method."""
+    """Collects a run's audit, its curves, and each method's predictions."""
 
     def __init__(self, data: FileDataModule, method: str, audit: LabelAudit | MultiLabelAudit) -> None:
         self.data, self.source, self.method, self.audit = data, data._source, method, audit
         self.predictions: dict[str, dict[str, Tensor]] = {}
         self._curves: dict[str, list[float]] = {}
 
-    def add_curves(self, name: str, keeper: KeepBestEpoch) -> None:
+    def add_curve(self, name: str, fit: Fit) -> None:
         # Not the loss: against noisy labels, that of a good and confident model only grows.
-        self._curves[f"{name}, validation accuracy"] = list(keeper.accuracies)
+        self._curves[f"{name}, validation accuracy"] = list(fit.best_epoch.accuracies)
 
     def write(self, folder: Path) -> Result:
         """Write issues.csv, report.html and metrics.json."""
@@ -63,18 +62,18 @@ class Findings:
         facts = {caption: f"{value:.1%}" for caption, value in scores.values() if caption}
         metrics = {"estimated_noise_rate": audit.noise_rate, "flagged": int(audit.flagged.sum())}
         metrics |= {name: value for name, (_, value) in scores.items()}
-        page: dict[str, Any] = {"show": self._show, "title": f"Label audit: {Path(self.data.path).name}"}
-        page["notes"] = self.data.description.splitlines()
-        noise = f"{audit.noise_rate:.1%}"
+        headline = {caption: value for caption, value in facts.items() if not caption.startswith("Noisy validation")}
+        page: dict[str, Any] = {"facts": facts, "notes": self.data.description.splitlines(), "show": self._show}
+        noise, caveats = f"{audit.noise_rate:.1%}", [_LOOKS_CLEAN if audit.noise_rate < 0.05 else None]
         if isinstance(audit, LabelAudit):
-            page |= {"curves": {**self._curves, **audit._curves}, "comparison": self._comparison()}
+            page |= {"facts": headline, "curves": {**self._curves, **audit._curves}, "comparison": self._comparison()}
             noise += f" ({audit.noise_interval[0]:.0%} to {audit.noise_interval[1]:.0%})"
+            caveats.insert(0, audit.caveat)
         audit.to_csv(folder / "issues.csv")
-        shown = {caption: value for caption, value in facts.items() if not caption.startswith("Noisy validation")}
-        audit.to_html(folder / "report.html", facts=shown if isinstance(audit, LabelAudit) else facts, **page)
+        audit.to_html(folder / "report.html", title=f"Label audit: {Path(self.data.path).name}", **page)
         write_text(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
         lines = {
-            **(shown if self.source.test else facts),
+            **(headline if self.source.test else facts),
             "Estimated wrong labels": noise,
             "Labels to re-check": f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}",
             "Report": str(folder / "report.html"),
@@ -82,17 +81,14 @@ class Findings:
         }
         width = max(map(len, lines)) + 3
         summary = "\n".join(f"{caption + ':':<{width}}{value}" for caption, value in lines.items())
-        caveats = [getattr(audit, "caveat", None), _LOOKS_CLEAN if audit.noise_rate < 0.05 else None]
         paragraphs = [summary, *(textwrap.fill(caveat, 100) for caveat in caveats if caveat)]
         return Result(folder, audit, metrics, "\n\n".join(paragraphs))
 
     def _scores(self) -> dict[str, tuple[str, float]]:
         """By its name in metrics.json, each figure's value, and its caption if it is shown."""
         source, scores = self.source, {}
-        methods = {self.method: ("", self.method)}
-        methods |= {
-            name: names for name, names in _BASELINES.items() if name in self.predictions.keys() - {self.method}
-        }
+        baselines = (name for name in _BASELINES if name in self.predictions and name != self.method)
+        methods = {self.method: ("", self.method)} | {name: _BASELINES[name] for name in baselines}
         parts = [("validation", "Noisy validation", validation_rows(self.data))]
         parts += [("test", "Test", source.test)] if source.test else []
         for part, title, rows in parts:

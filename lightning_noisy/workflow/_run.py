@@ -18,8 +18,8 @@ from lightning_noisy.workflow._results import Findings, Result
 from lightning_noisy.workflow._settings import Settings
 
 # What makes two runs different, besides their data.
-_SETTINGS = ("method", "model", "pretrained", "encoder", "image_size", "positive")
-_TRAINING_SETTINGS = ("epochs", "batch_size", "lr", "seed", "precision")
+_SETTINGS = ["method", "model", "pretrained", "encoder", "image_size", "positive"]
+_SETTINGS += ["epochs", "batch_size", "lr", "seed", "precision"]
 
 
 def run(settings: Settings, say: Callable[[str], object] = print) -> Result | None:
@@ -41,7 +41,7 @@ class Job:
     def __init__(self, settings: Settings, say: Callable[[str], object]) -> None:
         self._say = say if is_first_process() else lambda text: None
         self.settings, self.folder = settings, Path(settings.out).expanduser()
-        record = {name: getattr(settings, name) for name in _SETTINGS + _TRAINING_SETTINGS}
+        record = {name: getattr(settings, name) for name in _SETTINGS}
         check_folder(self.folder, record)
         self.data = FileDataModule(**data_arguments(settings))
         self.data._device = make_trainer(settings, []).strategy.root_device
@@ -80,15 +80,15 @@ class Job:
         if method == "early-stopping":
             findings.predictions["ce"] = fit.predictions()
         if fit.recipe.keeps_best_epoch:
-            fit.go_back_to_best_epoch()
+            fit.restore_best_epoch()
         fit.save_model(self.folder / "model.ckpt")
         findings.predictions[method] = fit.predictions()
-        findings.add_curves(method, fit.keeper)
+        findings.add_curve(method, fit)
         if baseline is not None and baseline is not fit:
             baseline.train("cross-entropy, to compare")
             findings.predictions["ce"] = baseline.predictions()
-            findings.add_curves("cross-entropy", baseline.keeper)
+            findings.add_curve("cross-entropy", baseline)
         if baseline is not None and method != "early-stopping":
-            baseline.go_back_to_best_epoch()
+            baseline.restore_best_epoch()
             findings.predictions["early-stopping"] = baseline.predictions()
         return findings
