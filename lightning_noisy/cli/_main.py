@@ -4,19 +4,17 @@ import argparse
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from lightning.pytorch.utilities import disable_possible_user_warnings
 from tqdm.auto import tqdm
 
 from lightning_noisy import __version__
 from lightning_noisy.workflow import Settings, label
 from lightning_noisy.workflow._config import lightning_cli
 from lightning_noisy.workflow._recipes import METHODS
-from lightning_noisy.workflow._run import Job
+from lightning_noisy.workflow._run import Job, without_lightning_advice
 from lightning_noisy.workflow._settings import DEMO_EPOCHS, EPOCHS
 
 _LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
@@ -30,7 +28,11 @@ def main(args: Sequence[str] | None = None) -> None:
         return
     parser = _parser()
     options, say = vars(parser.parse_args(words)), partial(print, flush=True)
-    with _quietly():
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with without_lightning_advice():
+        warnings.filterwarnings("ignore", ".*decompression bomb.*")
+        warnings.showwarning = lambda message, *_, **__: tqdm.write(f"Warning: {message}", sys.stderr)
         try:
             if options.pop("command") == "label":
                 label(**options, say=say)
@@ -42,19 +44,6 @@ def main(args: Sequence[str] | None = None) -> None:
             job.run()
         except (FloatingPointError, OSError, torch.OutOfMemoryError) as error:
             parser.exit(1, f"lightning-noisy: error: {error}\n")
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Print warnings as one line, and not Lightning's advice on settings that the user of ``run`` cannot change."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    with warnings.catch_warnings():
-        disable_possible_user_warnings()
-        warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec|Using `DistributedSampler`).*")
-        warnings.filterwarnings("ignore", ".*decompression bomb.*")
-        warnings.showwarning = lambda message, *_, **__: tqdm.write(f"Warning: {message}", sys.stderr)
-        yield
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,5 +1,6 @@
 """What every reader takes and returns, and the steps they share."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,7 +28,7 @@ class Request:
     positive: str | None = None
     encoding: str | None = None
     encoder: str | None = None
-    image_folder: str | None = None
+    image_folder: str | os.PathLike[str] | None = None
     image_size: int | None = None
     limit: int | None = None
     #: Where a pretrained encoder runs.

@@ -65,15 +65,8 @@ class Fit:
         last = ModelCheckpoint(
             self.checkpoint.parent, self.checkpoint.stem, save_on_train_epoch_end=True, enable_version_counter=False
         )
-        callbacks = [
-            *self._callbacks,
-            self.best_epoch,
-            *extra,
-            last,
-            SeedEachEpoch(self.settings.seed),
-            EpochBar(title),
-        ]
-        self.trainer = make_trainer(self.settings, callbacks, self._files)
+        callbacks = [*self._callbacks, self.best_epoch, *extra, last, SeedEachEpoch(self.settings.seed)]
+        self.trainer = make_trainer(self.settings, [*callbacks, EpochBar(title)], self._files)
         self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.resume_from, weights_only=True)
 
     def restore_best_epoch(self) -> None:

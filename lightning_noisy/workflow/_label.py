@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 
+from lightning_noisy._checks import check_choice
 from lightning_noisy._files import write_csv
 from lightning_noisy.data._module import as_list
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import listed
 from lightning_noisy.data._unlabelled import read_unlabelled
 from lightning_noisy.workflow._model_file import load_model, predict_logits
-from lightning_noisy.workflow._settings import PathLike
+from lightning_noisy.workflow._settings import PathLike, as_path
 
 _HEADER = ("index", "id", "predicted_label", "confidence")
 
@@ -24,7 +25,7 @@ def label(
     *,
     inputs: Sequence[str] | None = None,
     encoding: str | None = None,
-    image_folder: str | None = None,
+    image_folder: PathLike | None = None,
     accelerator: str = "auto",
     say: Callable[[str], object] = print,
 ) -> Path:
@@ -32,14 +33,15 @@ def label(
 
     The arguments are those of ``lightning-noisy label``. ``say`` is given what the command prints.
     """
-    run = Path(run).expanduser()
+    run, data = as_path(run, "run"), as_path(data, "data")
+    check_choice(accelerator, "accelerator", ("auto", "cpu"))
     networks, task, saved = load_model(run)
-    out = Path(out).expanduser() if out else run if run.is_dir() else run.parent
+    out = as_path(out, "out") if out else run if run.is_dir() else run.parent
     out = out / "predictions.csv" if out.is_dir() else out
     _check_target(out)
     device = torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
     request = Request(inputs=as_list(inputs), encoding=encoding, image_folder=image_folder, device=device)
-    rows, ids, notes = read_unlabelled(Path(data).expanduser(), saved["preprocessing"]["features"], request)
+    rows, ids, notes = read_unlabelled(data, saved["preprocessing"]["features"], request)
     say("\n".join(notes))
     predicted, confidence = task.predict(predict_logits(networks, rows, saved["preprocessing"], device))
     chosen = [[saved["class_names"][number] for number in numbers] for numbers in task.classes_of(predicted)]

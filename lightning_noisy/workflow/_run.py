@@ -1,10 +1,13 @@
 """The main job: from a dataset to a model, a noise estimate and the labels to re-check."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import yaml
+from lightning.pytorch.utilities import disable_possible_user_warnings
 
 from lightning_noisy._files import write_text
 from lightning_noisy.data import FileDataModule
@@ -32,7 +35,19 @@ def run(settings: Settings, say: Callable[[str], object] = print) -> Result | No
     Returns:
         What was found; ``None`` in the extra processes of a run on several devices.
     """
-    return Job(settings, say).run()
+    if not isinstance(settings, Settings):
+        raise TypeError(f"settings must be a Settings, got {settings!r:.60}. Call run(Settings(data, out)).")
+    with without_lightning_advice():
+        return Job(settings, say).run()
+
+
+@contextmanager
+def without_lightning_advice() -> Iterator[None]:
+    """Hide Lightning's warnings about Trainer settings, which the user of a run cannot change."""
+    with warnings.catch_warnings():
+        disable_possible_user_warnings()
+        warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec|Using `DistributedSampler`).*")
+        yield
 
 
 class Job:

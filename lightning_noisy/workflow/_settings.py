@@ -3,9 +3,14 @@
 import difflib
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lightning_noisy._checks import check_choice, check_count, check_range
+from lightning_noisy.data._module import as_list
 from lightning_noisy.workflow._recipes import METHODS
 
 EPOCHS = 40
@@ -13,6 +18,12 @@ EPOCHS = 40
 DEMO_EPOCHS = 120
 
 PathLike = str | os.PathLike[str]
+
+
+def as_path(value: Any, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {type(value).__name__}. Pass a str or a Path.")
+    return Path(value).expanduser()
 
 
 @dataclass
@@ -52,6 +63,7 @@ class Settings:
     baseline: bool = True
 
     def __post_init__(self) -> None:
+        self._normalise_types()
         usual = DEMO_EPOCHS if self.data == "digits" else EPOCHS
         self.epochs = check_count(usual if self.epochs is None else self.epochs, "--epochs")
         check_range(self.seed, "--seed", 0, 2**32 - 1)
@@ -72,3 +84,19 @@ class Settings:
                 )
         if self.encoder and self.model not in (None, "mlp"):
             raise ValueError(f"--encoder gives features, and --model {self.model} needs pictures. Leave one out.")
+
+    def _normalise_types(self) -> None:
+        """Make Python values what the command line would pass, since ``run.json`` and ``config.yaml`` record them."""
+        for name in ("data", "out"):
+            as_path(getattr(self, name), name)
+        self.inputs, self.ignore = as_list(self.inputs) or None, as_list(self.ignore) or None
+        for field in fields(self):
+            value = getattr(self, field.name)
+            value = value.item() if isinstance(value, np.generic) else value
+            if value is not None and field.name in ("positive", "encoder", "precision"):
+                value = str(value)
+            if field.type is bool and not isinstance(value, bool):
+                raise TypeError(f"{field.name} must be True or False, got {value!r:.60}.")
+            if field.type == str | None and not isinstance(value, str | None):
+                raise TypeError(f"{field.name} must be a string, got {value!r:.60}.")
+            setattr(self, field.name, value)
