@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from sklearn.metrics import f1_score
 
 from lightning_noisy import LabelAudit, MultiLabelAudit
 from lightning_noisy.cli import main
@@ -61,6 +62,12 @@ def test_the_result_holds_what_the_files_do(table, capsys, recwarn):
     )
     written = pd.read_csv("out/issues.csv", dtype={"given_label": str, "suggested_label": str})
     pd.testing.assert_frame_equal(audit.to_frame(), written)
+
+
+def test_the_flags_are_scored_in_double_precision(table):
+    result = run(Settings("data.csv", "out", true_label="truth", baseline=False, **OPTIONS))
+    wrong = (table["label"] != table["truth"])[20:]
+    assert result.metrics["detection_f1"] == pytest.approx(f1_score(wrong, result.audit.flagged), rel=1e-14, abs=0)
 
 
 def test_several_labels_in_a_cell_give_an_audit_of_pairs(table):

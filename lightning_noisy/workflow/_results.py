@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from torchmetrics.functional.classification import binary_f1_score
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._files import write_text
@@ -100,11 +99,13 @@ class Findings:
                     scores[f"{prefix}{part}_{metric}"] = (caption, value)
         if (truth := source.true_labels) is not None:
             known = (truth != NO_LABEL) & (self.audit.labels != NO_LABEL)
-            wrong = (truth != self.audit.labels)[known]
-            found = float(binary_f1_score(self.audit.flagged[known], wrong, zero_division=1)) if known.any() else 1.0
+            wrong, flagged = (truth != self.audit.labels)[known], self.audit.flagged[known]
+            # From the counts, since torchmetrics would round it to single precision.
+            total = int(flagged.sum() + wrong.sum())
+            f1 = 2 * int((flagged & wrong).sum()) / total if total else 1.0
             share = int(wrong.sum()) / max(len(wrong), 1)
             scores["true_noise_rate"] = (f"Wrong among {len(wrong):,} labels with a true one", share)
-            scores["detection_f1"] = ("F1 of the flags, against true labels", found)
+            scores["detection_f1"] = ("F1 of the flags, against true labels", f1)
         return scores
 
     def _comparison(self) -> dict[str, Tensor] | None:
