@@ -7,9 +7,11 @@ import pytest
 import torch
 import torchvision
 import yaml
+from helpers import trainer as quiet_trainer
 
+from lightning_noisy import NoisyClassifier
 from lightning_noisy.data import TorchvisionDataModule
-from lightning_noisy.networks import CifarResNet
+from lightning_noisy.networks import MLP, CifarResNet
 from lightning_noisy.noise import CIFAR10_CLASS_MAP
 from lightning_noisy.workflow._config import lightning_cli
 
@@ -111,6 +113,11 @@ def test_only_training_pictures_are_augmented():
     assert (pictures.mean().item(), pictures.std().item()) == pytest.approx((0, 1), abs=0.02)
     assert not torch.equal(pictures, everything(train)[0])
     assert torch.equal(everything(held)[0], everything(held)[0])
+
+
+def test_the_test_pictures_can_be_predicted():
+    batches = quiet_trainer().predict(NoisyClassifier(MLP(784, 10), 10), TorchvisionDataModule("MNIST", batch_size=8))
+    assert [len(batch) for batch in batches] == [8, 8, 4]
 
 
 def test_label_files():

@@ -36,4 +36,4 @@ class BatchedDataset(Dataset[tuple[Tensor, ...]]):
         # On one device too: the order then depends on the seed and the epoch alone, also after a resume.
         sampler: Any = DistributedSampler(self, world, rank, shuffle=shuffle, seed=seed)
         size = max(1, round(batch_size / world))
-        return DataLoader(self, size, sampler=sampler, collate_fn=tuple, num_workers=num_workers)
+        return DataLoader(self, batch_size=size, sampler=sampler, collate_fn=tuple, num_workers=num_workers)
