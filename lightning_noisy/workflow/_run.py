@@ -1,10 +1,13 @@
 """The main job: from a dataset to a model, a noise estimate and the labels to re-check."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import yaml
+from lightning.pytorch.utilities import disable_possible_user_warnings
 
 from lightning_noisy._files import write_text
 from lightning_noisy.data import FileDataModule
@@ -18,8 +21,8 @@ from lightning_noisy.workflow._results import Findings, Result
 from lightning_noisy.workflow._settings import Settings
 
 # What makes two runs different, besides their data.
-_SETTINGS = ("method", "model", "pretrained", "encoder", "image_size", "positive")
-_TRAINING_SETTINGS = ("epochs", "batch_size", "lr", "seed", "precision")
+_SETTINGS = ["method", "model", "pretrained", "encoder", "image_size", "positive"]
+_SETTINGS += ["epochs", "batch_size", "lr", "seed", "precision"]
 
 
 def run(settings: Settings, say: Callable[[str], object] = print) -> Result | None:
@@ -32,7 +35,19 @@ def run(settings: Settings, say: Callable[[str], object] = print) -> Result | No
     Returns:
         What was found; ``None`` in the extra processes of a run on several devices.
     """
-    return Job(settings, say).run()
+    if not isinstance(settings, Settings):
+        raise TypeError(f"settings must be a Settings, got {settings!r:.60}. Call run(Settings(data, out)).")
+    with without_lightning_advice():
+        return Job(settings, say).run()
+
+
+@contextmanager
+def without_lightning_advice() -> Iterator[None]:
+    """Hide Lightning's warnings about Trainer settings, which the user of a run cannot change."""
+    with warnings.catch_warnings():
+        disable_possible_user_warnings()
+        warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec|Using `DistributedSampler`).*")
+        yield
 
 
 class Job:
@@ -41,7 +56,7 @@ class Job:
     def __init__(self, settings: Settings, say: Callable[[str], object]) -> None:
         self._say = say if is_first_process() else lambda text: None
         self.settings, self.folder = settings, Path(settings.out).expanduser()
-        record = {name: getattr(settings, name) for name in _SETTINGS + _TRAINING_SETTINGS}
+        record = {name: getattr(settings, name) for name in _SETTINGS}
         check_folder(self.folder, record)
         self.data = FileDataModule(**data_arguments(settings))
         self.data._device = make_trainer(settings, []).strategy.root_device
@@ -80,15 +95,15 @@ class Job:
         if method == "early-stopping":
             findings.predictions["ce"] = fit.predictions()
         if fit.recipe.keeps_best_epoch:
-            fit.go_back_to_best_epoch()
+            fit.restore_best_epoch()
         fit.save_model(self.folder / "model.ckpt")
         findings.predictions[method] = fit.predictions()
-        findings.add_curves(method, fit.keeper)
+        findings.add_curve(method, fit)
         if baseline is not None and baseline is not fit:
             baseline.train("cross-entropy, to compare")
             findings.predictions["ce"] = baseline.predictions()
-            findings.add_curves("cross-entropy", baseline.keeper)
+            findings.add_curve("cross-entropy", baseline)
         if baseline is not None and method != "early-stopping":
-            baseline.go_back_to_best_epoch()
+            baseline.restore_best_epoch()
             findings.predictions["early-stopping"] = baseline.predictions()
         return findings
