@@ -11,7 +11,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_noisy._checks import check_count
+from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._lightning._callback import ObjectiveCallback
 from lightning_noisy._lightning._internals import unwrap_fabric_loader
 from lightning_noisy.core import Method, Run, Task
@@ -61,6 +61,8 @@ class TrainingLoop:
                 raise TypeError(f"callbacks must be instances of this package's callbacks, got {callback!r:.80}.")
         if len({callback.state_key for callback in callbacks}) < len(callbacks):
             raise ValueError("Two callbacks have the same state_key. Remove one, or give each a key of its own.")
+        if getattr(loss, "reduction", None) == "sum":
+            raise ValueError("loop.loss is a mean over the global batch. Drop reduction='sum', and scale its result.")
         device, distributed = next(module.parameters()).device, dist.is_available() and dist.is_initialized()
         self._run = run = Run(
             module,
@@ -85,6 +87,7 @@ class TrainingLoop:
             )
         self._callbacks, self._engine = list(callbacks), Engine(callbacks, run)
         self._base = run.task.base_loss(loss.to(device) if isinstance(loss, nn.Module) else loss)
+        self._ignore_index = getattr(loss, "ignore_index", NO_LABEL)
         self._epochs, self._next_epoch, self._epoch = epochs, 0, -1
         self._batch: Any = _END
         self._used = True
@@ -146,7 +149,7 @@ class TrainingLoop:
         if (found := find_logits(logits)) is None:
             raise TypeError(f"loop.loss needs the logits, or an output with .logits; got a {type(logits).__name__}.")
         with self._engine.without_autocast():
-            step = self._engine.make_step([self._run.task.read_logits(found)], self._base)
+            step = self._engine.make_step([self._run.task.read_logits(found)], self._base, self._ignore_index)
             loss = self._engine.finish_loss(step, step.objective())
         self._engine.before_backward(loss)
         self._used = True

@@ -121,3 +121,15 @@ def test_loss_scaling_does_not_reach_a_per_example_parameter():
 @pytest.mark.parametrize("method", [Offsets, Shrink])
 def test_methods_built_on_them_meet_the_contract(method, row):
     CHECKS[row](Subject(method))
+
+
+def test_a_cosine_head_is_refused_until_the_features_are_named():
+    def cosine(module, x, y):
+        return F.cross_entropy(F.linear(F.normalize(module.body(x)), F.normalize(module.head.weight)), y)
+
+    with pytest.raises(ValueError, match="Set needs_features to"):
+        fitted(cosine, Shrink())
+    shrink = Shrink()
+    shrink.needs_features = "body"
+    fitted(cosine, shrink)
+    assert shrink.last.features.shape == (8, 8)

@@ -202,6 +202,32 @@ def test_a_subclass_cannot_drop_callbacks_by_reducing_its_own_loss():
         trainer(KeepEven()).fit(Reduces(nn.Linear(6, 3), 3), loader())
 
 
+@pytest.mark.parametrize(("make", "decision"), [(gce, "loss"), (Relabel, "target")])
+def test_a_subclass_that_ignores_a_callbacks_decision_is_reported(make, decision):
+    class Ignores(ln.NoisyClassifier):
+        def compute_loss(self, step):
+            return F.cross_entropy(step.logits, step.labels, reduction="none")
+
+    with pytest.warns(UserWarning, match=f"ignores the {decision}"):
+        trainer(make()).fit(Ignores(nn.Linear(6, 3), 3), loader())
+
+
+def test_a_penalty_that_would_broadcast_is_refused():
+    class Column(ln.ObjectiveCallback):
+        def penalty(self, step):
+            return step.logits[:, :1]
+
+    with pytest.raises(ValueError, match=r"penalty of Column.*\(8, 1\)"):
+        fitted(None, Column())
+
+
+def test_our_module_ignores_the_class_that_its_loss_ignores():
+    loss, network = nn.CrossEntropyLoss(ignore_index=2), nn.Sequential(*UserModule().children())
+    ours = ln.NoisyClassifier(network, 3, loss=loss, optimizer=lambda p: torch.optim.SGD(p, 0.1, 0.9, 0, 0.01))
+    trainer().fit(ours, loader())
+    close(weights(ours), fitted(lambda m, x, y: loss(m(x), y)))
+
+
 def by_hand(logits, y):
     return -logits.log_softmax(1).gather(1, y[:, None]).mean()
 

@@ -234,8 +234,8 @@ def test_a_missing_number_is_filled_and_marked():
         (numbers(), {"label": "species", "inputs": ["species"]}, "cannot be an input"),
         (numbers(), {"label": "price"}, "does not look like classes"),
         (numbers(), {"label": "species", "encoder": "any"}, "reads texts or pictures"),
-        (TEXTS.replace("café", "кофе").encode("cp1251"), {}, "--encoding"),
-        (TEXTS.encode() + b"99,caf\xe9,dog\n", {}, "line 32: not valid UTF-8"),
+        (TEXTS.replace("café", "кофе").encode("cp1251"), {"encoding": "UTF-8"}, "--encoding, such as.*cp1251"),
+        (TEXTS.encode() + b"99,caf\xe9,dog\n", {"encoding": "UTF-8"}, "line 32: not valid UTF-8"),
         (TEXTS, {"encoding": "klingon"}, "klingon is not known"),
         (TEXTS + f"99,{'x' * 1_000_001},dog\n", {}, "line 32: a cell is longer than 1,000,000"),
         ("x,label\n" + "".join(f"0.{i},c{i // 2}\n" for i in range(40_002)), {}, "limit is 20,000"),
@@ -283,7 +283,17 @@ def test_ordinary_encodings_are_read_exactly_however_short(word, encoding):
 )
 def test_text_that_cannot_be_decoded_names_the_cause(content, message):
     with pytest.raises(ValueError, match=message):
-        read(content)
+        read(content, encoding="UTF-8")
+
+
+@pytest.mark.parametrize(
+    "content", [TEXTS.replace("café", "кофе").encode("cp1251"), TEXTS.encode() + b"99,caf\xe9,dog"]
+)
+def test_a_guess_of_windows_1252_is_reported_with_its_remedies(content):
+    Path("one.csv").write_bytes(content)
+    assert any(
+        "Windows-1252" in note and "cp1251" in note and "damaged" in note for note in read_table(Path("one.csv")).notes
+    )
 
 
 def test_a_folder_names_the_texts_whose_encoding_was_guessed():

@@ -129,3 +129,31 @@ def test_a_users_subclass_reads_its_version_1_state():
     assert mine.memory == {"threshold": 0.25}
     assert mine.trust.values.tolist() == list(range(96))
     assert torch.equal(mine.targets.values, state["parts"]["targets"]["memory"]["rows"][:-1])
+
+
+def test_a_value_given_in_the_constructor_is_where_every_fit_starts():
+    callback = Before()
+    callback.total = 100.0
+    assert state_of(callback)["values"] == state_of(callback)["values"] == {"total": 105}
+
+
+@pytest.mark.parametrize("make", [ln.RobustTrainingCallback, lambda: ln.JointOptimizationCallback(epochs=[1, 1, 1])])
+@pytest.mark.filterwarnings("ignore:.*cannot finish")
+def test_copies_of_weights_that_were_renamed_are_refused(make):
+    class Renaming(UserModule):
+        def __init__(self):
+            super().__init__()
+            self.last = self.head
+            del self.head
+
+        def forward(self, x):
+            return self.last(self.body(x))
+
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = {k.replace("head", "last"): v for k, v in checkpoint["state_dict"].items()}
+
+    runner = trainer(make(), max_epochs=1)
+    runner.fit(UserModule(), loader())
+    runner.save_checkpoint("a.ckpt")
+    with pytest.raises(ValueError, match="'head.weight', which Renaming no longer has"):
+        trainer(make(), max_epochs=3).fit(Renaming(), loader(), ckpt_path="a.ckpt")

@@ -63,3 +63,12 @@ def test_predictions_have_their_worked_values(task, logits, predicted, confidenc
     labels, sure = task.predict(task.read_logits(torch.tensor(logits)))
     assert labels.tolist() == predicted
     close(sure, confidence)
+
+
+def test_loading_under_another_task_is_reported():
+    module, runner = ln.NoisyClassifier(nn.Linear(6, 1), 2), trainer()
+    module.label_task = BinaryTask()
+    runner.fit(module, loader(dataset(classes=2)))
+    runner.save_checkpoint("a.ckpt")
+    with pytest.warns(UserWarning, match="read by BinaryTask, and this module has MulticlassTask"):
+        ln.NoisyClassifier.load_from_checkpoint("a.ckpt", model=nn.Linear(6, 1))

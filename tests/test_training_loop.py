@@ -120,7 +120,7 @@ def test_fabric_in_half_precision_reaches_the_trainers_weights():
 
 
 def test_with_no_callback_it_is_the_loss_that_it_is_given():
-    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 3, 0.5]), label_smoothing=0.1)
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 3, 0.5]), ignore_index=0, label_smoothing=0.1)
     close(by_hand(loss=loss), fitted(lambda module, x, y: loss(module(x), y)))
 
 
@@ -184,6 +184,8 @@ def test_misuse_is_refused():
         next(make().epochs())
     with pytest.raises(TypeError, match="needs a Trainer"):
         make(ln.NoisyClassifier(module, 3))
+    with pytest.raises(ValueError, match="reduction='sum'"):
+        by_hand(loss=nn.CrossEntropyLoss(reduction="sum"))
     with pytest.raises(TypeError, match="instances"):
         make(callbacks=[ln.ELRCallback])
     with pytest.raises(RuntimeError, match="no call of loop.loss"), make(callbacks=[ln.ELRCallback()]) as loop:

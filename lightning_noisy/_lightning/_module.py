@@ -1,5 +1,6 @@
 """The base of every module: a network, an optimiser and a per-example loss."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lightning_noisy._checks import check_choice, check_count
+from lightning_noisy._checks import NO_LABEL, check_choice, check_count
 from lightning_noisy._lightning._adapter import attach, find_adapter
 from lightning_noisy._lightning._evaluation import Evaluation
 from lightning_noisy._lightning._hooks import keep_hooks, kept
@@ -27,7 +28,7 @@ from lightning_noisy.tasks import MulticlassTask
 OptimizerCallable = Callable[[Iterable], Optimizer]
 SchedulerCallable = Callable[[Optimizer], LRScheduler]
 
-_STATE_KEY = "lightning_noisy"
+_STATE_KEY, _TASK_KEY = "lightning_noisy", "lightning_noisy_task"
 
 
 class _TrainingLoss(Summary):
@@ -174,15 +175,21 @@ class NoisyClassifier(Returnable, LightningModule):
             return torch.stack([step.objective(base(step.logits, step.labels)) for step in steps]).sum()
         engine = adapter.engine
         with engine.without_autocast():
-            step = engine.make_step(logits, base)
+            step = engine.make_step(logits, base, getattr(self.loss, "ignore_index", NO_LABEL))
             loss = self.compute_loss(step)
             if loss.ndim:
                 loss = step.objective(loss)
-            elif engine.composition.first_decider and not step._objective.was_reduced:
+            elif engine.composition.first_decider and "reduction" not in step._objective.used:
                 raise RuntimeError(
                     f"{type(self).__name__}.compute_loss reduces its own loss, which would leave out "
-                    f"{engine.composition.first_decider}. Return one loss per example, or step.objective(losses)."
+                    f"{engine.composition.first_decider}. Return one loss per example, built on step.losses."
                 )
+            for decision in ("target", "loss"):
+                if engine.composition.deciders[decision] and decision not in step._objective.used:
+                    engine.run.warn(
+                        f"{type(self).__name__}.compute_loss ignores the {decision} that "
+                        f"{type(engine.composition.deciders[decision][0]).__name__} sets. Build it on step.losses."
+                    )
             loss = engine.finish_loss(step, loss)
         self._training_loss.add(loss.detach()[None])
         return loss
@@ -220,13 +227,19 @@ class NoisyClassifier(Returnable, LightningModule):
 
     @kept
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_STATE_KEY] = save_method(self)
+        checkpoint[_STATE_KEY], checkpoint[_TASK_KEY] = save_method(self), type(self.label_task).__name__
 
     @kept
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Outside a fit the class or the arguments may differ on purpose, so a difference is only a warning.
         if _STATE_KEY in checkpoint:
             load_method(self, checkpoint[_STATE_KEY], strict=is_fitting(self) and self.strict_loading)
+        if checkpoint.get(_TASK_KEY, own := type(self.label_task).__name__) != own:
+            warnings.warn(
+                f"The checkpoint's labels were read by {checkpoint[_TASK_KEY]}, and this module has {own}. Set its "
+                "label_task again, or do that in a subclass's constructor.",
+                stacklevel=2,
+            )
 
     def _each_network(self, inputs: Any) -> list[Tensor]:
         return [self.label_task.read_logits(call_network(network, inputs)) for network in self.networks()]

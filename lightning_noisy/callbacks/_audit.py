@@ -38,7 +38,9 @@ class LabelAuditCallback(ObjectiveCallback):
         return audit
 
     def setup_run(self, run: Run) -> None:
-        self._use(run.task.auditor())
+        if (auditor := run.task.auditor()) is None and not run.task.single_label:
+            raise ValueError(f"{type(run.task).__name__} has no audit. Give it an auditor(), or remove the callback.")
+        self._use(auditor)
 
     def restore_parts(self, keys: Collection[str]) -> None:
         # A checkpoint may be read with no fit, and so with no task to ask.

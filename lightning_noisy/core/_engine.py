@@ -50,8 +50,9 @@ class Engine:
         self._entered = -1
         self._reads_ids = bool(self.composition.needs_ids or run._ids.stated)
         self._list_parts()
-        if run.global_step == 0:
-            for part in self.parts:
+        for part in self.parts:
+            part._first_values()
+            if run.global_step == 0:
                 part._reset()
 
     def start(self, wrapper: nn.Module | None) -> None:

@@ -87,7 +87,10 @@ class StepFeatures(FeatureReader):
     def _source(self, logits: Tensor) -> _Call | None:
         if call := next((call for call in self._calls if call.output is logits), None):
             return call
-        by_node = {call.output.grad_fn: call for call in self._calls if isinstance(call.output, Tensor)}
+        # Under a cosine head, the nearest linear layer gives the features and not the logits. One score becomes two.
+        sizes = (logits.numel(), len(logits) if logits.shape[1:] == (2,) else None)
+        calls = (call for call in self._calls if isinstance(call.output, Tensor))
+        by_node = {call.output.grad_fn: call for call in calls if self._named or call.output.numel() in sizes}
         queue, seen = deque([logits.grad_fn]), set()
         while queue:
             if (node := queue.popleft()) is not None and node not in seen:

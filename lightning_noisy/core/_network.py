@@ -108,8 +108,11 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     if weights and all(name in own and own[name].shape == value.shape for name, value in weights.items()):
         for names in by_dtype(weights):
             torch._foreach_copy_([own[name] for name in names], [weights[name] for name in names])
-    else:
-        module.load_state_dict(weights, strict=False)
+    elif unknown := module.load_state_dict(weights, strict=False).unexpected_keys:
+        raise ValueError(
+            f"A method keeps a copy of the weight {unknown[0]!r}, which {type(module).__name__} no longer has. Resume "
+            "with the names that the checkpoint was saved with, or start a new fit from the weights alone."
+        )
 
 
 def by_dtype(tensors: Mapping[str, Tensor]) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -32,8 +33,8 @@ class _Declaration:
 def saved(key: str, default: Any = None) -> Any:
     """Declare, in the body of a class, an attribute that checkpoints hold under ``key``.
 
-    It holds tensors and builtins, equal on every rank. It moves to the training device, and goes back to ``default``
-    when a new fit starts. Write ``threshold: float = saved("threshold", 0.5)``.
+    It holds tensors and builtins, equal on every rank. It moves to the training device, and goes back to ``default``,
+    or to what the constructor gave it, when a new fit starts. Write ``threshold: float = saved("threshold", 0.5)``.
     """
     if isinstance(default, list | dict | set | Tensor):
         raise TypeError(f"The default of {key!r} would be shared by every instance. Use None or a tuple.")
@@ -50,7 +51,10 @@ class Part:
 
     @property
     def memory(self) -> dict[str, Any]:
-        """Tensors and builtins that go into checkpoints with no declaration. Keep them equal on every rank."""
+        """Tensors and builtins that go into checkpoints with no declaration. A new fit empties it.
+
+        Keep them equal on every rank.
+        """
         return vars(self).setdefault("_memory", {})
 
     def saved_as(self, key: str) -> Self:
@@ -118,8 +122,16 @@ class Part:
     def _reset(self) -> None:
         """Forget an earlier fit."""
         self.memory.clear()
+        first = self._first_values()
         for name in self._saved_attributes().values():
             vars(self).pop(name, None)
+        vars(self).update(copy.deepcopy(first))
+
+    def _first_values(self) -> dict[str, Any]:
+        """What the declared attributes had been given when this was first called, before any fit or load."""
+        if "_given_values" not in (own := vars(self)):
+            own["_given_values"] = copy.deepcopy({n: own[n] for n in self._saved_attributes().values() if n in own})
+        return own["_given_values"]
 
     def _move(self, device: torch.device) -> None:
         self.memory.update(_moved(self.memory, device))

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy.core._batches import ExampleIds, Unpack, split_batch
-from lightning_noisy.core._network import call_network, copy_weights, evaluating, parameters_of, reset_block
+from lightning_noisy.core._network import (
+    call_network,
+    copy_weights,
+    evaluating,
+    load_weights,
+    parameters_of,
+    reset_block,
+)
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._scoring import assemble, batches_to_score
 from lightning_noisy.core._task import Task
@@ -155,7 +162,7 @@ class Run:
 
     def rewind(self, weights: Mapping[str, Tensor]) -> None:
         """Start over from weights saved by :meth:`copy_weights`, with a cleared optimiser."""
-        self.module.load_state_dict(weights, strict=False)
+        load_weights(self.module, weights)
         self.clear_optimizer_state(self.module.parameters())
 
     def copy_weights(self) -> dict[str, Tensor]:

@@ -66,15 +66,19 @@ class Objective:
     """
 
     def __init__(self, deciders: Mapping[str, Sequence[Any]], base: BaseLoss, exchange: Exchange | None = None) -> None:
-        self.deciders, self.base, self.exchange, self.was_reduced = deciders, base, exchange, False
+        self.deciders, self.base, self.exchange = deciders, base, exchange
+        #: Which of ``"target"``, ``"loss"`` and ``"reduction"`` a module has asked for.
+        self.used: set[str] = set()
 
     def target(self, step: Step) -> Tensor:
+        self.used.add("target")
         for method in self.deciders.get("target", ()):
             if (target := method.target(step)) is not None:
                 return target.detach()
         return step.labels
 
     def losses(self, step: Step) -> Tensor | None:
+        self.used.add("loss")
         for method in self.deciders.get("loss", ()):
             if (losses := method.loss(step, self.base._smooth(step.target, step.logits))) is not None:
                 return _per_example(step, losses, f"The loss of {type(method).__name__}")
@@ -89,14 +93,21 @@ class Objective:
         ]
 
     def penalty(self, step: Step) -> Tensor | None:
-        penalties = [own for method in self.deciders.get("penalty", ()) if (own := method.penalty(step)) is not None]
+        penalties = [
+            own
+            if not torch.is_tensor(own) or own.numel() == 1
+            else _per_example(step, own, f"The penalty of {type(method).__name__}")
+            for method in self.deciders.get("penalty", ())
+            if (own := method.penalty(step)) is not None
+        ]
         return reduce(torch.add, penalties) if penalties else None
 
     def reduce(self, step: Step, losses: Tensor, factors: list[tuple[Tensor, bool]]) -> Tensor:
         """The weighted mean of the losses, plus the mean of the penalties."""
-        self.was_reduced = True
+        self.used.add("reduction")
         # Before the totals, which may then come free with a penalty's own collective.
-        valid, penalty, rows = step.valid, step._penalty, self.base._row_weights(step.target)
+        valid, penalty = step.valid, step._penalty
+        rows = None if self.base.class_weights is None else self.base._row_weights(step.target)
         if rows is None and not factors:
             total = torch.where(valid, losses if penalty is None else losses + penalty, 0).sum()
             return total / (step._count if self.exchange is None else self._totals(step, valid, [])[1])

@@ -8,6 +8,10 @@ from pathlib import Path
 from bs4 import UnicodeDammit
 
 MAX_BYTES = 2 << 30
+_GUESSED = (
+    "The file is not UTF-8; read it as Windows-1252. If letters look wrong, pass --encoding: its own, such as cp1251, "
+    "or utf-8 to find the line at which it is damaged."
+)
 
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
@@ -18,7 +22,7 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     # The padding stops it from logging a false warning about an empty text.
     found = UnicodeDammit(data.ljust(8), user_encodings=["utf-8", "cp1252", "latin-1"])
     declared = found.detector.sniffed_encoding or encoding
-    guessed = not declared and found.original_encoding == "cp1252" and _is_plausibly_western(data[: 1 << 22])
+    guessed = not declared and found.original_encoding == "cp1252"
     encoding = declared or ("cp1252" if guessed else "UTF-8")
     try:
         start = data[:10_000].decode(encoding, "replace").rstrip("\0")
@@ -37,8 +41,7 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
             "Save it as UTF-8, or pass --encoding, such as cp1250 (Central European), cp1251 (Cyrillic), "
             "cp932 (Japanese) or gbk (Chinese)."
         ) from None
-    notes = ["The file is not UTF-8; read it as Windows-1252. If accents look wrong, pass --encoding."] * guessed
-    return text.rstrip("\x1a\0").replace("\0", "").replace("\ufeff", ""), notes
+    return text.rstrip("\x1a\0").replace("\0", "").replace("\ufeff", ""), [_GUESSED] * guessed
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -47,11 +50,3 @@ def _read_bytes(path: Path) -> bytes:
             return gzip.open(file).read(MAX_BYTES + 1) if file.peek(2).startswith(b"\x1f\x8b") else file.read()
         except (EOFError, gzip.BadGzipFile, zlib.error):
             raise ValueError(f"{path} is truncated or damaged. Compress or download it again.") from None
-
-
-def _is_plausibly_western(data: bytes) -> bool:
-    """Windows-1252 also accepts other scripts, whose non-ASCII bytes come in runs, and UTF-8 with a damaged part."""
-    ascii_count = len(data.decode("ascii", "ignore"))
-    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}", data)))
-    in_utf8 = len(data.decode("utf-8", "ignore").encode()) - ascii_count
-    return max(4 * in_runs, 1.25 * in_utf8) <= len(data) - ascii_count

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy.core import Part, Run, saved
-from lightning_noisy.core._network import WeightSwap, by_dtype, copy_weights
+from lightning_noisy.core._network import WeightSwap, by_dtype, copy_weights, load_weights
 
 _SAMPLES_PER_EPOCH = 8
 _STRIDE_IN_A_STREAM = 8
@@ -29,7 +29,7 @@ class BestWeights(Part):
 
     def restore(self, module: nn.Module) -> None:
         """Go on training from the best weights, if there are any, and reset the best score."""
-        module.load_state_dict(self.weights or {}, strict=False)
+        load_weights(module, self.weights or {})
         self.score, self.weights = -math.inf, None
 
     def show(self, module: nn.Module) -> None:

@@ -136,12 +136,11 @@ class MultiLabelTask(YesNoTask):
         return [(row == 1).nonzero()[:, 0].tolist() for row in labels]
 
     def summarise(self, predicted: Tensor, labels: Tensor) -> dict[str, float]:
-        from torchmetrics.functional.classification import binary_f1_score
-
         # Nearly every entry is a right "no", so accuracy says little.
         known = labels != NO_LABEL
-        f1 = binary_f1_score(predicted[known], labels[known] == 1, zero_division=1) if known.any() else 1
-        return {"f1": float(f1)} | super().summarise(predicted, labels)
+        found, given = (predicted == 1) & known, labels == 1
+        total = int(found.sum() + given.sum())
+        return {"f1": 2 * int((found & given).sum()) / total if total else 1.0} | super().summarise(predicted, labels)
 
     def auditor(self) -> PairAuditor:
         return PairAuditor()
