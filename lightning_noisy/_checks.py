@@ -78,7 +78,7 @@ def check_choice(value: Any, name: str, choices: tuple[Any, ...]) -> Any:
 
 
 def as_labels(labels: Any, name: str = "labels") -> Tensor:
-    """Return a vector of class numbers, checking type and shape only: no value is read."""
+    """Return a vector of class numbers, checking type and shape only: values are read just to word an error."""
     if not isinstance(labels, Tensor):
         try:
             labels = as_tensor(labels, name)
@@ -86,19 +86,33 @@ def as_labels(labels: Any, name: str = "labels") -> Tensor:
             raise TypeError(
                 f"{name} must be integer class numbers, got {labels!r:.80}. Map class names to 0, 1, 2, ..."
             ) from error
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
     if labels.is_floating_point() or labels.is_complex():
         raise TypeError(
             f"{name} must be integer class numbers, got {labels.dtype} of shape {tuple(labels.shape)}. "
-            "Convert whole numbers with .long(), and one-hot rows with .argmax(1)."
+            + _remedy(labels)
         )
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
     if labels.ndim != 1:
         raise ValueError(
-            f"{name} must hold one class number per example, got shape {tuple(labels.shape)}. "
-            "Convert one-hot rows with .argmax(1)."
+            f"{name} must hold one class number per example, got shape {tuple(labels.shape)}. {_remedy(labels)}"
         )
     return labels.long()
+
+
+def _remedy(labels: Tensor) -> str:
+    """A conversion is advised only if it loses nothing."""
+    values = labels.real.cpu().double()
+    whole, binary = bool((values == values.round()).all()), bool(((values == 0) | (values == 1)).all())
+    if labels.ndim < 2:
+        return "Convert these whole numbers with .long()." if whole else "Fractions and NaN name no class."
+    if labels.ndim == 2 and binary and (values.sum(1) == 1).all():
+        return "If every example has exactly one class, as these have, convert them with .argmax(1)."
+    if labels.ndim == 2 and binary:
+        return "For several labels per example, use MultiLabelNoisyClassifier, or the callbacks on your own module."
+    if labels.ndim == 2 and not whole:
+        return "For soft or mixed targets, attach the callbacks to your own LightningModule."
+    return "Labels per token or pixel are not supported."
 
 
 def check_labels(labels: Any, num_classes: int | None, name: str = "labels") -> Tensor:

@@ -17,6 +17,7 @@ from lightning_noisy._lightning._internals import unwrap_fabric_loader
 from lightning_noisy.core import Method, Run, Task
 from lightning_noisy.core._batches import split_batch
 from lightning_noisy.core._engine import Engine
+from lightning_noisy.core._loaders import set_sampler_epoch
 from lightning_noisy.core._network import find_logits
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.tasks import MulticlassTask
@@ -86,6 +87,7 @@ class TrainingLoop:
                 "over them. Pass what DistributedDataParallel or fabric.setup returned."
             )
         self._callbacks, self._engine = list(callbacks), Engine(callbacks, run)
+        self._engine.use_loaders([self._engine.recording(run.loader, 0)])
         self._base = run.task.base_loss(loss.to(device) if isinstance(loss, nn.Module) else loss)
         self._ignore_index = getattr(loss, "ignore_index", NO_LABEL)
         self._epochs, self._next_epoch, self._epoch = epochs, 0, -1
@@ -128,7 +130,8 @@ class TrainingLoop:
             raise RuntimeError("Call loop.batches() once in each turn of `for epoch in loop.epochs()`.")
         run, self._next_epoch, self._used = self._run, self._epoch + 1, False
         self._engine.begin_epoch(self._epoch)
-        batches = iter(run._ids.recording(run.loader, self._epoch))
+        set_sampler_epoch(run.loader, self._epoch)
+        batches = iter(run.loader)
         # A stream shows its last batch only when asked for the next.
         batch, run.batch_index = next(batches, _END), 0
         while batch is not _END:

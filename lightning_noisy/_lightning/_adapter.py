@@ -6,9 +6,11 @@ from typing import Any
 
 from lightning.pytorch import Callback
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 from lightning_noisy._lightning._capture import LossCapture
-from lightning_noisy._lightning._internals import Patches, is_sharded, tensor_parallel_size
+from lightning_noisy._lightning._internals import Patches, is_deepspeed, is_sharded, tensor_parallel_size
 from lightning_noisy._lightning._spawn import Parcel
 from lightning_noisy.core import Method, Run
 from lightning_noisy.core._batches import split_batch
@@ -22,17 +24,38 @@ def find_adapter(trainer: Any) -> "Adapter | None":
 
 
 def attach(trainer: Any, stage: str) -> None:
-    """From a method's ``setup``: put one adapter first among the callbacks, until the fit ends."""
-    if stage == "fit" and find_adapter(trainer) is None:
-        Adapter(trainer)
+    """From a method's ``setup``: put an adapter for each head first among the callbacks, until the fit ends."""
+    if stage != "fit" or find_adapter(trainer) is not None:
+        return
+    callbacks = [callback for callback in trainer.callbacks if isinstance(callback, Method)]
+    heads = list(dict.fromkeys(name for callback in callbacks if (name := callback._options.get("logits"))))
+    several = len(heads) > 1 and not isinstance(trainer.lightning_module, Method)
+    for callback in callbacks:
+        vars(callback)["_one_of_several"] = several
+    if not several:
+        Adapter(trainer, callbacks)
+        return
+    if unnamed := next((callback for callback in callbacks if not callback._options.get("logits")), None):
+        raise ValueError(f"The callbacks follow the heads {heads}. Pass logits= to {type(unnamed).__name__} too.")
+    for head in reversed(heads):
+        Adapter(
+            trainer, [callback for callback in callbacks if callback._options["logits"] == head], head, head == heads[0]
+        )
 
 
 class Adapter(Callback):
-    """Being a callback of its own, it keeps working whichever Lightning hooks a subclass overrides."""
+    """Being a callback of its own, it keeps working whichever Lightning hooks a subclass overrides.
 
-    def __init__(self, trainer: Any) -> None:
+    Args:
+        trainer: Of the fit.
+        callbacks: This package's, for one head.
+        head: That head's name if there are several, which then begins the logged names.
+        first: Whether it is the first head, whose methods alone may replace the weights.
+    """
+
+    def __init__(self, trainer: Any, callbacks: list[Any], head: str | None = None, first: bool = True) -> None:
         module: Any = trainer.lightning_module
-        callbacks = [callback for callback in trainer.callbacks if isinstance(callback, Method)]
+        self._prefix = "" if head is None else f"{head}/"
         self._ours = ours = isinstance(trainer.lightning_module, Method)
         self.run = Run(
             module,
@@ -44,6 +67,7 @@ class Adapter(Callback):
             is_sharded(trainer.strategy),
             global_step=trainer.global_step,
             fast_dev_run=bool(trainer.fast_dev_run),
+            _owns_weights=first,
             _processes_on_node=trainer.num_devices,
             _forward_context=trainer.precision_plugin.forward_context,
             _to_device=_transfer(trainer),
@@ -56,7 +80,12 @@ class Adapter(Callback):
                 f"{type(composition.methods[0]).__name__} would count twice. Pass tensor_parallel_size=1, and the "
                 "number of processes as data_parallel_size."
             )
-        if composition.edits_loss and not module.automatic_optimization:
+        if composition.edits_loss and not ours and is_deepspeed(trainer.strategy):
+            raise ValueError(
+                f"{composition.first_decider or 'A callback'} changes your loss's gradient, which is not supported "
+                "under DeepSpeed's own backward pass. Use strategy='fsdp' or 'ddp', or keep only LabelAuditCallback."
+            )
+        if composition.edits_loss and ours and not module.automatic_optimization:
             raise ValueError(
                 f"{composition.first_decider or 'A callback'} edits the loss that training_step returns, so it needs "
                 "automatic optimisation. Set automatic_optimization = True, or call the functions of "
@@ -80,15 +109,19 @@ class Adapter(Callback):
         run = self.run
         run.batch_index, run.is_last_batch = batch_idx, trainer.is_last_batch
         self.engine.begin_step(trainer.current_epoch)
-        if self.engine.composition.reads_steps:
+        if self._ours:
             self.engine.read_batch(batch, *split_batch(batch, run._unpack))
-        if self._capture is not None:
-            self._capture.begin_step()
+        elif self._capture is not None:
+            self._capture.begin_step(batch)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
         if self._capture is not None:
-            self._capture.edit(loss)
+            self._capture.before_backward(loss)
         self.engine.before_backward(loss)
+
+    def on_after_backward(self, trainer: Any, module: Any) -> None:
+        if self._capture is not None:
+            self._capture.after_backward()
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         self.engine.before_optimizer_step()
@@ -115,10 +148,12 @@ class Adapter(Callback):
             module._score_if_overridden(batch, batch_idx, dataloader_idx)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        # A step that on_train_batch_start broke off has no end of its own.
+        self.engine.leave_step()
         if self._capture is not None:
             self._capture.end_epoch()
         for name, value in self.engine.end_epoch().items():
-            module.log(name, value, sync_dist=True)
+            module.log(self._prefix + name, value, sync_dist=True)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.engine.end_training()
@@ -140,7 +175,11 @@ class Adapter(Callback):
     def _refresh(self, trainer: Any) -> None:
         """Copy what Lightning may change between epochs."""
         run = self.run
-        run.loader, run.optimizers, run.global_step = trainer.train_dataloader, trainer.optimizers, trainer.global_step
+        loaders = tree_leaves(trainer.train_dataloader)
+        several = self._capture is not None and loaders[0] is not trainer.train_dataloader
+        several = several and any(isinstance(loader, DataLoader) for loader in loaders)
+        self.engine.use_loaders(loaders if several else [trainer.train_dataloader], several)
+        run.optimizers, run.global_step = trainer.optimizers, trainer.global_step
         run.num_batches, run.accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
         limits = [] if trainer.max_epochs in (None, -1) else [trainer.max_epochs]
         if trainer.max_steps > 0 and 0 < run.num_batches < math.inf:

@@ -7,8 +7,9 @@ from lightning.pytorch import Callback
 from lightning_noisy._lightning._adapter import attach
 from lightning_noisy._lightning._hooks import keep_hooks, kept
 from lightning_noisy._lightning._spawn import Returnable
-from lightning_noisy.core._batches import IdSource, Unpack
+from lightning_noisy.core._batches import Unpack
 from lightning_noisy.core._checkpoint import load_method, save_method
+from lightning_noisy.core._ids import IdSource
 from lightning_noisy.core._method import ObjectiveMethod
 from lightning_noisy.losses import LossFunction
 
@@ -52,6 +53,16 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         keep_hooks(cls, ObjectiveCallback)
+
+    @property
+    def state_key(self) -> str:
+        return type(self).__qualname__ + self.head_key
+
+    @property
+    def head_key(self) -> str:
+        """Ends ``state_key``, to tell apart the callbacks of several heads. In a fit with one head it is empty."""
+        head = self._options.get("logits")
+        return repr({"logits": head}) if head and vars(self).get("_one_of_several", True) else ""
 
     @kept
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -1,277 +1,180 @@
-"""Reading the logits of a user's unchanged module, and editing its loss before the backward pass.
+"""Making a ``Step`` from the loss of a user's unchanged module, and training on the objective in its place."""
 
-The first step is recorded to learn which submodule gives the logits and how cross-entropy enters the loss. After
-that a forward hook is enough, and only each epoch's first step is recorded again, in case the user's weights follow
-a schedule. If they change from step to step, or no submodule returns the logits, every step is recorded.
-"""
-
-import math
-import warnings
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._lightning._discovery import STATE_THE_TERM, LossCall, LossCallRecorder, find_classification
-from lightning_noisy._lightning._internals import is_compiled
+from lightning_noisy._lightning._by_hand import ByHand
+from lightning_noisy._lightning._calls import LossCall
+from lightning_noisy._lightning._compiled import CompiledSteps
+from lightning_noisy._lightning._discovery import Group, rank, scores_labels
+from lightning_noisy._lightning._editor import LossEditor, soft_gradient
+from lightning_noisy._lightning._reader import StepReader
+from lightning_noisy._lightning._term import Term
+from lightning_noisy._lightning._watcher import StepWatcher
 from lightning_noisy.core import BaseLoss, Step
+from lightning_noisy.core._batches import split_batch
 from lightning_noisy.core._engine import Engine
-from lightning_noisy.core._network import find_logits
-from lightning_noisy.losses import LossFunction, full_precision
-
-_UNEVEN = f"training_step gives each example's cross-entropy a weight of its own. {STATE_THE_TERM}"
-
-
-@dataclass(frozen=True)
-class Term:
-    """The classification term of a user's loss: ``scale`` times the mean of ``base``, or its sum if ``summed``."""
-
-    base: BaseLoss = field(default_factory=BaseLoss)
-    scale: Tensor | float = 1.0
-    summed: Tensor | bool = False
-    ignore_index: int = NO_LABEL
-    # A term that the user stated as a function to a scalar, which can only be subtracted whole.
-    whole: LossFunction | None = None
-
-    @classmethod
-    def measured(cls, call: LossCall, slope: Tensor) -> tuple[Self, Tensor]:
-        """Read the term off a call and the loss's gradient with respect to its result.
-
-        Also returns whether the rows were weighted unevenly, which a term cannot express.
-        """
-        base = BaseLoss(None, call.class_weights, call.smoothing, call.reduction == "mean")
-        if call.reduction != "none":
-            return cls(base, slope, call.reduction == "sum", call.ignore_index), slope.new_zeros((), dtype=torch.bool)
-        labelled = call.target != call.ignore_index
-        count = labelled.sum().clamp_min(1)
-        mean = (slope * labelled).sum() / count
-        uneven = (((slope - mean).abs() > 1e-3 * mean.abs()) & labelled).any()
-        summed = ((mean - 1).abs() < 1e-4) & (count > 1)
-        return cls(base, torch.where(summed, mean, mean * count), summed, call.ignore_index), uneven
-
-    @classmethod
-    def stated(cls, function: LossFunction, logits: Tensor, labels: Tensor) -> Self:
-        """Build the term from the ``classification_term`` argument."""
-        if isinstance(function, nn.CrossEntropyLoss):
-            weights = None if function.weight is None else function.weight.to(logits.device)
-            base = BaseLoss(None, weights, function.label_smoothing, function.reduction == "mean")
-            return cls(base, 1.0, function.reduction == "sum", function.ignore_index)
-        if function(logits.detach(), labels).ndim:
-            return cls(BaseLoss(function))
-        return cls(whole=function)
-
-    def value(self, step: Step, labels: Tensor) -> Tensor:
-        """As a mean, before ``scale``."""
-        base = self.base
-        if base.function is None and base.divide_by_class_weights:
-            weights = None if base.class_weights is None else base.class_weights.to(step.logits.dtype)
-            # With no label in the batch this is NaN with a zero gradient, as the user's own is.
-            return F.cross_entropy(step.logits, labels, weights, label_smoothing=base.smoothing)
-        labelled, losses, rows = labels != NO_LABEL, base(step.logits, step.labels), base._row_weights(step.labels)
-        return torch.where(labelled, losses if rows is None else losses * rows, 0).sum() / labelled.sum().clamp_min(1)
-
-    def equals(self, other: Self) -> bool:
-        a, b = self.base.class_weights, other.base.class_weights
-        return (
-            (a is b or (a is not None and b is not None and torch.equal(a, b)))
-            and self.base.smoothing == other.base.smoothing
-            and math.isclose(float(self.scale), float(other.scale), rel_tol=1e-7)
-        )
-
-
-class _Place(NamedTuple):
-    """The position of one among several things recorded in a step."""
-
-    position: int
-    total: int
 
 
 class LossCapture:
-    """Hands the logits of a user's ``training_step`` to the engine, and puts the objective in place of their term."""
+    """Hands the logits of a user's ``training_step`` to the engine, and puts the objective in place of their term.
+
+    It takes one of three ways: :meth:`_from_hard_call`, :meth:`_from_soft_calls` and :meth:`_from_logits`.
+    """
 
     def __init__(self, trainer: Any, engine: Engine) -> None:
-        self._trainer, self._engine, composition = trainer, engine, engine.composition
-        self._name, self._stated = composition.option("logits"), composition.option("classification_term")
-        self._measures = composition.edits_loss and self._stated is None
-        self._term: Term | None = None
-        self._ignore_index, self._missed = NO_LABEL, 0
-        self._recorder: LossCallRecorder | None = None
-        self._hook: Any = None
-        self._captured: list[Tensor] = []
-        self._output: _Place | None = None
-        self._call: _Place | None = None
-        self._found = self._confirmed = self._varies = self._new_epoch = self._warned = False
-        self._uneven: Tensor | None = None
+        self._engine, self._run, composition = engine, engine.run, engine.composition
+        self._edits, self._stated = composition.edits_loss, composition.option("classification_term")
+        self._watcher, self._reader = StepWatcher(engine.run, composition.option("logits")), StepReader(engine)
+        self._editor, self._compiled, self._by_hand = LossEditor(trainer, engine), CompiledSteps(engine.run), ByHand()
+        self._stated_term: Term | None = None
+        self._had_backward = False
 
-    def begin_step(self) -> None:
-        self._captured.clear()
-        remeasure = self._measures and self._call and (self._new_epoch or self._varies or not self._confirmed)
-        if not self._found or remeasure or self._output is None:
-            self._recorder = LossCallRecorder(self._trainer.lightning_module, check=not self._found)
-        self._new_epoch = False
-        if self._found and (self._varies or self._output is None) and not self._warned:
-            self._warned = True
-            if is_compiled(self._trainer.lightning_module):
-                warnings.warn(
-                    "Every training step has to be watched, and so runs without torch.compile. To avoid that, let "
-                    "a submodule return the logits, and keep the factor on cross-entropy constant within an epoch.",
-                    stacklevel=2,
-                )
+    def begin_step(self, batch: Any) -> None:
+        self._reader.begin_step(batch)
+        self._watcher.begin_step(self._reader.labels, self._compiled.begin_step())
+        self._had_backward = False
 
-    def edit(self, loss: Tensor) -> None:
-        """Run the methods' step, and change the loss in place. It arrives divided for accumulation and scaled."""
-        engine, edits = self._engine, self._engine.composition.edits_loss
-        if engine.batch is None or (engine.observed and not edits):
-            return
-        labels = engine.batch.labels
-        if (logits := self._logits(loss, labels)) is None:
-            self._missed += 1
-            if self._missed > 10:
-                raise RuntimeError(
-                    "training_step keeps changing how often it calls its network or cross-entropy, so its logits "
-                    "cannot be followed. Pass logits=, the name of a submodule called once in every step."
-                )
-            return
-        with engine.without_autocast():
-            step = engine.make_step([logits], BaseLoss() if self._term is None else self._term.base, self._ignore_index)
-            # Across ranks even an untouched loss is replaced, to leave the padding out.
-            if edits and (step.distributed or not self._keeps_term(step) or step._penalty is not None):
-                change = self._change(loss, step, labels)
-                loss.add_(self._as_lightning_scales(change).to(loss.dtype))
+    def before_backward(self, loss: Tensor) -> None:
+        """The loss arrives divided for accumulation, and scaled."""
+        self._watcher.pause()
+        self._had_backward = True
+        if self._edits or not self._engine.observed:
+            self._follow(loss)
+
+    def after_backward(self) -> None:
+        self._editor.remove_hooks()
+        self._compiled.after_backward()
+        self._watcher.resume()
 
     def end_step(self) -> None:
-        if self._recorder is not None:
-            self._recorder.close()
-        self._recorder = None
-        self._captured.clear()
+        self._watcher.pause()
+        manual = not self._run.module.automatic_optimization
+        if manual and not self._engine.observed:
+            if self._edits and not self._had_backward and self._watcher.recorder.calls:
+                raise ValueError(
+                    "training_step calls backward() on its loss itself, so the callbacks cannot change the gradient. "
+                    "Call self.manual_backward(loss), or keep only LabelAuditCallback."
+                )
+            self._follow(None)
+        if manual or self._had_backward:
+            self._compiled.end_step(self._engine.observed, self._watcher.recorder.met_compiler)
+        self.remove()
 
     def end_epoch(self) -> None:
-        self._new_epoch, self._missed = True, 0
-        if self._uneven is not None and self._uneven:
-            raise ValueError(_UNEVEN)
+        self.remove()
+        if self._watcher.found and self._watcher.head is None and not self._edits:
+            self._by_hand.check_epoch(self._run)
+        self._reader.end_epoch()
+        self._compiled.end_epoch()
 
     def remove(self) -> None:
-        self.end_step()
-        if self._hook is not None:
-            self._hook.remove()
+        self._watcher.end_step()
+        self._reader.end_step()
 
-    def _keeps_term(self, step: Step) -> bool:
-        return step._keeps_loss and not self._engine.composition.finishers
-
-    def _change(self, loss: Tensor, step: Step, labels: Tensor) -> Tensor:
-        """What to add to the user's loss so that the objective stands in for the term."""
-        term, finish = self._term, self._engine.finish_loss
-        if term is None:
-            return finish(step, step.objective(torch.zeros_like(step.logits[:, 0])))
-        if not self._keeps_term(step) and self._is_only_the_term(loss, step, term):
-            # Cutting the graph spares computing the term again, and going back through it twice.
-            loss.detach_().zero_()
-            return finish(step, step.objective()) * term.scale
-        if self._ignore_index != NO_LABEL:
-            labels = torch.where(labels == self._ignore_index, NO_LABEL, labels)
-        if term.whole is not None:
-            return finish(step, step.objective()) - term.whole(step.logits, labels)
-        if not step.distributed and self._keeps_term(step):
-            change = finish(step, step._objective.mean_penalty(step))
+    def _follow(self, loss: Tensor | None) -> None:
+        """Make the step; and if a ``loss`` is about to be differentiated, edit it."""
+        watcher, reader, groups = self._watcher, self._reader, self._watcher.groups(loss)
+        if watcher.found:
+            group = None if watcher.head is None else watcher.head.find(groups)
+        elif loss is None or self._run.module.automatic_optimization or self._stated or self._any_classifies(groups):
+            group = watcher.search(groups, reader.whole, reader.labels, loss)
+            self._compiled.note_trigger(watcher.trigger, needs_term=group is not None and self._stated is None)
         else:
-            change = finish(step, step.objective()) - term.value(step, labels)
-        if term.summed is not False:
-            change = change * (1 + term.summed * ((labels != NO_LABEL).sum() - 1))
-        return change * term.scale
+            # Under manual optimisation the classification loss may be still to come.
+            return
+        if group is not None and group[0].source._version != group[0].version:
+            raise ValueError("training_step changes its logits in place after scoring them. Change a copy instead.")
+        with self._engine.without_autocast():
+            if group is not None and self._stated is None:
+                reader.lay_out(group)
+                if len(group) == 1 and group[0].hard:
+                    self._from_hard_call(group[0], loss)
+                else:
+                    self._from_soft_calls(group, loss)
+            elif (logits := watcher.logits(loss) if group is None else group[0].input) is not None:
+                if self._stated is not None or watcher.head is None:
+                    self._from_logits(logits, loss, None)
+                elif watcher.recorder.met_compiler and not watcher.whole and self._compiled.term is not None:
+                    self._from_logits(logits, loss, self._compiled.term)
 
-    def _is_only_the_term(self, loss: Tensor, step: Step, term: Term) -> bool:
-        # A wrapper may have hooked the loss that passed through it.
-        unwrapped = self._trainer.strategy.model is self._trainer.lightning_module and not step.distributed
-        return unwrapped and self._measures and term.summed is False and _is_cross_entropy_of(loss, step.logits)
+    def _any_classifies(self, groups: list[Group]) -> bool:
+        return any(rank(group, self._reader.whole, self._reader.labels) >= 2 for group in groups)
 
-    def _as_lightning_scales(self, value: Tensor) -> Tensor:
-        if self._trainer.accumulate_grad_batches > 1:
-            value = value / self._trainer.accumulate_grad_batches
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        return value if scaler is None else scaler.scale(value)
+    def _from_hard_call(self, call: LossCall, loss: Tensor | None) -> None:
+        """One cross-entropy against class numbers. The objective replaces all of it."""
+        assert call.target is not None
+        editor, loss = self._editor, loss if self._edits else None
+        base = BaseLoss(None, call.weight, call.label_smoothing, call.reduction == "mean")
+        alone = loss is not None and editor.is_alone(loss, call)
+        if self._compiled.measures and self._can_be_hidden(call, alone):
+            self._compiled.measure = partial(Term.measured, call, editor.unit(), alone)
+        logits = call.input if alone or loss is None else call.logits(call.input.detach()).requires_grad_()
+        step = self._reader.step(call, logits, call.target, base, call.ignore_index)
+        if loss is not None and alone:
+            editor.add(loss, step, Term(base, alone=True))
+        elif loss is not None:
+            editor.swap_hard(loss, step, call, always=self._compiled.measures)
 
-    def _logits(self, loss: Tensor, labels: Tensor) -> Tensor | None:
-        """This step's logits; ``None`` if ``training_step`` changed unrecorded, and is to be recorded next step."""
-        recorder, captured = self._recorder, list(self._captured)
-        self.end_step()
-        calls_changed = recorder is not None and self._call and len(recorder.calls) != self._call.total
-        if not self._found or calls_changed or (self._output and len(captured) != self._output.total):
-            self._found = False
-            return None if recorder is None else self._discover(recorder, loss, labels)
-        call = recorder.calls[self._call.position] if recorder is not None and self._call else None
-        if call is not None and self._measures:
-            self._remeasure(call, loss)
-        if self._output is not None:
-            return captured[self._output.position]
-        return None if call is None else call.logits
+    def _can_be_hidden(self, call: LossCall, alone: bool) -> bool:
+        """Whether a submodule's output and the batch's labels are enough to edit such a step without seeing it."""
+        # Subtracting a term in half precision leaves a rounding error, which can exceed a robust loss's gradient.
+        exact = alone or call.input.itemsize >= 4 or not self._engine.composition.deciders["loss"]
+        return exact and self._watcher.has_output and call.chosen is None and scores_labels(call, self._reader.labels)
 
-    def _slope(self, call: LossCall, loss: Tensor) -> Tensor | None:
-        """How much of the call's result is in the loss that ``training_step`` returned."""
-        (slope,) = torch.autograd.grad(loss, call.output, retain_graph=True, allow_unused=True)
-        if slope is None:
-            return None
-        slope = full_precision(slope)
-        return slope / self._as_lightning_scales(slope.new_ones(()))
+    def _from_soft_calls(self, group: Group, loss: Tensor | None) -> None:
+        """Soft or mixed targets, yes-or-no labels or a ``log_softmax``. The objective replaces the own label's part."""
+        call, edits = group[0], self._edits and loss is not None
+        # Only the backward pass tells the share of each call, or which entries the user masks.
+        needs_slopes = len(group) > 1 or call.target is None
+        late = loss is not None and (needs_slopes or (call.yes_no and call.reduction == "none"))
 
-    def _remeasure(self, call: LossCall, loss: Tensor) -> None:
-        slope, earlier = self._slope(call, loss), self._term
-        self._term, uneven = Term.measured(call, torch.zeros_like(call.output) if slope is None else slope)
-        self._uneven = uneven if self._uneven is None else self._uneven | uneven
-        if not self._confirmed and earlier is not None:
-            self._confirmed, self._varies = True, not earlier.equals(self._term)
+        def weights(logits: Tensor) -> Tensor:
+            return torch.stack([own.label_weights(logits) for own in group]).sum(0)
 
-    def _discover(self, recorder: LossCallRecorder, loss: Tensor, labels: Tensor) -> Tensor | None:
-        calls = [call for call in recorder.calls if len(call.logits) == len(labels)]
-        if self._measures:
-            calls = [call for call in calls if self._slope(call, loss) is not None]
-        module = self._trainer.lightning_module
-        output, call, obstacle = find_classification(module, self._name, recorder.outputs, calls, labels)
-        self._call = None if call is None else _Place(recorder.calls.index(call), len(recorder.calls))
-        self.remove()
-        self._output, logits = None, None if call is None else call.logits
-        if output is not None:
-            layer, logits = output
-            returned = [own is logits for source, own in recorder.outputs if source is layer]
-            self._output = _Place(returned.index(True), len(returned))
-            self._hook = layer.register_forward_hook(self._capture)
-        assert logits is not None
+        def evaluate() -> tuple[Step, Tensor, Tensor | None]:
+            with torch.enable_grad(), self._engine.without_autocast():
+                logits = call.logits(call.input.detach())
+                labels = self._reader.own_labels(group, weights(logits))
+                base = BaseLoss(None, call.class_weights(), divide_by_class_weights=False)
+                step = self._reader.step(call, logits.requires_grad_(edits), labels, base)
+                return step, labels, self._editor.summed_gradient(step, None if late else loss) if edits else None
+
+        def gradient() -> Tensor | None:
+            step, labels, change = early or evaluate()
+            if not edits:
+                return None
+            self._editor.note_factor(factors := weights(step.logits))
+            return soft_gradient(step, labels, factors, change)
+
+        early = None if late or needs_slopes else evaluate()
+        if late or (early is not None and early[2] is not None):
+            self._editor.swap(group, gradient, replaces=edits)
+
+    def _from_logits(self, logits: Tensor, loss: Tensor | None, term: Term | None) -> None:
+        """No call to go by: the labels are the batch's, and the loss tensor itself is changed."""
+        given = split_batch(self._reader.batch, self._run._unpack)[1]
+        call = self._by_hand.call(logits, given)
+        assert call.target is not None
+        self._reader.lay_out([call])
+        given = call.target if call.hard else given
         if self._stated is not None:
-            self._term = Term.stated(self._stated, logits, labels)
-        elif self._measures:
-            self._first_measure(call, loss, obstacle)
-        if (source := self._term or call) is not None:
-            self._ignore_index = source.ignore_index
-        self._found = True
-        return logits
-
-    def _first_measure(self, call: LossCall | None, loss: Tensor, obstacle: str | None) -> None:
-        self._term, self._uneven, self._confirmed = None, None, False
-        if call is not None and obstacle is None:
-            self._remeasure(call, loss)
-            obstacle = _UNEVEN if self._uneven else None
-        if obstacle is not None:
-            if not self._engine.composition.only_penalties:
-                raise ValueError(obstacle)
-            # A penalty is simply added, whatever the rest of the loss is.
-            self._term, self._uneven, self._measures = None, None, False
-
-    def _capture(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
-        logits = output if isinstance(output, Tensor) else find_logits(output)
-        if logits is not None and logits.ndim == 2 and logits.requires_grad:
-            self._captured.append(logits)
-
-
-def _is_cross_entropy_of(loss: Tensor, logits: Tensor) -> bool:
-    """Whether the loss is one cross-entropy of these logits times constants, and nothing more."""
-    node: Any = loss.grad_fn
-    while node is not None and node.name() in ("DivBackward0", "MulBackward0") and node.next_functions[1][0] is None:
-        node = node.next_functions[0][0]
-    if node is None or node.name() != "NllLossBackward0":
-        return False
-    node = node.next_functions[0][0]
-    if node is not logits.grad_fn and node.name() == "LogSoftmaxBackward0":
-        node = node.next_functions[0][0]
-    return node is logits.grad_fn
+            term = self._stated_term = self._stated_term or Term.stated(self._stated, logits, given, call.hard)
+        elif term is None and self._edits and not self._engine.composition.only_penalties:
+            raise ValueError(
+                "training_step calls neither one of torch's losses nor log_softmax, so its loss cannot be replaced. "
+                "Pass classification_term=, a function from (logits, labels) to that part of your loss: our objective "
+                "takes its place and the rest is kept. LabelAuditCallback alone needs no argument."
+            )
+        values = call.logits(logits)
+        labels = call.target if call.hard else self._reader.own_labels([call], call.label_weights(values), term is None)
+        base, ignored = (BaseLoss(), NO_LABEL) if term is None else (term.base, term.ignore_index)
+        step = self._reader.step(call, values, labels, base, ignored)
+        if loss is not None and self._edits:
+            self._editor.add(loss, step, term, (step.logits if call.hard else logits, given))
+        elif loss is not None and self._watcher.head is None:
+            self._by_hand.watch(call, torch.where(step.valid, step.labels, NO_LABEL))

@@ -20,12 +20,18 @@ def is_sharded(strategy: Any) -> bool:
     return bool(names & {"ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy"})
 
 
+def is_deepspeed(strategy: Any) -> bool:
+    return any(base.__name__ == "DeepSpeedStrategy" for base in type(strategy).__mro__)
+
+
 def tensor_parallel_size(strategy: Any) -> Any:
     return getattr(strategy, "_tensor_parallel_size", 1)
 
 
-def is_compiled(module: Any) -> bool:
-    return bool(module._compiler_ctx) or any(hasattr(layer, "_orig_mod") for layer in module.modules())
+def is_inside_compiled(module: Any, layer: Any) -> bool:
+    """Whether a layer of the LightningModule runs in compiled code, as far as that can be told from outside."""
+    compiled = (outer._orig_mod for outer in module.modules() if hasattr(outer, "_orig_mod"))
+    return bool(module._compiler_ctx) or any(layer in set(inner.modules()) for inner in compiled)
 
 
 def is_built_by_cli() -> bool:
@@ -52,7 +58,7 @@ class Patches(ExitStack):
 
     def __init__(self, trainer: Any, engine: Engine, adapter: Any, parcel: Callable[[], Any]) -> None:
         super().__init__()
-        self._trainer, self._engine = trainer, engine
+        self._trainer, self._engine, self._adapter = trainer, engine, adapter
         # A new list, since Lightning may be iterating over the old one.
         trainer.callbacks = [adapter, *trainer.callbacks]
         self.callback(lambda: setattr(trainer, "callbacks", [c for c in trainer.callbacks if c is not adapter]))
@@ -62,7 +68,7 @@ class Patches(ExitStack):
         # Lightning returns only weights and metrics from a worker. The worker ends with its fit, so this stays.
         launcher = trainer.strategy.launcher
         if (collect := getattr(launcher, "get_extra_results", None)) is not None:
-            launcher.get_extra_results = lambda trainer: collect(trainer) | {"lightning_noisy": parcel()}
+            launcher.get_extra_results = lambda trainer: collect(trainer) | {f"lightning_noisy {id(self)}": parcel()}
 
     def _patch(self, owner: Any, name: str, replacement: Any) -> None:
         if name in vars(owner):
@@ -78,7 +84,7 @@ class Patches(ExitStack):
         def recording(loader: Any) -> Any:
             # On a resume the workers start before Lightning sets the sampler's epoch, and current_epoch is one behind.
             epoch = trainer.fit_loop.epoch_progress.current.processed
-            return process(self._engine.run._ids.recording(loader, epoch) if trainer.training else loader)
+            return process(self._engine.recording(loader, epoch) if trainer.training else loader)
 
         self._patch(trainer.strategy, "process_dataloader", recording)
 
@@ -101,7 +107,9 @@ class Patches(ExitStack):
                 received["requeue"] = 0
                 type(connector)._slurm_sigusr_handler_fn(connector, requeue, None)
             if terminate:
-                self._engine.merge()
+                # Each head's adapter merges its tables when asked for its state.
+                for adapter in (c for c in self._trainer.callbacks if type(c) is type(self._adapter)):
+                    adapter.state_dict()
                 connector.received_sigterm = True
                 type(loop)._broadcast_sigterm_tensor(loop)
 

@@ -18,8 +18,9 @@ from lightning_noisy._lightning._hyperparameters import save_plain_arguments
 from lightning_noisy._lightning._internals import is_fitting
 from lightning_noisy._lightning._spawn import Returnable
 from lightning_noisy.core import Run, Step, Summary, Task
-from lightning_noisy.core._batches import IdSource, Unpack, batch_inputs, split_batch
+from lightning_noisy.core._batches import Unpack, batch_inputs, split_batch
 from lightning_noisy.core._checkpoint import load_method, save_method
+from lightning_noisy.core._ids import IdSource
 from lightning_noisy.core._network import call_network
 from lightning_noisy.core._task import Scores
 from lightning_noisy.losses import LossFunction, full_precision

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
-from lightning_noisy.audit._result import identify, most_suspect
+from lightning_noisy.audit._result import LabelAudit, identify, most_suspect
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,6 +34,7 @@ class MultiLabelAudit:
         negative_rate: For each label, the share of the other examples that carry it.
         class_names: Shown in place of label numbers.
         ids: Shown beside each position, such as file names.
+        caveat: A few sentences if the predictions say too little about the noise rate, and otherwise ``None``.
     """
 
     labels: Tensor
@@ -45,8 +46,30 @@ class MultiLabelAudit:
     negative_rate: Tensor = field(repr=False)
     class_names: Sequence[str] | None = None
     ids: Sequence[str] | None = field(default=None, repr=False)
+    caveat: str | None = None
     # Where each example stands in its file, if the dataset is only part of that file.
     _positions: Tensor | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_pairs(cls, audit: LabelAudit, num_labels: int) -> MultiLabelAudit:
+        """From an audit with two classes, whose rows are the first example's pairs, then the second's, and so on."""
+        labels, scores, flagged, suggested = (
+            values.view(-1, num_labels) for values in (audit.labels, audit.scores, audit.flagged, audit.suggested)
+        )
+        positive, negative = (
+            (flagged & (suggested == k)).sum(0) / (suggested == k).sum(0).clamp_min(1) for k in (1, 0)
+        )
+        return cls(
+            labels=labels,
+            scores=scores,
+            flagged=flagged,
+            suggested=suggested,
+            noise_rate=audit.noise_rate,
+            positive_rate=positive,
+            negative_rate=negative,
+            class_names=audit.class_names,
+            caveat=audit.caveat,
+        )
 
     @property
     def ranking(self) -> Tensor:

@@ -1,11 +1,22 @@
 """Finding wrong labels from the fit that was running anyway."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-from lightning_noisy import LabelAudit, ObjectiveCallback, Run, Step
-from lightning_noisy.parts import ClassAuditor
+from torch import Tensor
+
+from lightning_noisy import LabelAudit, MultiLabelAudit, ObjectiveCallback, Run, Step, saved
+from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.losses import LossFunction
+from lightning_noisy.parts import NO_LABEL, ClassAuditor
 from lightning_noisy.tasks import PairAuditor
+
+_MIXED = (
+    "Training mixed the examples, so each was scored only in the batches in which it had most of its row: {:.0%} of "
+    "them. {:.0%} of the examples have no score. The noise rate is less sure than usual; a few epochs without mixing "
+    "give a better audit."
+)
 
 
 class LabelAuditCallback(ObjectiveCallback):
@@ -16,26 +27,59 @@ class LabelAuditCallback(ObjectiveCallback):
 
     Args:
         class_names: For the CSV file and the report.
-        **kwargs: See :class:`ObjectiveCallback`.
+        ids: As for :class:`ObjectiveCallback`; or a list of your own names, for the column ``id``: one for each row
+            of the training dataset, or of the dataset that it is a ``Subset`` of. Default: that row's number.
+        unpack: This and the other arguments are those of :class:`ObjectiveCallback`.
     """
 
-    def __init__(self, *, class_names: Sequence[str] | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    takes_tags = True
+    _num_tags: int = saved("num_tags", 0)
+    _mixed_share: float = saved("mixed_share", 0.0)
+    _source_rows: Tensor | None = saved("source_rows")
+
+    def __init__(
+        self,
+        *,
+        class_names: Sequence[str] | None = None,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | Sequence[Any] | Any = None,
+        num_examples: int | None = None,
+    ) -> None:
+        source: Any = ids
+        self._names = None
+        if hasattr(source, "__len__") and not isinstance(source, str):
+            self._names, source = (
+                [str(name) for name in (source.tolist() if hasattr(source, "tolist") else source)],
+                None,
+            )
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=source, num_examples=num_examples
+        )
         self.class_names = None if class_names is None else [str(name) for name in class_names]
         #: What gathers the audit. The task chooses it.
         self.auditor: Any = ClassAuditor().saved_as("tracker")
+        self._cached: tuple[Any, Any] = (None, None)
 
     @property
     def tracker(self) -> ClassAuditor:
-        """The noise estimate and the margins. It stays empty where examples have several labels."""
+        """The noise estimate and the margins. It stays empty on :class:`MultiLabelNoisyClassifier`."""
         return self.auditor if isinstance(self.auditor, ClassAuditor) else ClassAuditor()
 
     @property
     def result(self) -> LabelAudit:
-        """The audit so far. It is also there after ``load_state_dict``."""
+        """The audit so far, a :class:`MultiLabelAudit` for tags. It is also there after ``load_state_dict``."""
         if (audit := self.auditor.result(self.class_names)) is None:
+            if self._mixed_share:
+                raise RuntimeError("There is no audit: every batch was too mixed to stand for its examples.")
             raise RuntimeError("There is no audit yet: fit for at least one epoch first.")
-        return audit
+        if audit is not self._cached[0]:
+            self._cached = (
+                audit,
+                self._for_the_user(audit) if isinstance(audit, LabelAudit | MultiLabelAudit) else audit,
+            )
+        return self._cached[1]
 
     def setup_run(self, run: Run) -> None:
         if (auditor := run.task.auditor()) is None and not run.task.single_label:
@@ -48,17 +92,21 @@ class LabelAuditCallback(ObjectiveCallback):
             self._use(PairAuditor())
 
     def prepare(self, run: Run) -> None:
-        if self.class_names is not None and len(self.class_names) != run.num_classes:
+        width = run.num_tags or run.num_classes
+        if self.class_names is not None and len(self.class_names) != width:
             raise ValueError(
-                f"class_names has {len(self.class_names)} names, but the network has {run.num_classes} outputs. "
+                f"class_names has {len(self.class_names)} names, but the network has {width} outputs. "
                 "Give one name for each, in order."
             )
+        self._source_rows = run.source_rows
+        self._ids(run.num_examples // (run.num_tags or 1))
 
     def observe(self, step: Step) -> None:
         self.auditor.record(step)
 
     def end_epoch(self, run: Run) -> None:
         self.auditor.update()
+        self._num_tags, self._mixed_share, self._source_rows = run.num_tags, run.mixed_share, run.source_rows
         if (estimate := self.tracker.estimate) is not None:
             run.log("audit/noise_rate", estimate.rate)
 
@@ -66,3 +114,22 @@ class LabelAuditCallback(ObjectiveCallback):
         auditor = ClassAuditor().saved_as("tracker") if own is None else own.saved_as("auditor")
         if type(auditor) is not type(self.auditor):
             self.auditor = auditor
+
+    def _for_the_user(self, audit: Any) -> Any:
+        if self._mixed_share:
+            note = _MIXED.format(1 - self._mixed_share, (audit.labels == NO_LABEL).float().mean())
+            audit = replace(audit, caveat=f"{note} {audit.caveat or ''}".strip())
+        if self._num_tags:
+            audit = MultiLabelAudit.from_pairs(audit, self._num_tags)
+        return replace(audit, ids=self._ids(len(audit.labels)))
+
+    def _ids(self, count: int) -> Sequence[Any] | None:
+        rows = None if self._source_rows is None or len(self._source_rows) != count else self._source_rows.tolist()
+        if self._names is None or (len(self._names) == count and (rows is None or max(rows) >= count)):
+            return self._names or rows
+        if rows is None or max(rows) >= len(self._names):
+            raise ValueError(
+                f"ids has {len(self._names):,} names, but the training dataset has {count:,} rows. Give one for "
+                "each of them, or for each row of the dataset that it is a Subset of."
+            )
+        return [self._names[row] for row in rows]

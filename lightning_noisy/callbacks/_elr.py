@@ -5,13 +5,12 @@ example's predictions becomes a second target, which cancels the gradient of a w
 that of a right one alive.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Step
-from lightning_noisy.losses import elr_penalty, elr_update
+from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.losses import LossFunction, elr_penalty, elr_update
 from lightning_noisy.parts import check_range, check_rate, class_table
 
 
@@ -22,13 +21,26 @@ class ELRCallback(ObjectiveCallback):
         beta: The share of the running target kept at each visit.
         strength: The paper's λ.
         top_classes: Keep only this many classes of each target, at 8 bytes each, not 4 for every class.
-        **kwargs: See :class:`ObjectiveCallback`.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
+    takes_tags = True
+
     def __init__(
-        self, beta: float = 0.7, strength: float = 3.0, *, top_classes: int | None = None, **kwargs: Any
+        self,
+        beta: float = 0.7,
+        strength: float = 3.0,
+        *,
+        top_classes: int | None = None,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
         self.beta, self.strength = check_rate(beta, "beta"), check_range(strength, "strength")
         self.top_classes, self.targets = top_classes, class_table(top_classes).saved_as("targets")
         self._current = torch.empty(0)

@@ -8,13 +8,13 @@ and schedule. That keeps a pretrained start; a schedule that has decayed by then
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Phase, Run, Step, saved
-from lightning_noisy.losses import as_distribution, entropy, prior_penalty
+from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.losses import LossFunction, as_distribution, entropy, prior_penalty
 from lightning_noisy.parts import check_count, check_lengths, check_prior, check_range, class_table, every_example
 
 
@@ -30,7 +30,7 @@ class JointOptimizationCallback(ObjectiveCallback):
         history: The epochs of predictions in a soft label.
         prior: The true classes' shares. Default: equal.
         top_classes: Keep only this many classes of each stored row, at 8 bytes each, not 4 for every class.
-        **kwargs: See :class:`ObjectiveCallback`.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
     _shares: Tensor = saved("prior")
@@ -45,9 +45,15 @@ class JointOptimizationCallback(ObjectiveCallback):
         history: int = 10,
         prior: Sequence[float] | None = None,
         top_classes: int | None = None,
-        **kwargs: Any,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
         self.prior_strength = check_range(prior_strength, "prior_strength")
         self.entropy_strength = check_range(entropy_strength, "entropy_strength")
         self.epochs = check_lengths(epochs, "warm-up", "relabelling", "retraining")

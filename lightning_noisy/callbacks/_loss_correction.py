@@ -19,8 +19,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import NoiseTracker, ObjectiveCallback, Phase, Run, Step, Tally, saved
+from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import (
     ILL_CONDITIONED,
+    LossFunction,
     backward_weights,
     forward_corrected_loss,
     importance_reweighted_loss,
@@ -48,7 +50,7 @@ class LossCorrectionCallback(ObjectiveCallback):
         forward_fn: From inputs to logits. If given, T comes from a pass over the data after the warm-up.
             ``"hoc"`` always makes one, by default through the module's ``forward``.
         features: For ``"hoc"``, the submodule whose output to use. Default: the input of the last linear layer.
-        **kwargs: See :class:`ObjectiveCallback`.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
     _transition: Tensor | None = saved("transition")
@@ -68,9 +70,15 @@ class LossCorrectionCallback(ObjectiveCallback):
         min_probability: float = 1e-7,
         forward_fn: Callable[[Any], Any] | None = None,
         features: str | None = None,
-        **kwargs: Any,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
         self.correction = check_choice(correction, "correction", ("forward", "backward", "reweighting"))
         self._estimator = TransitionEstimator(estimator, quantile, features)
         self.estimator, self.quantile = estimator, self._estimator.quantile
@@ -190,5 +198,25 @@ class DualTCallback(LossCorrectionCallback):
         **kwargs: See :class:`LossCorrectionCallback`.
     """
 
-    def __init__(self, correction: str = "forward", **kwargs: Any) -> None:
-        super().__init__(transition=None, correction=correction, estimator="dual-t", **kwargs)
+    def __init__(
+        self,
+        correction: str = "forward",
+        *,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            transition=None,
+            correction=correction,
+            estimator="dual-t",
+            unpack=unpack,
+            logits=logits,
+            classification_term=classification_term,
+            ids=ids,
+            num_examples=num_examples,
+            **kwargs,
+        )

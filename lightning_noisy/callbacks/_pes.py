@@ -21,6 +21,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_noisy import ObjectiveCallback, Phase, Run, Step
+from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import ConfidentExamples, ProgressiveBlocks, SelectionLog, check_count
 
 
@@ -39,7 +41,7 @@ class PESCallback(ObjectiveCallback):
             eval mode each epoch, as in the paper.
         seed: Seeds the new weights.
         true_labels: In dataset order, only to log the precision and recall of the confident set.
-        **kwargs: See :class:`ObjectiveCallback`.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
     def __init__(
@@ -53,9 +55,15 @@ class PESCallback(ObjectiveCallback):
         forward_fn: Callable[[Any], Any] | None = None,
         seed: int = 0,
         true_labels: Any = None,
-        **kwargs: Any,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
         self._blocks = ProgressiveBlocks(blocks, epochs, lr_scale, initialiser)
         self.keep_frozen, self.forward_fn, self.seed = keep_frozen, forward_fn, check_count(seed, "seed", 0)
         self.confident = ConfidentExamples().saved_as("confident")

@@ -1,10 +1,9 @@
 """A per-example loss in place of a module's cross-entropy."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from lightning_noisy import ObjectiveCallback, Run, Step
+from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import check_count
 
@@ -16,18 +15,32 @@ class RobustLossCallback(ObjectiveCallback):
         loss: From ``(logits, target)`` to one loss per example, such as those in ``lightning_noisy.losses``.
             The target is class numbers, or probabilities if the module smooths or a callback softens them.
         warmup_epochs: Keep cross-entropy this long first. Negative smoothing and truncated GCE need it.
-        **kwargs: See :class:`ObjectiveCallback`.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
-    def __init__(self, loss: nn.Module | LossFunction, *, warmup_epochs: int = 0, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    takes_tags = True
+
+    def __init__(
+        self,
+        loss: nn.Module | LossFunction,
+        *,
+        warmup_epochs: int = 0,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
+    ) -> None:
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
         if isinstance(loss, type) or not callable(loss):
             raise TypeError(f"loss must be a function or an instance, such as GCELoss(); got {loss!r}.")
         self.function, self.warmup_epochs = loss, check_count(warmup_epochs, "warmup_epochs", 0)
 
     @property
     def state_key(self) -> str:
-        return type(self).__qualname__ + repr({"loss": type(self.function).__name__})
+        return type(self).__qualname__ + repr({"loss": type(self.function).__name__}) + self.head_key
 
     def loss(self, step: Step, target: Tensor) -> Tensor | None:
         return self.function(step.logits, target) if step.epoch >= self.warmup_epochs else None

@@ -9,15 +9,15 @@
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_noisy import NoiseTracker, ObjectiveCallback, Run, Step, saved
-from lightning_noisy.core import Summary
+from lightning_noisy.core import IdSource, Summary, Unpack
 from lightning_noisy.estimation import NoiseEstimate, ramp
+from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import RunningPredictions, WeightAverage, check_range
 
 _TARGET_RATE = 0.3
@@ -35,9 +35,10 @@ class RobustTrainingCallback(ObjectiveCallback):
         average_weights: Validation, checkpoints at an epoch's end and the model after ``fit`` get a moving
             average of the weights. It is off if the Trainer has a weight-averaging callback of its own, or
             shards the weights.
-        **kwargs: See :class:`ObjectiveCallback`.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
+    depends_on_labels = takes_tags = True
     #: From 0, when it has stepped aside and the loss is the module's own, to 1.
     correction: float = saved("correction", 0.0)
     # Row y is the likelihood of label y under each true class.
@@ -52,8 +53,20 @@ class RobustTrainingCallback(ObjectiveCallback):
     _memorised: float | None = saved("memorised")
     _disputed_when_learned: float | None = saved("when_learned")
 
-    def __init__(self, *, strength: float = 3.0, average_weights: bool = True, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        *,
+        strength: float = 3.0,
+        average_weights: bool = True,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
+    ) -> None:
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
         self.strength = check_range(strength, "strength")
         self._tracker = NoiseTracker().saved_as("tracker")
         self._targets = RunningPredictions().saved_as("targets")
@@ -73,8 +86,8 @@ class RobustTrainingCallback(ObjectiveCallback):
 
     def observe(self, step: Step) -> None:
         self._tracker.record(step)
-        self._recent = self._targets.blend(step, _TARGET_RATE)
-        self._sums.add(step.probs, step.labels, step.valid)
+        self._recent = self._targets.blend(step.unweighted, _TARGET_RATE)
+        self._sums.add(step.unweighted.probs, step.labels, step.valid)
 
     def target(self, step: Step) -> Tensor | None:
         if not self.correction:
@@ -86,7 +99,7 @@ class RobustTrainingCallback(ObjectiveCallback):
         if not self._elr_weight:
             return None
         # The chance of disagreeing with the recent predictions.
-        apart = (step.logits.softmax(1) * (1 - self._recent)).sum(1)
+        apart = (step.unweighted.logits.softmax(1) * (1 - self._recent)).sum(1)
         return self._elr_weights.index_select(0, step.labels) * apart.clamp_min(1e-4).log()
 
     def end_epoch(self, run: Run) -> None:

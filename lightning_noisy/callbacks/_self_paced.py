@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Phase, Run, Step, saved
+from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import NoiseRate, SelectionLog, check_choice, check_count, check_range
 from lightning_noisy.selection import running_quantile
 
@@ -30,7 +32,7 @@ class SelfPacedCallback(ObjectiveCallback):
         age: The first λ of geometric pacing.
         growth: Default: λ doubles over the run.
         true_labels: In dataset order, only to log the precision and recall of the selection.
-        **kwargs: See :class:`ObjectiveCallback`.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
     _quantile: float = saved("quantile", 1.0)
@@ -46,9 +48,15 @@ class SelfPacedCallback(ObjectiveCallback):
         age: float | None = None,
         growth: float | None = None,
         true_labels: Any = None,
-        **kwargs: Any,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
         self.pacing = check_choice(pacing, "pacing", ("quantile", "geometric"))
         if pacing == "quantile" and (age is not None or growth is not None):
             raise ValueError("age and growth belong to geometric pacing; pass pacing='geometric'.")

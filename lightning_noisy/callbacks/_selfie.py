@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import ExampleTable, ObjectiveCallback, Phase, Run, Step, Tally, saved
-from lightning_noisy.losses import pick
+from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.losses import LossFunction, pick
 from lightning_noisy.parts import NoiseRate, SelectionLog, check_count, check_range
 from lightning_noisy.selection import small_loss
 
@@ -39,7 +40,7 @@ class SELFIECallback(ObjectiveCallback):
         restarts: How often to start over, keeping the refurbished labels. The rounds share the run
             equally. Default: the paper's 2, or fewer to give each round 30 epochs.
         true_labels: In dataset order, only to log the precision and recall of the selection.
-        **kwargs: See :class:`ObjectiveCallback`.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
     _initial: dict[str, Tensor] | None = saved("initial")
@@ -54,9 +55,15 @@ class SELFIECallback(ObjectiveCallback):
         uncertainty: float = 0.05,
         restarts: int | None = None,
         true_labels: Any = None,
-        **kwargs: Any,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
         self._rate = NoiseRate(noise_rate).saved_as("rate")
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs")
         self.history = None if history is None else check_count(history, "history")

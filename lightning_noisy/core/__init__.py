@@ -1,5 +1,7 @@
 """What runs methods through a fit, in any training loop. It does not import Lightning."""
 
+from lightning_noisy.core._batches import Unpack
+from lightning_noisy.core._ids import IdSource
 from lightning_noisy.core._method import Method
 from lightning_noisy.core._part import Part, saved
 from lightning_noisy.core._phases import Phase
@@ -12,6 +14,7 @@ __all__ = [
     "BaseLoss",
     "ExampleParameter",
     "ExampleTable",
+    "IdSource",
     "Method",
     "Part",
     "Phase",
@@ -20,5 +23,6 @@ __all__ = [
     "Summary",
     "Tally",
     "Task",
+    "Unpack",
     "saved",
 ]

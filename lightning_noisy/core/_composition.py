@@ -69,6 +69,10 @@ class Composition:
     def _check(self, run: Run) -> None:
         module = type(run.module).__name__
         for method in self.methods:
+            if not run._owns_weights and not method.shardable:
+                raise ValueError(
+                    f"{type(method).__name__} works on the network's weights. Put its head's callbacks first."
+                )
             if run.sharded and not method.shardable:
                 raise ValueError(
                     f"{type(method).__name__} works on the network's weights, which this strategy shards. "

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.core._batches import NEEDS_IDS, ExampleIds, Rows, count_examples, why_no_ids
 from lightning_noisy.core._composition import Composition
 from lightning_noisy.core._exchange import Exchange
 from lightning_noisy.core._features import StepFeatures
+from lightning_noisy.core._ids import NEEDS_IDS, ExampleIds, Rows
+from lightning_noisy.core._label_check import LabelCheck
+from lightning_noisy.core._loaders import Draw, recording, set_sampler_epoch, take, why_no_ids
 from lightning_noisy.core._method import Method, overrides
 from lightning_noisy.core._network import WeightSwap
 from lightning_noisy.core._part import Part
@@ -41,7 +43,15 @@ class Engine:
     def __init__(self, callbacks: Sequence[Any], run: Run) -> None:
         self.run, self.composition = run, Composition(callbacks, run)
         self.methods = self.composition.methods
-        run._unpack, run._ids = self.composition.option("unpack"), ExampleIds(self.composition.option("ids"))
+        run._unpack = self.composition.option("unpack")
+        run._ids = ExampleIds(self.composition.option("ids"), self.composition.num_examples)
+        #: The training loaders, and which of them has the labels; ``None`` until the first step, if there are several.
+        self.loaders: list[Any] = []
+        self.chosen: int | None = 0
+        self.has_several_loaders = False
+        self._draws: list[Draw | None] = []
+        self._rows_per_example = 1
+        self._label_check: LabelCheck | None = None
         self.batch: Batch | None = None
         self.effects: PhaseEffects | None = None
         self.observed = self._repeated = self._prepared = False
@@ -55,11 +65,24 @@ class Engine:
             if run.global_step == 0:
                 part._reset()
 
+    def recording(self, loader: Any, epoch: int) -> Any:
+        """The loader to iterate instead of a training loader, so that its rows can be identified."""
+        if why_no_ids(loader) is None:
+            set_sampler_epoch(loader, epoch)
+        return recording(loader, self)
+
+    def use_loaders(self, loaders: list[Any], several: bool = False) -> None:
+        """Before :meth:`start`, and whenever they are replaced. ``several`` tells a collection from one loader."""
+        if several and not self.has_several_loaders:
+            self.chosen = None
+        self.loaders, self.has_several_loaders = loaders, several
+        self.run.loader = loaders if self.chosen is None else loaders[self.chosen]
+
     def start(self, wrapper: nn.Module | None) -> None:
         """Whenever training starts or resumes, after any checkpoint is loaded. ``wrapper`` may be DDP's."""
         run, needs_ids = self.run, self.composition.needs_ids
         self._list_parts()
-        run.num_examples = self._count_examples()
+        self._count_examples()
         if self._recorded("world") not in (0, run.world_size) and self._open_methods():
             run.warn(
                 f"This checkpoint was saved within an epoch by {self._recorded('world')} processes, and "
@@ -78,8 +101,7 @@ class Engine:
         run.planned_epochs = self._recorded("planned_epochs") or run._max_epochs or _OPEN_ENDED_EPOCHS
         self._plans = [(method, phases) for method in self.methods if (phases := method.plan(run))]
         for method in self.methods:
-            method._progress.update(num_examples=run.num_examples, planned_epochs=run.planned_epochs)
-            method._progress["world"] = run.world_size
+            method._progress.update(planned_epochs=run.planned_epochs, world=run.world_size)
         self._call("begin_training", self.methods)
         for method, phases in self._plans:
             lengths = ", ".join(f"{phase.name}: {phase.epochs}" for phase in phases)
@@ -90,7 +112,6 @@ class Engine:
             self.effects = PhaseEffects(run.optimizers, wrapper)
         if (features := self.composition.features) and self._features is None:
             self._features = StepFeatures(run.module, None if features is True else features)
-            self._features._attach()
         # A resumed fit may validate, or end its last epoch, before it enters another.
         self._apply_phases(self._recorded("begun"))
         self._entered, self._prepared = -1, False
@@ -119,28 +140,61 @@ class Engine:
         """Before the forward pass."""
         # A fit that resumes within an epoch has not begun it, and a validation may have swapped the weights.
         self.begin_epoch(epoch)
+        self._draws, self.observed = [take(loader, self) for loader in self.loaders], False
+        if self._features is not None:
+            self._features._attach()
         if self.effects is not None:
             self.effects.before_forward()
         for part in self._step_listeners["begin_step"]:
             part.begin_step(self.run)
 
     def read_batch(self, batch: Any, inputs: Any, labels: Any) -> None:
-        """Once for every batch that the loader gives: parse its labels and identify its rows."""
-        run = self.run
-        labels = run.task.read_labels(labels, "The batch's labels")
-        rows = run._ids.pop(batch, labels.shape[0], run.device, run.num_examples if self._reads_ids else None)
+        """Parse the labels of a batch, all of whose rows are trained on, and identify them."""
+        labels = self.run.task.read_labels(labels, "The batch's labels")
+        self.set_batch(inputs, labels.to(self.run.device), self.identify(batch, labels.shape[0]))
+
+    def lay_out(self, chosen: int, nodes: int, tags: int) -> None:
+        """Before the first step of a user's module: its labelled loader, and the rows that each item of that has."""
+        if tags and (other := next((method for method in self.methods if not method.takes_tags), None)):
+            raise ValueError(
+                f"{type(other).__name__} takes each example to have one class, and these have {tags} yes-or-no labels. "
+                "Use RobustTrainingCallback, LabelAuditCallback, ELRCallback or RobustLossCallback; or train with "
+                "MultiLabelNoisyClassifier."
+            )
+        self.chosen, self._rows_per_example, self.run.num_tags = chosen, nodes * (tags or 1), tags
+        self.run.loader = self.loaders[chosen]
+        self._count_examples()
+
+    @property
+    def draw(self) -> Draw | None:
+        """What the labelled loader's sampler drew for this step."""
+        return None if self.chosen is None or not self._draws else self._draws[self.chosen]
+
+    def identify(self, batch: Any, size: int) -> Rows:
+        count = self.run.num_examples // self._rows_per_example if self._reads_ids else None
+        return self.run._ids.identify(self.draw, batch, size, self.run.device, count)
+
+    def set_batch(self, inputs: Any, labels: Tensor, rows: Rows, reason: str | None = None) -> None:
+        """The rows that :meth:`make_step` is about to be given the logits of. ``reason`` explains missing ids."""
         if rows.ids is None and self.composition.needs_ids:
-            reason = why_no_ids(run.loader) or "the collate function changed the number of rows"
+            if self.draw is not None and self.draw.collated.shuffled:
+                reason = "the collate function changed the order of the rows"
+            reason = why_no_ids(self.run.loader) or reason or "the collate function changed the number of rows"
             raise ValueError(NEEDS_IDS.format(self.composition.needs_ids, reason))
-        self.batch, self.observed = Batch(inputs, labels.to(run.device), rows), False
+        self.batch = Batch(inputs, labels, rows)
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         """The context for :meth:`make_step` and for all that is computed from its result."""
         kind = self.run.device.type
         return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
-    def make_step(self, logits: list[Tensor], base: BaseLoss, ignore_index: int = NO_LABEL) -> Step:
-        """Have the task make a step from each network's logits, and let the methods observe it."""
+    def make_step(
+        self, logits: list[Tensor], base: BaseLoss, ignore_index: int = NO_LABEL, sources: list[Tensor] | None = None
+    ) -> Step:
+        """Have the task make a step from each network's logits, and let the methods observe it.
+
+        ``sources`` are the networks' outputs, if the logits are copies.
+        """
         assert self.batch is not None
         run, (inputs, labels, rows) = self.run, self.batch
         if not self._prepared:
@@ -157,13 +211,15 @@ class Engine:
         if len(logits) > 1:
             step.networks = tuple(step.with_logits(own) for own in logits)
         if self._features is not None:
-            features = self._features.take(logits)
+            features = self._features.take(sources or logits)
             step.features = torch.cat(features, 1) if step.networks else features[0]
             for own, values in zip(step.networks, features, strict=False):
                 own.features = values
         # Optimisers such as L-BFGS evaluate one batch several times. Only the first changes any state.
         self._repeated, self.observed = self.observed, True
         if not self._repeated:
+            if self._label_check is not None:
+                self._label_check.note(step)
             for part in self._step_listeners["observe"]:
                 part.observe(step)
         return step
@@ -184,12 +240,16 @@ class Engine:
         if self.effects is not None:
             self.effects.before_optimizer_step()
 
-    def end_step(self) -> None:
-        self.batch = None
+    def leave_step(self) -> None:
+        """Undo what :meth:`begin_step` did to the module."""
+        self.batch, self._draws = None, []
         if self.effects is not None:
             self.effects.after_step()
         if self._features is not None:
-            self._features._calls.clear()
+            self._features._detach()
+
+    def end_step(self) -> None:
+        self.leave_step()
         for part in self._step_listeners["end_step"]:
             part.end_step(self.run)
 
@@ -203,7 +263,9 @@ class Engine:
         """Returns what the methods logged."""
         run = self.run
         if self._reads_ids:
-            run._ids.check(run._ranks, run.num_examples)
+            run._ids.check(run._ranks, run.num_examples // self._rows_per_example)
+        if self._label_check is not None and self._label_check.end(run._ranks, str(self.composition.needs_ids)):
+            self._start_afresh()
         run.task.check_epoch(run)
         self._close_epoch()
         logs, run._logs = run._logs, {}
@@ -211,7 +273,7 @@ class Engine:
 
     def merge(self, ranks: Ranks | None = None) -> None:
         """Before a checkpoint, on every rank: combine what each has gathered."""
-        for part in self.parts:
+        for part in (*self.parts, *filter(None, [self._label_check])):
             part._flush()
         for part in self.parts:
             part._merge(ranks or self.run._ranks)
@@ -254,20 +316,48 @@ class Engine:
             if "num_classes" not in method._progress:
                 method._progress["num_classes"] = run.num_classes
                 self._call("prepare", [method])
+        if owners := [method for method in self.methods if method.needs_ids]:
+            earlier = next((method._progress["labels"] for method in owners if "labels" in method._progress), None)
+            self._label_check = LabelCheck(run.num_examples, earlier, run.device)
+            for method in owners:
+                method._progress["labels"] = self._label_check.codes
         self._prepared = True
 
-    def _count_examples(self) -> int:
-        count = self.composition.num_examples or count_examples(self.run.loader)
-        for method in (method for method in self.methods if method.needs_ids):
+    def _start_afresh(self) -> None:
+        """What was learned about the labels does not hold for those that this fit was given."""
+        run = self.run
+        stale = {inner: None for part in self.parts if part.depends_on_labels for inner in part._walk()}
+        for part in stale:
+            progress = dict(getattr(part, "_progress", {}))
+            if isinstance(part, WeightSwap) and part.trained is not None:
+                part.swap_out(run.module)
+            part._reset()
+            getattr(part, "_progress", {}).update(progress)
+        for part in stale:
+            part._allocate(run.num_examples, run.num_classes, run.device)
+        run.warn(
+            "Some examples have other labels than in the fit that this one continues. The audit and the noise "
+            "estimates start afresh with the next epoch; other state per example is kept. A network that has "
+            "memorised labels hides their errors, so a new fit gives a better audit."
+        )
+
+    def _count_examples(self) -> None:
+        run = self.run
+        if self.chosen is None:
+            run.num_examples = self.composition.num_examples or self._recorded("num_examples")
+            return
+        count = run._ids.follow(run.loader, run._ranks if self.composition.needs_ids else None)
+        for method in self.methods:
             name, earlier = type(method).__name__, method._progress.get("num_examples", count)
-            if not count:
-                raise ValueError(NEEDS_IDS.format(name, why_no_ids(self.run.loader) or "the training dataset is empty"))
-            if earlier != count:
+            if method.needs_ids and not count:
+                raise ValueError(NEEDS_IDS.format(name, why_no_ids(run.loader) or "the training dataset is empty"))
+            if method.needs_ids and earlier != count:
                 raise ValueError(
                     f"{name} holds state for {earlier:,} examples, but the training dataset has {count:,}. "
                     "Go on with the same dataset, or start a new fit."
                 )
-        return count
+            method._progress["num_examples"] = count
+        run.num_examples = count * self._rows_per_example
 
     def _recorded(self, key: str) -> int:
         return max((method._progress.get(key, 0) for method in self.methods), default=0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy.core._network import call_network, find_submodule
+from lightning_noisy.core._network import LayerHook, call_network, find_submodule
 from lightning_noisy.losses._base import full_precision
 
 
@@ -37,7 +37,7 @@ class FeatureReader:
                 f"{type(module).__name__} has no linear layer, whose input would be its features. "
                 f"{self._remedy} the name of the submodule that gives them."
             )
-        self._hooks: dict[nn.Module, Any] = {}
+        self._hook = LayerHook(self._record)
         self._calls: deque[_Call] | list[_Call] = []
 
     def __call__(self, forward_fn: Callable[[Any], Any], inputs: Any) -> tuple[Tensor, Tensor]:
@@ -54,11 +54,10 @@ class FeatureReader:
         return logits, _rows(calls[0].features if calls else None, logits, self._remedy)
 
     def _attach(self) -> None:
-        self._hooks = {layer: layer.register_forward_hook(self._record) for layer in self._layers}
+        self._hook.attach(self._layers)
 
     def _detach(self) -> None:
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        self._hook.detach()
         self._calls = []
 
     def _record(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -66,7 +65,7 @@ class FeatureReader:
 
 
 class StepFeatures(FeatureReader):
-    """Hooks that stay on for a fit. With several heads, the autograd graph says which gave the logits."""
+    """Reads the features of each step. With several heads, the autograd graph says which gave the logits."""
 
     _remedy = "Set needs_features to"
 
@@ -75,8 +74,7 @@ class StepFeatures(FeatureReader):
         calls = [self._source(own) for own in logits]
         features = [_rows(call and call.features, own, self._remedy) for call, own in zip(calls, logits, strict=True)]
         # The other layers' inputs would be held for nothing, and undo activation checkpointing.
-        for layer in self._hooks.keys() - {call.layer for call in calls if call}:
-            self._hooks.pop(layer).remove()
+        self._layers = [call.layer for call in calls if call]
         self._calls.clear()
         return features
 

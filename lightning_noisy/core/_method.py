@@ -22,6 +22,8 @@ class Method(Part):
     #: Whether steps carry ``features``: ``True`` for the input of the linear layer that gives the logits, or the name
     #: of a submodule for its output.
     needs_features: bool | str = False
+    #: Whether it can take each (example, tag) pair of a user's multi-label module as a row with two classes.
+    takes_tags = False
 
     def plan(self, run: Run) -> Sequence[Phase]:
         """Return the phases. Called whenever training starts or resumes, so change no saved state here."""
@@ -54,7 +56,7 @@ class Method(Part):
         return vars(self).setdefault("_shared_options", {})
 
     @property
-    def _progress(self) -> dict[str, int]:
+    def _progress(self) -> dict[str, Any]:
         """The engine's record of which hooks have run, and on what data."""
         return vars(self).setdefault("_progress_record", {})
 

@@ -1,12 +1,14 @@
 """Calling a network, finding its layers, and copying or redrawing its weights."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_noisy.core._part import Part, saved
 
@@ -29,6 +31,35 @@ def call_network(network: Callable[..., Any], inputs: Any) -> Tensor:
             "Wrap it in a module that returns the logits."
         )
     return logits
+
+
+class LayerHook:
+    """A forward hook that is on its layers only within a step, so that a network saved between steps has none.
+
+    A copy made within a step gets one that does nothing, and does not take the fit with it.
+    """
+
+    def __init__(self, function: Callable[[nn.Module, Any, Any], None] | None) -> None:
+        # One key for the whole fit, so that compiled code finds the same hooks at every step.
+        self._function, self._key = function, RemovableHandle(OrderedDict()).id
+        self._layers: list[nn.Module] = []
+
+    def attach(self, layers: Iterable[nn.Module]) -> None:
+        self.detach()
+        self._layers = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
+        for layer in self._layers:
+            layer._forward_hooks[self._key] = self
+
+    def detach(self) -> None:
+        while self._layers:
+            self._layers.pop()._forward_hooks.pop(self._key, None)
+
+    def __call__(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if self._function is not None:
+            self._function(layer, inputs, output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LayerHook, (None,)
 
 
 def find_submodule(module: nn.Module, name: str, argument: str) -> nn.Module:

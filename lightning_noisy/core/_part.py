@@ -47,6 +47,8 @@ class Part:
     Each hook runs once per occasion, also across a resume, on every rank, and on parts before their owner.
     """
 
+    #: Whether this part starts afresh when a fit is continued on other labels.
+    depends_on_labels = False
     _saved_key: str | None = None
 
     @property

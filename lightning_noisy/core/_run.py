@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy.core._batches import ExampleIds, Unpack, split_batch
+from lightning_noisy.core._batches import PASS_UNPACK, Unpack, split_batch
+from lightning_noisy.core._ids import ExampleIds
 from lightning_noisy.core._network import (
     call_network,
     copy_weights,
@@ -50,6 +51,9 @@ class Run:
         planned_epochs: The length that schedules scale to. A resumed fit keeps its first plan.
         num_examples: The length of the training dataset, or 0 if that is unknown.
         num_classes: The width of the logits; on a module that is not ours, 0 before the first step.
+        num_tags: If a module that is not ours has several yes-or-no labels per example, how many; otherwise 0. Each
+            (example, tag) pair is then a row with two classes, and counts in ``num_examples``.
+        mixed_share: The share of the batches so far that were too mixed, as by mixup, to stand for their examples.
         phase_began: The latest epoch at which any attached method began a phase.
     """
 
@@ -73,16 +77,27 @@ class Run:
     num_examples: int = 0
     num_classes: int = 0
     phase_began: int = 0
+    num_tags: int = 0
+    mixed_share: float = 0.0
+    # Whether the labels that the loss is given can be read from a batch with no training_step.
+    _batch_has_labels: bool = True
+    # With several heads, only the first's methods may replace the weights.
+    _owns_weights: bool = True
     _max_epochs: int | None = None
     _processes_on_node: int = 1
     _forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext
     _to_device: Callable[[Any], Any] = lambda batch: batch
     _unpack: Unpack | None = None
-    _ids: ExampleIds = field(default_factory=lambda: ExampleIds(None))
+    _ids: ExampleIds = field(default_factory=ExampleIds)
     _logs: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._ranks = Ranks(self.rank, self.world_size, self.device)
+
+    @property
+    def source_rows(self) -> Tensor | None:
+        """If the training dataset is a ``Subset``: the row of the dataset beneath it that each example is."""
+        return None if self._ids.source_rows is None else torch.from_numpy(self._ids.source_rows)
 
     def scaled(self, share: float, minimum: int = 1) -> int:
         """A share of the planned epochs."""
@@ -128,6 +143,8 @@ class Run:
             dataset: Default: the training dataset.
             seed: Seeds the dataset's random augmentation.
         """
+        if not self._batch_has_labels:
+            raise ValueError(f"A pass over the data cannot find the labels that training_step makes. {PASS_UNPACK}")
         size = self.num_examples if dataset is None else len(dataset)
         logits, labels, ids = [], [], []
         with _seeded(seed * self.world_size + self.rank), torch.no_grad(), evaluating(self.module):
@@ -144,7 +161,8 @@ class Run:
                 if own is not None and (own.stated or not drawn) and (found := own.find(batch, len(given))) is not None:
                     ids.append(own.confine(found.to(self.device), size)[0])
                 elif drawn:
-                    ids.append(torch.tensor(rows, device=self.device))
+                    numbers = None if own is None else own.numbers(rows, self.device)
+                    ids.append(torch.tensor(rows, device=self.device) if numbers is None else numbers)
         unnamed = self._ranks.max(torch.tensor(len(logits) - len(ids), device=self.device))
         return assemble(self._ranks, torch.cat(logits), torch.cat(labels), None if unnamed else torch.cat(ids), size)
 

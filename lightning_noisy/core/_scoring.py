@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.core._batches import why_no_ids
+from lightning_noisy.core._loaders import why_no_ids
 from lightning_noisy.core._ranks import Ranks
 
 

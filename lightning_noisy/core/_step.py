@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_noisy.core._exchange import Exchange
-from lightning_noisy.losses._base import LossFunction, as_distribution, full_precision
+from lightning_noisy.losses._base import LossFunction, as_distribution, full_precision, pick
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class BaseLoss:
 
     Attributes:
         function: From ``(logits, target)`` to one loss per example. Default: cross-entropy.
-        class_weights: Of cross-entropy.
+        class_weights: Of cross-entropy: ``[C]``, or ``[B, C]`` if each row has its own.
         smoothing: Its label smoothing.
         divide_by_class_weights: Whether the mean divides by the summed weights, as torch's reduction does.
     """
@@ -34,7 +34,9 @@ class BaseLoss:
     def _row_weights(self, target: Tensor) -> Tensor | None:
         if self.class_weights is None:
             return None
-        return self.class_weights[target] if target.ndim == 1 else (target * self.class_weights).sum(1)
+        if target.ndim == 2:
+            return (target * self.class_weights).sum(1)
+        return self.class_weights[target] if self.class_weights.ndim == 1 else pick(self.class_weights, target)
 
     def _counts(self, labels: Tensor, valid: Tensor, dtype: torch.dtype) -> Tensor:
         """``[B, 2]``: what each row adds to the denominator of the loss, and to that of the penalties."""
@@ -51,7 +53,10 @@ class BaseLoss:
         if self.function is not None:
             return self.function(logits, target)
         weights = None if self.class_weights is None else self.class_weights.to(logits.dtype)
-        losses = F.cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.smoothing)
+        if weights is not None and weights.ndim == 2:
+            losses = -(as_distribution(target, logits) * weights * logits.log_softmax(1)).sum(1)
+        else:
+            losses = F.cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.smoothing)
         rows = self._row_weights(target)
         return losses if rows is None else losses / torch.where(rows > 0, rows, 1)
 
@@ -110,7 +115,7 @@ class Objective:
         rows = None if self.base.class_weights is None else self.base._row_weights(step.target)
         if rows is None and not factors:
             total = torch.where(valid, losses if penalty is None else losses + penalty, 0).sum()
-            return total / (step._count if self.exchange is None else self._totals(step, valid, [])[1])
+            return total / self.count(step)
         weights = counted = valid
         for factor, in_denominator in (
             factors if rows is None else [*factors, (rows, self.base.divide_by_class_weights)]
@@ -129,6 +134,10 @@ class Objective:
         totals = self._totals(step, counted, dividing if rows is None or step.target is step.labels else None)
         objective = kept.sum() / totals[0]
         return objective if penalty is None else objective + torch.where(valid, penalty, 0).sum() / totals[1]
+
+    def count(self, step: Step) -> Tensor:
+        """The valid rows of the global batch, per rank."""
+        return step._count if self.exchange is None else self._totals(step, step.valid, [])[1]
 
     def mean_penalty(self, step: Step) -> Tensor:
         """On one process."""
@@ -192,6 +201,18 @@ class Step:
         if self._claimed_losses is not None:
             return self._claimed_losses
         return _per_example(self, self._objective.base(self.logits, self.target), "The loss")
+
+    @property
+    def unweighted(self) -> Step:
+        """This step with the shift undone that class weights cause in the logits. Estimate the noise from it."""
+        return self if self._objective.base.class_weights is None else self._unweighted
+
+    @cached_property
+    def _unweighted(self) -> Step:
+        weights = self._objective.base.class_weights
+        assert weights is not None
+        # A class with no weight is never trained on, so there is no shift to undo.
+        return self.with_logits(self.logits - torch.where(weights > 0, weights, 1).to(self.logits.dtype).log())
 
     @property
     def distributed(self) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_labels
 from lightning_noisy.core import Part, Run, Step, Summary
-from lightning_noisy.core._batches import PASS_IDS
+from lightning_noisy.core._ids import PASS_IDS
 
 
 def aligned_labels(labels: Tensor, run: Run, name: str) -> Tensor:

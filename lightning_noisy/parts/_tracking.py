@@ -63,6 +63,7 @@ class NoiseTracker(Buffered):
     :meth:`record` from ``observe`` and :meth:`update` from ``end_epoch``.
     """
 
+    depends_on_labels = True
     #: The last epoch, counted from the first recorded, whose predictions are in the estimate.
     trusted_epoch: int = saved("trusted", 0)
     #: Whether memorisation has begun, after which the estimate no longer changes.
@@ -101,7 +102,7 @@ class NoiseTracker(Buffered):
         if not self._complete:
             assert step.ids is not None
             # A copy, since CUDA graphs write the next step's logits over these.
-            self._buffer(step.logits.detach().clone(), step.labels, step.valid, step.ids)
+            self._buffer(step.unweighted.logits.detach().clone(), step.labels, step.valid, step.ids)
 
     def update(self) -> None:
         """Revise the estimate with the epoch that has just ended."""

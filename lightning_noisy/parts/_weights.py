@@ -65,7 +65,12 @@ class WeightAverage(Part):
         if run.phase_began == run.epoch:
             self._reset()
         names = {base.__name__ for callback in getattr(run.trainer, "callbacks", ()) for base in type(callback).__mro__}
-        self._active = self._wanted and not run.sharded and not names & {"WeightAveraging", "StochasticWeightAveraging"}
+        self._active = (
+            self._wanted
+            and run._owns_weights
+            and not run.sharded
+            and not names & {"WeightAveraging", "StochasticWeightAveraging"}
+        )
 
     def end_step(self, run: Run) -> None:
         if math.isinf(run.num_batches):

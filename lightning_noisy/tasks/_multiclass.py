@@ -27,7 +27,7 @@ class MulticlassTask(Task):
     def check_first_step(self, run: Run, logits: Tensor, labels: Tensor, ignore_index: int) -> int:
         num_classes = super().check_first_step(run, logits, labels, ignore_index)
         # Where the dataset shows its labels without a pass over it, a bad one is refused now.
-        stored = _stored_labels(getattr(run.loader, "dataset", None))
+        stored = _stored_labels(getattr(run.loader, "dataset", None)) if run._batch_has_labels else None
         if ignore_index == NO_LABEL and stored is not None and getattr(run.loader, "batch_sampler", None) is not None:
             for row in (((stored < 0) | (stored >= num_classes)) & (stored != NO_LABEL)).nonzero()[:1, 0].tolist():
                 # The dataset may renumber its labels on the way out, so judge the item itself.

@@ -16,6 +16,7 @@ class PairAuditor(Part):
     The module's ``positive_rate`` and ``negative_rate`` say how many pairs are wrong, and the predictions say which.
     """
 
+    depends_on_labels = True
     rates: Tensor | None = saved("rates")
 
     def __init__(self) -> None:

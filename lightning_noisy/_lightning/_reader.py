@@ -1,0 +1,129 @@
+"""Which examples the rows of a user's loss are: the batch or part of it, nodes of a graph, or pairs with a tag."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_structure
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._lightning._calls import LossCall
+from lightning_noisy._lightning._discovery import Group, rank, scores_labels
+from lightning_noisy._lightning._mixtures import Mixtures
+from lightning_noisy.core import BaseLoss, Step
+from lightning_noisy.core._batches import try_split
+from lightning_noisy.core._engine import Engine
+from lightning_noisy.core._ids import Rows
+from lightning_noisy.core._loaders import count_examples
+from lightning_noisy.tasks import BinaryTask
+
+
+class StepReader:
+    """Gives the engine the logits, labels and ids of a loss call.
+
+    Attributes:
+        whole: The batch that ``training_step`` got.
+        batch: With several loaders, the labelled one's part of it.
+        labels: Those of the batch, if they could be found. The call's target may be others.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._run, self._mixtures = engine, engine.run, Mixtures()
+        self._laid_out = self._repeated = False
+        self._nodes = 0
+        self.whole: Any = None
+        self.batch: Any = None
+        self.labels: Tensor | None = None
+        self._inputs: Any = None
+
+    def begin_step(self, batch: Any) -> None:
+        self.whole = self.batch = batch
+        if self._engine.has_several_loaders and self._run._unpack is None:
+            parts, chosen = self._parts(), self._engine.chosen
+            labelled = (part for part in parts if isinstance(try_split(part)[1], Tensor))
+            self.batch = next(labelled, batch) if chosen is None else parts[chosen]
+        self._inputs, labels = try_split(self.batch, self._run._unpack)
+        self.labels = labels if isinstance(labels, Tensor) else None
+
+    def end_step(self) -> None:
+        self.whole = self.batch = self.labels = self._inputs = None
+
+    def end_epoch(self) -> None:
+        self._run.mixed_share = self._mixtures.left_out()
+
+    def lay_out(self, group: Group) -> None:
+        """In the first step: decide which loader has the labels, and what an example is."""
+        if self._laid_out:
+            return
+        self._laid_out, call, engine, run = True, group[0], self._engine, self._run
+        chosen = 0
+        if engine.has_several_loaders:
+            parts = self._parts()
+            ranks = [(rank(group, part, try_split(part)[1]), part is self.batch) for part in parts]
+            chosen = ranks.index(max(ranks))
+        if count_examples(engine.loaders[chosen]) == 1 and not run._ids.stated:
+            self._nodes = len(call.input) if call.chosen is None or call.chosen.shape is None else call.chosen.shape[0]
+        tags = _count_tags(call)
+        engine.lay_out(chosen, self._nodes or 1, tags if tags > 1 else 0)
+        self.begin_step(self.whole)
+        run._batch_has_labels = tags == 1 and scores_labels(call, self.labels)
+        self._repeated = run._batch_has_labels
+        if call.yes_no and tags == 1:
+            run.task = BinaryTask()
+
+    def own_labels(self, group: Group, weights: Tensor, trace: bool = True) -> Tensor:
+        """Each row's own label under a soft target. Without ``trace``, a mixture counts as its largest part."""
+        call, draw = group[0], self._engine.draw
+        unmixed: Any = self.labels
+        if draw is not None and self._run._unpack is None:
+            unmixed = try_split(draw.collated.batch)[1] if draw.collated.labels is None else draw.collated.labels
+        usable = trace and call.chosen is None and hasattr(unmixed, "ndim")
+        return self._mixtures.labels(weights, unmixed if usable else None, call.target if call.hard else None)
+
+    def step(
+        self, call: LossCall, logits: Tensor, labels: Tensor, base: BaseLoss, ignore_index: int = NO_LABEL
+    ) -> Step:
+        self._engine.set_batch(self._inputs, labels.long(), *self._rows(call))
+        return self._engine.make_step([logits], base, ignore_index, [call.source])
+
+    def _rows(self, call: LossCall) -> tuple[Rows, str | None]:
+        """The ids of the rows of ``call.logits``; and, should there be none, the likely reason."""
+        device, tags, chosen = self._run.device, self._run.num_tags or 1, call.chosen
+        batch = self.whole if self._run._ids.stated else self.batch
+        length = self._nodes or self._run._ids.length(self._engine.draw, batch)
+
+        def examples(size: int) -> Rows:
+            rows = (
+                Rows(torch.arange(size, device=device)) if size == self._nodes else self._engine.identify(batch, size)
+            )
+            return rows if tags == 1 else rows.split(tags)
+
+        def positions(size: int) -> Tensor:
+            return torch.arange(size * tags, device=device).view(size, tags)
+
+        if length and chosen is not None and chosen.shape is not None and chosen.shape[0] == length:
+            picked = positions(length)
+            for index in chosen.indices:
+                picked = picked[index]
+            return examples(length).pick(picked.flatten()), None
+        size = call.input.numel() // tags if call.yes_no else len(call.input)
+        if not length or size == length:
+            return examples(size), None
+        if self._repeated and size % length == 0:
+            return examples(length).pick(positions(length).repeat(size // length, 1).flatten()), None
+        reason = f"the loss scores {size} rows where the sampler drew {length} examples"
+        if size > length:
+            return examples(size), f"{reason}, and labels per token or pixel are not supported"
+        return examples(size), f"{reason}, as if the collate function changed the number of rows"
+
+    def _parts(self) -> list[Any]:
+        return tree_structure(self._run.trainer.train_dataloader).flatten_up_to(self.whole)
+
+
+def _count_tags(call: LossCall) -> int:
+    """How many yes-or-no labels each example has; 1 for any other loss."""
+    if call.yes_no and call.chosen is not None and getattr(call.chosen.indices[0], "ndim", 1) == 2:
+        return call.chosen.indices[0].shape[1]
+    if call.yes_no and call.source.ndim == 2 and call.source.numel() == call.input.numel():
+        return call.source.shape[1]
+    return call.input.shape[1] if call.yes_no and call.input.ndim == 2 else 1

@@ -1,0 +1,165 @@
+"""Following a user's ``training_step``: which loss classifies the batch, and which submodule gives its logits.
+
+The first step is recorded whole. Later ones are recorded only from the moment the network has returned, so that its
+own operations cost nothing more. Compiled code cannot be recorded: there a forward hook keeps the logits.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_noisy._lightning._calls import LossCall, LossCallRecorder, reaches
+from lightning_noisy._lightning._discovery import (
+    Group,
+    Head,
+    Output,
+    group_calls,
+    guess_output,
+    is_sound,
+    output_of,
+    rank,
+)
+from lightning_noisy.core import Run
+from lightning_noisy.core._batches import tensors_in
+from lightning_noisy.core._network import LayerHook, find_logits, find_submodule
+
+
+class StepWatcher:
+    """Records each step, and finds in it the calls and the output that the first step singled out.
+
+    Args:
+        run: The fit.
+        name: The user's ``logits`` argument.
+
+    Attributes:
+        found: Whether a step has been searched.
+        head: The loss that is followed; ``None`` if it is written by hand.
+        trigger: The last submodule to return before that loss, whose hook starts the recorder.
+        whole: Whether this step is recorded from its start, with compilation set aside.
+    """
+
+    def __init__(self, run: Run, name: str | None) -> None:
+        self._run, self._name = run, name
+        self.recorder, self._hook = LossCallRecorder(), LayerHook(self._on_output)
+        self.found = self.whole = self._armed = False
+        self.head: Head | None = None
+        self._place: tuple[nn.Module, int] | None = None
+        self._named: nn.Module | None = None
+        self.trigger: nn.Module | None = None
+        self._unsound, self._count = False, 0
+        self._returned: list[nn.Module] = []
+        self._outputs: list[tuple[nn.Module, Tensor]] = []
+
+    @property
+    def has_output(self) -> bool:
+        return self._place is not None
+
+    def begin_step(self, labels: Any, whole: bool) -> None:
+        self.end_step()
+        module, self.whole = self._run.module, whole or self.trigger is None
+        if not self.found and self._name is not None:
+            self._named = find_submodule(module, self._name, "logits")
+        layers = {self.trigger, self._named, self._place and self._place[0]} if self.found else module.modules()
+        self._hook.attach(layer for layer in layers if layer is not None)
+        self.recorder.labels, self.recorder.checks = labels, not self.found
+        self.resume()
+
+    def resume(self) -> None:
+        """Also after a backward pass, since a step may have several."""
+        self._armed = True
+        if self.whole:
+            self.recorder.start(eager=True)
+
+    def pause(self) -> None:
+        self._armed = False
+        LossCallRecorder.stop_all()
+
+    def end_step(self) -> None:
+        self.pause()
+        self._hook.detach()
+        self.recorder.clear()
+        self._outputs.clear()
+        self._returned.clear()
+
+    def groups(self, loss: Tensor | None) -> list[Group]:
+        """The calls that are part of this loss, or all of the step's, by the output that they score."""
+        calls = [call for call in self.recorder.calls if loss is None or reaches(loss.grad_fn, call.node)]
+        if not self.found:
+            self._unsound = not all(map(is_sound, calls))
+        if self._unsound:
+            calls = [call for call in calls if call.form != "log-probabilities"]
+        if self._named is not None:
+            nodes = [tensor.grad_fn for layer, tensor in self._outputs if layer is self._named]
+            calls = [call for call in calls if any(reaches(call.source.grad_fn, node) for node in nodes)]
+        return group_calls(calls)
+
+    def logits(self, loss: Tensor | None) -> Tensor | None:
+        """The output that gave the logits in the first step, if it is part of this loss."""
+        if self._place is None:
+            return None
+        own = [tensor for layer, tensor in self._outputs if layer is self._place[0]]
+        if loss is None or self.recorder.met_compiler:
+            return own[self._place[1]] if len(own) == self._count else None
+        # In a step with several passes, each loss has its own.
+        used = own[self._place[1] :: self._count] if len(own) % self._count == 0 else ()
+        return next((tensor for tensor in reversed(used) if reaches(loss.grad_fn, tensor.grad_fn)), None)
+
+    def search(self, groups: list[Group], batch: Any, labels: Any, loss: Tensor | None) -> Group | None:
+        """Choose the loss to follow, or else the output."""
+        ranks = [rank(group, batch, labels) for group in groups]
+        group = groups[ranks.index(max(ranks))] if groups and max(ranks) >= 0 else None
+        outputs, root = self._numbered_outputs(), self._run.module
+        if group is not None:
+            output, self.head = output_of(group[0], outputs, root), Head.of(group, groups)
+            first = min(call.time for other in groups for call in other)
+            self.trigger = self._returned[first - 1] if first else None
+            if (count := sum(own >= 2 for own in ranks)) > 1:
+                self._report_heads(count, group[0], outputs)
+        else:
+            rows = len(labels) if labels is not None else len(next(tensors_in(batch), ()))
+            if (output := guess_output(outputs, root, rows, loss)) is None:
+                raise ValueError(
+                    f"training_step calls none of torch's losses on [batch, classes] logits, and no submodule"
+                    f"{f' named {self._name!r}' if self._name else ''} returned any for {rows} rows. Pass logits=, the "
+                    "name of the submodule that gives them. Labels per token or pixel are not supported."
+                )
+            self.trigger = output.layer
+        if output is not None:
+            self._place, self._count = output[:2], sum(other.layer is output.layer for other in outputs)
+        self.found = True
+        return group
+
+    def _numbered_outputs(self) -> list[Output]:
+        counts: dict[nn.Module, int] = {}
+        outputs = []
+        for layer, tensor in self._outputs:
+            counts[layer] = counts.get(layer, -1) + 1
+            if self._named in (None, layer):
+                outputs.append(Output(layer, counts[layer], tensor))
+        return outputs
+
+    def _report_heads(self, count: int, call: LossCall, outputs: list[Output]) -> None:
+        names = {layer: name for name, layer in self._run.module.named_modules()}
+        behind = [output.layer for output in outputs if reaches(call.source.grad_fn, output.tensor.grad_fn)]
+        own = [layer for layer in behind if next(layer.parameters(), None) is not None and not list(layer.children())]
+        which = f"that of {names[own[-1]]!r}" if own else "the first"
+        self._run.warn(
+            f"training_step scores {count} outputs against labels. The callbacks follow {which}, and leave the others "
+            "as they are. To choose, or to give each head callbacks of its own, pass logits=, a submodule's name."
+        )
+
+    def _on_output(self, layer: nn.Module, _: Any, output: Any) -> None:
+        if torch.compiler.is_compiling():
+            self.recorder.met_compiler = True
+        elif not self._armed:
+            return
+        elif not self.found:
+            self._returned.append(layer)
+            self.recorder.time = len(self._returned)
+        elif layer is self.trigger:
+            self.recorder.start()
+        logits = find_logits(output)
+        for tensor in tensors_in(output) if logits is None else [logits]:
+            if tensor.ndim in (1, 2) and tensor.requires_grad:
+                self._outputs.append((layer, tensor))

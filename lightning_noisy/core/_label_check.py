@@ -1,0 +1,68 @@
+"""The check that an id names one example: its label must be the same at every visit, and on every rank."""
+
+import torch
+from torch import Tensor
+
+from lightning_noisy.core._ids import PER_RANK
+from lightning_noisy.core._ranks import Ranks
+from lightning_noisy.core._step import Step
+from lightning_noisy.core._tables import Buffered
+
+_CODES = 32749
+# A dataset per rank shows in any part of the table, so the ranks compare this many rows, in this many epochs.
+_COMPARED_ROWS, _COMPARED_EPOCHS = 1024, 2
+
+
+class LabelCheck(Buffered):
+    """Keeps a code of each example's label in 2 bytes: 0 before its first visit.
+
+    Args:
+        count: The number of examples.
+        earlier: The ``codes`` of the fit that this one continues.
+    """
+
+    def __init__(self, count: int, earlier: Tensor | None, device: torch.device) -> None:
+        super().__init__()
+        self.codes = torch.zeros(count + 1, dtype=torch.int16, device=device) if earlier is None else earlier.to(device)
+        self._inherited = self.codes != 0
+        # The visits whose label differed from one in this fit, and from one in an earlier fit.
+        self._changed = torch.zeros(2, dtype=torch.long, device=device)
+        self._epochs = 0
+
+    def note(self, step: Step) -> None:
+        assert step.ids is not None
+        self._buffer(step.labels, step.valid, step.ids)
+
+    def _process(self, *columns: Tensor) -> None:
+        labels, valid, ids = columns
+        if labels.ndim > 1:
+            labels = (labels * torch.arange(1, labels.shape[1] + 1, device=labels.device)).sum(1)
+        codes, slots = (labels % _CODES + 1).short(), torch.where(valid, ids, len(self.codes) - 1)
+        before, inherited = self.codes[slots], self._inherited[slots]
+        self.codes[slots] = codes
+        self._inherited.index_fill_(0, slots, False)
+        differs = (before != 0) & (before != codes)
+        # Of two visits that are processed together, one was overwritten.
+        within = (differs & ~inherited) | (self.codes[slots] != codes)
+        self._changed += (torch.stack([within, differs & inherited]) & valid).sum(1)
+
+    def end(self, ranks: Ranks, name: str) -> bool:
+        """After an epoch: refuse ids that name several examples, and tell whether labels changed between fits."""
+        self._flush()
+        self._epochs, across = self._epochs + 1, self._changed.new_zeros(1)
+        if ranks.world > 1 and self._epochs <= _COMPARED_EPOCHS:
+            own = (self.codes * ~self._inherited)[:-1][:_COMPARED_ROWS].int()
+            across += ((own != 0) & (own != ranks.max(own))).sum()
+        within, between, on_other_ranks = ranks.sum(torch.cat([self._changed, across])).tolist()
+        self._changed.zero_()
+        if within:
+            raise ValueError(
+                f"{name} must know which example each row is, but {within:,} rows came with another label than at "
+                "their last visit. Either the rows are not those that the sampler drew, as when a dataset ignores its "
+                "index or is rebuilt in another order: then put each example's own number in the batch, and pass "
+                "ids=, its key or position. Or the dataset mixes or alters labels at random, which cannot be traced: "
+                "do that in the collate function or in training_step."
+            )
+        if on_other_ranks:
+            raise ValueError(f"{name} found other labels under the same ids on different ranks. {PER_RANK}")
+        return bool(between)
