@@ -3,12 +3,12 @@
 import pytest
 import torch
 from helpers import P, Y, close, loader, step_of, trainer, weights
-from lightning_noisy.modules._mixmatch import balance
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
 from lightning_noisy.augment import FeatureAugmentation, ImageAugmentation
+from lightning_noisy.parts import MixMatch
 from lightning_noisy.selection import clean_probability
 from lightning_noisy.testing._pool import on_each_rank
 from lightning_noisy.testing._problems import Problem
@@ -41,10 +41,10 @@ def test_feature_noise_follows_each_features_scale():
 
 def test_dividemix_refines_with_the_other_networks_split():
     module, seen = ln.DivideMixModule(nn.Linear(1, 3), None, 3), []
-    module.memory["mixing"] = True
-    module.clean.memory["rows"] = torch.tensor([[0.1, 0.8], [1, 1]])
+    module._mixing = True
+    module.clean._stored = torch.tensor([[0.1, 0.8], [1, 1]])
     module._prior = P[0]
-    module._mixmatch.terms = lambda _, network, step, targets, alpha: (
+    module._mixmatch.terms = lambda forward, step, targets, alpha: (
         seen.append(targets) or torch.tensor([[1.0, 10.0]]) * len(seen),
         P,
     )
@@ -60,12 +60,12 @@ def test_dividemix_refines_with_the_other_networks_split():
 def test_mixmatch_terms_with_either_side_empty(labelled, expected):
     network = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 3)).double()
     network[1].weight.data[:], network[1].bias.data = 0, P.log()[0]
-    module = ln.PESSemiModule(network, 3)
-    module.trainer, module.memory["unlabelled_weight"] = trainer(), 7
-    (guess,) = module._mixmatch.guess(module, torch.zeros(1, 1).double())
+    mixmatch = ln.PESSemiModule(network, 3)._mixmatch
+    mixmatch._unlabelled_weight = 7
+    (guess,) = mixmatch.guess([network], torch.zeros(1, 1).double())
     targets, mask = torch.eye(3).double()[Y], torch.tensor([labelled])
-    terms, _ = module._mixmatch.terms(module, network, step_of(guess, Y), targets, 4, torch.tensor([1, 2, 3]))
-    close(balance(terms, mask, mask.double()), [expected])
+    terms, _ = mixmatch.terms(network, step_of(guess, Y), targets, 4, torch.tensor([1, 2, 3]))
+    close(MixMatch.balance(terms, mask, mask.double()), [expected])
 
 
 @pytest.mark.parametrize("method", [ln.DivideMixModule, ln.PESSemiModule])
@@ -85,7 +85,7 @@ def test_an_empty_side_neither_crashes_nor_hangs_a_rank(clean):
             "lightning_noisy.modules._dividemix.clean_probability", lambda losses: torch.full_like(losses, clean)
         ):
             fit = Subject(ln.DivideMixModule).build(Problem()).run(max_epochs=4, devices=2, strategy="ddp")
-        return fit.weights, fit.module.memory["mixing"]
+        return fit.weights, fit.module._mixing
 
     (first, mixing), (second, _) = on_each_rank(fit)
     assert torch.equal(first, second)

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from helpers import UserModule, close, dataset, fitted, loader, trainer, weights
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
@@ -62,7 +63,7 @@ def test_checkpoints_hold_the_average_and_training_does_not_feel_it():
     unaveraged = fitted(None, ln.RobustTrainingCallback(average_weights=False))
     assert torch.equal(weights(UserModule.load_from_checkpoint(saver.best_model_path)), weights(module))
     assert not torch.equal(weights(module), unaveraged)
-    robust._average._shown._hide(module)
+    robust._average._swap.swap_out(module)
     assert torch.equal(weights(module), unaveraged)
 
 
@@ -82,13 +83,6 @@ def test_state_is_about_a_hundred_bytes_per_example_and_there_is_no_extra_pass(c
     )
     module.model.register_forward_hook(lambda *_: calls.append(1))
     trainer(robust).fit(module, loader(dataset(1201), 400))
-    held = [
-        value
-        for state in robust._walk()
-        for value in (*state.memory.values(), *state.memory.get("belief", ()), getattr(state, "_written", None))
-    ]
-    assert (
-        sum(value.nbytes for value in held if torch.is_tensor(value) and value.shape[:1] in ((1201,), (1202,))) / 1202
-        <= 100
-    )
+    held = filter(torch.is_tensor, tree_leaves([vars(part) for part in robust._walk()]))
+    assert 60 < sum(value.nbytes for value in held if value.shape[:1] in ((1201,), (1202,))) / 1202 <= 100
     assert len(calls) == 8

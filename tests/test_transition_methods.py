@@ -11,10 +11,10 @@ from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
 from lightning_noisy import DualTCallback, LossCorrectionCallback, PTDModule, VolMinNetModule
-from lightning_noisy.callbacks import _estimators
 from lightning_noisy.losses import backward_corrected_loss, forward_corrected_loss, importance_reweighted_loss
 from lightning_noisy.metrics import CleanAccuracy, transition_error
 from lightning_noisy.noise import corrupt_labels
+from lightning_noisy.parts import _transition
 from lightning_noisy.testing import CHECKS, Subject
 
 # Most of class 0 is labelled 1, so cross-entropy gets it wrong.
@@ -234,7 +234,7 @@ def test_volminnet_learns_an_asymmetric_matrix():
 def test_ptd_mixes_the_matrices_of_its_parts():
     module = PTDModule(nn.Linear(2, 2), 2, parts=2, correction="forward")
     module.parts_transitions[1] = torch.tensor([[0.6, 0.4], [0.2, 0.8]])
-    module.memory.update(parts=torch.eye(2), network=module.model.state_dict())
+    module._part_features, module._warmed_up_weights = torch.eye(2), module.model.state_dict()
     close(module.transition_at(torch.tensor([[0.25, 0.75]])), [[[0.7, 0.3], [0.15, 0.85]]])
     module.mixtures._allocate(1, 2, torch.device("cpu"))
     module.mixtures.values[0] = torch.tensor([0.25, 0.75])
@@ -272,7 +272,7 @@ def test_ptd_finds_the_noise_of_new_examples_and_keeps_it_in_a_checkpoint(correc
 
 
 def test_ptd_places_every_example_when_it_fits_on_a_sample(monkeypatch):
-    monkeypatch.setattr(_estimators, "_MAX_FEATURE_ROWS", 100)
+    monkeypatch.setattr(_transition, "_MAX_FEATURE_ROWS", 100)
     module, data = PTDModule(network(), 3, optimizer=adam, parts=3, revise=False, features="1"), clusters(400)
     trainer(max_epochs=5).fit(module, data)
     close(module.mixtures.values, module.part_weights(data.dataset.tensors[0]), 1e-3)

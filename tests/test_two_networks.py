@@ -16,7 +16,7 @@ from lightning_noisy.testing._subject import Subject, adam
 def worked_losses(kind, **arguments):
     """The loss on the worked example, and the rows from which each network learns."""
     module = kind(nn.Linear(1, 2), None, 2, **arguments)
-    module.memory["forget_rate"] = 0.5
+    module._forget_rate = 0.5
     first = torch.tensor([[0.9, 0.6, 0.2, 0.4], [0.8, 0.3, 0.7, 0.1]], dtype=torch.float64)
     logits = torch.stack([first, 1 - first], 2).log().requires_grad_()
     step = step_of(logits.mean(0), torch.zeros(4, dtype=torch.long), epoch=99)
