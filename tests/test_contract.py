@@ -14,7 +14,7 @@ GCE = {
 OPTIONS = {"NoisyClassifier": GCE, "RobustLossCallback": GCE}
 METHODS = [
     value
-    for value in map(vars(ln).get, ln.__all__)
+    for value in (getattr(ln, name) for name in ln.__all__)
     if isinstance(value, type)
     and issubclass(value, ln.NoisyClassifier | ln.ObjectiveCallback)
     and value is not ln.ObjectiveCallback
@@ -43,6 +43,24 @@ class DoesNothing(ln.ObjectiveCallback):
         return torch.ones_like(step.losses)
 
 
+class OnlyAveragesWeights(ln.RobustTrainingCallback):
+    def target(self, step):
+        return None
+
+    def penalty(self, step):
+        return None
+
+
+class OnlyStopsEarly(ln.TRevisionModule):
+    def compute_loss(self, step):
+        return step.losses
+
+
+class FailsOnOneSeed(ln.ELRCallback):
+    def penalty(self, step):
+        return super().penalty(step) if torch.initial_seed() != 1 else None
+
+
 class Forgetful(ln.ObjectiveCallback):
     steps = 0
 
@@ -67,6 +85,9 @@ class Synchronises(ln.ObjectiveCallback):
     ("method", "row", "message"),
     [
         (DoesNothing, "works", "for cross-entropy"),
+        pytest.param(OnlyAveragesWeights, "works", "The lead must be over", marks=pytest.mark.slow),
+        pytest.param(OnlyStopsEarly, "works", "with its decisions removed", marks=pytest.mark.slow),
+        pytest.param(FailsOnOneSeed, "works", "for cross-entropy", marks=pytest.mark.slow),
         (Forgetful, "resumes", "Resumed from"),
         pytest.param(SelectsPerRank, "ranks_do_not_matter", "Two ranks against one", marks=pytest.mark.slow),
         (Synchronises, "costs_little", "waits for the device"),

@@ -22,20 +22,43 @@ from lightning_noisy.workflow._config import lightning_cli
 
 _LEARNING = Problem(size=800, batch_size=64)
 _LEARNING_EPOCHS = 30
+_SEEDS = 3
+_baselines: dict[str, float] = {}
 
 
 def works(subject: Subject) -> None:
-    """It beats cross-entropy on planted noise; an observer finds the planted errors instead."""
-    plain = subject.baseline.build(subject.adapt(_LEARNING), adam).run(max_epochs=_LEARNING_EPOCHS, validate=False)
-    fit = subject.build(_LEARNING, adam).run(max_epochs=_LEARNING_EPOCHS)
-    if subject.is_module or fit.method._decisions() or not hasattr(fit.method, "result"):
-        ours, theirs = fit.accuracy, plain.accuracy
-        require(ours > theirs + 0.03, f"Accuracy is {ours:.1%}, against {theirs:.1%} for cross-entropy.")
+    """Over several seeds it beats cross-entropy on planted noise; an observer finds the planted errors instead.
+
+    Averaged weights, a second network and stopping early each beat cross-entropy unaided. So it must also beat itself
+    with its decisions removed, by less, since those may leave little to gain.
+    """
+    problems = [subject.adapt(replace(_LEARNING, seed=seed)) for seed in range(_SEEDS)]
+    fits = [_learn(subject, problem) for problem in problems]
+    if not subject.is_module and not fits[0].method._decisions() and hasattr(fits[0].method, "result"):
+        for fit in fits:
+            _, noisy, clean = fit.problem.draw(_LEARNING.size, 1)
+            wrong, flagged = noisy != clean, fit.method.result.flagged
+            f1 = 2 * (wrong & flagged).sum() / (wrong.sum() + flagged.sum())
+            require(f1 > 0.85, f"With seed {fit.problem.seed}, the F1 of its flags is {f1:.1%}.")
         return
-    _, noisy, clean = _LEARNING.draw(_LEARNING.size, 1)
-    wrong, flagged = noisy != clean, fit.method.result.flagged
-    f1 = 2 * (wrong & flagged).sum() / (wrong.sum() + flagged.sum())
-    require(f1 > 0.85, f"The F1 of its flags is {f1:.1%}.")
+    for problem in problems:
+        if repr(problem) not in _baselines:
+            _baselines[repr(problem)] = _learn(subject.baseline, problem).accuracy
+    _require_lead(fits, [_baselines[repr(problem)] for problem in problems], "cross-entropy", mean=0.05, worst=0.03)
+    undecided = [_learn(subject.without_decisions, problem).accuracy for problem in problems]
+    _require_lead(fits, undecided, "itself with its decisions removed", mean=0.01, worst=-0.01)
+
+
+def _learn(subject: Subject, problem: Problem) -> Fit:
+    return subject.build(problem, adam, problem.seed).run(max_epochs=_LEARNING_EPOCHS)
+
+
+def _require_lead(fits: list[Fit], theirs: list[float], rival: str, *, mean: float, worst: float) -> None:
+    ours = [fit.accuracy for fit in fits]
+    leads = torch.tensor(ours) - torch.tensor(theirs)
+    pairs = ", ".join(f"{own:.1%} against {other:.1%}" for own, other in zip(ours, theirs, strict=True))
+    needed = f"The lead must be over {mean:.0%} on average and over {worst:.0%} at worst."
+    require(leads.mean() > mean and leads.min() > worst, f"Accuracy by seed is {pairs} for {rival}. {needed}")
 
 
 def ranks_do_not_matter(subject: Subject) -> None:

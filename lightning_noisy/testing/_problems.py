@@ -25,10 +25,12 @@ class Problem:
     batch_size: int = 16
     shares: Sequence[float] | None = None
     dtype: torch.dtype = torch.float32
+    #: Moves the clusters, and changes every draw from them.
+    seed: int = 0
 
     def draw(self, size: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs, noisy labels and true labels."""
-        generator = torch.Generator().manual_seed(0)
+        generator, seed = torch.Generator().manual_seed(self.seed), seed + 1000 * self.seed
         centres = 4 * F.normalize(torch.randn(self.num_classes, FEATURES, generator=generator))
         shares = torch.tensor(self.shares or [1.0] * self.num_classes).float()
         clean = torch.multinomial(shares, size, replacement=True, generator=generator.manual_seed(seed))
@@ -62,7 +64,9 @@ class BinaryProblem(Problem):
 
     def draw(self, size: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
         inputs, _, clean = super().draw(size, seed)
-        noisy = corrupt_multilabel(clean[:, None], self.noise_rate, self.noise_rate / 2, seed=seed + 100)
+        noisy = corrupt_multilabel(
+            clean[:, None], self.noise_rate, self.noise_rate / 2, seed=seed + 100 + 1000 * self.seed
+        )
         return inputs, noisy[:, 0], clean
 
 
@@ -70,7 +74,7 @@ class MultiLabelProblem(Problem):
     """Each label shifts the inputs its own way, and flips as in :class:`BinaryProblem`. Accuracy is per entry."""
 
     def draw(self, size: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        generator = torch.Generator().manual_seed(0)
+        generator, seed = torch.Generator().manual_seed(self.seed), seed + 1000 * self.seed
         shifts = 12 / self.num_classes**0.5 * F.normalize(torch.randn(self.num_classes, FEATURES, generator=generator))
         shares = torch.tensor(self.shares or [1.0] * self.num_classes).float()
         shares = 0.4 * shares / shares.max()

@@ -4,7 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_noisy import BinaryNoisyClassifier, MultiLabelNoisyClassifier, NoisyClassifier
+from lightning_noisy import BinaryNoisyClassifier, MultiLabelNoisyClassifier, NoisyClassifier, ObjectiveCallback, Step
+from lightning_noisy.core._method import DECISIONS
 from lightning_noisy.networks import MLP
 from lightning_noisy.testing._problems import FEATURES, BinaryProblem, MultiLabelProblem, Problem
 
@@ -23,6 +24,12 @@ def adam(parameters: Any) -> torch.optim.Optimizer:
 
 def sgd(parameters: Any) -> torch.optim.Optimizer:
     return torch.optim.SGD(parameters, 0.02, momentum=0.9, weight_decay=1e-3)
+
+
+def plain_loss(module: NoisyClassifier, step: Step) -> Tensor:
+    """The task's own loss of each example, summed over the networks."""
+    loss = module.label_task.base_loss()
+    return torch.stack([loss(own.logits, own.labels) for own in step.networks or [step]]).sum(0)
 
 
 class PlainModule(LightningModule):
@@ -125,6 +132,15 @@ class Subject:
         if issubclass(self.method, MultiLabelNoisyClassifier):
             return Subject(MultiLabelNoisyClassifier, {"positive_rate": 0.0, "negative_rate": 0.0})
         return Subject(NoisyClassifier)
+
+    @property
+    def without_decisions(self) -> "Subject":
+        """The method with all else that it does, but training on the plain loss of every given label."""
+        hooks = {name: getattr(ObjectiveCallback, name) for name in DECISIONS}
+        if self.is_module:
+            hooks = {"training_logits": NoisyClassifier.training_logits, "compute_loss": plain_loss}
+        hooks["finish_loss"] = ObjectiveCallback.finish_loss
+        return replace(self, method=type(self.method.__name__, (self.method,), hooks))
 
     def adapt(self, problem: Problem) -> Problem:
         """The problem, as the kind that the method was made for."""
