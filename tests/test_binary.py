@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import close, trainer
+from test_label_correction import Scripted, epoch_losses, two_classes
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -141,6 +142,33 @@ def test_every_correction_finds_the_clean_boundary(options):
     x, clean = line(8000)
     _, boundary = fit_line(x, flip(clean, 0.45, 0.05), positive_rate=0.45, negative_rate=0.05, **options)
     assert abs(boundary) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("correction", "expected"),
+    [
+        ("unbiased", [0.224077, 1.057410]),
+        ("costs", [0.284446, 0.389631]),
+        # The clean probability of a positive is 0.622459, and that of a label of 1 is 0.473476.
+        ("reweighting", [0.622459 / 0.473476 * 0.474077, 0.377541 / 0.526524 * 0.974077]),
+    ],
+)
+def test_the_module_trains_on_the_worked_corrections(correction, expected):
+    options = {"positive_rate": 0.3, "negative_rate": 0.1, "correction": correction, "non_negative": False}
+    for label, loss in zip(BOTH, expected, strict=True):
+        module = ln.BinaryNoisyClassifier(Scripted([two_classes(HALF[:1].neg().sigmoid())]), **options)
+        close(epoch_losses(module, label[None]), [loss])
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot finish")
+@pytest.mark.parametrize(("epochs", "share"), [(1, 0.75), (2, 1)])
+def test_a_quarter_of_the_examples_is_not_trained_on_while_rates_are_estimated(epochs, share):
+    # Each example has a weight of its own.
+    network = nn.Linear(100, 1, bias=False)
+    nn.init.zeros_(network.weight)
+    module = ln.BinaryNoisyClassifier(network, estimation_epochs=1, non_negative=False)
+    trainer(max_epochs=epochs).fit(module, batches(torch.eye(100), torch.arange(100) % 2))
+    close((network.weight != 0).float().mean(), share, 0.02)
 
 
 def test_without_correction_the_boundary_is_far_off():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import UserModule, close, loader, trainer
 from lightning.pytorch import Callback
+from test_label_correction import Scripted, epoch_losses, scripted_losses, two_classes
 from torch import nn
 
 import lightning_noisy as ln
@@ -32,6 +33,16 @@ def test_the_running_quantile_starts_at_the_first_and_skips_empty_batches():
     first = running_quantile(None, torch.tensor([4, torch.inf, 0, 2]), 0.5, 0.5)
     second = running_quantile(first, torch.tensor([6.0]), 0.5, 0.5)
     close(torch.stack([first, second, running_quantile(second, torch.tensor([torch.nan]), 0.5, 0.5)]), [2, 4, 4])
+
+
+def with_losses(losses):
+    """Predictions that have these losses when the label is 0."""
+    return two_classes(torch.tensor(losses, dtype=torch.float64).neg().exp())
+
+
+def test_self_paced_learning_warms_up_and_then_trains_below_the_age():
+    callback = ln.SelfPacedCallback("geometric", warmup_epochs=1, start=0.5, age=1, growth=2)
+    close(scripted_losses(callback, with_losses([[0.5, 1.5, 3, 7]] * 4), [0] * 4), [3, 0.5, 1, 5 / 3])
 
 
 def test_geometric_pacing_multiplies_the_age():
@@ -73,6 +84,25 @@ def test_each_curriculum_prefers_right_labels(curriculum):
     )
     assert fit.trainer.callback_metrics["label_precision"] > (NOISY == CLEAN).float().mean() + 0.12
     assert (fit.module.stored_weights.values < 1).any() == (curriculum == "spade")
+
+
+def mentored_losses(losses, **arguments):
+    module = ln.MentorNetModule(Scripted(with_losses(losses)), 2, quantile=0.5, dropout=(0, 0), **arguments)
+    return epoch_losses(module, [0] * len(losses[0]))
+
+
+def test_the_predefined_curriculum_burns_in_follows_the_moving_quantile_and_ends_soft():
+    # The median loss falls from 3 to 1, so the threshold is 3 in the burn-in, then 2, 1.5, 1.25 and so on.
+    seen = mentored_losses([[1, 2, 3, 4, 5]] + [[0.2, 0.4, 1, 1.4, 1.8]] * 9, burn_in=0.1)
+    threshold = 1 + 2 / 2**9
+    softened = 1.6 + sum(loss * (1 - (loss - threshold)) for loss in (1.4, 1.8))
+    close(seen, [total / 5 for total in (15, 4.8, 3, *[1.6] * 6, softened)])
+
+
+def test_spade_steps_the_stored_weights():
+    # The last loss is 1 above the threshold, so its weight falls by the rate at each visit.
+    seen = mentored_losses([[0.5, 1, 2]] * 3, burn_in=0, curriculum="spade", spade_rate=0.1)
+    close(seen, [(1.5 + 2 * weight) / 3 for weight in (0.9, 0.8, 0.7)])
 
 
 def test_the_loss_is_divided_by_the_batch_and_burn_in_drops_half():

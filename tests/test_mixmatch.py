@@ -1,8 +1,12 @@
 """PES-semi, DivideMix and the parts they share."""
 
+import itertools
+
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import P, Y, close, loader, step_of, trainer, weights
+from test_label_correction import STILL, Scripted, epoch_losses, mix_with_the_previous_row, mixed, two_classes
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -66,6 +70,84 @@ def test_mixmatch_terms_with_either_side_empty(labelled, expected):
     targets, mask = torch.eye(3).double()[Y], torch.tensor([labelled])
     terms, _ = mixmatch.terms(network, step_of(guess, Y), targets, 4, torch.tensor([1, 2, 3]))
     close(MixMatch.balance(terms, mask, mask.double()), [expected])
+
+
+def halved_then_doubled():
+    """An augmentation whose two views are known, and keep a linear network's predicted class."""
+    factors = itertools.cycle([0.5, 2])
+    return lambda inputs: next(factors) * inputs
+
+
+def identity():
+    layer = nn.Linear(3, 3, bias=False).double()
+    nn.init.eye_(layer.weight)
+    return layer
+
+
+def mean_prediction(network, inputs):
+    return (network(0.5 * inputs).softmax(1) + network(2 * inputs).softmax(1)) / 2
+
+
+@torch.no_grad()
+def mixmatch_written_out(network, inputs, unsharpened, labelled, class_weights=1):
+    """The labelled term, the unlabelled term and the mean prediction."""
+    targets = mixed(F.normalize(unsharpened.square(), p=1).repeat(2, 1))
+    probs, labelled = network(mixed(torch.cat([0.5 * inputs, 2 * inputs]))).softmax(1), labelled.repeat(2)
+    supervised = -(class_weights * targets * probs.log()).sum(1)[labelled].mean()
+    return supervised, (probs - targets)[~labelled].square().mean(), probs.mean(0)
+
+
+def test_pes_semi_follows_its_recipe_written_out(monkeypatch):
+    alphas = mix_with_the_previous_row(monkeypatch)
+    predicted = torch.tensor([0] * 8 + [1, 1, 2] + [0, 1, 2])
+    labels, confident = torch.cat([predicted[:11], torch.tensor([1, 2, 0])]), torch.arange(14) < 11
+    inputs, network = (F.one_hot(predicted) + torch.rand(14, 3)).double(), nn.Sequential(identity(), identity())
+    options = {"epochs": [1, 1], "ramp_epochs": 2, "initialiser": lambda _: None, "optimizer": STILL}
+    module = ln.PESSemiModule(network, 3, augment=halved_then_doubled(), **options)
+    seen = epoch_losses(module, labels, epochs=6, inputs=inputs)
+
+    targets = torch.where(confident[:, None], F.one_hot(labels), mean_prediction(network, inputs))
+    # The classes have 8, 2 and 1 confident examples, whose mean is 11 / 3. The last weight is capped.
+    class_weights = torch.tensor([11 / 24, 11 / 6, 3])
+    supervised, unlabelled, _ = mixmatch_written_out(network, inputs, targets, confident, class_weights)
+    ramped = [supervised + 5 * ramp * unlabelled for ramp in (0.25, 0.75, 1, 1)]
+    close(seen, [F.cross_entropy(inputs, labels)] * 2 + ramped)
+    assert alphas == [4, 0.75, 0.75, 0.75]
+
+
+def test_dividemix_follows_its_recipe_written_out(monkeypatch):
+    mix_with_the_previous_row(monkeypatch)
+    predicted = torch.arange(12) % 3
+    labels = predicted.where(torch.arange(12) < 9, 0)
+    inputs, networks = (3 * F.one_hot(predicted) + torch.rand(12, 3)).double(), [identity(), identity()]
+    # The peer takes class 2 for class 0, so the two networks trust different rows.
+    networks[1].weight.data[0, 2] = 2
+    options = {"warmup_epochs": 1, "ramp_epochs": 2, "confidence_penalty": True, "optimizer": STILL}
+    module = ln.DivideMixModule(*networks, 3, augment=halved_then_doubled(), **options)
+    seen = epoch_losses(module, labels, epochs=2, inputs=inputs)
+
+    logits = [network(inputs).detach() for network in networks]
+    clean = [clean_probability(F.cross_entropy(own, labels, reduction="none")) for own in logits]
+    assert not torch.equal(clean[0] > 0.5, clean[1] > 0.5)
+    guesses, expected = [mean_prediction(network, inputs) for network in networks], [0, 0]
+    for network, own, guess, trust in zip(networks, logits, guesses, reversed(clean), strict=True):
+        expected[0] += F.cross_entropy(own, labels) + (own.softmax(1) * own.log_softmax(1)).sum(1).mean()
+        refined = trust[:, None] * F.one_hot(labels) + (1 - trust[:, None]) * guess
+        targets = torch.where(trust[:, None] > 0.5, refined, sum(guesses) / 2)
+        supervised, unlabelled, mean = mixmatch_written_out(network, inputs, targets, trust > 0.5)
+        expected[1] += supervised + 25 * 0.25 * unlabelled - (3 * mean).log().mean()
+    close(seen, expected)
+    close(module(inputs), sum(logits) / 2)
+
+
+@pytest.mark.parametrize(("history", "trusted"), [(1, True), (2, False)])
+def test_dividemix_can_divide_by_the_mean_of_recent_losses(history, trusted):
+    # The last row's loss is large at first, and small just before the division.
+    probs = two_classes([[0.9, 0.8, 0.85, 0.1, 0.12, last] for last in (0.01, 0.9, 0.9)])
+    options = {"warmup_epochs": 2, "loss_history": history, "augment": nn.Identity(), "mixup_alpha": 0}
+    module = ln.DivideMixModule(Scripted(probs), Scripted(probs), 2, **options)
+    epoch_losses(module, [0] * 6)
+    assert (module.clean.values > 0.5).T.tolist() == [[True, True, True, False, False, trusted]] * 2
 
 
 @pytest.mark.parametrize("method", [ln.DivideMixModule, ln.PESSemiModule])

@@ -42,6 +42,19 @@ def test_the_loss_is_the_sum_of_each_observed_labels_unbiased_loss():
     close(fit.callback_metrics["train_loss"], expected)
 
 
+@pytest.mark.parametrize(
+    ("non_negative", "expected"), [(True, 1.25 * 0.474077), (False, 2.25 * 0.474077 - 0.25 * 0.974077)]
+)
+def test_a_class_whose_estimated_error_is_below_zero_is_paused(non_negative, expected):
+    # Every label is fitted, at a margin of 0.5, though a fifth of the negatives read positive. So the positives'
+    # error is estimated below zero, and only the negatives' part of the risk is left.
+    y, network = torch.tensor([[1, 1, 0], [0, 0, 1]]), nn.Linear(3, 3, bias=False)
+    nn.init.eye_(network.weight)
+    options = {"positive_rate": 0.0, "negative_rate": 0.2, "correction": "unbiased", "non_negative": non_negative}
+    (fit := trainer(max_epochs=1)).fit(module_of(network, **options), batches(y - 0.5, y))
+    close(fit.callback_metrics["train_loss"], 3 / 2 * expected)
+
+
 def test_scores_are_means_over_the_observed_entries():
     x, y = tags(50)
     y[::3, 1], y[4] = -100, -100

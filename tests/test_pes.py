@@ -1,8 +1,11 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import UserModule, close, dataset, loader, trainer
 from lightning.pytorch import Callback
+from test_label_correction import scripted_losses, two_classes
 from torch import nn
 from torch.utils.data import TensorDataset
 from torchvision.models import VisionTransformer, resnet18
@@ -87,6 +90,23 @@ def test_with_a_forward_function_confident_examples_are_those_predicted_as_label
     expected = x[:, :3].argmax(1) == y
     assert torch.equal(pes.confident.mask.values, expected)
     close(pes.confident.class_weights * y[expected].bincount(), [expected.sum() / 3] * 3)
+
+
+def test_the_last_phase_trains_on_examples_confident_over_two_visits_with_the_classes_balanced():
+    # Row 2 is confident only on average, and row 3 only at its last visit.
+    first = [[0.9, 0.8, 0.9, 0.1, 0.3, 0.7], [0.9, 0.8, 0.4, 0.6, 0.3, 0.7], [0.9, 0.8, 0.7, 0.6, 0.4, 0.7]]
+    seen = scripted_losses(ln.PESCallback(epochs=[1, 1]), two_classes(first), [0, 0, 0, 0, 1, 1])
+    close(seen[0], -math.log(0.9 * 0.8 * 0.9 * 0.1 * 0.7 * 0.3) / 6)
+    close(seen[2], -(math.log(0.9 * 0.8 * 0.7) / 3 + math.log(0.6)) / 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*starving")
+def test_pes_semi_stops_its_blocks_early_too():
+    changes = Changes("model.0", "model.2")
+    module = ln.PESSemiModule(nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)), 3, epochs=[1, 1])
+    trainer(changes, max_epochs=3).fit(module, loader())
+    assert changes.trained == [["model.0", "model.2"], ["model.2"], ["model.0", "model.2"]]
+    assert changes.reset == [[], ["model.2"], []]
 
 
 def test_a_starved_class_gets_a_warning():

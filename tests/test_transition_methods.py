@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch.nn.functional as F
 from helpers import P, T, UserModule, Y, close, fitted, loader, step_of, trainer, weights
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from test_label_correction import STILL, epoch_losses, scripted_losses, two_classes
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -70,8 +72,9 @@ def test_t_revision_estimates_an_asymmetric_matrix():
     assert module(5 * torch.eye(3)).softmax(1).diagonal().min() > 0.9
 
 
-def test_each_phase_starts_from_the_best_epoch_before_it_and_only_revision_moves_the_slack():
-    class Scripted(ln.TRevisionModule):
+@pytest.mark.parametrize("kind", [ln.TRevisionModule, PTDModule])
+def test_each_phase_starts_from_the_best_epoch_before_it_and_only_revision_moves_the_slack(kind):
+    class Scripted(kind):
         def end_validation(self, run, accuracy):
             super().end_validation(run, [0.9, 0.1, 0.2, 0.5, 0.3, 0.4, 0.1][run.epoch])
 
@@ -84,6 +87,19 @@ def test_each_phase_starts_from_the_best_epoch_before_it_and_only_revision_moves
     assert torch.equal(history.starts[5], ends[3])
     assert torch.equal(weights(module.model), ends[5][9:]) and torch.equal(module.slack, slacks[6])
     assert [bool(slack.any()) for slack in slacks] == [False] * 5 + [True] * 2
+
+
+def always_p():
+    layer = nn.Linear(1, 3)
+    layer.weight.data[:], layer.bias.data = 0, P.log()[0].float()
+    return layer
+
+
+@pytest.mark.parametrize(("kind", "options"), [(ln.TRevisionModule, {}), (PTDModule, {"parts": 1, "shrinkage": 1e9})])
+def test_the_warm_up_is_followed_by_reweighting_and_validation_scores_the_noisy_posterior(kind, options):
+    module = kind(always_p(), 3, epochs=(1, 1, 0), transition=T, optimizer=STILL, **options)
+    close(epoch_losses(module, Y, epochs=2, inputs=torch.zeros(1, 1), validate=True), [1.203973, 1.165135])
+    close(module.trainer.callback_metrics["val_loss"], 1.171183)
 
 
 def test_a_given_matrix_is_checked_and_goes_into_a_safe_checkpoint():
@@ -148,6 +164,10 @@ def test_a_given_matrix_recovers_a_class_that_cross_entropy_loses(correction):
     assert module.net(5 * torch.eye(3)).argmax(1).tolist() == [0 if correction else 1, 1, 2]
 
 
+def test_reweighting_starts_from_a_network_trained_with_cross_entropy():
+    close(scripted_losses(LossCorrectionCallback(T, "reweighting"), [P, P], Y), [1.203973, 1.165135])
+
+
 def test_a_least_probability_bounds_backward_correction():
     def loss(**arguments):
         callback, labels = LossCorrectionCallback(T, "backward", **arguments), torch.tensor([0])
@@ -178,6 +198,14 @@ def test_dual_t_callback_uses_the_dual_t_estimate():
     callback = DualTCallback(warmup_epochs=3, quantile=0.9, forward_fn=module.net)
     trainer(callback, max_epochs=4).fit(module, clusters(3000))
     close(callback.transition_matrix, T @ T, 0.1)
+
+
+def test_dual_t_corrects_by_the_worked_matrix_after_its_warm_up():
+    probs, labels = two_classes([0.9, 0.7, 0.6, 0.4, 0.2, 0.3]), torch.tensor([0, 0, 1, 1, 1, 0])
+    callback, transition = DualTCallback(warmup_epochs=1), two_classes([0.633333, 0.4])
+    seen = scripted_losses(callback, [probs, probs], labels)
+    close(callback.transition_matrix, transition)
+    close(seen, [F.nll_loss(own.log(), labels) for own in (probs, probs @ transition)])
 
 
 def test_an_estimate_that_cannot_be_inverted_is_mixed_with_the_identity():
@@ -221,6 +249,15 @@ def test_volminnet_matches_the_worked_values():
     # Equal logits make every label's probability a tenth.
     close(module.compute_loss(step_of(torch.zeros(1, 10), torch.tensor([3]))), 2.302585 - 7.702569)
     close(VolMinNetModule(nn.Linear(2, 50), 50).transition_matrix.diagonal(), [0.5] * 50)
+
+
+def test_volminnet_trains_and_validates_the_noisy_posterior_and_never_decays_its_matrix():
+    decaying = partial(torch.optim.SGD, lr=0, weight_decay=1)
+    module = VolMinNetModule(always_p(), 3, strength=0, transition_lr=0, optimizer=decaying)
+    # T starts with 0.6 on its diagonal and 0.2 elsewhere, so the label's probability is 0.32.
+    close(epoch_losses(module, Y, epochs=1, inputs=torch.zeros(1, 1), validate=True), [1.139434])
+    close(module.trainer.callback_metrics["val_loss"], 1.139434)
+    assert [group["weight_decay"] for group in module.trainer.optimizers[0].param_groups] == [1, 0]
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import close, dataset, loader, step_of, trainer
+from test_label_correction import Scripted, epoch_losses, two_classes
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -12,13 +13,16 @@ import lightning_noisy as ln
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, adam
 
+# The worked example: each network's probability of class 0, which is the label of all four rows.
+FIRST = torch.tensor([[0.9, 0.6, 0.2, 0.4], [0.8, 0.3, 0.7, 0.1]], dtype=torch.float64)
+ALL = [0, 1, 2, 3]
+
 
 def worked_losses(kind, **arguments):
     """The loss on the worked example, and the rows from which each network learns."""
     module = kind(nn.Linear(1, 2), None, 2, **arguments)
     module._forget_rate = 0.5
-    first = torch.tensor([[0.9, 0.6, 0.2, 0.4], [0.8, 0.3, 0.7, 0.1]], dtype=torch.float64)
-    logits = torch.stack([first, 1 - first], 2).log().requires_grad_()
+    logits = two_classes(FIRST).log().requires_grad_()
     step = step_of(logits.mean(0), torch.zeros(4, dtype=torch.long), epoch=99)
     loss = module.compute_loss(replace(step, networks=tuple(map(step.with_logits, logits))))
     rows = torch.autograd.grad(loss, logits)[0].abs().sum(2) > 0
@@ -147,3 +151,33 @@ def test_jocor_selects_on_the_joint_loss(weight, expected):
     loss, rows = worked_losses(ln.JoCoRModule, agreement_weight=weight)
     close(loss, expected)
     assert rows[0] == rows[1]
+
+
+def losses_by_epoch(kind, epochs, **arguments):
+    networks = (Scripted([two_classes(own)] * epochs) for own in FIRST)
+    return epoch_losses(kind(*networks, 2, **arguments), [0] * 4)
+
+
+def trained_on(*rows):
+    """The loss in each epoch, from the rows that each network learns from in it."""
+    return [-FIRST[0, a].log().mean() - FIRST[1, b].log().mean() for a, b in rows]
+
+
+def test_co_teaching_drops_a_growing_share():
+    seen = losses_by_epoch(ln.CoTeachingModule, 4, noise_rate=0.5, ramp_epochs=2)
+    close(seen, trained_on((ALL, ALL), ([0, 1, 2], [0, 1, 3]), ([0, 2], [0, 1]), ([0, 2], [0, 1])))
+
+
+def test_co_teaching_plus_begins_as_co_teaching():
+    seen = losses_by_epoch(ln.CoTeachingPlusModule, 3, noise_rate=0.5, ramp_epochs=2, warmup_epochs=2)
+    close(seen, trained_on((ALL, ALL), ([0, 1, 2], [0, 1, 3]), ([2], [1])))
+
+
+def test_decoupling_warms_up_on_everything():
+    close(losses_by_epoch(ln.DecouplingModule, 2), trained_on((ALL, ALL), ([1, 2], [1, 2])))
+
+
+def test_jocor_drops_a_growing_share():
+    joint = [0.105834, 0.509726, 0.805663, 1.201728]
+    seen = losses_by_epoch(ln.JoCoRModule, 3, noise_rate=0.5, ramp_epochs=2)
+    close(seen, [sum(joint[:kept]) / kept for kept in (4, 3, 2)])
