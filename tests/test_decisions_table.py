@@ -1,0 +1,468 @@
+"""Each method's decisions, a patch that removes just that one, and the test that must then fail.
+
+A target is an attribute of the method, or a dotted path within the package.
+"""
+
+import inspect
+import pkgutil
+
+import test_binary as binary
+import test_curricula as curricula
+import test_decisions_audit as audit
+import test_label_correction as labels
+import test_mixmatch as mixmatch
+import test_multi_label as multi_label
+import test_pes as pes
+import test_robust_training as robust
+import test_transition_methods as transition
+import test_two_networks as two
+import torch
+
+import lightning_noisy as ln
+from lightning_noisy.testing._subject import plain_loss
+
+
+def locate(method, target):
+    path, _, name = target.rpartition(".")
+    return (pkgutil.resolve_name(f"lightning_noisy.{path}") if path else method), name
+
+
+def replaced(target, stand_in):
+    return lambda patch, method: patch.setattr(*locate(method, target), stand_in)
+
+
+def skipped(target):
+    return replaced(target, lambda *_: None)
+
+
+def altered(target, change):
+    """The function still runs, with its side effects, but its result is changed."""
+
+    def remove(patch, method):
+        original = getattr(*locate(method, target))
+        patch.setattr(*locate(method, target), lambda *args, **kwargs: change(original(*args, **kwargs)))
+
+    return remove
+
+
+def ignored(hook):
+    return altered(hook, lambda _: None)
+
+
+def edited(target, old, new):
+    """For a step that has no function of its own: compile the function anew, with one expression changed."""
+
+    def remove(patch, method):
+        function = inspect.unwrap(getattr(*locate(method, target)))
+        source, name = inspect.getsource(function), function.__name__
+        if source.count(old) != 1:
+            raise LookupError(f"{function.__qualname__} holds {old!r} {source.count(old)} times. Update the removal.")
+        # A method is compiled within a class, which its super() needs.
+        code = compile(
+            "class _:\n" * source.startswith(" ") + source.replace(old, new), inspect.getfile(function), "exec"
+        )
+        while code.co_name != name:
+            code = next(inner for inner in code.co_consts if inspect.iscode(inner) and inner.co_name in ("_", name))
+        patch.setattr(function, "__code__", code)
+
+    return remove
+
+
+def plain(patch, method):
+    """A module trains on the plain loss of every given label."""
+    patch.setattr(method, "training_logits", ln.NoisyClassifier.training_logits)
+    patch.setattr(method, "compute_loss", lambda module, step: step.objective(plain_loss(module, step)))
+
+
+def by(test, **chosen):
+    """A test, or those of its cases that have the chosen arguments."""
+    return test, chosen
+
+
+def caught(catcher, /, **removals):
+    return {decision: (removal, catcher) for decision, removal in removals.items()}
+
+
+def identity(matrix):
+    return torch.eye(len(matrix)).to(matrix)
+
+
+def uncorrected(given, *_):
+    return given, 1 - given
+
+
+NO_WARM_UP = altered("plan", lambda phases: phases[1:])
+ONE_NETWORK = replaced("forward", lambda module, inputs: module.model(inputs))
+CLEAN_POSTERIOR = replaced("noisy_log_probs", ln.NoisyClassifier.noisy_log_probs)
+NO_ESTIMATE = altered("parts.TransitionEstimator.estimate", identity)
+NO_SWAP = altered("choose", lambda masks: masks[::-1])
+NO_SLACK = edited("with_slack", "+ self.slack", "+ 0 * self.slack")
+NO_RATES = altered("parts._flip_rates.estimate_flip_rates", lambda found: (0 * found[0], found[1]))
+NO_PAUSE = edited("modules.FlipClassifier.compute_loss", "if self.non_negative", "if False")
+SMALL_LOSSES = {
+    "compute_loss": plain,
+    "small_loss_selection": replaced("select", lambda module, losses, *_: losses.isfinite()),
+    "forget_rate_ramp": replaced("ramp_length", lambda *_: 0),
+}
+BLOCKS = {
+    "freezing": replaced("parts._progressive._outside", lambda *_: []),
+    "reinitialisation": skipped("parts.ProgressiveBlocks.restart"),
+    "unfreezing": altered("plan", lambda phases: [*phases[:-1], ln.Phase(phases[-1].name, frozen=phases[-2].frozen)]),
+}
+CONFIDENT = {
+    "confident_selection": edited("parts.ConfidentExamples.choose", "> 0", "> -9"),
+    "class_weights": altered("parts._confident.balancing_weights", torch.ones_like),
+}
+MIXMATCH = {
+    "compute_loss": plain,
+    "two_views": edited("parts.MixMatch.guess", ".mean(0)", "[0]"),
+    "mixup": replaced("parts._mixing.mixup", lambda generator, alpha, valid, *tensors: tensors),
+    "larger_share": edited("parts._mixing.mixup", "min(draw, 1 - draw)", "1 - draw"),
+    "unlabelled_loss": edited("parts.MixMatch.terms", "self._unlabelled_weight", "0"),
+    "unlabelled_ramp": edited("parts.MixMatch.ramp_up", "/ ramp", "+ 1"),
+    "mean_of_each_side": replaced(
+        "parts.MixMatch.balance", lambda terms, mask, _: terms[:, 0].where(mask, terms[:, 1])
+    ),
+}
+REWEIGHTING = {
+    "compute_loss": plain,
+    "warm_up": edited("compute_loss", 'self.phase.name == "warm-up"', "False"),
+    "reweighting": replaced("reweighted_losses", lambda module, step, columns: step.losses),
+}
+PHASES = transition.test_each_phase_starts_from_the_best_epoch_before_it_and_only_revision_moves_the_slack
+REWEIGHTS = transition.test_the_warm_up_is_followed_by_reweighting_and_validation_scores_the_noisy_posterior
+BY_HAND = transition.test_the_callback_equals_the_loss_written_by_hand
+CORRECTS = binary.test_the_module_trains_on_the_worked_corrections
+UNLABELLED = binary.test_positive_unlabelled_data_gives_the_populations_boundary
+
+DECISIONS = {
+    ln.NoisyClassifier: caught(
+        by(robust.test_a_module_trains_on_the_loss_it_is_given),
+        given_loss=edited("_training_objective", "base_loss(self.loss)", "base_loss()"),
+    ),
+    ln.RobustLossCallback: caught(
+        by(robust.test_a_robust_loss_takes_over_after_its_warm_up),
+        loss=ignored("loss"),
+        warm_up=edited("loss", "self.warmup_epochs", "0"),
+    ),
+    ln.RobustTrainingCallback: caught(
+        by(robust.test_under_clear_noise_it_trains_on_the_posterior_with_a_weak_regulariser),
+        target=ignored("target"),
+        penalty=ignored("penalty"),
+        recent_predictions=replaced("callbacks._robust_training._TARGET_RATE", 1.0),
+        likelihood_of_the_label=edited("target", "self._likelihoods.index_select(0, step.labels)", "1"),
+    )
+    | caught(
+        by(robust.test_it_undoes_pair_flips_that_nearly_outvote_the_truth),
+        noise_tracking=edited("end_epoch", "estimate.smoothed_transition.T", "identity"),
+    )
+    | caught(by(robust.test_on_clean_labels_it_steps_aside), evidence=altered("_evidence_of_noise", lambda _: 1.0))
+    | caught(
+        by(robust.test_noise_on_hard_examples_is_corrected_only_if_it_is_memorised_early),
+        early_memorisation=edited("_evidence_of_noise", "max(evidence, self._memorised or 0.0)", "evidence"),
+    )
+    | caught(
+        by(robust.test_the_regulariser_waits_for_a_confident_network),
+        waiting_for_confidence=edited("end_epoch", "* confident", ""),
+    )
+    | caught(
+        by(robust.test_the_regulariser_rises_to_full_strength_once_disputed_labels_are_fitted),
+        memorisation_score=skipped("_update_memorisation_score"),
+    )
+    | caught(
+        by(robust.test_the_labels_of_a_class_that_is_not_predicted_are_believed),
+        class_protection=altered("callbacks._robust_training._class_health", lambda own: (own[0], own[1] ** 0)),
+    )
+    | caught(
+        by(robust.test_checkpoints_hold_the_average_and_training_does_not_feel_it),
+        weight_averaging=skipped("parts.WeightAverage._sample"),
+    ),
+    ln.LabelAuditCallback: caught(
+        by(audit.test_the_flags_are_the_labels_disputed_before_memorisation),
+        onset_of_memorisation=replaced("parts._tracking.find_onset", lambda history: (len(history) - 1, False)),
+    )
+    | caught(
+        by(audit.test_predictions_are_averaged_over_the_epochs),
+        mean_prediction=edited("parts.NoiseTracker._process", "2 / (visits + 1)", "visits / visits"),
+    )
+    | caught(
+        by(audit.test_of_two_equal_mean_predictions_the_lower_area_under_the_margin_is_more_suspect),
+        area_under_the_margin=edited("parts.ClassAuditor._process", "mean + (margins - mean) / visits", "margins"),
+        margins_in_the_score=edited("estimation._scores.score_labels", "margins is None", "True"),
+    )
+    | caught(
+        by(audit.test_of_two_equally_disputed_labels_the_one_that_the_noise_explains_is_more_suspect),
+        posterior_under_t=replaced("estimation._scores._posterior", lambda noisy, _: noisy),
+    ),
+    ln.ELRCallback: caught(
+        by(labels.test_elr_on_the_first_two_visits),
+        penalty=ignored("penalty"),
+        running_target=replaced("callbacks._elr.elr_update", lambda targets, probs, beta: probs),
+    ),
+    ln.ELRPlusModule: caught(
+        by(labels.test_elr_plus_follows_its_recipe_written_out),
+        compute_loss=plain,
+        regulariser=altered("modules._elr_plus.elr_penalty", torch.zeros_like),
+        running_targets=replaced("modules._elr_plus.elr_update", lambda targets, probs, beta: probs),
+        weight_averaging=edited("begin_step", "self.average_decay", "0"),
+        decay_ramp=edited("begin_step", "self._ramp()", "1"),
+        mixup=replaced("modules._elr_plus.mixup", lambda generator, alpha, valid, *tensors: tensors),
+        strength_ramp=edited("compute_loss", "self.ramp_strength", "False"),
+        label_refinement=edited("compute_loss", "self.refine_labels", "False"),
+        joint_prediction=ONE_NETWORK,
+    )
+    | caught(
+        by(labels.test_elr_plus_takes_each_networks_targets_from_the_other),
+        targets_from_the_other=edited("observe", "reversed(step.networks)", "step.networks"),
+    ),
+    ln.JointOptimizationCallback: caught(
+        by(labels.test_joint_optimisation_in_each_phase),
+        target=ignored("target"),
+        penalty=ignored("penalty"),
+        prior_term=altered("callbacks._joint_optimization.prior_penalty", torch.zeros_like),
+        entropy_term=altered("callbacks._joint_optimization.entropy", torch.zeros_like),
+        retraining_without_penalties=edited("penalty", 'self.phase.name == "retraining"', "False"),
+    )
+    | caught(
+        by(labels.test_joint_optimisation_trains_on_the_mean_of_recent_predictions_and_keeps_the_last),
+        warm_up=NO_WARM_UP,
+        mean_of_recent_predictions=edited("observe", "step.epoch % len(self.recent)", "0"),
+    )
+    | caught(by(labels.test_joint_optimisation_retrains_from_the_initial_weights), new_network=skipped("Run.rewind")),
+    ln.SELFIECallback: caught(
+        by(labels.test_selfie_trains_on_small_losses_and_on_the_latest_steady_predictions),
+        target=ignored("target"),
+        weight=ignored("weight"),
+        warm_up=NO_WARM_UP,
+        small_loss_selection=altered("callbacks._selfie.small_loss", torch.ones_like),
+        training_on_the_refurbished=edited("weight", "| (mended == 1)", ""),
+        steadiness=edited("observe", "self.uncertainty", "9"),
+        keeping_the_latest_label=edited("observe", "self.refurbished.read(step)", "_NONE"),
+    )
+    | caught(
+        by(labels.test_a_selfie_restart_rewinds_weights_and_histories_but_keeps_labels),
+        restart=skipped("Run.rewind"),
+        clearing_histories=edited("begin_phase", "self.predictions.values.fill_(_NONE)", "pass"),
+    ),
+    ln.SelfPacedCallback: caught(
+        by(curricula.test_self_paced_learning_warms_up_and_then_trains_below_the_age),
+        weight=ignored("weight"),
+        warm_up=edited("weight", 'self.phase.name == "warm-up"', "False"),
+    )
+    | caught(
+        by(curricula.test_geometric_pacing_multiplies_the_age),
+        geometric_growth=edited("begin_epoch", "self.growth or", "1 or"),
+    )
+    | caught(
+        by(curricula.test_quantile_pacing_admits_a_growing_share),
+        rising_quantile=edited("begin_epoch", "* risen", "* 0"),
+        stopping_at_the_clean_share=replaced("noise_rate", 0.0),
+    ),
+    ln.MentorNetModule: caught(
+        by(curricula.test_the_predefined_curriculum_burns_in_follows_the_moving_quantile_and_ends_soft),
+        compute_loss=edited("compute_loss", "weights * self._undropped[step.ids]", "None"),
+        curriculum=altered("example_weights", torch.ones_like),
+        burn_in=edited("compute_loss", 'self.phase.name != "burn-in"', "True"),
+        moving_quantile=edited("compute_loss", "running_quantile(self._threshold", "running_quantile(None"),
+        softening=replaced("modules._mentornet._SOFT_FROM", 2),
+    )
+    | caught(
+        by(curricula.test_the_loss_is_divided_by_the_batch_and_burn_in_drops_half),
+        dropout=edited("compute_loss", "* self._undropped[step.ids]", ""),
+        division_by_the_batch=edited("compute_loss", "normalise=False", "normalise=True"),
+    )
+    | caught(
+        by(curricula.test_weight_decay_follows_the_mean_weight),
+        scaled_weight_decay=edited("begin_epoch", "* self._mean_weight", ""),
+    )
+    | caught(
+        by(curricula.test_spade_steps_the_stored_weights),
+        spade=replaced("modules._mentornet.spade_step", lambda weights, *_: weights),
+    )
+    | caught(
+        by(curricula.test_each_curriculum_prefers_right_labels, curriculum="approximate"),
+        approximate_mentor=skipped("selection.Mentor.fit_curriculum"),
+    )
+    | caught(
+        by(curricula.test_a_data_driven_mentor_is_refitted_after_rate_drops_and_serves_another_dataset),
+        data_driven_mentor=skipped("selection.Mentor.fit"),
+        refitting=edited("begin_epoch", "self._fitted_at_rate = rate", "self._fitted_at_rate = 0"),
+    ),
+    ln.PESCallback: caught(by(pes.test_what_trains_and_what_is_reset_at_each_epoch, keep_frozen=False), **BLOCKS)
+    | caught(
+        by(pes.test_the_last_phase_trains_on_examples_confident_over_two_visits_with_the_classes_balanced),
+        weight=ignored("weight"),
+        two_visits=edited("parts.ConfidentExamples.choose", ".sum(1)", "[:, 0]"),
+        **CONFIDENT,
+    )
+    | caught(
+        by(pes.test_later_blocks_learn_at_a_scaled_rate_that_the_optimiser_never_keeps),
+        rate_of_later_blocks=edited("parts.ProgressiveBlocks.phases", "self._lr_scale", "1"),
+    ),
+    ln.PESSemiModule: caught(by(pes.test_pes_semi_stops_its_blocks_early_too), **BLOCKS)
+    | caught(
+        by(mixmatch.test_pes_semi_follows_its_recipe_written_out),
+        cap_on_class_weights=replaced("modules._pes_semi._LARGEST_CLASS_WEIGHT", torch.inf),
+        guessing=edited("compute_loss", "labelled[:, None], as_distribution", "step.valid[:, None], as_distribution"),
+        sharpening=replaced("modules._pes_semi.sharpen", lambda probs: probs),
+        milder_mixup_later=edited("begin_epoch", "2 * run.epoch >= run.planned_epochs", "0"),
+        **CONFIDENT,
+        **MIXMATCH,
+    ),
+    ln.DivideMixModule: caught(
+        by(mixmatch.test_dividemix_follows_its_recipe_written_out),
+        warm_up=edited("begin_epoch", "self._mixing = False", "self._mixing = True"),
+        confidence_penalty=altered("modules._dividemix.entropy", torch.zeros_like),
+        mixture_split=altered("modules._dividemix.clean_probability", torch.ones_like),
+        co_guessing=edited("compute_loss", "clean[:, None]), guessed", "clean[:, None]), own.probs"),
+        prior_penalty=altered("modules._dividemix.prior_penalty", torch.zeros_like),
+        joint_prediction=ONE_NETWORK,
+        **MIXMATCH,
+    )
+    | caught(
+        by(mixmatch.test_dividemix_refines_with_the_other_networks_split),
+        co_divide=edited("compute_loss", ".flip(1)", ""),
+        refinement=edited("compute_loss", "own.probs.lerp(given, clean[:, None])", "given"),
+        guessing=edited("compute_loss", "clean[:, None]), guessed", "clean[:, None]), given"),
+        sharpening=replaced("modules._dividemix.sharpen", lambda probs: probs),
+    )
+    | caught(
+        by(mixmatch.test_dividemix_can_divide_by_the_mean_of_recent_losses, history=2),
+        loss_history=edited("begin_epoch", "table.values.clamp_min(0).sum(1) / visits", "table.values[:, 0]"),
+    ),
+    ln.CoTeachingModule: caught(by(two.test_co_teaching_drops_a_growing_share), **SMALL_LOSSES)
+    | caught(by(two.test_co_teaching_trains_each_network_on_the_others_picks), swap=NO_SWAP)
+    | caught(by(two.test_the_rate_is_estimated_and_true_labels_only_score), estimated_rate=skipped("observe"))
+    | caught(
+        by(two.test_class_aware_selection_keeps_a_class_that_plain_selection_starves),
+        class_aware_selection=edited("select", "self.class_aware", "False"),
+    ),
+    ln.CoTeachingPlusModule: caught(
+        by(two.test_co_teaching_plus_begins_as_co_teaching), warm_up=NO_WARM_UP, **SMALL_LOSSES
+    )
+    | caught(
+        by(two.test_co_teaching_plus_selects_among_the_disagreements),
+        disagreement=altered("disagreement", torch.ones_like),
+        swap=NO_SWAP,
+    )
+    | caught(
+        by(two.test_forget_rate_schedules),
+        increasing_schedule=edited("forget_rate", 'self.schedule == "constant"', "True"),
+    ),
+    ln.DecouplingModule: caught(
+        by(two.test_decoupling_trains_on_the_disagreements),
+        compute_loss=plain,
+        disagreement=altered("disagreement", torch.ones_like),
+    )
+    | caught(by(two.test_decoupling_warms_up_on_everything), warm_up=edited("compute_loss", "self.warmup_epochs", "0"))
+    | caught(
+        by(two.test_decoupling_damps_a_tiny_selection, differing=1),
+        damping=replaced("modules._decoupling._SMALLEST_SHARE", 1e-9),
+    ),
+    ln.JoCoRModule: caught(
+        by(two.test_jocor_drops_a_growing_share),
+        selection_on_the_joint_loss=edited("compute_loss", "choose(step, joint)", "choose(step, a.losses + b.losses)"),
+        **SMALL_LOSSES,
+    )
+    | caught(
+        by(two.test_jocor_selects_on_the_joint_loss),
+        co_regularisation=edited("compute_loss", "* divergence", "* 0"),
+    ),
+    ln.LossCorrectionCallback: caught(by(BY_HAND), loss=ignored("loss"))
+    | caught(by(BY_HAND, correction="forward"), forward=edited("_adopt", "else mixed", "else torch.eye(len(mixed))"))
+    | caught(by(BY_HAND, correction="backward"), inversion=edited("_adopt", "torch.linalg.inv(mixed)", "mixed"))
+    | caught(
+        by(BY_HAND, correction="reweighting"),
+        detached_weight=edited("losses.reweighted_loss", "weight.detach()", "weight"),
+    )
+    | caught(by(transition.test_reweighting_starts_from_a_network_trained_with_cross_entropy), warm_up=NO_WARM_UP)
+    | caught(
+        by(transition.test_a_least_probability_bounds_backward_correction),
+        least_probability=edited("loss", "if self.min_probability", "if False"),
+    )
+    | caught(
+        by(transition.test_the_callback_estimates_an_asymmetric_matrix_on_a_module_with_no_forward, estimator="counts"),
+        estimate=NO_ESTIMATE,
+    ),
+    ln.DualTCallback: caught(
+        by(transition.test_dual_t_corrects_by_the_worked_matrix_after_its_warm_up),
+        loss=ignored("loss"),
+        anchors=altered("estimation._anchors.anchor_transition", identity),
+        counts=altered("estimation._anchors.count_transition", identity),
+    ),
+    ln.TRevisionModule: caught(by(REWEIGHTS, kind=ln.TRevisionModule), noisy_validation=CLEAN_POSTERIOR, **REWEIGHTING)
+    | caught(by(transition.test_t_revision_estimates_an_asymmetric_matrix), estimate=NO_ESTIMATE)
+    | caught(by(PHASES, kind=ln.TRevisionModule), best_epoch=skipped("BestWeights.offer"), revision=NO_SLACK)
+    | caught(
+        by(transition.test_the_papers_revision_matches_the_worked_gradient),
+        gradient_through_the_weight=edited("reweighted_losses", "detach_weight=not revising", "detach_weight=True"),
+        renormalisation=edited("with_slack", "/ matrices.sum(-1, keepdim=True).clamp_min(1e-12)", ""),
+    ),
+    ln.PTDModule: caught(
+        by(REWEIGHTS, kind=ln.PTDModule),
+        noisy_validation=replaced("_noisy_log_probs_at", lambda module, weights, logits: logits.log_softmax(1)),
+        **REWEIGHTING,
+    )
+    | caught(by(PHASES, kind=ln.PTDModule), best_epoch=skipped("BestWeights.offer"), revision=NO_SLACK)
+    | caught(
+        by(transition.test_ptd_mixes_the_matrices_of_its_parts),
+        matrix_per_example=edited("compute_loss", "self.mixtures.read(step).T[:, None, :]", "1 / self.parts"),
+        forward_correction=edited("compute_loss", 'self.correction == "forward"', "False"),
+    )
+    | caught(
+        by(transition.test_ptd_finds_the_noise_of_new_examples_and_keeps_it_in_a_checkpoint, correction="forward"),
+        parts=altered("modules._ptd.fit_parts", lambda parts: parts.mean(0).expand_as(parts)),
+        matrices_of_the_parts=replaced("estimation._parts._fit_rows", lambda probs, weights, start, _: start),
+    ),
+    ln.VolMinNetModule: caught(
+        by(transition.test_volminnet_matches_the_worked_values),
+        compute_loss=plain,
+        volume_penalty=edited("compute_loss", "self.strength", "0"),
+    )
+    | caught(
+        by(transition.test_volminnet_trains_and_validates_the_noisy_posterior_and_never_decays_its_matrix),
+        forward_correction=edited("compute_loss", "step.objective(losses)", "step.objective()"),
+        noisy_validation=CLEAN_POSTERIOR,
+        no_weight_decay=edited("groups_beside", ', "weight_decay": 0.0', ""),
+    )
+    | caught(
+        by(transition.test_volminnet_learns_an_asymmetric_matrix),
+        learned_matrix=altered("_transition", torch.Tensor.detach),
+    ),
+    ln.BinaryNoisyClassifier: caught(by(CORRECTS), compute_loss=plain)
+    | caught(by(CORRECTS, correction="unbiased"), unbiased=replaced("modules._flips.unbiased_weights", uncorrected))
+    | caught(by(CORRECTS, correction="costs"), costs=replaced("modules._flips.cost_weights", uncorrected))
+    | caught(
+        by(CORRECTS, correction="reweighting"), reweighting=replaced("modules._flips.importance_weights", uncorrected)
+    )
+    | caught(by(binary.test_the_rates_and_the_prior_are_estimated), estimated_rates=NO_RATES)
+    | caught(
+        by(binary.test_a_quarter_of_the_examples_is_not_trained_on_while_rates_are_estimated),
+        holding_out=edited("compute_loss", "self.flip_rates.trained_on(step)", "step.valid"),
+    )
+    | caught(by(binary.test_the_non_negative_risk_stops_memorisation), non_negative_risk=NO_PAUSE)
+    | caught(
+        by(UNLABELLED, separate_sets=False, options={"class_prior": 0.2}),
+        rate_from_the_prior=edited("note_confusion", "self._prior is not None", "False"),
+    )
+    | caught(
+        by(UNLABELLED, separate_sets=True, options={"class_prior": 0.2}),
+        shift_to_the_populations_prior=altered("_priors", lambda priors: (priors[0], priors[0])),
+    ),
+    ln.MultiLabelNoisyClassifier: caught(
+        by(multi_label.test_the_loss_is_the_sum_of_each_observed_labels_unbiased_loss),
+        compute_loss=plain,
+        correction=replaced("modules._flips.unbiased_weights", uncorrected),
+        masking_the_unobserved=edited("modules.FlipClassifier.compute_loss", "(labels != NO_LABEL) & ", ""),
+    )
+    | caught(by(multi_label.test_a_class_whose_estimated_error_is_below_zero_is_paused), non_negative_risk=NO_PAUSE)
+    | caught(
+        by(multi_label.test_rates_are_estimated_and_the_audit_finds_the_flips, options={}),
+        estimated_rates=NO_RATES,
+        rates_per_label=edited("parts.FlipRates.end_epoch", "self._per_label", "False"),
+    )
+    | caught(
+        by(multi_label.test_the_trace_penalty_lowers_the_rank),
+        trace_penalty=edited("compute_loss", "if self.trace_penalty", "if False"),
+    ),
+}
