@@ -90,7 +90,7 @@ class Synchronises(ln.ObjectiveCallback):
         pytest.param(FailsOnOneSeed, "works", "for cross-entropy", marks=pytest.mark.slow),
         (Forgetful, "resumes", "Resumed from"),
         pytest.param(SelectsPerRank, "ranks_do_not_matter", "Two ranks against one", marks=pytest.mark.slow),
-        (Synchronises, "costs_little", "waits for the device"),
+        (Synchronises, "costs_little", r"waits for the device \(test_contract.py, line"),
     ],
 )
 def test_the_contract_catches_a_faulty_method(method, row, message):

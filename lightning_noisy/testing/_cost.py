@@ -1,5 +1,7 @@
 """The fifth row of the contract: a step never waits for the device, logs, or touches the whole dataset."""
 
+import os
+import traceback
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -29,11 +31,17 @@ class _Operations(TorchDispatchMode):
             index is None or index.dtype != torch.bool for index in args[1]
         )
         if _READS_VALUES & set(func.tags) and not integer_index:
-            self.faults.add(f"{func} waits for the device")
+            self.faults.add(f"{func} waits for the device{_caller()}")
         is_new = isinstance(result, torch.Tensor) and not func.is_view and not func._schema.is_mutable
         if is_new and {_EXAMPLES, _EXAMPLES + 1} & set(result.shape):
-            self.faults.add(f"{func} works on the whole dataset")
+            self.faults.add(f"{func} works on the whole dataset{_caller()}")
         return result
+
+
+def _caller() -> str:
+    libraries = (os.path.dirname(torch.__file__), __file__)
+    frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(libraries))
+    return f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
 
 
 class _Probe(Callback):

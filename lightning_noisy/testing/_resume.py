@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_noisy._lightning._adapter import find_adapter
 from lightning_noisy.core._checkpoint import save_method
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, require, require_same_weights
@@ -35,7 +36,12 @@ class _StateAtFirstStep(Callback):
         self.method = method
         self.state: dict[str, Any] | None = None
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        # Ahead of the method's own begin_step, which is a part of that step.
+        adapter: Any = find_adapter(trainer)
+        adapter.engine._step_listeners["begin_step"].insert(0, self)
+
+    def begin_step(self, run: Any) -> None:
         self.state = self.state or copy.deepcopy(save_method(self.method))
 
 
