@@ -5,7 +5,7 @@ A training loop calls the public methods of :class:`Engine` in the order in whic
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -218,6 +218,7 @@ class Engine:
     def end_training(self) -> None:
         self._close_epoch()
         self._call("end_training", self.methods)
+        self._leave_weights()
 
     def close(self) -> None:
         """After the fit, or a fault in it: remove every hook."""
@@ -227,6 +228,13 @@ class Engine:
             self._features._detach()
         # After a fault the other ranks may be gone, so a last checkpoint makes do with what this one knows.
         self.merge(Ranks())
+        # A fault of the device must not be hidden by a second one.
+        with suppress(RuntimeError):
+            self._leave_weights()
+
+    def _leave_weights(self) -> None:
+        for swap in () if self.run.sharded or not self.run.global_step else self._swaps:
+            swap.leave(self.run.module)
 
     def _list_parts(self) -> None:
         self.parts: list[Part] = list(dict.fromkeys(part for method in self.methods for part in method._walk()))

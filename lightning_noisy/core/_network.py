@@ -1,6 +1,7 @@
 """Calling a network, finding its layers, and copying or redrawing its weights."""
 
 import copy
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy.core._part import Part, saved
+from lightning_noisy.core._ranks import Ranks
 
 
 def find_logits(output: Any) -> Tensor | None:
@@ -127,6 +129,7 @@ class WeightSwap(Part):
     """
 
     trained: dict[str, Tensor] | None = saved("training")
+    _left: int | None = None
 
     def swap_in(self, module: nn.Module, weights: Mapping[str, Tensor]) -> None:
         if self.trained is None:
@@ -136,3 +139,30 @@ class WeightSwap(Part):
     def swap_out(self, module: nn.Module) -> None:
         load_weights(module, self.trained or {})
         self.trained = None
+
+    def leave(self, module: nn.Module) -> None:
+        """When a fit stops: note the weights that it leaves. Only the first call counts."""
+        if self._left is None:
+            self._left = _checksum(module)
+
+    def was_overruled(self, module: nn.Module, ranks: Ranks) -> bool:
+        """When a fit starts: whether the weights have changed since :meth:`leave`. If so, none are put back."""
+        left, self._left = self._left, None
+        if left is None:
+            return False
+        # DDP has just given every rank the first one's batch-norm statistics, so only that one can tell.
+        if changed := bool(ranks.max(torch.tensor(int(not ranks.rank and _checksum(module) != left)).to(ranks.device))):
+            self.trained = None
+        return changed
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._left = None
+
+
+def _checksum(module: nn.Module) -> int:
+    total = 0
+    for value in module.state_dict().values():
+        if type(value) is Tensor and value.is_floating_point() and value.layout == torch.strided and not value.is_meta:
+            total = zlib.crc32(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
+    return total
