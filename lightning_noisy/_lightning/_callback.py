@@ -36,6 +36,9 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
         num_examples: How many such numbers there are, over all ranks. Default: the dataset's length.
     """
 
+    # Whether the state is only that of a checkpoint read by validate, test or predict, which the next may replace.
+    _only_read = False
+
     def __init__(
         self,
         *,
@@ -56,6 +59,17 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
     @kept
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         attach(trainer, stage)
+        self._only_read &= stage != "fit"
+
+    @kept
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            return
+        if self._only_read or "begun" not in self._progress:
+            self._only_read = True
+        else:
+            # validate(ckpt_path="best") asks for earlier weights, not an earlier audit. Lightning skips an empty state.
+            checkpoint["callbacks"][self.state_key] = {}
 
     def state_dict(self) -> dict[str, Any]:
         return save_method(self)
