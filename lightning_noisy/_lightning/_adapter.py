@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_noisy._lightning._capture import LossCapture
 from lightning_noisy._lightning._internals import Patches, is_sharded, tensor_parallel_size
+from lightning_noisy._lightning._monitors import Monitors
 from lightning_noisy._lightning._spawn import Parcel
 from lightning_noisy.core import Method, Run
 from lightning_noisy.core._batches import split_batch
@@ -69,12 +70,15 @@ class Adapter(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._refresh(trainer)
         self.engine.start(trainer.strategy.model)
+        self._monitors = Monitors(trainer, self.engine)
+        self._patches.callback(self._monitors.release)
         if self._ours and not self.run.sharded:
             module._check_optimizers(self.run)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._refresh(trainer)
         self.engine.begin_epoch(trainer.current_epoch)
+        self._monitors.begin_epoch(trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         run = self.run
@@ -107,6 +111,7 @@ class Adapter(Callback):
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self.engine.begin_validation()
+            self._monitors.hold(trainer.current_epoch)
 
     def on_validation_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -119,9 +124,11 @@ class Adapter(Callback):
             self._capture.end_epoch()
         for name, value in self.engine.end_epoch().items():
             module.log(name, value, sync_dist=True)
+        self._monitors.hold(trainer.current_epoch)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.engine.end_training()
+        self._monitors.end_training()
 
     def state_dict(self) -> dict[str, Any]:
         # Lightning calls this on every rank, before it asks the methods for their state.
