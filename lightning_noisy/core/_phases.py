@@ -43,11 +43,15 @@ class PhaseEffects:
     """Applies the current phases to the module and its optimisers.
 
     A parameter is frozen by dropping its gradient before the optimiser steps, which also stops momentum
-    and weight decay. Turning ``requires_grad`` off during the forward pass only saves time.
+    and weight decay. Turning ``requires_grad`` off during a step only saves time. It stays off through the backward
+    pass, in which activation checkpointing must repeat the forward pass exactly. The reentrant kind trains nothing in a
+    segment whose input needs no gradient, so the saving begins once a step has shown that there is none.
     """
 
     def __init__(self, optimizers: Sequence[Any], wrapper: nn.Module | None) -> None:
         self._frozen: list[nn.Parameter] = []
+        self._bare: list[nn.Parameter] = []
+        self._reentrant: bool | None = None
         self._norms: list[nn.Module] = []
         self._lr_scale = 1.0
         self._unscaled: list[tuple[dict[str, Any], Any]] = []
@@ -67,6 +71,7 @@ class PhaseEffects:
         self._thaw()
         parts = [part for phase in phases for part in phase.frozen]
         self._frozen = [parameter for parameter in parameters_of(parts) if parameter.requires_grad]
+        self._bare = [part for part in parts if isinstance(part, nn.Parameter) and part.requires_grad]
         self._norms = [
             layer
             for part in parts
@@ -81,14 +86,19 @@ class PhaseEffects:
         # At every step, since many modules call train() from their own hooks.
         for layer in self._norms:
             layer.training = False
-        if self._skips_backward:
-            self._track_gradients(False)
+        self._track_gradients(not self._skips_backward or self._reentrant is not False)
 
     def before_backward(self, loss: Tensor) -> None:
-        self._track_gradients(True)
-        if self._needs_anchor and self._frozen:
+        if self._reentrant is None:
+            self._reentrant = _has_reentrant_checkpoint(loss)
+        # A reentrant segment reports its layers' gradients by itself, and DDP refuses to hear of them twice.
+        anchored = self._bare if self._reentrant else self._frozen
+        if self._needs_anchor and anchored:
+            tracked = anchored[0].requires_grad
+            self._track_gradients(True)
             # DDP waits for a gradient from every parameter; an empty slice gives it zeros.
-            loss.add_(torch.cat([parameter.flatten()[:0] for parameter in self._frozen]).sum())
+            loss.add_(torch.cat([parameter.flatten()[:0] for parameter in anchored]).sum())
+            self._track_gradients(tracked)
 
     def before_optimizer_step(self) -> None:
         for parameter in self._frozen:
@@ -107,7 +117,7 @@ class PhaseEffects:
         self._track_gradients(True)
         for layer in self._norms:
             layer.training = True
-        self._frozen, self._norms, self._lr_scale = [], [], 1.0
+        self._frozen, self._bare, self._norms, self._lr_scale = [], [], [], 1.0
 
     def _track_gradients(self, enabled: bool) -> None:
         for parameter in self._frozen:
@@ -124,3 +134,14 @@ class PhaseEffects:
         for group, rate in self._unscaled:
             group["lr"] = rate
         self._unscaled = []
+
+
+def _has_reentrant_checkpoint(loss: Tensor) -> bool:
+    stack, seen = [loss.grad_fn], set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            if "Checkpoint" in node.name():
+                return True
+            seen.add(node)
+            stack.extend(following for following, _ in node.next_functions)
+    return False
