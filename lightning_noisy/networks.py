@@ -24,6 +24,25 @@ class MLP(nn.Module):
         return self.head(self.body(inputs))
 
 
+class _AveragePool(nn.Module):
+    """``AdaptiveAvgPool2d``, which on MPS needs sizes that divide, and on CUDA has no deterministic backward pass."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.height, self.width = height, width
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.is_cpu:
+            return F.adaptive_avg_pool2d(inputs, (self.height, self.width))
+        return self._windows(inputs, -2, self.height) @ inputs @ self._windows(inputs, -1, self.width).T
+
+    def _windows(self, inputs: Tensor, dim: int, count: int) -> Tensor:
+        size = inputs.shape[dim]
+        pixel, window = torch.arange(size, device=inputs.device), torch.arange(count, device=inputs.device)[:, None]
+        inside = ((pixel + 1) * count > window * size) & (pixel * count < (window + 1) * size)
+        return inside.to(inputs.dtype) / inside.sum(1, keepdim=True)
+
+
 class SmallCNN(nn.Module):
     """Three convolutions, for pictures of any size. In training it shifts each batch by up to ``shift`` pixels."""
 
@@ -34,12 +53,13 @@ class SmallCNN(nn.Module):
         for before, after in ((channels, width), (width, 2 * width), (2 * width, 4 * width)):
             convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
             layers += [convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(after), nn.ReLU()]
-        self.body = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+        self.body = nn.Sequential(*layers, _AveragePool(2, 2), nn.Flatten())
         self.head = nn.Linear(16 * width, num_classes)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.training and self.shift:
-            right, down = torch.randint(-self.shift, self.shift + 1, (2,), device="cpu").tolist()
+            shifts: list[int] = torch.randint(-self.shift, self.shift + 1, (2,), device="cpu").tolist()
+            right, down = shifts
             inputs = F.pad(inputs, (right, -right, down, -down))
         return self.head(self.body(inputs.contiguous(memory_format=torch.channels_last)))
 
@@ -61,6 +81,8 @@ class TorchvisionNetwork(nn.Module):
             raise ValueError(f"torchvision has no classifier {name!r}. Choose from: {', '.join(names)}.")
         options = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
         self.network = models.get_model(name, num_classes=num_classes, **options)
+        if name.startswith(("alexnet", "vgg")):
+            self.network.avgpool = _AveragePool(*self.network.avgpool.output_size)
         weights = models.get_model_weights(name)["IMAGENET1K_SWAG_LINEAR_V1" if name == "vit_h_14" else "DEFAULT"]
         self.fixed_size = name.startswith(("vit", "maxvit"))
         self.smallest = 224 if self.fixed_size else max(32, *weights.meta["min_size"])
@@ -75,8 +97,12 @@ class TorchvisionNetwork(nn.Module):
         inputs = inputs.expand(-1, 3, -1, -1)
         if self.fixed_size or min(inputs.shape[2:]) < self.smallest:
             inputs = F.interpolate(inputs, (self.smallest, self.smallest), mode="bilinear")
-        if len(inputs) > 1:
+        if len(inputs) > 1 or not self.training:
             return self.network(inputs)
+        return self._alone(inputs)
+
+    @torch.jit.unused
+    def _alone(self, inputs: Tensor) -> Tensor:
         # A last batch of one small picture leaves batch norm a single value, so it uses its running statistics.
         norms = [layer for layer in self.modules() if isinstance(layer, nn.BatchNorm2d) and layer.training]
         for layer in norms:

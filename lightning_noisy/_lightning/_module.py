@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.utilities.parsing import lightning_hasattr
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -15,11 +17,12 @@ from lightning_noisy._lightning._evaluation import Evaluation
 from lightning_noisy._lightning._hooks import keep_hooks, kept
 from lightning_noisy._lightning._hyperparameters import save_plain_arguments
 from lightning_noisy._lightning._internals import is_fitting
+from lightning_noisy._lightning._script import leave_out_properties, predictor
 from lightning_noisy._lightning._spawn import Returnable
 from lightning_noisy.core import Run, Step, Summary, Task
 from lightning_noisy.core._batches import IdSource, Unpack, batch_inputs, split_batch
 from lightning_noisy.core._checkpoint import load_method, save_method
-from lightning_noisy.core._network import call_network
+from lightning_noisy.core._network import call_network, plain_precision
 from lightning_noisy.core._task import Scores
 from lightning_noisy.losses import LossFunction, full_precision
 from lightning_noisy.tasks import MulticlassTask
@@ -65,6 +68,8 @@ class NoisyClassifier(Returnable, LightningModule):
     loss: LossFunction | None
     #: Whether ``compute_loss`` trains on mixtures of examples, which rules out callbacks that decide about single ones.
     mixes_inputs = False
+    _takes_found_rate = False
+    _rate_in_use: Any = None
 
     def __init__(
         self,
@@ -103,6 +108,7 @@ class NoisyClassifier(Returnable, LightningModule):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         keep_hooks(cls, NoisyClassifier)
+        leave_out_properties(cls)
 
     def networks(self) -> list[nn.Module]:
         """The networks that every step runs."""
@@ -113,14 +119,19 @@ class NoisyClassifier(Returnable, LightningModule):
         logits = self._each_network(inputs)
         return logits[0] if len(logits) == 1 else torch.stack(logits).mean(0)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        """What ``torch.jit.script`` compiles: the networks, without all that only training needs."""
+        return predictor(self) if type(self).forward is NoisyClassifier.forward else self
+
     def training_logits(self, inputs: Any) -> list[Tensor]:
         """Each network's logits for the batch as it came, from which the step is built."""
         return self._each_network(inputs)
 
     def run_network(self, network: nn.Module, inputs: Any) -> Tensor:
         """One more forward pass, in the Trainer's precision, from :meth:`compute_loss`, where autocast is off."""
-        with self.trainer.precision_plugin.forward_context():
-            return full_precision(self.label_task.read_logits(call_network(network, inputs)))
+        precision = self.trainer.precision_plugin
+        with precision.forward_context():
+            return full_precision(self.label_task.read_logits(call_network(network, precision.convert_input(inputs))))
 
     def compute_loss(self, step: Step) -> Tensor:
         """Return ``step.objective(...)``, a sum of several, or one loss per example for it to reduce."""
@@ -150,9 +161,29 @@ class NoisyClassifier(Returnable, LightningModule):
         attach(self.trainer, stage)
         if isinstance(self.loss, nn.Module):
             self.loss.to(self.trainer.strategy.root_device)
+        # The finder needs an attribute to write to. A subclass that has one, or its own optimiser, is left alone.
+        if (
+            any(isinstance(callback, LearningRateFinder) for callback in getattr(self.trainer, "callbacks", ()))
+            and type(self).configure_optimizers is NoisyClassifier.configure_optimizers
+            and not any(lightning_hasattr(self, name) for name in ("lr", "learning_rate"))
+        ):
+            vars(self).update(lr=None, _takes_found_rate=True)
+
+    @kept
+    def on_fit_start(self) -> None:
+        # As a callback, the finder has just put its rate in every group, T's too, and told no scheduler.
+        if self._takes_found_rate and self.lr != self._rate_in_use and not self.trainer.global_step:
+            self.trainer.strategy.setup_optimizers(self.trainer)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.optimizer(self.parameter_groups())
+        groups = list(self.parameter_groups())
+        own_rates = {id(group) for group in groups if isinstance(group, dict) and "lr" in group}
+        optimizer = self.optimizer(groups)
+        if self._takes_found_rate and self.lr is not None:
+            self._rate_in_use = self.lr
+            for group in optimizer.param_groups:
+                if id(group) not in own_rates:
+                    group["lr"] = self.lr
         if self.lr_scheduler is None:
             return optimizer
         scheduler = self.lr_scheduler(optimizer)
@@ -163,13 +194,14 @@ class NoisyClassifier(Returnable, LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = self._split(batch)
-        return self._training_objective(self.training_logits(inputs), labels)
+        # Lightning's tuner sets all callbacks aside while it tries learning rates, and they are tried on the base loss.
+        tuning = find_adapter(self.trainer) is None
+        return self._training_objective((self._each_network if tuning else self.training_logits)(inputs), labels)
 
     @torch.compiler.disable
     def _training_objective(self, logits: list[Tensor], labels: Tensor) -> Tensor:
         base = self.label_task.base_loss(self.loss)
         if (adapter := find_adapter(self.trainer)) is None:
-            # Lightning's tuner sets all callbacks aside while it tries learning rates.
             steps = (self.label_task.make_step(full_precision(own), labels) for own in logits)
             return torch.stack([step.objective(base(step.logits, step.labels)) for step in steps]).sum()
         engine = adapter.engine
@@ -247,7 +279,7 @@ class NoisyClassifier(Returnable, LightningModule):
         def score(logits: Tensor) -> Scores:
             return self.validation_scores(logits, labels, inputs) if noisy else self.label_task.scores(logits, labels)
 
-        with torch.autocast(self.device.type, enabled=False):
+        with plain_precision(self.device, torch.promote_types(torch.get_default_dtype(), torch.float32)):
             each = full_precision(torch.stack(logits))
             scores = score(each.mean(0))
             if len(logits) > 1:

@@ -5,7 +5,7 @@ A training loop calls the public methods of :class:`Engine` in the order in whic
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from lightning_noisy.core._composition import Composition
 from lightning_noisy.core._exchange import Exchange
 from lightning_noisy.core._features import StepFeatures
 from lightning_noisy.core._method import Method, overrides
-from lightning_noisy.core._network import WeightSwap
+from lightning_noisy.core._network import WeightSwap, plain_precision
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._phases import Phase, PhaseEffects, phase_at
 from lightning_noisy.core._ranks import Ranks
@@ -47,7 +47,7 @@ class Engine:
         self.observed = self._repeated = self._prepared = False
         self._features: StepFeatures | None = None
         self._plans: list[tuple[Method, Sequence[Phase]]] = []
-        self._entered = -1
+        self._entered, self._default_dtype = -1, torch.get_default_dtype()
         self._reads_ids = bool(self.composition.needs_ids or run._ids.stated)
         self._list_parts()
         if run.global_step == 0:
@@ -135,8 +135,7 @@ class Engine:
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         """The context for :meth:`make_step` and for all that is computed from its result."""
-        kind = self.run.device.type
-        return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+        return plain_precision(self.run.device, self._default_dtype)
 
     def make_step(self, logits: list[Tensor], base: BaseLoss, ignore_index: int = NO_LABEL) -> Step:
         """Have the task make a step from each network's logits, and let the methods observe it."""

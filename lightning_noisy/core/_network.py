@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,6 +57,18 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for layer, mode in modes:
             layer.training = mode
+
+
+@contextmanager
+def plain_precision(device: torch.device, default: torch.dtype) -> Iterator[None]:
+    """Leave a Trainer's precision: the autocast of the mixed kinds, and the default dtype that the true kinds set."""
+    outer = torch.get_default_dtype()
+    torch.set_default_dtype(default)
+    try:
+        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
+            yield
+    finally:
+        torch.set_default_dtype(outer)
 
 
 def parameters_of(parts: Iterable[nn.Module | nn.Parameter]) -> list[nn.Parameter]:

@@ -66,6 +66,7 @@ class ELRPlusModule(TwoNetworkModule):
         self.ramp_steps = None if ramp_steps is None else check_count(ramp_steps, "ramp_steps")
         self.ramp_strength, self.refine_labels, self.seed = ramp_strength, refine_labels, seed
         self._generator = StepGenerator(seed).saved_as("generator")
+        self._unrounded: list[Tensor] = []
         # They run in training mode, which gives them batch-norm statistics of their own.
         self.averages = nn.ModuleList(copy.deepcopy(network) for network in self.networks()).requires_grad_(False)
         self.top_classes, self.targets = top_classes, [class_table(top_classes).saved_as("targets") for _ in range(2)]
@@ -96,11 +97,25 @@ class ELRPlusModule(TwoNetworkModule):
         if self._averaged_at_step != run.global_step:
             self._averaged_at_step = run.global_step
             rate = 1 - self.average_decay * self._ramp() if run.global_step else 1.0
-            with torch.no_grad():
-                for average, network in zip(self.averages, self.networks(), strict=True):
-                    torch._foreach_lerp_(list(average.parameters()), list(network.parameters()), rate)
+            self._average(rate)
+
+    @torch.no_grad()
+    def _average(self, rate: float) -> None:
+        averages: list[Tensor] = list(self.averages.parameters())
+        now: list[Tensor] = [parameter for network in self.networks() for parameter in network.parameters()]
+        if averages[0].itemsize >= 4:
+            torch._foreach_lerp_(averages, now, rate)
+            return
+        # Half precision would round such small steps away.
+        self._unrounded = self._unrounded or [average.float() for average in averages]
+        torch._foreach_lerp_(self._unrounded, [parameter.float() for parameter in now], rate)
+        torch._foreach_copy_(averages, self._unrounded)
+
+    def end_training(self, run: Run) -> None:
+        self._unrounded = []
 
     def begin_training(self, run: Run) -> None:
+        self._unrounded = []
         batches = run.num_batches
         if math.isinf(batches):
             batches = run.num_examples / (getattr(run.loader, "batch_size", None) or 128) / run.world_size

@@ -67,6 +67,9 @@ class TwoNetworkModule(NoisyClassifier):
         if not gradient_clip_val or gradient_clip_algorithm == "value":
             super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
             return
+        if getattr(precision := self.trainer.precision_plugin, "scaler", None) is not None:
+            # This clips nothing, but has Lightning refuse a fused optimiser, whose gradients are still scaled.
+            precision.clip_gradients(optimizer, torch.inf)
         # One norm over both would let either network's gradient shrink the other's.
         for network in self.networks():
             nn.utils.clip_grad_norm_(network.parameters(), gradient_clip_val)
