@@ -2,6 +2,7 @@
 
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,9 @@ from unittest import mock
 
 import torch
 import yaml
+from lightning.pytorch.callbacks import Callback, EarlyStopping
 from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.checkpoint import checkpoint
 
 from lightning_noisy.testing._cost import Compilations, costs_little
 from lightning_noisy.testing._pool import WORLD, on_each_rank
@@ -71,18 +74,38 @@ def ranks_do_not_matter(subject: Subject) -> None:
     require_same_weights(first, fit.run().weights, 1e-5, "Two ranks against one")
 
 
+class _Stop(Callback):
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        trainer.should_stop = trainer.global_step == 8
+
+
+class _Worsen(Callback):
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        module.log("worsening", float(trainer.current_epoch))
+
+
+class _Recomputed(torch.nn.Sequential):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return checkpoint(super().forward, inputs, use_reentrant=False)
+
+
 def trainer_flags_work(subject: Subject) -> None:
-    """Half precision, accumulation, clipping, short runs, schedulers and compilation."""
+    """Half precision, accumulation, clipping, early stops, schedulers, activation checkpointing and compilation."""
     problem = Problem()
-    start, reference = subject.build(problem).weights, subject.build(problem).run().weights
+    whole = subject.build(problem)
+    start, reference = whole.weights, whole.run().weights
     scaler = torch.amp.GradScaler("cpu", init_scale=256)
     schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5)
     trials: dict[str, dict[str, Any]] = {
         "bf16": {"precision": "bf16-mixed"},
+        "true bf16": {"precision": "bf16-true"},
         "scaled fp16": {"plugins": MixedPrecision("16-mixed", "cpu", scaler)},
         "accumulation": {"accumulate_grad_batches": 2},
         "clipping": {"gradient_clip_val": 0.5},
         "max_steps": {"max_epochs": -1, "max_steps": 23},
+        "a stop inside an epoch": {"callbacks": [_Stop()], "val_check_interval": 2},
+        "EarlyStopping": {"callbacks": [_Worsen(), EarlyStopping("worsening", patience=1)]},
+        "activation checkpointing": {},
         "limit_train_batches": {"limit_train_batches": 2},
         "fast_dev_run": {"fast_dev_run": True},
         "no validation": {"validate": False},
@@ -91,17 +114,29 @@ def trainer_flags_work(subject: Subject) -> None:
         "compile": {"compiled": True, "callbacks": [compilations := Compilations()]},
     }
     for name, flags in trials.items():
-        fit = subject.build(problem, lr_scheduler=schedule if name == "scheduler" else None).run(**flags)
+        fit = subject.build(problem, lr_scheduler=schedule if name == "scheduler" else None)
+        if name == "activation checkpointing":
+            for network in (getattr(fit.module, own) for own in subject.network_names):
+                network.body.__class__ = _Recomputed
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "EarlyStopping starts counting")
+            fit.run(**flags)
         require(fit.weights.isfinite().all(), f"With {name}, the weights are not finite.")
         require(not torch.equal(fit.weights, start), f"With {name}, nothing was learned.")
         if name == "max_steps":
             require(fit.trainer.global_step == 23, f"max_steps=23 took {fit.trainer.global_step} steps.")
+        elif name == "a stop inside an epoch":
+            require(fit.trainer.global_step == 8, f"A stop after 8 steps took {fit.trainer.global_step}.")
+        elif name == "EarlyStopping":
+            ended, last = fit.trainer.current_epoch, whole.method.phase.name
+            require(fit.method.phase.name == last, f"EarlyStopping ended the fit at epoch {ended}, before {last!r}.")
+            require(last or ended == 2, f"EarlyStopping with a patience of 1 took {ended} epochs.")
         elif name == "scheduler":
             rate = fit.trainer.optimizers[0].param_groups[0]["lr"]
             require(abs(rate - 0.02 / 16) < 1e-9, f"The scheduler left the learning rate at {rate:g}.")
-        elif name in ("compile", "sanity check"):
+        elif name in ("compile", "sanity check", "activation checkpointing"):
             require_same_weights(fit.weights, reference, 1e-3, f"With {name}")
-        elif name == "scaled fp16":
+        elif name in ("scaled fp16", "true bf16"):
             # Rounding may change a selection, but a loss scaled wrongly would move the weights far more or less.
             ratio = float((fit.weights - start).norm() / (reference - start).norm())
             require(0.7 < ratio < 1.4, f"With {name}, the weights moved {ratio:.2f} times as far.")
