@@ -34,6 +34,7 @@ NAMES = {
     "get_extra_results": (lambda: _MultiProcessingLauncher, _MultiProcessingLauncher._collect_rank_zero_results),
     "process_dataloader": (lambda: trainer().strategy, "lightning.pytorch.trainer.connectors.data_connector"),
     "epoch_progress.current.processed": (lambda: trainer().fit_loop, _FitLoop.done.fget),
+    "_accelerator_connector": (trainer, _SignalConnector.register_signal_handlers),
     "_signal_connector": (trainer, None),
     "_sigterm_notifier_fn": (lambda: trainer()._signal_connector, _SignalConnector.register_signal_handlers),
     "_slurm_sigusr_handler_fn": (lambda: trainer()._signal_connector, _SignalConnector.register_signal_handlers),

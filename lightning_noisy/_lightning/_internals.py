@@ -11,6 +11,7 @@ from lightning.fabric import is_wrapped
 from lightning.pytorch.core.mixins import hparams_mixin
 from torch.utils.data import DataLoader
 
+from lightning_noisy._lightning._workers import with_patient_workers
 from lightning_noisy.core._engine import Engine
 
 
@@ -40,6 +41,11 @@ def is_fitting(module: Any) -> bool:
 def unwrap_fabric_loader(loader: Any) -> Any:
     """The DataLoader, with its distributed sampler, inside what ``Fabric.setup_dataloaders`` returned."""
     return loader._dataloader if is_wrapped(loader) and isinstance(loader._dataloader, DataLoader) else loader
+
+
+def _requeue_signal(trainer: Any) -> int | None:
+    # A strategy for one device does not hold the environment.
+    return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
 
 
 class Patches(ExitStack):
@@ -78,6 +84,7 @@ class Patches(ExitStack):
         def recording(loader: Any) -> Any:
             # On a resume the workers start before Lightning sets the sampler's epoch, and current_epoch is one behind.
             epoch = trainer.fit_loop.epoch_progress.current.processed
+            loader = with_patient_workers(loader, trainer.global_rank, _requeue_signal(trainer))
             return process(self._engine.run._ids.recording(loader, epoch) if trainer.training else loader)
 
         self._patch(trainer.strategy, "process_dataloader", recording)

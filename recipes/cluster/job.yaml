@@ -19,4 +19,9 @@ trainer:
     - class_path: lightning_noisy.RobustTrainingCallback
     - class_path: lightning_noisy.LabelAuditCallback
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {dirpath: runs/job, save_last: true, save_on_train_epoch_end: true, save_on_exception: true}
+      init_args:
+        dirpath: runs/job
+        save_last: true
+        save_on_train_epoch_end: true
+        save_on_exception: true
+        enable_version_counter: false  # or a restart may write last-v1.ckpt
