@@ -20,6 +20,11 @@ def as_tensor(values: Any, name: str) -> Tensor:
         raise TypeError(f"{name} must be a regular array of numbers, got {values!r:.80}.") from error
 
 
+def as_float64(values: Tensor) -> Tensor:
+    """In float64, on the same device; or on the CPU if that is MPS, which has no such type."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
 def check_rate(value: Any, name: str) -> float:
     """Return a share in [0, 1)."""
     if isinstance(value, Tensor) and value.numel() == 1:

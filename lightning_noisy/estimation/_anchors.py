@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL, as_tensor, check_labels, check_range
+from lightning_noisy._checks import NO_LABEL, as_float64, as_tensor, check_labels, check_range
 from lightning_noisy.noise._matrices import count_transition, normalise_rows
 
 
@@ -32,7 +32,7 @@ def anchor_transition(probs: Any, quantile: float | None = None) -> Tensor:
     predicted = torch.bincount(probs.argmax(1), minlength=num_classes).tolist()
     if quantile is not None:
         check_range(quantile, "quantile", 0, 1)
-    rows = probs.new_zeros(num_classes, num_classes, dtype=torch.float64)
+    rows = probs.new_zeros(num_classes, num_classes)
     for c, count in enumerate(predicted):
         if count:
             level = max(0.97, 1 - 0.3 * count / size) if quantile is None else quantile
@@ -43,7 +43,7 @@ def anchor_transition(probs: Any, quantile: float | None = None) -> Tensor:
             "and their labels are taken as clean. Train for longer before estimating T.",
             stacklevel=2,
         )
-    return normalise_rows(rows)
+    return normalise_rows(as_float64(rows))
 
 
 def dual_t_transition(probs: Any, labels: Any, quantile: float | None = 1.0) -> Tensor:

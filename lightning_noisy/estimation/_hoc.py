@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL, as_tensor, check_count
+from lightning_noisy._checks import NO_LABEL, as_float64, as_tensor, check_count
 from lightning_noisy.estimation._anchors import paired_labels, warn_if_absent
 from lightning_noisy.estimation._neighbours import nearest_neighbours
 
@@ -69,8 +69,8 @@ def hoc_transition(
         first, second = own[nearest_neighbours(features[subset], 2)[1].to(own.device)].T
         counts += ((own * size + first) * size + second).bincount(minlength=size**3)
 
-    transition = torch.eye(num_classes, dtype=torch.float64, device=features.device)
-    classes = present.nonzero()
+    transition = as_float64(torch.eye(num_classes, device=features.device))
+    classes = present.nonzero().to(transition.device)
     transition[classes, classes.T] = fit_consensus((counts / counts.sum()).view(size, size, size), steps)
     return transition
 
@@ -112,4 +112,4 @@ def fit_consensus(triples: Tensor, steps: int) -> Tensor:
             optimizer.zero_grad()
             misfit.backward()
             optimizer.step()
-    return best[:-1].double().softmax(1).to(device)
+    return as_float64(best[:-1].to(device)).softmax(1)

@@ -201,7 +201,7 @@ def _rates(positive_rate: Any, negative_rate: Any, like: Tensor) -> Pair:
             "positive_rate and negative_rate must be at least 0 and sum to less than 1, "
             f"got {positive_rate!r:.80} and {negative_rate!r:.80}."
         )
-    return positive.to(like, non_blocking=not like.is_cpu), negative.to(like, non_blocking=not like.is_cpu)
+    return positive.to(like, non_blocking=like.is_cuda), negative.to(like, non_blocking=like.is_cuda)
 
 
 def _combine(scores: Tensor, target: Tensor, weights: Pair, loss: Margin) -> Tensor:

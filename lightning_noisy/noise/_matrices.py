@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL, as_tensor, check_count, check_labels, check_range, check_rate
+from lightning_noisy._checks import NO_LABEL, as_float64, as_tensor, check_count, check_labels, check_range, check_rate
 
 MNIST_CLASS_MAP: Mapping[int, int] = MappingProxyType({2: 7, 3: 8, 5: 6, 6: 5, 7: 1})
 CIFAR10_CLASS_MAP: Mapping[int, int] = MappingProxyType({9: 1, 2: 0, 4: 7, 3: 5, 5: 3})
@@ -16,7 +16,7 @@ CIFAR10_CLASS_MAP: Mapping[int, int] = MappingProxyType({9: 1, 2: 0, 4: 7, 3: 5,
 
 def check_transition(matrix: Any, num_classes: int | None = None, name: str = "transition") -> Tensor:
     """Return ``matrix`` in float64 if it is square, finite, non-negative and its rows sum to 1."""
-    matrix = as_tensor(matrix, name).detach().double()
+    matrix = as_float64(as_tensor(matrix, name).detach())
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) < 2:
         raise ValueError(f"{name} must be a square matrix, a row per class; got shape {tuple(matrix.shape)}.")
     if num_classes is not None and len(matrix) != num_classes:
@@ -113,7 +113,7 @@ def count_transition(clean: Any, noisy: Any, num_classes: int) -> Tensor:
         raise ValueError(f"Got {len(clean)} clean labels and {len(noisy)} noisy ones; they must pair up.")
     known = (clean != NO_LABEL) & (noisy != NO_LABEL)
     counts = torch.bincount(clean[known] * num_classes + noisy[known], minlength=num_classes**2)
-    return normalise_rows(counts.view(num_classes, num_classes).double())
+    return normalise_rows(as_float64(counts.view(num_classes, num_classes)))
 
 
 def normalise_rows(counts: Tensor) -> Tensor:

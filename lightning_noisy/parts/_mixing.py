@@ -52,7 +52,7 @@ def mixup(generator: np.random.Generator, alpha: float, valid: Tensor, *tensors:
     """
     _check_mixable(tensors[0])
     draw = float(generator.beta(alpha, alpha)) if alpha else 1.0
-    partners = torch.from_numpy(generator.permutation(len(valid))).to(valid.device, non_blocking=True)
+    partners = torch.from_numpy(generator.permutation(len(valid))).to(valid.device, non_blocking=valid.is_cuda)
     partners = torch.where(valid[partners], partners, torch.arange(len(valid), device=valid.device))
     return [tensor.lerp(tensor[partners], min(draw, 1 - draw)) for tensor in tensors]
 
