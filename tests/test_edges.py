@@ -224,6 +224,11 @@ def test_a_checkpoint_of_any_phase_scores_what_it_was_ranked_by(method):
         close(scores["val_loss"], score)
 
 
+def test_a_redrawn_block_with_few_steps_is_reported():
+    with pytest.warns(UserWarning, match=r"only 10 steps.*epochs=\[3, 3\]"):
+        trainer(ln.PESCallback(), max_epochs=24).fit(UserModule(), loader())
+
+
 def audited_fit():
     audit, module, saver = ln.LabelAuditCallback(), Validated(), ModelCheckpoint(".", "{epoch}", save_top_k=-1)
     fitter = trainer(audit, saver, max_epochs=4, enable_checkpointing=True)

@@ -10,6 +10,7 @@ from lightning_noisy.core import Phase, Run
 from lightning_noisy.core._network import check_resettable, find_submodule, parameters_of
 
 _PREFIX = "block "
+_FEW_STEPS = 50
 
 
 class ProgressiveBlocks:
@@ -47,6 +48,12 @@ class ProgressiveBlocks:
         """One for each block."""
         count = len(self._resolve(root))
         lengths = self._epochs or [run.scaled(1 / 8), *[run.scaled(1 / 30, 2)] * (count - 1)]
+        steps = lengths[1] * run.num_batches / run.accumulation
+        if self._epochs is None and steps < _FEW_STEPS and lengths[1] < lengths[0] and not run.fast_dev_run:
+            run.warn(
+                f"Progressive early stopping gives each redrawn block only {steps:.0f} steps, which may leave it half "
+                f"trained for good. Give it longer, as with epochs={[lengths[0]] * count}."
+            )
         phases = [Phase(f"{_PREFIX}1", lengths[0])]
         for index in range(1, count):
             frozen = _outside(root, self.later(root, index))
