@@ -87,9 +87,7 @@ class WeightAverage(_StandIn):
             due = (run.num_batches - 1 - run.batch_index) % max(1, run.num_batches // _SAMPLES_PER_EPOCH) == 0
         self._behind = not due
         if due and self._active:
-            self._peak_rate = max(self._peak_rate, _learning_rate(run))
-            self._weights = self._blend(self._kept(run), run)
-            self._count += 1
+            self._sample(run)
 
     def end_epoch(self, run: Run) -> None:
         if self._weights is not None and self._swap.trained is None:
@@ -102,6 +100,11 @@ class WeightAverage(_StandIn):
         self._live = None
 
     begin_validation = end_epoch
+
+    def _sample(self, run: Run) -> None:
+        self._peak_rate = max(self._peak_rate, _learning_rate(run))
+        self._weights = self._blend(self._kept(run), run)
+        self._count += 1
 
     def _kept(self, run: Run) -> dict[str, Tensor]:
         """The average, less what has since been frozen and the other buffers that an old checkpoint holds."""
