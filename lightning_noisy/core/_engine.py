@@ -5,7 +5,7 @@ A training loop calls the public methods of :class:`Engine` in the order in whic
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from lightning_noisy.core._ids import NEEDS_IDS, ExampleIds, Rows
 from lightning_noisy.core._label_check import LabelCheck
 from lightning_noisy.core._loaders import Draw, recording, set_sampler_epoch, take, why_no_ids
 from lightning_noisy.core._method import Method, overrides
-from lightning_noisy.core._network import WeightSwap
+from lightning_noisy.core._network import WeightSwap, plain_precision
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._phases import Phase, PhaseEffects, phase_at
 from lightning_noisy.core._ranks import Ranks
@@ -57,7 +57,7 @@ class Engine:
         self.observed = self._repeated = self._prepared = False
         self._features: StepFeatures | None = None
         self._plans: list[tuple[Method, Sequence[Phase]]] = []
-        self._entered = -1
+        self._entered, self._default_dtype = -1, torch.get_default_dtype()
         self._reads_ids = bool(self.composition.needs_ids or run._ids.stated)
         self._list_parts()
         for part in self.parts:
@@ -185,8 +185,7 @@ class Engine:
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         """The context for :meth:`make_step` and for all that is computed from its result."""
-        kind = self.run.device.type
-        return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+        return plain_precision(self.run.device, self._default_dtype)
 
     def make_step(
         self, logits: list[Tensor], base: BaseLoss, ignore_index: int = NO_LABEL, sources: list[Tensor] | None = None
@@ -281,6 +280,7 @@ class Engine:
     def end_training(self) -> None:
         self._close_epoch()
         self._call("end_training", self.methods)
+        self._leave_weights()
 
     def close(self) -> None:
         """After the fit, or a fault in it: remove every hook."""
@@ -290,6 +290,13 @@ class Engine:
             self._features._detach()
         # After a fault the other ranks may be gone, so a last checkpoint makes do with what this one knows.
         self.merge(Ranks())
+        # A fault of the device must not be hidden by a second one.
+        with suppress(RuntimeError):
+            self._leave_weights()
+
+    def _leave_weights(self) -> None:
+        for swap in () if self.run.sharded or not self.run.global_step else self._swaps:
+            swap.leave(self.run.module)
 
     def _list_parts(self) -> None:
         self.parts: list[Part] = list(dict.fromkeys(part for method in self.methods for part in method._walk()))

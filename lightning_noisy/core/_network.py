@@ -1,9 +1,10 @@
 """Calling a network, finding its layers, and copying or redrawing its weights."""
 
 import copy
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_noisy.core._part import Part, saved
+from lightning_noisy.core._ranks import Ranks
 
 
 def find_logits(output: Any) -> Tensor | None:
@@ -88,6 +90,18 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
+@contextmanager
+def plain_precision(device: torch.device, default: torch.dtype) -> Iterator[None]:
+    """Leave a Trainer's precision: the autocast of the mixed kinds, and the default dtype that the true kinds set."""
+    outer = torch.get_default_dtype()
+    torch.set_default_dtype(default)
+    try:
+        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
+            yield
+    finally:
+        torch.set_default_dtype(outer)
+
+
 def parameters_of(parts: Iterable[nn.Module | nn.Parameter]) -> list[nn.Parameter]:
     """The distinct parameters of modules and bare parameters."""
     groups = (part.parameters() if isinstance(part, nn.Module) else [part] for part in parts)
@@ -161,6 +175,7 @@ class WeightSwap(Part):
     """
 
     trained: dict[str, Tensor] | None = saved("training")
+    _left: int | None = None
 
     def swap_in(self, module: nn.Module, weights: Mapping[str, Tensor]) -> None:
         if self.trained is None:
@@ -170,3 +185,30 @@ class WeightSwap(Part):
     def swap_out(self, module: nn.Module) -> None:
         load_weights(module, self.trained or {})
         self.trained = None
+
+    def leave(self, module: nn.Module) -> None:
+        """When a fit stops: note the weights that it leaves. Only the first call counts."""
+        if self._left is None:
+            self._left = _checksum(module)
+
+    def was_overruled(self, module: nn.Module, ranks: Ranks) -> bool:
+        """When a fit starts: whether the weights have changed since :meth:`leave`. If so, none are put back."""
+        left, self._left = self._left, None
+        if left is None:
+            return False
+        # DDP has just given every rank the first one's batch-norm statistics, so only that one can tell.
+        if changed := bool(ranks.max(torch.tensor(int(not ranks.rank and _checksum(module) != left)).to(ranks.device))):
+            self.trained = None
+        return changed
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._left = None
+
+
+def _checksum(module: nn.Module) -> int:
+    total = 0
+    for value in module.state_dict().values():
+        if type(value) is Tensor and value.is_floating_point() and value.layout == torch.strided and not value.is_meta:
+            total = zlib.crc32(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
+    return total
