@@ -100,12 +100,7 @@ def faults_of_a_fit(method, arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FITS)
 def test_a_fit_asks_nothing_of_mps_that_it_lacks(name):
-    assert not {fault for fault in faults_of_a_fit(*FITS[name]) if "copy in _batches.py" not in fault}
-
-
-@pytest.mark.xfail(reason="core/_batches.py copies the ids with non_blocking=True", strict=True)
-def test_ids_reach_mps_by_a_blocking_copy():
-    assert not faults_of_a_fit(ln.RobustTrainingCallback, {})
+    assert not faults_of_a_fit(*FITS[name])
 
 
 @pytest.mark.slow
@@ -115,7 +110,7 @@ def test_the_command_asks_nothing_of_mps_that_it_lacks(table, monkeypatch):
     monkeypatch.setattr(SingleDeviceStrategy, "root_device", property(lambda self: DEVICE, lambda self, device: None))
     with Mps() as mps:
         main(["run", table, "--out", "run", "--epochs", "3", "--accelerator", "cpu"])
-    assert not {fault for fault in mps.faults if "copy in _batches.py" not in fault}
+    assert not mps.faults
 
 
 CALLS = {

@@ -95,7 +95,7 @@ def drop_every_fifth(rows):
 def test_a_collate_function_that_drops_rows_needs_ids():
     dropping = loader(numbered(), shuffle=True, collate_fn=drop_every_fifth)
     with pytest.raises(ValueError, match="collate function changed the number of rows.*ids="):
-        trainer(ln.ELRCallback()).fit(UserModule(), dropping)
+        trainer(ln.ELRCallback()).fit(UserModule(), loader(collate_fn=lambda rows: default_collate(rows[1:])))
 
     class Scores(ln.ObjectiveCallback):
         def end_epoch(self, run):

@@ -232,19 +232,18 @@ def by_hand(logits, y):
     return -logits.log_softmax(1).gather(1, y[:, None]).mean()
 
 
-@pytest.mark.parametrize(
-    ("theirs", "message"),
-    [
-        (lambda m, x, y: by_hand(m(x), y), "classification_term="),
-        (lambda m, x, y: (F.cross_entropy(m(x), y, reduction="none") * x[:, 0].abs()).mean(), "classification_term="),
-        (lambda m, x, y: F.cross_entropy(z := m(x), y) + F.cross_entropy(z, y.flip(0)), "classification_term="),
-        (lambda m, x, y: F.cross_entropy(m(x), y) + F.cross_entropy(m.body(x)[:, :3], y), "logits="),
-        (lambda m, x, y: F.cross_entropy(m(x), 2 - y), "unpack="),
-    ],
-)
-def test_a_term_that_cannot_be_found_is_refused_with_the_argument_that_states_it(theirs, message):
-    with pytest.raises(ValueError, match=message):
-        fitted(theirs, gce())
+def test_a_hand_written_loss_and_labels_made_in_the_step_need_no_argument():
+    close(fitted(lambda m, x, y: by_hand(m(x), y), gce()), fitted(FORMS["plain"][1]))
+    close(fitted(lambda m, x, y: F.cross_entropy(m(x), 2 - y), gce()), fitted(lambda m, x, y: GCE(m(x), 2 - y).mean()))
+
+
+def test_of_two_outputs_the_first_is_followed_and_named():
+    def auxiliary(m, x, y):
+        return F.cross_entropy(m.body(x)[:, :3], y)
+
+    with pytest.warns(UserWarning, match="2 outputs.*that of 'head'.*logits="):
+        ours = fitted(lambda m, x, y: F.cross_entropy(m(x), y) + auxiliary(m, x, y), gce())
+    close(ours, fitted(lambda m, x, y: GCE(m(x), y).mean() + auxiliary(m, x, y)))
 
 
 def test_stating_the_term_the_logits_or_the_labels():
@@ -296,8 +295,9 @@ def test_a_compiled_submodule():
     close(weights(module), fitted(FORMS["plain"][1]))
 
 
-def test_watching_every_step_of_a_compiled_module_is_reported():
+@pytest.mark.filterwarnings("error:Every training step")
+def test_a_loss_outside_the_compiled_network_is_seen_without_setting_compilation_aside():
     module = UserModule(FORMS["temperature"][0])
     module.body = torch.compile(module.body, backend="aot_eager")
-    with pytest.warns(UserWarning, match="without torch.compile"):
-        trainer(gce()).fit(module, loader())
+    trainer(gce()).fit(module, loader())
+    close(weights(module), fitted(FORMS["temperature"][1]))

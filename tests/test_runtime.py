@@ -99,8 +99,6 @@ def test_a_scoring_pass_is_ordered_and_leaves_training_alone():
     [
         (lambda y: y + 1, "contain 3.*from 0 to 2"),
         (lambda y: y.index_fill(0, torch.tensor(39), -1), r"example 39\) contain -1"),
-        (lambda y: y.float(), "integer class numbers"),
-        (lambda y: F.one_hot(y), "argmax"),
     ],
 )
 def test_bad_labels_are_refused_before_any_update(make, spoil, message):
@@ -109,6 +107,26 @@ def test_bad_labels_are_refused_before_any_update(make, spoil, message):
     with pytest.raises((ValueError, TypeError), match=message):
         runner.fit(make(), loader(TensorDataset(x, spoil(y))))
     assert runner.global_step == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "advice"),
+    [
+        (lambda y: y.float(), r"\.long\(\)"),
+        (lambda y: F.one_hot(y), r"exactly one class.*\.argmax\(1\)"),
+        (lambda y: y / 3, "name no class"),
+        (lambda y: 1 - F.one_hot(y), "MultiLabelNoisyClassifier"),
+        (lambda y: 1.0 - F.one_hot(y), "MultiLabelNoisyClassifier"),
+        (lambda y: F.one_hot(y) * 0.7 + 0.1, "soft or mixed"),
+        (lambda y: y[:, None].repeat(1, 5), "per token or pixel"),
+        (lambda y: F.one_hot(y)[:, :, None].repeat(1, 1, 3), "per token or pixel"),
+    ],
+)
+def test_labels_of_another_kind_get_advice_that_does_not_destroy_them(spoil, advice):
+    x, y = dataset().tensors
+    with pytest.raises((ValueError, TypeError), match=advice) as caught:
+        trainer().fit(ln.NoisyClassifier(nn.Linear(6, 3), 3), loader(TensorDataset(x, spoil(y))))
+    assert all(call[1:] in advice for call in (".long", ".argmax") if call in str(caught.value))
 
 
 def test_a_network_of_the_wrong_width_is_refused():

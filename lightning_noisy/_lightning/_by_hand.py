@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL, as_labels, as_tensor
+from lightning_noisy._checks import as_labels, as_tensor
 from lightning_noisy._lightning._calls import LossCall
 from lightning_noisy._lightning._discovery import is_distribution
-from lightning_noisy.core import Run
+from lightning_noisy.core import Run, Step
 from lightning_noisy.core._batches import PASS_UNPACK
-from lightning_noisy.losses import pick
+from lightning_noisy.losses import as_distribution, pick
 
 # Mixup sends about half of the gradients to another label. A loss of the label alone sends none.
 _MOST_ASTRAY = 0.2
@@ -42,19 +42,30 @@ class ByHand:
         whole = labels.long() if labels.is_floating_point() and labels.numel() == len(logits) else labels
         return LossCall("logits", logits, logits, as_labels(whole, "The batch's labels"))
 
-    def watch(self, call: LossCall, labels: Tensor) -> None:
-        """Count the rows whose label is unlikely, and among them those where the loss raises another class most."""
-        labelled = labels != NO_LABEL
-        unlikely = labelled & (pick(call.logits(call.input.detach()).softmax(1), labels * labelled) < 0.5)
+    def watch(self, call: LossCall, step: Step, change: Tensor | None) -> None:
+        """Hook the backward pass, to count the rows whose label is unlikely and yet not the class that is raised most.
 
-        def count(gradient: Tensor) -> None:
-            if call.yes_no:
-                gradient = torch.stack([-gradient.flatten(), gradient.flatten()], 1)
-            lowest, raised = gradient.min(1)
-            moved = unlikely & (lowest < 0)
-            self._counts = self._counts + torch.stack([moved, moved & (raised != labels)]).sum(1)
+        Args:
+            call: From :meth:`call`.
+            step: Made from it.
+            change: The gradient of the objective's sum, if that is to take the place of the loss.
+        """
 
-        call.source.register_hook(count)
+        def hook(own: Tensor) -> Tensor | None:
+            gradient = torch.stack([-own.flatten(), own.flatten()], 1) if call.yes_no else own
+            (lowest, raised), missing = gradient.min(1), 1 - pick(step.probs, step.labels)
+            moved = step.valid & (missing > 0.5) & (lowest < 0)
+            self._counts = self._counts + torch.stack([moved, moved & (raised != step.labels)]).sum(1)
+            if change is None:
+                return None
+            # Any loss of the label's probability has the gradient of cross-entropy, times a weight for each row.
+            push = (-pick(gradient, step.labels).to(missing.dtype) * step.valid).clamp_min(0)
+            # Where the label is all but certain, other terms and rounding would make that weight enormous.
+            weights = (push / missing.clamp_min(1e-12)).minimum(4 * push.max())
+            plain = step.probs - as_distribution(step.labels, step.probs)
+            return own + call.source_gradient((change - plain) * weights[:, None])
+
+        call.source.register_hook(hook)
 
     def check_epoch(self, run: Run) -> None:
         counts, self._counts = torch.zeros(2, dtype=torch.long, device=run.device) + self._counts, 0

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from lightning_noisy._checks import NO_LABEL, check_labels
+from lightning_noisy.core._batches import tensors_in
 from lightning_noisy.losses import as_distribution, full_precision
 
 # What each function's first argument is: a row of logits, log-odds of "yes", or probabilities of "yes".
@@ -137,7 +138,7 @@ class LossCallRecorder(TorchFunctionMode):
         labels: The batch's labels, rows of which may be chosen by number.
         time: A clock that its owner advances.
         met_compiler: Whether compiled code has been run while it, or the hook that starts it, was on.
-        checks: Whether to check the labels, which waits for the device.
+        checks: Whether to check the labels, which waits for the device, and to follow what is computed from them.
     """
 
     def __init__(self) -> None:
@@ -147,6 +148,7 @@ class LossCallRecorder(TorchFunctionMode):
         self.time = 0
         self.checks = self.met_compiler = False
         self._origins: dict[int, tuple[Tensor, Origin]] = {}
+        self._from_labels: dict[int, Tensor] = {}
         self._stack: ExitStack | None = None
 
     def start(self, eager: bool = False) -> None:
@@ -164,7 +166,12 @@ class LossCallRecorder(TorchFunctionMode):
             stack.close()
 
     def clear(self) -> None:
-        self.calls, self.labels, self._origins = [], None, {}
+        self.calls, self.labels, self._origins, self._from_labels = [], None, {}, {}
+
+    def sees_labels(self, call: LossCall) -> bool:
+        """Whether the labels entered the call's logits, as they do under a margin."""
+        alike = (tensor for tensor in self._from_labels.values() if tensor.shape == call.input.shape)
+        return any(reaches(call.input.grad_fn, tensor.grad_fn) for tensor in alike)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -176,6 +183,8 @@ class LossCallRecorder(TorchFunctionMode):
         if func in _FORMS:
             return self._loss(func, dict(zip(_PARAMETERS[func], args, strict=False)) | kwargs)
         result = func(*args, **kwargs)
+        if self.checks:
+            self._follow_labels(func, args, args[0] if func is Tensor.__setitem__ else result)
         if not args or not isinstance(args[0], Tensor):
             return result
         if func in _KEEPS_ENTRIES and isinstance(result, Tensor):
@@ -187,6 +196,19 @@ class LossCallRecorder(TorchFunctionMode):
             self._origins[id(result)] = result, origin._replace(tensor=result)
             self._add(LossCall("logits", args[0], origin.tensor, chosen=origin), result)
         return result
+
+    def _follow_labels(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
+        # These take values from their first argument only. Nothing is followed beyond the network's first layer.
+        sources = args[:1] if func is Tensor.__getitem__ or func in _KEEPS_ENTRIES else args
+        if (
+            isinstance(result, Tensor)
+            and func is not F.linear
+            and any(
+                own is self.labels or (id(own) in self._from_labels and not own.requires_grad)
+                for own in tensors_in(sources)
+            )
+        ):
+            self._from_labels[id(result)] = result
 
     def _origin(self, tensor: Tensor) -> Origin:
         return self._origins[id(tensor)][1] if id(tensor) in self._origins else Origin(tensor)

@@ -31,6 +31,8 @@ class LossCapture:
         self._edits, self._stated = composition.edits_loss, composition.option("classification_term")
         self._watcher, self._reader = StepWatcher(engine.run, composition.option("logits")), StepReader(engine)
         self._editor, self._compiled, self._by_hand = LossEditor(trainer, engine), CompiledSteps(engine.run), ByHand()
+        # Penalties alone are simply added to a loss, whatever it is.
+        self._swaps = self._edits and not composition.only_penalties
         self._stated_term: Term | None = None
         self._had_backward = False
 
@@ -67,7 +69,7 @@ class LossCapture:
 
     def end_epoch(self) -> None:
         self.remove()
-        if self._watcher.found and self._watcher.head is None and not self._edits:
+        if self._watcher.found and self._watcher.head is None:
             self._by_hand.check_epoch(self._run)
         self._reader.end_epoch()
         self._compiled.end_epoch()
@@ -83,7 +85,16 @@ class LossCapture:
             group = None if watcher.head is None else watcher.head.find(groups)
         elif loss is None or self._run.module.automatic_optimization or self._stated or self._any_classifies(groups):
             group = watcher.search(groups, reader.whole, reader.labels, loss)
-            self._compiled.note_trigger(watcher.trigger, needs_term=group is not None and self._stated is None)
+            self._compiled.note_trigger(
+                watcher.trigger, needs_term=self._stated is None and (bool(group) or self._swaps)
+            )
+            for method in self._engine.methods if self._run.logits_see_labels else ():
+                if method.needs_ids and method._decisions():
+                    raise ValueError(
+                        "The logits are computed from the labels too, as under ArcFace's margin, so "
+                        f"{type(method).__name__} would take right labels for wrong ones. Remove it; "
+                        "LabelAuditCallback and RobustLossCallback can stay."
+                    )
         else:
             # Under manual optimisation the classification loss may be still to come.
             return
@@ -156,7 +167,7 @@ class LossCapture:
             self._editor.swap(group, gradient, replaces=edits)
 
     def _from_logits(self, logits: Tensor, loss: Tensor | None, term: Term | None) -> None:
-        """No call to go by: the labels are the batch's, and the loss tensor itself is changed."""
+        """No call to go by: the loss is written by hand, stated by the user or compiled. The labels are the batch's."""
         given = split_batch(self._reader.batch, self._run._unpack)[1]
         call = self._by_hand.call(logits, given)
         assert call.target is not None
@@ -164,17 +175,12 @@ class LossCapture:
         given = call.target if call.hard else given
         if self._stated is not None:
             term = self._stated_term = self._stated_term or Term.stated(self._stated, logits, given, call.hard)
-        elif term is None and self._edits and not self._engine.composition.only_penalties:
-            raise ValueError(
-                "training_step calls neither one of torch's losses nor log_softmax, so its loss cannot be replaced. "
-                "Pass classification_term=, a function from (logits, labels) to that part of your loss: our objective "
-                "takes its place and the rest is kept. LabelAuditCallback alone needs no argument."
-            )
-        values = call.logits(logits)
+        swaps = term is None and self._swaps and loss is not None
+        values = call.logits(logits.detach()).requires_grad_() if swaps else call.logits(logits)
         labels = call.target if call.hard else self._reader.own_labels([call], call.label_weights(values), term is None)
         base, ignored = (BaseLoss(), NO_LABEL) if term is None else (term.base, term.ignore_index)
         step = self._reader.step(call, values, labels, base, ignored)
-        if loss is not None and self._edits:
+        if loss is not None and self._edits and not swaps:
             self._editor.add(loss, step, term, (step.logits if call.hard else logits, given))
         elif loss is not None and self._watcher.head is None:
-            self._by_hand.watch(call, torch.where(step.valid, step.labels, NO_LABEL))
+            self._by_hand.watch(call, step, self._editor.summed_gradient(step, loss) if swaps else None)

@@ -64,7 +64,10 @@ def scores_labels(call: LossCall, labels: Any) -> bool:
         return False
     if call.chosen is not None and call.chosen.shape is not None and labels.shape[:1] == call.chosen.shape[:1]:
         for index in call.chosen.indices:
-            labels = labels[index] if getattr(index, "ndim", 1) <= labels.ndim else labels
+            is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+            if is_mask and index.shape != labels.shape[: index.ndim]:
+                return False
+            labels = labels[index.to(labels.device) if isinstance(index, Tensor) else index]
     given, target = labels.detach().flatten().to(call.target.device), call.target.detach().flatten()
     return len(given) in (len(target), len(target) / 2) and bool((target.view(-1, len(given) or 1) == given).all())
 

@@ -9,7 +9,7 @@ from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core._batches import to_device
 from lightning_noisy.losses import as_distribution, pick
 
-#: A mixed batch is a visit of its rows' own examples if each has at least this share of its row.
+#: A mixed row is a visit of its own example if that has at least this share of it.
 OWN_SHARE = 0.75
 
 
@@ -17,16 +17,17 @@ class Mixtures:
     """Finds each row's own label from the weights that the loss gives the classes."""
 
     def __init__(self) -> None:
-        self._batches, self._left_out = 0, torch.zeros((), dtype=torch.long, device="cpu")
+        self._examples, self._left_out = 0, torch.zeros((), dtype=torch.long, device="cpu")
         self._trusted: bool | None = None
 
-    def labels(self, weights: Tensor, unmixed: Any, first: Tensor | None) -> Tensor:
+    def labels(self, weights: Tensor, unmixed: Any, first: Tensor | None, tags: int) -> Tensor:
         """A label for each row; ``-100`` where it has none, or the row is not mostly its own example.
 
         Args:
             weights: ``[rows, classes]``: the factor on each class's ``-log p``.
             unmixed: The labels that the rows had in the dataset, if they are known.
             first: The first of several hard targets, which by custom is the row's own.
+            tags: How many consecutive rows belong to one example.
         """
         shares = weights / weights.sum(1, keepdim=True)
         if shares.shape[1] > 2:
@@ -41,14 +42,15 @@ class Mixtures:
         own = first if own is None else own
         assert own is not None
         labelled = labelled & (own >= 0) & (own < shares.shape[1])
-        # Judged for the batch: a row that is mixed with one of its own class looks pure.
-        dominant = torch.where(labelled, pick(shares, own * labelled), 1).amin() >= OWN_SHARE
-        self._batches, self._left_out = self._batches + 1, self._left_out + ~dominant
-        return torch.where(labelled & dominant, own, NO_LABEL)
+        share = torch.where(labelled, pick(shares, own * labelled), 1).view(-1, tags).amin(1, keepdim=True)
+        # An example that is mixed with one of its own class looks pure, so it is judged by the most mixed in the batch.
+        dominant = torch.where(share < 1 - 1e-4, share, share.amin()) >= OWN_SHARE
+        self._examples, self._left_out = self._examples + len(share), self._left_out + (~dominant).sum()
+        return torch.where(labelled.view(-1, tags) & dominant, own.view(-1, tags), NO_LABEL).flatten()
 
     def left_out(self) -> float:
-        """The share of the batches so far in which other examples had too large a part. It waits for the device."""
-        return int(self._left_out) / max(self._batches, 1)
+        """The share of the visits so far in which other examples had too large a part. It waits for the device."""
+        return int(self._left_out) / max(self._examples, 1)
 
     def _own(self, shares: Tensor, labelled: Tensor, unmixed: Any) -> Tensor | None:
         given = to_device(torch.as_tensor(unmixed).detach(), shares.device).flatten()

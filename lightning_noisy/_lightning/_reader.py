@@ -78,7 +78,8 @@ class StepReader:
         if draw is not None and self._run._unpack is None:
             unmixed = try_split(draw.collated.batch)[1] if draw.collated.labels is None else draw.collated.labels
         usable = trace and call.chosen is None and hasattr(unmixed, "ndim")
-        return self._mixtures.labels(weights, unmixed if usable else None, call.target if call.hard else None)
+        first, tags = call.target if call.hard else None, (usable and self._run.num_tags) or 1
+        return self._mixtures.labels(weights, unmixed if usable else None, first, tags)
 
     def step(
         self, call: LossCall, logits: Tensor, labels: Tensor, base: BaseLoss, ignore_index: int = NO_LABEL

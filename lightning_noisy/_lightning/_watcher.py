@@ -112,6 +112,7 @@ class StepWatcher:
         outputs, root = self._numbered_outputs(), self._run.module
         if group is not None:
             output, self.head = output_of(group[0], outputs, root), Head.of(group, groups)
+            self._run.logits_see_labels = self.recorder.sees_labels(group[0])
             first = min(call.time for other in groups for call in other)
             self.trigger = self._returned[first - 1] if first else None
             if (count := sum(own >= 2 for own in ranks)) > 1:

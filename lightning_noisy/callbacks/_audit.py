@@ -13,9 +13,13 @@ from lightning_noisy.parts import NO_LABEL, ClassAuditor
 from lightning_noisy.tasks import PairAuditor
 
 _MIXED = (
-    "Training mixed the examples, so each was scored only in the batches in which it had most of its row: {:.0%} of "
-    "them. {:.0%} of the examples have no score. The noise rate is less sure than usual; a few epochs without mixing "
+    "Training mixed the examples, so each was scored only when it had most of its row: in {:.0%} of its "
+    "visits. {:.0%} of the examples have no score. The noise rate is less sure than usual; a few epochs without mixing "
     "give a better audit."
+)
+_MARGIN = (
+    "The logits are computed from the labels too, as under ArcFace's margin. That makes right labels look disputed, so "
+    "the noise rate and the number of flags are too high. The ranking still holds."
 )
 
 
@@ -35,6 +39,7 @@ class LabelAuditCallback(ObjectiveCallback):
     takes_tags = True
     _num_tags: int = saved("num_tags", 0)
     _mixed_share: float = saved("mixed_share", 0.0)
+    _has_margin: bool = saved("has_margin", False)
     _source_rows: Tensor | None = saved("source_rows")
 
     def __init__(
@@ -72,7 +77,7 @@ class LabelAuditCallback(ObjectiveCallback):
         """The audit so far, a :class:`MultiLabelAudit` for tags. It is also there after ``load_state_dict``."""
         if (audit := self.auditor.result(self.class_names)) is None:
             if self._mixed_share:
-                raise RuntimeError("There is no audit: every batch was too mixed to stand for its examples.")
+                raise RuntimeError("There is no audit: every row was too mixed to stand for its example.")
             raise RuntimeError("There is no audit yet: fit for at least one epoch first.")
         if audit is not self._cached[0]:
             self._cached = (
@@ -98,6 +103,8 @@ class LabelAuditCallback(ObjectiveCallback):
                 f"class_names has {len(self.class_names)} names, but the network has {width} outputs. "
                 "Give one name for each, in order."
             )
+        if run.logits_see_labels:
+            run.warn(_MARGIN)
         self._source_rows = run.source_rows
         self._ids(run.num_examples // (run.num_tags or 1))
 
@@ -107,6 +114,7 @@ class LabelAuditCallback(ObjectiveCallback):
     def end_epoch(self, run: Run) -> None:
         self.auditor.update()
         self._num_tags, self._mixed_share, self._source_rows = run.num_tags, run.mixed_share, run.source_rows
+        self._has_margin = run.logits_see_labels
         if (estimate := self.tracker.estimate) is not None:
             run.log("audit/noise_rate", estimate.rate)
 
@@ -116,9 +124,10 @@ class LabelAuditCallback(ObjectiveCallback):
             self.auditor = auditor
 
     def _for_the_user(self, audit: Any) -> Any:
-        if self._mixed_share:
-            note = _MIXED.format(1 - self._mixed_share, (audit.labels == NO_LABEL).float().mean())
-            audit = replace(audit, caveat=f"{note} {audit.caveat or ''}".strip())
+        mixed = _MIXED.format(1 - self._mixed_share, (audit.labels == NO_LABEL).float().mean()) * bool(
+            self._mixed_share
+        )
+        audit = replace(audit, caveat=" ".join(filter(None, [mixed, _MARGIN * self._has_margin, audit.caveat])) or None)
         if self._num_tags:
             audit = MultiLabelAudit.from_pairs(audit, self._num_tags)
         return replace(audit, ids=self._ids(len(audit.labels)))

@@ -127,6 +127,9 @@ class RobustTrainingCallback(ObjectiveCallback):
         run.log("robust/classes_at_risk", len(self.classes_at_risk))
 
     def end_training(self, run: Run) -> None:
+        if run.mixed_share:
+            say = run.warn if self.estimate is None else rank_zero_info
+            say(f"{type(self).__name__} left {run.mixed_share:.0%} of the rows as they were, being too mixed to trace.")
         if (estimate := self.estimate) is None:
             return
         low, high = estimate.interval

@@ -15,8 +15,8 @@ from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core._composition import Composition
 from lightning_noisy.core._exchange import Exchange
 from lightning_noisy.core._features import StepFeatures
-from lightning_noisy.core._ids import NEEDS_IDS, ExampleIds, Rows
-from lightning_noisy.core._label_check import LabelCheck
+from lightning_noisy.core._ids import NEEDS_IDS, PER_RANK, ExampleIds, Rows
+from lightning_noisy.core._label_check import CHANGED, LabelCheck
 from lightning_noisy.core._loaders import Draw, recording, set_sampler_epoch, take, why_no_ids
 from lightning_noisy.core._method import Method, overrides
 from lightning_noisy.core._network import WeightSwap, plain_precision
@@ -25,7 +25,7 @@ from lightning_noisy.core._phases import Phase, PhaseEffects, phase_at
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import BaseLoss, Objective, Step
-from lightning_noisy.core._tables import ExampleParameter
+from lightning_noisy.core._tables import ExampleParameter, ExampleTable
 
 # Schedules scale to this length, the papers' usual one, when the loop sets no limit.
 _OPEN_ENDED_EPOCHS = 200
@@ -172,6 +172,8 @@ class Engine:
 
     def identify(self, batch: Any, size: int) -> Rows:
         count = self.run.num_examples // self._rows_per_example if self._reads_ids else None
+        if count and not self._prepared:
+            self.run._ids.note_spare(batch, size, count)
         return self.run._ids.identify(self.draw, batch, size, self.run.device, count)
 
     def set_batch(self, inputs: Any, labels: Tensor, rows: Rows, reason: str | None = None) -> None:
@@ -263,8 +265,8 @@ class Engine:
         run = self.run
         if self._reads_ids:
             run._ids.check(run._ranks, run.num_examples // self._rows_per_example)
-        if self._label_check is not None and self._label_check.end(run._ranks, str(self.composition.needs_ids)):
-            self._start_afresh()
+        if self._label_check is not None:
+            self._check_labels(self._label_check)
         run.task.check_epoch(run)
         self._close_epoch()
         logs, run._logs = run._logs, {}
@@ -330,23 +332,42 @@ class Engine:
                 method._progress["labels"] = self._label_check.codes
         self._prepared = True
 
-    def _start_afresh(self) -> None:
-        """What was learned about the labels does not hold for those that this fit was given."""
-        run = self.run
-        stale = {inner: None for part in self.parts if part.depends_on_labels for inner in part._walk()}
-        for part in stale:
+    def _check_labels(self, check: LabelCheck) -> None:
+        """At an epoch's end: follow a change of the labels where that is possible, and refuse it where not."""
+        run, name = self.run, self.composition.needs_ids
+        within, between, across = check.end(run._ranks)
+        if within or across:
+            # A staged method has already acted on what it gathered.
+            if run._ranks.max(torch.tensor(int(bool(self._plans) or not run._ids.spare), device=run.device)):
+                per_rank = f"{name} found other labels under the same ids on different ranks. {PER_RANK}"
+                raise ValueError(CHANGED.format(name, within) if within and not across else per_rank)
+            run.warn(
+                f"The rows are not those that the sampler drew. {name} starts afresh, and numbers the examples by the "
+                f"batch's {run._ids.spare!r}. Pass ids={run._ids.spare!r} to have that from the first epoch."
+            )
+            run._ids.adopt_spare()
+            check.codes.zero_()
+            self._start_afresh([p for p in self.parts if p.depends_on_labels or isinstance(p, ExampleTable)])
+        elif between:
+            run.warn(
+                "Some examples have other labels than in the fit that this one continues. The audit and the noise "
+                "estimates start afresh with the next epoch; other state per example is kept. A network that has "
+                "memorised labels hides their errors, so a new fit gives a better audit."
+            )
+            self._start_afresh([part for part in self.parts if part.depends_on_labels])
+
+    def _start_afresh(self, owners: list[Part]) -> None:
+        run, parts = self.run, dict.fromkeys(part for owner in owners for part in owner._walk())
+        for part in parts:
             progress = dict(getattr(part, "_progress", {}))
             if isinstance(part, WeightSwap) and part.trained is not None:
                 part.swap_out(run.module)
             part._reset()
             getattr(part, "_progress", {}).update(progress)
-        for part in stale:
+        for part in parts:
             part._allocate(run.num_examples, run.num_classes, run.device)
-        run.warn(
-            "Some examples have other labels than in the fit that this one continues. The audit and the noise "
-            "estimates start afresh with the next epoch; other state per example is kept. A network that has "
-            "memorised labels hides their errors, so a new fit gives a better audit."
-        )
+        for part in (part for part in parts if not isinstance(part, Method)):
+            part.prepare(run)
 
     def _count_examples(self) -> None:
         run = self.run

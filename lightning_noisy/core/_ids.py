@@ -66,6 +66,8 @@ class ExampleIds:
         self.stated, self._source, self._declared = source is not None, source, declared
         #: If examples are numbered within a ``Subset``: the row of the underlying dataset that each is.
         self.source_rows: np.ndarray | None = None
+        #: A key of the batch that looks like an example's number, should the sampler's prove wrong.
+        self.spare: str | None = None
         self._loader: Any = None
         self._numbers: np.ndarray | None = None
         self._real_rows: int | None = None
@@ -110,6 +112,17 @@ class ExampleIds:
                     f"num_examples={total}, to number the examples as the underlying dataset does."
                 )
             self._numbers = numbers
+
+    def note_spare(self, batch: Any, size: int, count: int) -> None:
+        """From the first batch. It waits for the device."""
+        for key, values in batch.items() if isinstance(batch, Mapping) and not self.stated else ():
+            named = isinstance(key, str) and key.rpartition("_")[2] in ID_KEYS
+            numbers = named and torch.is_tensor(values) and values.shape == (size,) and not values.is_floating_point()
+            if numbers and len(values.unique()) == size > 1 and 0 <= values.min() <= values.max() < count:
+                self.spare = self.spare or key
+
+    def adopt_spare(self) -> None:
+        self.stated, self._source, self.spare, self.source_rows = True, self.spare, None, None
 
     def numbers(self, indices: Any, device: torch.device) -> Tensor | None:
         """The ids of positions in the current loader's dataset."""

@@ -3,11 +3,16 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy.core._ids import PER_RANK
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._step import Step
 from lightning_noisy.core._tables import Buffered
 
+CHANGED = (
+    "{} must know which example each row is, but {:,} rows came with another label than at their last visit. Either "
+    "the rows are not those that the sampler drew, as when a dataset ignores its index or is rebuilt in another "
+    "order: then put each example's own number in the batch, and pass ids=, its key or position. Or the dataset "
+    "mixes or alters labels at random, which cannot be traced: do that in the collate function or in training_step."
+)
 _CODES = 32749
 # A dataset per rank shows in any part of the table, so the ranks compare this many rows, in this many epochs.
 _COMPARED_ROWS, _COMPARED_EPOCHS = 1024, 2
@@ -46,23 +51,13 @@ class LabelCheck(Buffered):
         within = (differs & ~inherited) | (self.codes[slots] != codes)
         self._changed += (torch.stack([within, differs & inherited]) & valid).sum(1)
 
-    def end(self, ranks: Ranks, name: str) -> bool:
-        """After an epoch: refuse ids that name several examples, and tell whether labels changed between fits."""
+    def end(self, ranks: Ranks) -> list[int]:
+        """After an epoch, the rows whose label differed: from this fit's, from an earlier fit's, and across ranks."""
         self._flush()
         self._epochs, across = self._epochs + 1, self._changed.new_zeros(1)
         if ranks.world > 1 and self._epochs <= _COMPARED_EPOCHS:
             own = (self.codes * ~self._inherited)[:-1][:_COMPARED_ROWS].int()
             across += ((own != 0) & (own != ranks.max(own))).sum()
-        within, between, on_other_ranks = ranks.sum(torch.cat([self._changed, across])).tolist()
+        counts = ranks.sum(torch.cat([self._changed, across])).tolist()
         self._changed.zero_()
-        if within:
-            raise ValueError(
-                f"{name} must know which example each row is, but {within:,} rows came with another label than at "
-                "their last visit. Either the rows are not those that the sampler drew, as when a dataset ignores its "
-                "index or is rebuilt in another order: then put each example's own number in the batch, and pass "
-                "ids=, its key or position. Or the dataset mixes or alters labels at random, which cannot be traced: "
-                "do that in the collate function or in training_step."
-            )
-        if on_other_ranks:
-            raise ValueError(f"{name} found other labels under the same ids on different ranks. {PER_RANK}")
-        return bool(between)
+        return counts

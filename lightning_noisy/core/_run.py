@@ -53,7 +53,8 @@ class Run:
         num_classes: The width of the logits; on a module that is not ours, 0 before the first step.
         num_tags: If a module that is not ours has several yes-or-no labels per example, how many; otherwise 0. Each
             (example, tag) pair is then a row with two classes, and counts in ``num_examples``.
-        mixed_share: The share of the batches so far that were too mixed, as by mixup, to stand for their examples.
+        mixed_share: The share of the rows so far that were too mixed, as by mixup, to stand for their examples.
+        logits_see_labels: Whether the logits are computed from the labels too, as under ArcFace's margin.
         phase_began: The latest epoch at which any attached method began a phase.
     """
 
@@ -79,6 +80,7 @@ class Run:
     phase_began: int = 0
     num_tags: int = 0
     mixed_share: float = 0.0
+    logits_see_labels: bool = False
     # Whether the labels that the loss is given can be read from a batch with no training_step.
     _batch_has_labels: bool = True
     # With several heads, only the first's methods may replace the weights.

@@ -252,7 +252,7 @@ class Step:
     def count_by_class(self, classes: Tensor, weight: Tensor | None = None) -> Tensor:
         """``[C]``: how many of this rank's valid rows, or how much of ``weight``, falls in each class."""
         counts = self.valid if weight is None else self.valid * weight.detach()
-        return torch.zeros(self.logits.shape[1], device=counts.device).index_add_(0, classes, counts.float())
+        return counts.new_zeros(self.logits.shape[1], dtype=torch.float32).index_add_(0, classes, counts.float())
 
     def base_loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """The module's own per-example loss, on other logits and another target."""

@@ -19,6 +19,7 @@ from lightning_noisy.testing._cost import Compilations, costs_little
 from lightning_noisy.testing._pool import WORLD, on_each_rank
 from lightning_noisy.testing._problems import FEATURES, Problem
 from lightning_noisy.testing._resume import resumes
+from lightning_noisy.testing._rewritten import changes_only_what_it_means_to
 from lightning_noisy.testing._subject import Fit, Subject, adam, require, require_same_weights
 from lightning_noisy.testing._traffic import Traffic
 from lightning_noisy.workflow._config import lightning_cli
@@ -244,6 +245,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
         costs_little,
         fits_in,
         survives_awkward_data,
+        changes_only_what_it_means_to,
     )
 }
 

@@ -1,0 +1,273 @@
+"""The audit and robust training on modules that are not one plain cross-entropy, with planted noise."""
+
+import inspect
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import UserModule, trainer, weights
+from lightning.pytorch import LightningModule
+from test_contract import METHODS
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torchvision.transforms import v2
+
+import lightning_noisy as ln
+from lightning_noisy.testing._problems import FEATURES, BinaryProblem, MultiLabelProblem, Problem
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(starving|computed from the labels)")
+
+
+class Module(LightningModule):
+    def __init__(self, step, width=4):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head = nn.Sequential(nn.Flatten(), nn.Linear(FEATURES, 64), nn.ReLU()), nn.Linear(64, width)
+        self.step, self.parity = step, nn.Linear(64, 2)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+    def training_step(self, batch, batch_idx):
+        return self.step(self, *batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 2e-3)
+
+
+def plain(m, x, y):
+    return F.cross_entropy(m(x), y)
+
+
+def in_the_step(m, x, y):
+    share, other = float(torch.rand(())), torch.randperm(len(y))
+    logits = m(share * x + (1 - share) * x[other])
+    return share * F.cross_entropy(logits, y) + (1 - share) * F.cross_entropy(logits, y[other])
+
+
+def as_timm_does(m, x, y):
+    share, smooth = float(torch.rand(())), F.one_hot(y, 4) * 0.9 + 0.025
+    x.copy_(share * x + (1 - share) * x.flip(0))
+    return torch.sum(-(share * smooth + (1 - share) * smooth.flip(0)) * F.log_softmax(m(x), dim=-1), dim=-1).mean()
+
+
+def row_by_row(m, x, y):
+    share, given = torch.rand(len(y), 1), F.one_hot(y, 4).float()
+    return F.cross_entropy(m(x.flip(0).lerp(x, share)), given.flip(0).lerp(given, share))
+
+
+def collating(mix):
+    def collate(rows):
+        x, y = default_collate(rows)
+        return mix(x.view(-1, 1, 6, 8), y)
+
+    return collate
+
+
+def focal(m, x, y):
+    p = m(x).softmax(1).gather(1, y[:, None])
+    return -((1 - p) ** 2 * p.log()).mean()
+
+
+# The step, the collate function, and whether it mixes.
+CLASSES = {
+    "mixup in the step": (in_the_step, None, True),
+    "mixup now and then": (lambda m, x, y: (in_the_step if m.global_step % 3 == 2 else plain)(m, x, y), None, True),
+    "timm's mixup": (as_timm_does, None, True),
+    "mixup row by row": (row_by_row, None, True),
+    "torchvision's mixup": (plain, collating(v2.MixUp(num_classes=4)), True),
+    "torchvision's CutMix": (plain, collating(v2.CutMix(num_classes=4)), True),
+    "smoothed in the collate function": (plain, collating(lambda x, y: (x, F.one_hot(y, 4) * 0.6 + 0.1)), False),
+    "focal": (focal, None, False),
+    "class weights": (lambda m, x, y: F.cross_entropy(m(x), y, torch.tensor([1.0, 1, 8, 0.3])), None, False),
+}
+
+
+def run(problem, step, *callbacks, width=4, epochs=30, **options):
+    x, noisy, clean = problem.draw(problem.size, 1)
+    module, labels = Module(step, width), noisy if type(problem) is Problem else noisy.float()
+    trainer(*callbacks, max_epochs=epochs).fit(module, DataLoader(TensorDataset(x, labels), 50, True, **options))
+    return module, noisy != clean
+
+
+def f1(flagged, wrong):
+    return float(2 * (flagged & wrong).sum() / (flagged.sum() + wrong.sum()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CLASSES)
+def test_the_audit_finds_the_planted_noise_and_robust_training_gains(name):
+    (step, collate, mixes), problem, audit = CLASSES[name], Problem(size=1000, noise_rate=0.3), ln.LabelAuditCallback()
+    theirs, wrong = run(problem, step, audit, collate_fn=collate)
+    assert audit.result.noise_rate == pytest.approx(0.3, abs=0.06)
+    assert f1(audit.result.flagged, wrong) > 0.8
+    assert ("mixed the examples" in (audit.result.caveat or "")) == mixes
+    ours, _ = run(problem, step, robust := ln.RobustTrainingCallback(), collate_fn=collate)
+    assert robust.correction > 0
+    assert problem.accuracy(ours) > problem.accuracy(theirs) + 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CLASSES)
+def test_clean_labels_look_clean(name):
+    (step, collate, _), problem, audit = CLASSES[name], Problem(size=1000, noise_rate=0), ln.LabelAuditCallback()
+    module, _ = run(problem, step, audit, ln.RobustTrainingCallback(), collate_fn=collate, epochs=15)
+    assert audit.result.noise_rate < 0.02
+    assert problem.accuracy(module) > 0.97
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_the_audit_leaves_the_weights_bit_identical(name):
+    step, collate, _ = CLASSES[name]
+    modules = (
+        run(Problem(size=200), step, *own, epochs=2, collate_fn=collate)[0] for own in ([], [ln.LabelAuditCallback()])
+    )
+    assert torch.equal(*map(weights, modules))
+
+
+def test_rows_that_are_never_mostly_one_example_give_no_audit_and_say_why():
+    def halves(m, x, y):
+        return F.cross_entropy(z := m((x + x.flip(0)) / 2), y) + F.cross_entropy(z, y.flip(0))
+
+    with pytest.warns(UserWarning, match="left 100% of the rows as they were"):
+        run(Problem(size=200), halves, audit := ln.LabelAuditCallback(), ln.RobustTrainingCallback(), epochs=2)
+    with pytest.raises(RuntimeError, match="too mixed"):
+        _ = audit.result
+
+
+def test_mixing_that_no_call_reveals_is_refused():
+    def hidden(m, x, y):
+        share = float(torch.rand(()))
+        log_probs = m(share * x + (1 - share) * x.flip(0)).softmax(1).log()
+        return -(share * log_probs.gather(1, y[:, None]) + (1 - share) * log_probs.gather(1, y.flip(0)[:, None])).mean()
+
+    with pytest.raises(ValueError, match="rows went elsewhere"):
+        run(Problem(size=500), hidden, ln.LabelAuditCallback())
+
+
+def test_soft_labels_of_the_datasets_own_count_as_their_likeliest_class():
+    x, y, _ = Problem().draw(100, 1)
+    soft, audit = F.one_hot(y, 4) * 0.3 + torch.rand(100, 4) * 0.2, ln.LabelAuditCallback()
+    trainer(audit).fit(Module(plain), DataLoader(TensorDataset(x, soft / soft.sum(1, keepdim=True)), 20, True))
+    assert torch.equal(audit.result.labels, y)
+    assert "mixed" not in (audit.result.caveat or "")
+
+
+YES_NO = {
+    "one logit": (BinaryProblem, 1, lambda m, x, y: F.binary_cross_entropy_with_logits(m(x).squeeze(1), y)),
+    "one probability": (BinaryProblem, 1, lambda m, x, y: nn.BCELoss()(m(x).sigmoid(), y[:, None])),
+    "one logit by hand": (BinaryProblem, 1, lambda m, x, y: F.softplus((1 - 2 * y) * m(x)[:, 0]).mean()),
+    "tags": (MultiLabelProblem, 4, lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), y)),
+    "tags with pos_weight": (
+        MultiLabelProblem,
+        4,
+        lambda m, x, y: nn.BCEWithLogitsLoss(pos_weight=torch.tensor([1.0, 3, 5, 10]))(m(x), y),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", YES_NO)
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_yes_or_no_labels(name, rate):
+    (kind, width, step), audit = YES_NO[name], ln.LabelAuditCallback()
+    problem = kind(size=1000, noise_rate=rate)
+    problem.decide = lambda logits: (logits >= 0).squeeze(1)
+    theirs, wrong = run(problem, step, audit, width=width)
+    ours, _ = run(problem, step, ln.RobustTrainingCallback(), width=width)
+    assert isinstance(audit.result, ln.LabelAudit if width == 1 else ln.MultiLabelAudit)
+    assert audit.result.noise_rate == pytest.approx(float(wrong.float().mean()), abs=0.06)
+    assert not rate or f1(audit.result.flagged, wrong) > 0.75
+    assert problem.accuracy(ours) > problem.accuracy(theirs) + (0.01 if rate else -0.01)
+
+
+def test_entries_that_the_loss_masks_have_no_label_and_other_methods_refuse_tags():
+    def masked(m, x, y):
+        return (F.binary_cross_entropy_with_logits(m(x), y, reduction="none") * (x[:, :4] > 0)).mean()
+
+    problem, audit = MultiLabelProblem(size=100), ln.LabelAuditCallback(class_names="abcd")
+    run(problem, masked, audit, epochs=2)
+    x, labels, _ = problem.draw(100, 1)
+    assert torch.equal(audit.result.labels, torch.where(x[:, :4] > 0, labels, -100))
+    with pytest.raises(ValueError, match="SELFIECallback.*4 yes-or-no labels.*RobustTrainingCallback"):
+        run(problem, masked, ln.SELFIECallback())
+
+
+def test_each_head_has_its_own_audit_logs_and_saved_state():
+    def two(m, x, y, parity):
+        return F.cross_entropy(m.head(hidden := m.body(x)), y) + F.cross_entropy(m.parity(hidden), parity)
+
+    def fit(epochs, resume=None):
+        audits = [ln.LabelAuditCallback(logits=name) for name in ("head", "parity")]
+        robust = [ln.RobustTrainingCallback(logits=name) for name in ("head", "parity")]
+        runner, module = trainer(*audits, *robust, max_epochs=epochs), Module(two)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "training_step scores")
+            runner.fit(module, DataLoader(TensorDataset(x, noisy, clean % 2), 50), ckpt_path=resume)
+        runner.save_checkpoint("a.ckpt")
+        return audits, runner.callback_metrics, weights(module)
+
+    x, noisy, clean = Problem(noise_rate=0.3).draw(600, 1)
+    (first, second), logs, unbroken = fit(12)
+    assert torch.equal(first.result.labels, noisy)
+    assert torch.equal(second.result.labels, clean % 2)
+    assert logs["head/audit/noise_rate"] > 0.2 > 0.03 > logs["parity/audit/noise_rate"]
+    fit(11)
+    torch.testing.assert_close(fit(12, "a.ckpt")[2], unbroken)
+    with pytest.raises(ValueError, match="Pass logits= to ELRCallback too"):
+        trainer(first, second, ln.ELRCallback()).fit(Module(two), DataLoader(TensorDataset(x, noisy, clean % 2), 50))
+
+
+def test_the_key_of_one_named_head_is_that_of_no_name():
+    trainer(audit := ln.LabelAuditCallback(logits="head")).fit(UserModule(), DataLoader([(torch.ones(6), 0)] * 2, 2))
+    assert audit.state_key == "LabelAuditCallback"
+
+
+def test_a_margin_on_the_labelled_class_is_reported_or_refused():
+    def margin(m, x, y):
+        return F.cross_entropy(m(x) - 3 * F.one_hot(y, 4), y)
+
+    with pytest.warns(UserWarning, match="computed from the labels"):
+        run(Problem(size=100), margin, audit := ln.LabelAuditCallback(), epochs=2)
+    assert "margin" in audit.result.caveat
+    with pytest.raises(ValueError, match="margin.*RobustTrainingCallback"):
+        run(Problem(size=100), margin, ln.RobustTrainingCallback())
+
+
+def test_a_contrastive_or_adversarial_loss_is_not_taken_for_the_classification():
+    def contrastive_first(m, x, y):
+        pairs = m.body(x) @ m.body(x).T
+        return F.cross_entropy(pairs, torch.arange(len(x))) + plain(m, x, y)
+
+    def adversarial_first(m, x, y):
+        m.manual_backward(F.binary_cross_entropy_with_logits(m.parity(m.body(x))[:, 0], torch.ones(len(x))))
+        m.manual_backward(plain(m, x, y))
+
+    x, y, _ = Problem().draw(100, 1)
+    for step in (contrastive_first, adversarial_first):
+        module, audit = Module(step), ln.LabelAuditCallback()
+        module.automatic_optimization = step is contrastive_first
+        trainer(audit).fit(module, DataLoader(TensorDataset(x, y), 20, True))
+        assert torch.equal(audit.result.labels, y)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_labels_per_token_are_refused_with_no_advice_that_would_destroy_them(flatten):
+    def tokens(m, x, y):
+        logits = m(x).view(len(x), 2, 2)
+        return F.cross_entropy(logits.flatten(0, 1), y.flatten()) if flatten else F.cross_entropy(logits, y)
+
+    data = DataLoader(TensorDataset(torch.randn(40, FEATURES), torch.randint(2, (40, 2))), 8)
+    with pytest.raises(ValueError, match="per token or pixel") as caught:
+        trainer(ln.LabelAuditCallback()).fit(Module(tokens), data)
+    assert "argmax" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "method", [m for m in METHODS if issubclass(m, ln.ObjectiveCallback)], ids=lambda m: m.__name__
+)
+def test_the_shared_arguments_show_in_the_signature_and_arrive(method):
+    shared = {"unpack": tuple, "logits": "head", "classification_term": F.cross_entropy, "ids": 2, "num_examples": 9}
+    assert shared.keys() <= inspect.signature(method).parameters.keys()
+    assert method(*[F.cross_entropy][: method is ln.RobustLossCallback], **shared)._options == shared
