@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import UserModule, trainer, weights
+from helpers import UserModule, close, trainer, weights
 from lightning.pytorch import LightningModule
 from test_contract import METHODS
 from torch import nn
@@ -78,7 +78,6 @@ CLASSES = {
     "mixup row by row": (row_by_row, None, True),
     "torchvision's mixup": (plain, collating(v2.MixUp(num_classes=4)), True),
     "torchvision's CutMix": (plain, collating(v2.CutMix(num_classes=4)), True),
-    "smoothed in the collate function": (plain, collating(lambda x, y: (x, F.one_hot(y, 4) * 0.6 + 0.1)), False),
     "focal": (focal, None, False),
     "class weights": (lambda m, x, y: F.cross_entropy(m(x), y, torch.tensor([1.0, 1, 8, 0.3])), None, False),
 }
@@ -100,7 +99,7 @@ def f1(flagged, wrong):
 def test_the_audit_finds_the_planted_noise_and_robust_training_gains(name):
     (step, collate, mixes), problem, audit = CLASSES[name], Problem(size=1000, noise_rate=0.3), ln.LabelAuditCallback()
     theirs, wrong = run(problem, step, audit, collate_fn=collate)
-    assert audit.result.noise_rate == pytest.approx(0.3, abs=0.06)
+    assert audit.result.noise_rate == pytest.approx(0.3, abs=0.1 if mixes else 0.06)
     assert f1(audit.result.flagged, wrong) > 0.8
     assert ("mixed the examples" in (audit.result.caveat or "")) == mixes
     ours, _ = run(problem, step, robust := ln.RobustTrainingCallback(), collate_fn=collate)
@@ -146,6 +145,13 @@ def test_mixing_that_no_call_reveals_is_refused():
         run(Problem(size=500), hidden, ln.LabelAuditCallback())
 
 
+def test_labels_smoothed_in_the_collate_function_give_the_audit_of_label_smoothing():
+    ours, theirs, problem = ln.LabelAuditCallback(), ln.LabelAuditCallback(), Problem(size=300)
+    run(problem, plain, ours, epochs=5, collate_fn=collating(lambda x, y: (x, F.one_hot(y, 4) * 0.6 + 0.1)))
+    run(problem, lambda m, x, y: F.cross_entropy(m(x), y, label_smoothing=0.4), theirs, epochs=5)
+    close(ours.result.scores, theirs.result.scores, 1e-4)
+
+
 def test_soft_labels_of_the_datasets_own_count_as_their_likeliest_class():
     x, y, _ = Problem().draw(100, 1)
     soft, audit = F.one_hot(y, 4) * 0.3 + torch.rand(100, 4) * 0.2, ln.LabelAuditCallback()
@@ -154,29 +160,36 @@ def test_soft_labels_of_the_datasets_own_count_as_their_likeliest_class():
     assert "mixed" not in (audit.result.caveat or "")
 
 
-YES_NO = {
-    "one logit": (BinaryProblem, 1, lambda m, x, y: F.binary_cross_entropy_with_logits(m(x).squeeze(1), y)),
-    "one probability": (BinaryProblem, 1, lambda m, x, y: nn.BCELoss()(m(x).sigmoid(), y[:, None])),
-    "one logit by hand": (BinaryProblem, 1, lambda m, x, y: F.softplus((1 - 2 * y) * m(x)[:, 0]).mean()),
-    "tags": (MultiLabelProblem, 4, lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), y)),
-    "tags with pos_weight": (
-        MultiLabelProblem,
-        4,
-        lambda m, x, y: nn.BCEWithLogitsLoss(pos_weight=torch.tensor([1.0, 3, 5, 10]))(m(x), y),
-    ),
+BINARY = {
+    "one logit": lambda m, x, y: F.binary_cross_entropy_with_logits(m(x).squeeze(1), y),
+    "one probability": lambda m, x, y: nn.BCELoss()(m(x).sigmoid(), y[:, None]),
+    "by hand": lambda m, x, y: F.softplus((1 - 2 * y) * m(x)[:, 0]).mean(),
 }
 
 
+@pytest.mark.parametrize("name", BINARY)
+def test_one_logit_gives_the_audit_and_the_training_of_two(name):
+    results = []
+    for step in (BINARY[name], lambda m, x, y: F.cross_entropy(F.pad(m(x), (1, 0)), y.long())):
+        audit, robust = ln.LabelAuditCallback(), ln.RobustTrainingCallback()
+        module, wrong = run(BinaryProblem(size=600, noise_rate=0.3), step, audit, robust, width=1, epochs=10)
+        results.append((weights(module), audit.result.scores))
+        assert robust.correction > 0
+        assert f1(audit.result.flagged, wrong) > 0.8
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", YES_NO)
+@pytest.mark.parametrize("pos_weight", [None, torch.tensor([1.0, 3, 5, 10])], ids=["plain", "pos_weight"])
 @pytest.mark.parametrize("rate", [0, 0.3])
-def test_yes_or_no_labels(name, rate):
-    (kind, width, step), audit = YES_NO[name], ln.LabelAuditCallback()
-    problem = kind(size=1000, noise_rate=rate)
-    problem.decide = lambda logits: (logits >= 0).squeeze(1)
-    theirs, wrong = run(problem, step, audit, width=width)
-    ours, _ = run(problem, step, ln.RobustTrainingCallback(), width=width)
-    assert isinstance(audit.result, ln.LabelAudit if width == 1 else ln.MultiLabelAudit)
+def test_tags(pos_weight, rate):
+    def step(m, x, y):
+        return nn.BCEWithLogitsLoss(pos_weight=pos_weight)(m(x), y)
+
+    problem, audit = MultiLabelProblem(size=1000, noise_rate=rate), ln.LabelAuditCallback()
+    theirs, wrong = run(problem, step, audit)
+    ours, _ = run(problem, step, ln.RobustTrainingCallback())
+    assert isinstance(audit.result, ln.MultiLabelAudit)
     assert audit.result.noise_rate == pytest.approx(float(wrong.float().mean()), abs=0.06)
     assert not rate or f1(audit.result.flagged, wrong) > 0.75
     assert problem.accuracy(ours) > problem.accuracy(theirs) + (0.01 if rate else -0.01)

@@ -35,7 +35,7 @@ class Check(ln.ObjectiveCallback):
 
     def observe(self, step):
         with torch.no_grad():
-            close(step.logits, self.network(self.inputs[step.ids]))
+            close(step.probs, self.network(self.inputs[step.ids]).softmax(1))
         self.visits.write(step, self.visits.read(step) + 1)
 
 

@@ -137,6 +137,7 @@ class LossCallRecorder(TorchFunctionMode):
         calls: Those of the step so far.
         labels: The batch's labels, rows of which may be chosen by number.
         time: A clock that its owner advances.
+        met_positions: Whether a loss has been taken over tokens or pixels, which is not recorded.
         met_compiler: Whether compiled code has been run while it, or the hook that starts it, was on.
         checks: Whether to check the labels, which waits for the device, and to follow what is computed from them.
     """
@@ -146,7 +147,7 @@ class LossCallRecorder(TorchFunctionMode):
         self.calls: list[LossCall] = []
         self.labels: Any = None
         self.time = 0
-        self.checks = self.met_compiler = False
+        self.checks = self.met_compiler = self.met_positions = False
         self._origins: dict[int, tuple[Tensor, Origin]] = {}
         self._from_labels: dict[int, Tensor] = {}
         self._stack: ExitStack | None = None
@@ -241,6 +242,7 @@ class LossCallRecorder(TorchFunctionMode):
         call.reduction = "none" if result.ndim else "sum" if summed else "mean"
         if values.ndim == 2 or (call.yes_no and values.ndim < 2):
             self._add(call, result)
+        self.met_positions |= values.ndim > 2
         return result
 
     def _add(self, call: LossCall, result: Tensor) -> None:

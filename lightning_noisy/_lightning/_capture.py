@@ -114,7 +114,9 @@ class LossCapture:
                     self._from_logits(logits, loss, self._compiled.term)
 
     def _any_classifies(self, groups: list[Group]) -> bool:
-        return any(rank(group, self._reader.whole, self._reader.labels) >= 2 for group in groups)
+        batch, labels = self._reader.whole, self._reader.labels
+        # An adversarial loss is a yes-or-no one, on labels that are not in the batch.
+        return any(rank(group, batch, labels) >= (2 if group[0].yes_no else 0) for group in groups)
 
     def _from_hard_call(self, call: LossCall, loss: Tensor | None) -> None:
         """One cross-entropy against class numbers. The objective replaces all of it."""

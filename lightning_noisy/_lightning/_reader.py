@@ -67,7 +67,7 @@ class StepReader:
         engine.lay_out(chosen, self._nodes or 1, tags if tags > 1 else 0)
         self.begin_step(self.whole)
         run._batch_has_labels = tags == 1 and scores_labels(call, self.labels)
-        self._repeated = run._batch_has_labels
+        self._repeated = run._batch_has_labels and self.labels is not None and self.labels.numel() == len(self.labels)
         if call.yes_no and tags == 1:
             run.task = BinaryTask()
 

@@ -117,6 +117,8 @@ class StepWatcher:
             self.trigger = self._returned[first - 1] if first else None
             if (count := sum(own >= 2 for own in ranks)) > 1:
                 self._report_heads(count, group[0], outputs)
+        elif self.recorder.met_positions and self._name is None:
+            raise ValueError("training_step's loss has labels per token or pixel, which are not supported.")
         else:
             rows = len(labels) if labels is not None else len(next(tensors_in(batch), ()))
             if (output := guess_output(outputs, root, rows, loss)) is None:
