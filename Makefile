@@ -14,7 +14,7 @@ demo: $(READY)
 	$(BIN)/lightning-noisy run digits --out runs/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 test-quick: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"

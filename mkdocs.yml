@@ -46,6 +46,7 @@ nav:
   - index.md
   - Using it:
       - which-method.md
+      - your-module.md
       - command-line.md
       - inputs.md
       - audit.md

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchvision.transforms import v2
 
 import lightning_noisy as ln
+from lightning_noisy.testing._cost import _Probe
 from lightning_noisy.testing._problems import FEATURES, BinaryProblem, MultiLabelProblem, Problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(starving|computed from the labels)")
@@ -284,3 +285,19 @@ def test_the_shared_arguments_show_in_the_signature_and_arrive(method):
     shared = {"unpack": tuple, "logits": "head", "classification_term": F.cross_entropy, "ids": 2, "num_examples": 9}
     assert shared.keys() <= inspect.signature(method).parameters.keys()
     assert method(*[F.cross_entropy][: method is ln.RobustLossCallback], **shared)._options == shared
+
+
+@pytest.mark.parametrize("name", ["log_softmax", "soft", "focal", "one logit", "tags"])
+def test_no_step_waits_for_the_device(name, monkeypatch):
+    # On a CPU, Adam itself reads its step count.
+    monkeypatch.setattr(Module, "configure_optimizers", lambda self: torch.optim.SGD(self.parameters(), 0.1))
+    steps = {
+        "log_softmax": lambda m, x, y: -(F.log_softmax(m(x), -1) * torch.eye(4)[y]).sum(1).mean(),
+        "soft": lambda m, x, y: F.cross_entropy(m(x), torch.eye(4)[y]),
+        "one logit": lambda m, x, y: F.binary_cross_entropy_with_logits(m(x)[:, 0], (y > 1).float()),
+        "tags": lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), torch.eye(4)[y], reduction="none").mean(),
+        "focal": focal,
+    }
+    with (probe := _Probe()).stack:
+        run(Problem(size=200), steps[name], ln.ELRCallback(), ln.LabelAuditCallback(), probe, epochs=2)
+    assert not probe.faults

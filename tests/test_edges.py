@@ -224,9 +224,13 @@ def test_a_checkpoint_of_any_phase_scores_what_it_was_ranked_by(method):
         close(scores["val_loss"], score)
 
 
-def test_a_redrawn_block_with_few_steps_is_reported():
-    with pytest.warns(UserWarning, match=r"only 10 steps.*epochs=\[3, 3\]"):
-        trainer(ln.PESCallback(), max_epochs=24).fit(UserModule(), loader())
+@pytest.mark.parametrize(("batch_size", "epochs"), [(1, 3), (2, 5), (8, 8)])
+def test_a_redrawn_block_gets_a_hundred_steps_and_at_most_the_first_blocks_epochs(batch_size, epochs):
+    pes = ln.PESCallback()
+    pes.begin_training = lambda run: lengths.extend(phase.epochs for phase in pes.plan(run))
+    pes.begin_step, lengths = lambda run: setattr(run.trainer, "should_stop", True), []
+    trainer(pes, max_epochs=64).fit(UserModule(), loader(batch_size=batch_size))
+    assert lengths[:2] == [8, epochs]
 
 
 def audited_fit():

@@ -29,10 +29,11 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
 
     Args:
         unpack: From a batch to ``(inputs, labels)``.
-        logits: The name of the submodule whose output is the logits.
+        logits: The name of the submodule whose output is the logits. Callbacks that name different ones each follow
+            their own head.
         classification_term: From ``(logits, labels)`` to the part of your loss that the objective
-            replaces, if that part is not one call of ``cross_entropy`` or ``nll_loss``.
-        ids: For a stream, or a collate function that drops rows: where the batch holds each example's number, as
+            replaces whole. Without it, each row keeps the weight that your loss gives it.
+        ids: Where the sampler cannot tell, as in a stream: where the batch holds each example's number, as
             a key, a position or a function of the batch. A dict's ``index``, ``idx`` or ``id`` is found unasked.
         num_examples: How many such numbers there are, over all ranks. Default: the dataset's length.
     """

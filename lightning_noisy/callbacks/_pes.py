@@ -33,7 +33,7 @@ class PESCallback(ObjectiveCallback):
         blocks: Submodule names from input to output; an entry may be a list of names. Default: the
             last layer, and everything before it.
         epochs: The epochs for each block. Default: an eighth of the run for the first and a
-            thirtieth, but at least two, for each of the others.
+            thirtieth, but at least two, for each of the others; or as many as make 100 steps, up to the first's.
         lr_scale: Multiplies the learning rate while later blocks are retrained.
         keep_frozen: Leave the re-initialised blocks frozen in the last phase.
         initialiser: Draws new weights for a submodule in place. Default: its layers' ``reset_parameters``.

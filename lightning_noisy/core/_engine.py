@@ -98,10 +98,15 @@ class Engine:
             part._move(run.device)
         ours: Any = run.module if isinstance(run.module, Method) else None
         run.num_classes = self._recorded("num_classes") if ours is None else ours.num_classes
+        run.planned_steps = self._recorded("planned_steps")
+        if not self._recorded("planned_epochs") and not math.isinf(run.num_batches):
+            run.planned_steps = math.ceil(run.num_batches / run.accumulation)
         run.planned_epochs = self._recorded("planned_epochs") or run._max_epochs or _OPEN_ENDED_EPOCHS
         self._plans = [(method, phases) for method in self.methods if (phases := method.plan(run))]
         for method in self.methods:
-            method._progress.update(planned_epochs=run.planned_epochs, world=run.world_size)
+            method._progress.update(
+                planned_epochs=run.planned_epochs, planned_steps=run.planned_steps, world=run.world_size
+            )
         self._call("begin_training", self.methods)
         for method, phases in self._plans:
             lengths = ", ".join(f"{phase.name}: {phase.epochs}" for phase in phases)

@@ -49,6 +49,7 @@ class Run:
         is_last_batch: Whether it is the epoch's last.
         global_step: Optimiser steps so far.
         planned_epochs: The length that schedules scale to. A resumed fit keeps its first plan.
+        planned_steps: The optimiser steps in an epoch of that plan, or 0 if that is unknown.
         num_examples: The length of the training dataset, or 0 if that is unknown.
         num_classes: The width of the logits; on a module that is not ours, 0 before the first step.
         num_tags: If a module that is not ours has several yes-or-no labels per example, how many; otherwise 0. Each
@@ -75,6 +76,7 @@ class Run:
     is_last_batch: bool = False
     global_step: int = 0
     planned_epochs: int = 0
+    planned_steps: int = 0
     num_examples: int = 0
     num_classes: int = 0
     phase_began: int = 0

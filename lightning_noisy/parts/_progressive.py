@@ -1,5 +1,6 @@
 """A network cut into consecutive blocks, which are retrained one after another."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from lightning_noisy.core import Phase, Run
 from lightning_noisy.core._network import check_resettable, find_submodule, parameters_of
 
 _PREFIX = "block "
-_FEW_STEPS = 50
+# A redrawn block that gets far fewer stays half trained, and the confident set is then chosen by it.
+_ENOUGH_STEPS = 100
 
 
 class ProgressiveBlocks:
@@ -47,13 +49,9 @@ class ProgressiveBlocks:
     def phases(self, run: Run, root: nn.Module) -> list[Phase]:
         """One for each block."""
         count = len(self._resolve(root))
-        lengths = self._epochs or [run.scaled(1 / 8), *[run.scaled(1 / 30, 2)] * (count - 1)]
-        steps = lengths[1] * run.num_batches / run.accumulation
-        if self._epochs is None and steps < _FEW_STEPS and lengths[1] < lengths[0] and not run.fast_dev_run:
-            run.warn(
-                f"Progressive early stopping gives each redrawn block only {steps:.0f} steps, which may leave it half "
-                f"trained for good. Give it longer, as with epochs={[lengths[0]] * count}."
-            )
+        first = run.scaled(1 / 8)
+        enough = math.ceil(_ENOUGH_STEPS / run.planned_steps) if run.planned_steps else 0
+        lengths = self._epochs or [first, *[max(run.scaled(1 / 30, 2), min(enough, first))] * (count - 1)]
         phases = [Phase(f"{_PREFIX}1", lengths[0])]
         for index in range(1, count):
             frozen = _outside(root, self.later(root, index))
