@@ -27,10 +27,8 @@ from speed import take_turns
 from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
-from lightning_noisy.testing._problems import Problem
 
-PROBLEM = Problem(size=3200, batch_size=32)
-EPOCHS = 12
+SIZE, BATCH_SIZE, EPOCHS = 3200, 32, 12
 METHODS = [name for name in ln.__all__ if name.endswith(("Callback", "Module", "Classifier"))]
 METHODS.remove("ObjectiveCallback")
 
@@ -50,9 +48,10 @@ def import_revision(revision: str, folder: Path) -> ModuleType:
 
 
 def build(package: ModuleType, name: str) -> Any:
-    testing, losses = (importlib.import_module(f"{package.__name__}.{part}") for part in ("testing", "losses"))
+    parts = ("testing", "testing._problems", "losses")
+    testing, problems, losses = (importlib.import_module(f"{package.__name__}.{part}") for part in parts)
     arguments = {"loss": losses.GCELoss()} if name == "RobustLossCallback" else {}
-    return testing.Subject(getattr(package, name), arguments, hidden=32).build(PROBLEM)
+    return testing.Subject(getattr(package, name), arguments, hidden=32).build(problems.Problem(SIZE))
 
 
 def module_and_callbacks(package: ModuleType, name: str) -> tuple[Any, list[Callback]]:
@@ -76,8 +75,8 @@ class FilesInAStep(Callback):
 
 
 def measure(name: str, earlier: ModuleType, repeats: int) -> list[Any]:
-    x, y, _ = build(ln, name).problem.draw(PROBLEM.size, 1)
-    loader = partial(DataLoader, Rows(x, y), PROBLEM.batch_size, collate_fn=tuple)
+    x, y, _ = build(ln, name).problem.draw(SIZE, 1)
+    loader = partial(DataLoader, Rows(x, y), BATCH_SIZE, collate_fn=tuple)
     files, ratios, packages = [], [], [earlier, ln]
     for package in packages:
         (module, callbacks), counter = module_and_callbacks(package, name), FilesInAStep(package)
