@@ -54,7 +54,7 @@ class Clock(Callback):
         if batch_idx == 0:
             self.start = time.thread_time()
         if (adapter := find_adapter(trainer)) is not None:
-            self.drawn.append(adapter.engine.batch.rows.ids)
+            self.drawn.append(torch.tensor(adapter.engine.examples.draw.indices))
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx + 1 < STEPS:

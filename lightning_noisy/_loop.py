@@ -87,7 +87,7 @@ class TrainingLoop:
                 "over them. Pass what DistributedDataParallel or fabric.setup returned."
             )
         self._callbacks, self._engine = list(callbacks), Engine(callbacks, run)
-        self._engine.use_loaders([self._engine.recording(run.loader, 0)])
+        self._engine.examples.use([self._engine.examples.recording(run.loader, 0)])
         self._base = run.task.base_loss(loss.to(device) if isinstance(loss, nn.Module) else loss)
         self._ignore_index = getattr(loss, "ignore_index", NO_LABEL)
         self._epochs, self._next_epoch, self._epoch = epochs, 0, -1

@@ -90,6 +90,7 @@ def test_every_private_name_of_lightnings_is_pinned_and_in_one_file():
         defined_in(lightning)
         - defined_in(ln)
         - set(dir(torch.nn.Tanh()))
+        - set(dir(loader()))
         - set(dir(UserModule().configure_optimizers()))
     )
     used = {

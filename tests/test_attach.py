@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import UserModule, close, trainer, weights
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from test_contract import METHODS
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
@@ -301,3 +302,21 @@ def test_no_step_waits_for_the_device(name, monkeypatch):
     with (probe := _Probe()).stack:
         run(Problem(size=200), steps[name], ln.ELRCallback(), ln.LabelAuditCallback(), probe, epochs=2)
     assert not probe.faults
+
+
+@pytest.mark.parametrize("epochs", [3, 5])
+def test_tags_resume_from_a_checkpoint_taken_in_validation(epochs, tmp_path):
+    class Validated(Module):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    def fit(*callbacks, resume=None):
+        module, audit = Validated(lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), y)), ln.LabelAuditCallback()
+        runner = trainer(audit, ln.RobustTrainingCallback(), *callbacks, max_epochs=epochs, enable_checkpointing=True)
+        runner.fit(module, DataLoader(data, 50), DataLoader(data, 200), ckpt_path=resume)
+        return weights(module), audit.result.scores
+
+    x, y, _ = MultiLabelProblem().draw(200, 1)
+    data = TensorDataset(x, y.float())
+    unbroken = fit(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=False))
+    torch.testing.assert_close(fit(resume=tmp_path / "epoch=2.ckpt"), unbroken)

@@ -185,7 +185,7 @@ class Adapter(Callback):
         loaders = tree_leaves(trainer.train_dataloader)
         several = self._capture is not None and loaders[0] is not trainer.train_dataloader
         several = several and any(isinstance(loader, DataLoader) for loader in loaders)
-        self.engine.use_loaders(loaders if several else [trainer.train_dataloader], several)
+        self.engine.examples.use(loaders if several else [trainer.train_dataloader], several)
         run.optimizers, run.global_step = trainer.optimizers, trainer.global_step
         run.num_batches, run.accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
         limits = [] if trainer.max_epochs in (None, -1) else [trainer.max_epochs]

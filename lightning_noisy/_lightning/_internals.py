@@ -91,7 +91,7 @@ class Patches(ExitStack):
             # On a resume the workers start before Lightning sets the sampler's epoch, and current_epoch is one behind.
             epoch = trainer.fit_loop.epoch_progress.current.processed
             loader = with_patient_workers(loader, trainer.global_rank, _requeue_signal(trainer))
-            return process(self._engine.recording(loader, epoch) if trainer.training else loader)
+            return process(self._engine.examples.recording(loader, epoch) if trainer.training else loader)
 
         self._patch(trainer.strategy, "process_dataloader", recording)
 

@@ -12,7 +12,7 @@ from lightning_noisy._lightning._discovery import Group, rank, scores_labels
 from lightning_noisy._lightning._mixtures import Mixtures
 from lightning_noisy.core import BaseLoss, Step
 from lightning_noisy.core._batches import try_split
-from lightning_noisy.core._engine import Engine
+from lightning_noisy.core._engine import Batch, Engine
 from lightning_noisy.core._ids import Rows
 from lightning_noisy.core._loaders import count_examples
 from lightning_noisy.tasks import BinaryTask
@@ -28,7 +28,7 @@ class StepReader:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._run, self._mixtures = engine, engine.run, Mixtures()
+        self._engine, self._examples, self._run, self._mixtures = engine, engine.examples, engine.run, Mixtures()
         self._laid_out = self._repeated = False
         self._nodes = 0
         self.whole: Any = None
@@ -38,8 +38,8 @@ class StepReader:
 
     def begin_step(self, batch: Any) -> None:
         self.whole = self.batch = batch
-        if self._engine.has_several_loaders and self._run._unpack is None:
-            parts, chosen = self._parts(), self._engine.chosen
+        if self._examples.several and self._run._unpack is None:
+            parts, chosen = self._parts(), self._examples.chosen
             labelled = (part for part in parts if isinstance(try_split(part)[1], Tensor))
             self.batch = next(labelled, batch) if chosen is None else parts[chosen]
         self._inputs, labels = try_split(self.batch, self._run._unpack)
@@ -55,16 +55,16 @@ class StepReader:
         """In the first step: decide which loader has the labels, and what an example is."""
         if self._laid_out:
             return
-        self._laid_out, call, engine, run = True, group[0], self._engine, self._run
+        self._laid_out, call, examples, run = True, group[0], self._examples, self._run
         chosen = 0
-        if engine.has_several_loaders:
+        if examples.several:
             parts = self._parts()
             ranks = [(rank(group, part, try_split(part)[1]), part is self.batch) for part in parts]
             chosen = ranks.index(max(ranks))
-        if count_examples(engine.loaders[chosen]) == 1 and not run._ids.stated:
+        if count_examples(examples.loaders[chosen]) == 1 and not run._ids.stated:
             self._nodes = len(call.input) if call.chosen is None or call.chosen.shape is None else call.chosen.shape[0]
         tags = _count_tags(call)
-        engine.lay_out(chosen, self._nodes or 1, tags if tags > 1 else 0)
+        examples.lay_out(chosen, self._nodes or 1, tags if tags > 1 else 0)
         self.begin_step(self.whole)
         run._batch_has_labels = tags == 1 and scores_labels(call, self.labels)
         self._repeated = run._batch_has_labels and self.labels is not None and self.labels.numel() == len(self.labels)
@@ -73,7 +73,7 @@ class StepReader:
 
     def own_labels(self, group: Group, weights: Tensor, trace: bool = True) -> Tensor:
         """Each row's own label under a soft target. Without ``trace``, a mixture counts as its largest part."""
-        call, draw = group[0], self._engine.draw
+        call, draw = group[0], self._examples.draw
         unmixed: Any = self.labels
         if draw is not None and self._run._unpack is None:
             unmixed = try_split(draw.collated.batch)[1] if draw.collated.labels is None else draw.collated.labels
@@ -84,18 +84,20 @@ class StepReader:
     def step(
         self, call: LossCall, logits: Tensor, labels: Tensor, base: BaseLoss, ignore_index: int = NO_LABEL
     ) -> Step:
-        self._engine.set_batch(self._inputs, labels.long(), *self._rows(call))
+        self._engine.batch = Batch(self._inputs, labels.long(), self._rows(call))
         return self._engine.make_step([logits], base, ignore_index, [call.source])
 
-    def _rows(self, call: LossCall) -> tuple[Rows, str | None]:
-        """The ids of the rows of ``call.logits``; and, should there be none, the likely reason."""
+    def _rows(self, call: LossCall) -> Rows:
+        """Those of ``call.logits``."""
         device, tags, chosen = self._run.device, self._run.num_tags or 1, call.chosen
         batch = self.whole if self._run._ids.stated else self.batch
-        length = self._nodes or self._run._ids.length(self._engine.draw, batch)
+        length = self._nodes or self._run._ids.length(self._examples.draw, batch)
 
-        def examples(size: int) -> Rows:
+        def examples(size: int, reason: str | None = None) -> Rows:
             rows = (
-                Rows(torch.arange(size, device=device)) if size == self._nodes else self._engine.identify(batch, size)
+                Rows(torch.arange(size, device=device))
+                if size == self._nodes
+                else self._examples.identify(batch, size, reason)
             )
             return rows if tags == 1 else rows.split(tags)
 
@@ -106,16 +108,16 @@ class StepReader:
             picked = positions(length)
             for index in chosen.indices:
                 picked = picked[index]
-            return examples(length).pick(picked.flatten()), None
+            return examples(length).pick(picked.flatten())
         size = call.input.numel() // tags if call.yes_no else len(call.input)
         if not length or size == length:
-            return examples(size), None
+            return examples(size)
         if self._repeated and size % length == 0:
-            return examples(length).pick(positions(length).repeat(size // length, 1).flatten()), None
+            return examples(length).pick(positions(length).repeat(size // length, 1).flatten())
         reason = f"the loss scores {size} rows where the sampler drew {length} examples"
         if size > length:
-            return examples(size), f"{reason}, and labels per token or pixel are not supported"
-        return examples(size), f"{reason}, as if the collate function changed the number of rows"
+            return examples(size, f"{reason}, and labels per token or pixel are not supported")
+        return examples(size, f"{reason}, as if the collate function changed the number of rows")
 
     def _parts(self) -> list[Any]:
         return tree_structure(self._run.trainer.train_dataloader).flatten_up_to(self.whole)

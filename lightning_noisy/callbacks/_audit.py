@@ -105,7 +105,7 @@ class LabelAuditCallback(ObjectiveCallback):
             )
         if run.logits_see_labels:
             run.warn(_MARGIN)
-        self._source_rows = run.source_rows
+        self._num_tags, self._has_margin, self._source_rows = run.num_tags, run.logits_see_labels, run.source_rows
         self._ids(run.num_examples // (run.num_tags or 1))
 
     def observe(self, step: Step) -> None:
@@ -113,8 +113,7 @@ class LabelAuditCallback(ObjectiveCallback):
 
     def end_epoch(self, run: Run) -> None:
         self.auditor.update()
-        self._num_tags, self._mixed_share, self._source_rows = run.num_tags, run.mixed_share, run.source_rows
-        self._has_margin = run.logits_see_labels
+        self._mixed_share, self._source_rows = run.mixed_share or self._mixed_share, run.source_rows
         if (estimate := self.tracker.estimate) is not None:
             run.log("audit/noise_rate", estimate.rate)
 

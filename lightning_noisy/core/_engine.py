@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core._composition import Composition
+from lightning_noisy.core._examples import Examples
 from lightning_noisy.core._exchange import Exchange
 from lightning_noisy.core._features import StepFeatures
-from lightning_noisy.core._ids import NEEDS_IDS, PER_RANK, ExampleIds, Rows
-from lightning_noisy.core._label_check import CHANGED, LabelCheck
-from lightning_noisy.core._loaders import Draw, recording, set_sampler_epoch, take, why_no_ids
+from lightning_noisy.core._ids import Rows
 from lightning_noisy.core._method import Method, overrides
 from lightning_noisy.core._network import WeightSwap, plain_precision
 from lightning_noisy.core._part import Part
@@ -25,7 +24,7 @@ from lightning_noisy.core._phases import Phase, PhaseEffects, phase_at
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import BaseLoss, Objective, Step
-from lightning_noisy.core._tables import ExampleParameter, ExampleTable
+from lightning_noisy.core._tables import ExampleParameter
 
 # Schedules scale to this length, the papers' usual one, when the loop sets no limit.
 _OPEN_ENDED_EPOCHS = 200
@@ -44,45 +43,24 @@ class Engine:
         self.run, self.composition = run, Composition(callbacks, run)
         self.methods = self.composition.methods
         run._unpack = self.composition.option("unpack")
-        run._ids = ExampleIds(self.composition.option("ids"), self.composition.num_examples)
-        #: The training loaders, and which of them has the labels; ``None`` until the first step, if there are several.
-        self.loaders: list[Any] = []
-        self.chosen: int | None = 0
-        self.has_several_loaders = False
-        self._draws: list[Draw | None] = []
-        self._rows_per_example = 1
-        self._label_check: LabelCheck | None = None
+        self.examples = Examples(run, self.composition)
         self.batch: Batch | None = None
         self.effects: PhaseEffects | None = None
         self.observed = self._repeated = self._prepared = False
         self._features: StepFeatures | None = None
         self._plans: list[tuple[Method, Sequence[Phase]]] = []
         self._entered, self._default_dtype = -1, torch.get_default_dtype()
-        self._reads_ids = bool(self.composition.needs_ids or run._ids.stated)
         self._list_parts()
         for part in self.parts:
             part._first_values()
             if run.global_step == 0:
                 part._reset()
 
-    def recording(self, loader: Any, epoch: int) -> Any:
-        """The loader to iterate instead of a training loader, so that its rows can be identified."""
-        if why_no_ids(loader) is None:
-            set_sampler_epoch(loader, epoch)
-        return recording(loader, self)
-
-    def use_loaders(self, loaders: list[Any], several: bool = False) -> None:
-        """Before :meth:`start`, and whenever they are replaced. ``several`` tells a collection from one loader."""
-        if several and not self.has_several_loaders:
-            self.chosen = None
-        self.loaders, self.has_several_loaders = loaders, several
-        self.run.loader = loaders if self.chosen is None else loaders[self.chosen]
-
     def start(self, wrapper: nn.Module | None) -> None:
         """Whenever training starts or resumes, after any checkpoint is loaded. ``wrapper`` may be DDP's."""
         run, needs_ids = self.run, self.composition.needs_ids
         self._list_parts()
-        self._count_examples()
+        self.examples.start()
         if self._recorded("world") not in (0, run.world_size) and self._open_methods():
             run.warn(
                 f"This checkpoint was saved within an epoch by {self._recorded('world')} processes, and "
@@ -132,7 +110,7 @@ class Engine:
             return
         self._entered = epoch
         # The loader may have been replaced.
-        self._count_examples()
+        self.examples.count()
         beginning = self._apply_phases(epoch)
         for method in self.methods:
             if method._progress.get("begun", -1) < epoch:
@@ -145,7 +123,8 @@ class Engine:
         """Before the forward pass."""
         # A fit that resumes within an epoch has not begun it, and a validation may have swapped the weights.
         self.begin_epoch(epoch)
-        self._draws, self.observed = [take(loader, self) for loader in self.loaders], False
+        self.examples.begin_step()
+        self.observed = False
         if self._features is not None:
             self._features._attach()
         if self.effects is not None:
@@ -156,39 +135,7 @@ class Engine:
     def read_batch(self, batch: Any, inputs: Any, labels: Any) -> None:
         """Parse the labels of a batch, all of whose rows are trained on, and identify them."""
         labels = self.run.task.read_labels(labels, "The batch's labels")
-        self.set_batch(inputs, labels.to(self.run.device), self.identify(batch, labels.shape[0]))
-
-    def lay_out(self, chosen: int, nodes: int, tags: int) -> None:
-        """Before the first step of a user's module: its labelled loader, and the rows that each item of that has."""
-        if tags and (other := next((method for method in self.methods if not method.takes_tags), None)):
-            raise ValueError(
-                f"{type(other).__name__} takes each example to have one class, and these have {tags} yes-or-no labels. "
-                "Use RobustTrainingCallback, LabelAuditCallback, ELRCallback or RobustLossCallback; or train with "
-                "MultiLabelNoisyClassifier."
-            )
-        self.chosen, self._rows_per_example, self.run.num_tags = chosen, nodes * (tags or 1), tags
-        self.run.loader = self.loaders[chosen]
-        self._count_examples()
-
-    @property
-    def draw(self) -> Draw | None:
-        """What the labelled loader's sampler drew for this step."""
-        return None if self.chosen is None or not self._draws else self._draws[self.chosen]
-
-    def identify(self, batch: Any, size: int) -> Rows:
-        count = self.run.num_examples // self._rows_per_example if self._reads_ids else None
-        if count and not self._prepared:
-            self.run._ids.note_spare(batch, size, count)
-        return self.run._ids.identify(self.draw, batch, size, self.run.device, count)
-
-    def set_batch(self, inputs: Any, labels: Tensor, rows: Rows, reason: str | None = None) -> None:
-        """The rows that :meth:`make_step` is about to be given the logits of. ``reason`` explains missing ids."""
-        if rows.ids is None and self.composition.needs_ids:
-            if self.draw is not None and self.draw.collated.shuffled:
-                reason = "the collate function changed the order of the rows"
-            reason = why_no_ids(self.run.loader) or reason or "the collate function changed the number of rows"
-            raise ValueError(NEEDS_IDS.format(self.composition.needs_ids, reason))
-        self.batch = Batch(inputs, labels, rows)
+        self.batch = Batch(inputs, labels.to(self.run.device), self.examples.identify(batch, labels.shape[0]))
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         """The context for :meth:`make_step` and for all that is computed from its result."""
@@ -224,8 +171,8 @@ class Engine:
         # Optimisers such as L-BFGS evaluate one batch several times. Only the first changes any state.
         self._repeated, self.observed = self.observed, True
         if not self._repeated:
-            if self._label_check is not None:
-                self._label_check.note(step)
+            if self.examples.check is not None:
+                self.examples.check.note(step)
             for part in self._step_listeners["observe"]:
                 part.observe(step)
         return step
@@ -248,7 +195,8 @@ class Engine:
 
     def leave_step(self) -> None:
         """Undo what :meth:`begin_step` did to the module."""
-        self.batch, self._draws = None, []
+        self.batch = None
+        self.examples.end_step()
         if self.effects is not None:
             self.effects.after_step()
         if self._features is not None:
@@ -268,10 +216,7 @@ class Engine:
     def end_epoch(self) -> dict[str, float]:
         """Returns what the methods logged."""
         run = self.run
-        if self._reads_ids:
-            run._ids.check(run._ranks, run.num_examples // self._rows_per_example)
-        if self._label_check is not None:
-            self._check_labels(self._label_check)
+        self._start_afresh(self.examples.end_epoch(self.parts, staged=bool(self._plans)))
         run.task.check_epoch(run)
         self._close_epoch()
         logs, run._logs = run._logs, {}
@@ -279,7 +224,7 @@ class Engine:
 
     def merge(self, ranks: Ranks | None = None) -> None:
         """Before a checkpoint, on every rank: combine what each has gathered."""
-        for part in (*self.parts, *filter(None, [self._label_check])):
+        for part in (*self.parts, *filter(None, [self.examples.check])):
             part._flush()
         for part in self.parts:
             part._merge(ranks or self.run._ranks)
@@ -330,36 +275,8 @@ class Engine:
             if "num_classes" not in method._progress:
                 method._progress["num_classes"] = run.num_classes
                 self._call("prepare", [method])
-        if owners := [method for method in self.methods if method.needs_ids]:
-            earlier = next((method._progress["labels"] for method in owners if "labels" in method._progress), None)
-            self._label_check = LabelCheck(run.num_examples, earlier, run.device)
-            for method in owners:
-                method._progress["labels"] = self._label_check.codes
+        self.examples.prepare()
         self._prepared = True
-
-    def _check_labels(self, check: LabelCheck) -> None:
-        """At an epoch's end: follow a change of the labels where that is possible, and refuse it where not."""
-        run, name = self.run, self.composition.needs_ids
-        within, between, across = check.end(run._ranks)
-        if within or across:
-            # A staged method has already acted on what it gathered.
-            if run._ranks.max(torch.tensor(int(bool(self._plans) or not run._ids.spare), device=run.device)):
-                per_rank = f"{name} found other labels under the same ids on different ranks. {PER_RANK}"
-                raise ValueError(CHANGED.format(name, within) if within and not across else per_rank)
-            run.warn(
-                f"The rows are not those that the sampler drew. {name} starts afresh, and numbers the examples by the "
-                f"batch's {run._ids.spare!r}. Pass ids={run._ids.spare!r} to have that from the first epoch."
-            )
-            run._ids.adopt_spare()
-            check.codes.zero_()
-            self._start_afresh([p for p in self.parts if p.depends_on_labels or isinstance(p, ExampleTable)])
-        elif between:
-            run.warn(
-                "Some examples have other labels than in the fit that this one continues. The audit and the noise "
-                "estimates start afresh with the next epoch; other state per example is kept. A network that has "
-                "memorised labels hides their errors, so a new fit gives a better audit."
-            )
-            self._start_afresh([part for part in self.parts if part.depends_on_labels])
 
     def _start_afresh(self, owners: list[Part]) -> None:
         run, parts = self.run, dict.fromkeys(part for owner in owners for part in owner._walk())
@@ -373,24 +290,6 @@ class Engine:
             part._allocate(run.num_examples, run.num_classes, run.device)
         for part in (part for part in parts if not isinstance(part, Method)):
             part.prepare(run)
-
-    def _count_examples(self) -> None:
-        run = self.run
-        if self.chosen is None:
-            run.num_examples = self.composition.num_examples or self._recorded("num_examples")
-            return
-        count = run._ids.follow(run.loader, run._ranks if self.composition.needs_ids else None)
-        for method in self.methods:
-            name, earlier = type(method).__name__, method._progress.get("num_examples", count)
-            if method.needs_ids and not count:
-                raise ValueError(NEEDS_IDS.format(name, why_no_ids(run.loader) or "the training dataset is empty"))
-            if method.needs_ids and earlier != count:
-                raise ValueError(
-                    f"{name} holds state for {earlier:,} examples, but the training dataset has {count:,}. "
-                    "Go on with the same dataset, or start a new fit."
-                )
-            method._progress["num_examples"] = count
-        run.num_examples = count * self._rows_per_example
 
     def _recorded(self, key: str) -> int:
         return max((method._progress.get(key, 0) for method in self.methods), default=0)

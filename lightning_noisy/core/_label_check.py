@@ -7,12 +7,6 @@ from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._step import Step
 from lightning_noisy.core._tables import Buffered
 
-CHANGED = (
-    "{} must know which example each row is, but {:,} rows came with another label than at their last visit. Either "
-    "the rows are not those that the sampler drew, as when a dataset ignores its index or is rebuilt in another "
-    "order: then put each example's own number in the batch, and pass ids=, its key or position. Or the dataset "
-    "mixes or alters labels at random, which cannot be traced: do that in the collate function or in training_step."
-)
 _CODES = 32749
 # A dataset per rank shows in any part of the table, so the ranks compare this many rows, in this many epochs.
 _COMPARED_ROWS, _COMPARED_EPOCHS = 1024, 2
