@@ -12,9 +12,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from test_contract import METHODS
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torchvision.ops import sigmoid_focal_loss
 from torchvision.transforms import v2
 
 import lightning_noisy as ln
+from lightning_noisy.losses import GCELoss
 from lightning_noisy.testing._cost import _Probe
 from lightning_noisy.testing._problems import FEATURES, BinaryProblem, MultiLabelProblem, Problem
 
@@ -171,14 +173,14 @@ BINARY = {
 
 @pytest.mark.parametrize("name", BINARY)
 def test_one_logit_gives_the_audit_and_the_training_of_two(name):
-    results = []
+    results, problem = [], BinaryProblem(size=600, noise_rate=0.3)
     for step in (BINARY[name], lambda m, x, y: F.cross_entropy(F.pad(m(x), (1, 0)), y.long())):
-        audit, robust = ln.LabelAuditCallback(), ln.RobustTrainingCallback()
-        module, wrong = run(BinaryProblem(size=600, noise_rate=0.3), step, audit, robust, width=1, epochs=10)
-        results.append((weights(module), audit.result.scores))
-        assert robust.correction > 0
-        assert f1(audit.result.flagged, wrong) > 0.8
+        callbacks = [audit := ln.LabelAuditCallback(), ln.RobustLossCallback(GCELoss())]
+        results.append((weights(run(problem, step, *callbacks, width=1, epochs=5)[0]), audit.result.scores))
     torch.testing.assert_close(*results, atol=1e-3, rtol=0)
+    _, wrong = run(problem, BINARY[name], audit, robust := ln.RobustTrainingCallback(), width=1, epochs=10)
+    assert robust.correction > 0
+    assert f1(audit.result.flagged, wrong) > 0.8
 
 
 @pytest.mark.slow
@@ -320,3 +322,81 @@ def test_tags_resume_from_a_checkpoint_taken_in_validation(epochs, tmp_path):
     data = TensorDataset(x, y.float())
     unbroken = fit(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=False))
     torch.testing.assert_close(fit(resume=tmp_path / "epoch=2.ckpt"), unbroken)
+
+
+def test_a_hinge_loss_is_audited_and_replaced_only_when_it_is_stated():
+    def hinge(m, x, y):
+        return F.multi_margin_loss(m(x), y)
+
+    problem = Problem(size=600, noise_rate=0.3)
+    theirs, wrong = run(problem, hinge, audit := ln.LabelAuditCallback(), epochs=10)
+    assert f1(audit.result.flagged, wrong) > 0.8
+    with pytest.raises(ValueError, match="classification_term="):
+        run(problem, hinge, ln.RobustLossCallback(GCELoss()), epochs=10)
+    ours, _ = run(problem, hinge, ln.RobustTrainingCallback(classification_term=F.multi_margin_loss), epochs=10)
+    assert problem.accuracy(ours) > problem.accuracy(theirs)
+
+
+def test_a_call_for_each_tag_gives_the_audit_of_one_call():
+    def by_column(m, x, y):
+        logits = m(x)
+        return sum(F.binary_cross_entropy_with_logits(logits[:, k], y[:, k]) for k in range(4)) / 4
+
+    audits = [ln.LabelAuditCallback(), ln.LabelAuditCallback()]
+    for step, audit in zip(
+        (by_column, lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), y)), audits, strict=True
+    ):
+        run(MultiLabelProblem(size=200), step, audit, epochs=3)
+    close(audits[0].result.scores, audits[1].result.scores, 1e-4)
+
+
+def test_bce_on_one_hot_rows_is_audited_as_one_class_per_example():
+    def step(m, x, y):
+        return F.binary_cross_entropy_with_logits(m(x), F.one_hot(y, 4) * 0.9 + 0.025)
+
+    _, wrong = run(Problem(size=600, noise_rate=0.3), step, audit := ln.LabelAuditCallback(), epochs=10)
+    assert f1(audit.result.flagged, wrong) > 0.8
+
+
+def test_a_cross_entropy_on_the_networks_own_labels_is_another_term_and_no_mixture():
+    def step(own):
+        return lambda m, x, y: 0.4 * F.cross_entropy(z := m(x), z.argmax(1)) + 0.6 * own(z, y).mean()
+
+    ours, _ = run(Problem(size=200), step(F.cross_entropy), ln.RobustLossCallback(GCELoss()), epochs=2)
+    close(weights(ours), weights(run(Problem(size=200), step(GCELoss()), epochs=2)[0]))
+
+
+@pytest.mark.parametrize(
+    ("step", "width", "warns"),
+    [
+        (lambda m, x, y: (F.cross_entropy(m(x), y.long(), reduction="none") * (1 + 4 * y)).mean(), 2, True),
+        (lambda m, x, y: F.binary_cross_entropy_with_logits(m(x)[:, 0], y, 1 + 4 * y), 1, True),
+        (lambda m, x, y: sigmoid_focal_loss(m(x)[:, 0], y, reduction="mean"), 1, True),
+        (lambda m, x, y: (F.softplus((1 - 2 * y) * m(x)[:, 0]) * (1 + 4 * y)).mean(), 1, True),
+        (lambda m, x, y: sigmoid_focal_loss(m(x)[:, 0], y, alpha=-1, reduction="mean"), 1, False),
+        (lambda m, x, y: F.binary_cross_entropy_with_logits(m(x)[:, 0], y, torch.rand(len(y))), 1, False),
+        (lambda m, x, y: F.binary_cross_entropy_with_logits(m(x)[:, 0], y, pos_weight=torch.tensor(5.0)), 1, False),
+    ],
+)
+def test_class_weights_that_cannot_be_undone_are_reported(step, width, warns):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run(BinaryProblem(size=100), step, audit := ln.LabelAuditCallback(), width=width, epochs=1)
+    assert any("weights its rows by their class" in str(warning.message) for warning in caught) == warns
+    assert "One epoch" in audit.result.caveat
+
+
+@pytest.mark.slow
+def test_rare_clean_tags_are_neither_flagged_nor_explained_away():
+    generator = torch.Generator().manual_seed(0)
+    y = (torch.rand(4000, 20, generator=generator) < torch.linspace(0.01, 0.12, 20)).float()
+    x = y @ (4 * F.normalize(torch.randn(20, FEATURES, generator=generator))) + torch.randn(
+        4000, FEATURES, generator=generator
+    )
+    audit, scores = ln.LabelAuditCallback(), []
+    for callbacks in ([], [ln.RobustTrainingCallback(), audit]):
+        module = Module(lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), y), 20)
+        trainer(*callbacks, max_epochs=40).fit(module, DataLoader(TensorDataset(x[:2000], y[:2000]), 128, True))
+        scores.append(f1(module(x[2000:]) > 0, y[2000:] == 1))
+    assert scores[1] > scores[0] - 0.02
+    assert audit.result.noise_rate < 0.01

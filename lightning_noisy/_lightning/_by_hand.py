@@ -22,6 +22,8 @@ class ByHand:
     def __init__(self) -> None:
         self._yes_no: bool | None = None
         self._counts: Any = 0
+        #: The weight that the loss gave each row of the last step.
+        self.weights: Tensor | None = None
 
     def call(self, logits: Tensor, given: Any) -> LossCall:
         """As if ``logits`` had been scored against the batch's labels by torch's own loss."""
@@ -52,28 +54,37 @@ class ByHand:
         """
 
         def hook(own: Tensor) -> Tensor | None:
-            gradient = torch.stack([-own.flatten(), own.flatten()], 1) if call.yes_no else own
-            (lowest, raised), missing = gradient.min(1), 1 - pick(step.probs, step.labels)
+            gradient = (torch.stack([-own.flatten(), own.flatten()], 1) if call.yes_no else own).to(step.probs.dtype)
+            plain = step.probs - as_distribution(step.labels, step.probs)
+            (lowest, raised), missing = gradient.min(1), -pick(plain, step.labels)
+            # Any loss of the label's probability has the gradient of cross-entropy, times a weight for each row.
+            push = (-pick(gradient, step.labels) * step.valid).clamp_min(0)
+            # Where the label is all but certain, other terms and rounding would make that weight enormous.
+            self.weights = (push / missing.clamp_min(1e-12)).minimum(4 * push.max())
+            alike = (gradient - plain * self.weights[:, None]).norm(dim=1) <= 0.2 * gradient.norm(dim=1)
             moved = step.valid & (missing > 0.5) & (lowest < 0)
-            self._counts = self._counts + torch.stack([moved, moved & (raised != step.labels)]).sum(1)
+            unlike = moved & ~alike & (change is not None)
+            self._counts = self._counts + torch.stack([moved, moved & (raised != step.labels), unlike]).sum(1)
             if change is None:
                 return None
-            # Any loss of the label's probability has the gradient of cross-entropy, times a weight for each row.
-            push = (-pick(gradient, step.labels).to(missing.dtype) * step.valid).clamp_min(0)
-            # Where the label is all but certain, other terms and rounding would make that weight enormous.
-            weights = (push / missing.clamp_min(1e-12)).minimum(4 * push.max())
-            plain = step.probs - as_distribution(step.labels, step.probs)
-            return own + call.source_gradient((change - plain) * weights[:, None])
+            return own + call.source_gradient((change - plain) * (self.weights * alike)[:, None])
 
         call.source.register_hook(hook)
 
     def check_epoch(self, run: Run) -> None:
-        counts, self._counts = torch.zeros(2, dtype=torch.long, device=run.device) + self._counts, 0
-        moved, astray = run._ranks.sum(counts).tolist()
+        counts, self._counts = torch.zeros(3, dtype=torch.long, device=run.device) + self._counts, 0
+        moved, astray, unlike = run._ranks.sum(counts).tolist()
         if astray > _MOST_ASTRAY * moved + 10:
             raise ValueError(
                 f"training_step calls none of torch's losses, and its own does not train the output that was taken for "
                 f"the logits towards the batch's labels ({astray:,} of {moved:,} rows went elsewhere). Pass logits=, "
                 "the name of the submodule that gives them, or unpack=, a function from a batch to (inputs, labels). "
-                "If it mixes examples, that can be traced only through log_softmax or one of torch's losses."
+                "If those are right, as with a Brier loss, pass classification_term=, your loss as a function of "
+                "(logits, labels). Mixing can be traced only through log_softmax or torch's cross-entropies."
+            )
+        if unlike > _MOST_ASTRAY * moved + 10:
+            raise ValueError(
+                "training_step's loss is no cross-entropy, nor a function of the label's probability, so the callbacks "
+                "cannot tell what to replace. Pass classification_term=, that part of your loss as a function of "
+                "(logits, labels). LabelAuditCallback alone needs no argument."
             )

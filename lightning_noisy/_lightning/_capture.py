@@ -1,5 +1,6 @@
 """Making a ``Step`` from the loss of a user's unchanged module, and training on the objective in its place."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,8 @@ class LossCapture:
         self._swaps = self._edits and not composition.only_penalties
         self._stated_term: Term | None = None
         self._had_backward = False
+        # Set in the first step: gives, after its backward pass, the weight that the loss gave each row.
+        self._row_weights: Callable[[], Tensor | None] | None = None
 
     def begin_step(self, batch: Any) -> None:
         self._reader.begin_step(batch)
@@ -51,6 +54,10 @@ class LossCapture:
     def after_backward(self) -> None:
         self._editor.remove_hooks()
         self._compiled.after_backward()
+        if self._row_weights is not None:
+            if (weights := self._row_weights()) is not None and self._engine.batch is not None:
+                self._reader.check_row_weights(weights)
+            self._row_weights = None
         self._watcher.resume()
 
     def end_step(self) -> None:
@@ -80,7 +87,7 @@ class LossCapture:
 
     def _follow(self, loss: Tensor | None) -> None:
         """Make the step; and if a ``loss`` is about to be differentiated, edit it."""
-        watcher, reader, groups = self._watcher, self._reader, self._watcher.groups(loss)
+        watcher, reader, groups = self._watcher, self._reader, self._watcher.groups(loss, self._reader.whole)
         if watcher.found:
             group = None if watcher.head is None else watcher.head.find(groups)
         elif loss is None or self._run.module.automatic_optimization or self._stated or self._any_classifies(groups):
@@ -113,6 +120,12 @@ class LossCapture:
                 elif watcher.recorder.met_compiler and not watcher.whole and self._compiled.term is not None:
                     self._from_logits(logits, loss, self._compiled.term)
 
+    @property
+    def _is_first_step(self) -> bool:
+        return (
+            self._run.global_step == 0 and self._run.batch_index == 0 and self._engine.composition.needs_ids is not None
+        )
+
     def _any_classifies(self, groups: list[Group]) -> bool:
         batch, labels = self._reader.whole, self._reader.labels
         # An adversarial loss is a yes-or-no one, on labels that are not in the batch.
@@ -121,6 +134,9 @@ class LossCapture:
     def _from_hard_call(self, call: LossCall, loss: Tensor | None) -> None:
         """One cross-entropy against class numbers. The objective replaces all of it."""
         assert call.target is not None
+        if self._is_first_step and loss is not None and call.reduction == "none":
+            self._editor.swap([call], lambda: None, replaces=False)
+            self._row_weights = lambda: call.slope
         editor, loss = self._editor, loss if self._edits else None
         base = BaseLoss(None, call.weight, call.label_smoothing, call.reduction == "mean")
         alone = loss is not None and editor.is_alone(loss, call)
@@ -164,6 +180,8 @@ class LossCapture:
             self._editor.note_factor(factors := weights(step.logits))
             return soft_gradient(step, labels, factors, change)
 
+        if self._is_first_step and loss is not None and len(group) == 1:
+            self._row_weights = lambda: weights(call.logits(call.input.detach())).sum(1)
         early = None if late or needs_slopes else evaluate()
         if late or (early is not None and early[2] is not None):
             self._editor.swap(group, gradient, replaces=edits)
@@ -184,5 +202,6 @@ class LossCapture:
         step = self._reader.step(call, values, labels, base, ignored)
         if loss is not None and self._edits and not swaps:
             self._editor.add(loss, step, term, (step.logits if call.hard else logits, given))
-        elif loss is not None and self._watcher.head is None:
+        elif loss is not None and self._watcher.head is None and self._stated is None:
+            self._row_weights = (lambda: self._by_hand.weights) if self._is_first_step else None
             self._by_hand.watch(call, step, self._editor.summed_gradient(step, loss) if swaps else None)

@@ -84,6 +84,25 @@ def rank(group: Group, batch: Any, labels: Any) -> int:
     return -1 if contrastive else int(target is not None)
 
 
+def is_whole_loss_in_pieces(groups: Sequence[Group], labels: Tensor | None) -> bool:
+    """Whether yes-or-no calls only build another loss: one for each column of tags, or one-hot rows of a class."""
+    call = groups[0][0]
+    if labels is None or call.target is None or not all(group[0].yes_no for group in groups):
+        return False
+    if len(groups) > 1:
+        return labels.shape == (call.input.numel(), len(groups)) and len({g[0].time for g in groups}) == 1
+    has_classes = labels.shape == call.input.shape[:1] and not labels.is_floating_point()
+    return has_classes and call.input.numel() > len(labels) and bool(((call.target.sum(1) - 1).abs() < 0.3).all())
+
+
+def is_mixture(group: Group, batch: Any) -> bool:
+    """Whether a second hard target is that of partners in the batch, and not a teacher's or the network's own."""
+    first, second = (call.target for call in group[:2])
+    assert first is not None and second is not None
+    shuffled = first.shape == second.shape and torch.equal(first.sort().values, second.sort().values)
+    return shuffled or all(any(scores_labels(call, tensor) for tensor in tensors_in(batch)) for call in group)
+
+
 def output_of(call: LossCall, outputs: Sequence[Output], root: nn.Module) -> Output | None:
     """The outermost submodule's output that holds the logits that the call scored."""
     same = [output for output in outputs if _same_logits(call.input, output.tensor)]

@@ -64,12 +64,32 @@ class StepReader:
         if count_examples(examples.loaders[chosen]) == 1 and not run._ids.stated:
             self._nodes = len(call.input) if call.chosen is None or call.chosen.shape is None else call.chosen.shape[0]
         tags = _count_tags(call)
-        examples.lay_out(chosen, self._nodes or 1, tags if tags > 1 else 0)
+        examples.lay_out(chosen, self._nodes or 1, tags if call.yes_no else 0)
         self.begin_step(self.whole)
         run._batch_has_labels = tags == 1 and scores_labels(call, self.labels)
         self._repeated = run._batch_has_labels and self.labels is not None and self.labels.numel() == len(self.labels)
         if call.yes_no and tags == 1:
             run.task = BinaryTask()
+
+    def check_row_weights(self, weights: Tensor) -> None:
+        """In the first step, when no row is yet harder than another: warn if their weights follow their classes."""
+        assert self._engine.batch is not None
+        labels = self._engine.batch.labels
+        usable = (labels >= 0) & (weights.flatten() > 0)
+        labels, logs = labels[usable], weights.flatten()[usable].float().log()
+        counts = labels.bincount()
+        means = (torch.zeros_like(counts, dtype=logs.dtype).index_add_(0, labels, logs) / counts)[labels]
+        # The classes explain most of the spread, and differ by a factor of two or more.
+        if (
+            len(labels) > 2 * counts.count_nonzero()
+            and means.var() > 0.75 * logs.var()
+            and means.max() - means.min() > 0.69
+        ):
+            self._run.warn(
+                "Your loss weights its rows by their class. That shifts the predictions, and the shift is taken for "
+                "noise. Give the weights to the loss function as weight= or pos_weight=, whose shift is undone; or "
+                "pass classification_term=, your loss as a function of (logits, labels), to have it replaced whole."
+            )
 
     def own_labels(self, group: Group, weights: Tensor, trace: bool = True) -> Tensor:
         """Each row's own label under a soft target. Without ``trace``, a mixture counts as its largest part."""
@@ -115,9 +135,13 @@ class StepReader:
         if self._repeated and size % length == 0:
             return examples(length).pick(positions(length).repeat(size // length, 1).flatten())
         reason = f"the loss scores {size} rows where the sampler drew {length} examples"
+        pieces = "scoring a batch in several pieces is not supported"
         if size > length:
-            return examples(size, f"{reason}, and labels per token or pixel are not supported")
-        return examples(size, f"{reason}, as if the collate function changed the number of rows")
+            return examples(size, f"{reason}, and neither joined batches nor labels per token or pixel are supported")
+        return examples(
+            size,
+            f"{reason}, as if the collate function changed the number of rows; {pieces}",
+        )
 
     def _parts(self) -> list[Any]:
         return tree_structure(self._run.trainer.train_dataloader).flatten_up_to(self.whole)

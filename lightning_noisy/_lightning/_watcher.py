@@ -16,7 +16,9 @@ from lightning_noisy._lightning._discovery import (
     Output,
     group_calls,
     guess_output,
+    is_mixture,
     is_sound,
+    is_whole_loss_in_pieces,
     output_of,
     rank,
 )
@@ -47,7 +49,8 @@ class StepWatcher:
         self._place: tuple[nn.Module, int] | None = None
         self._named: nn.Module | None = None
         self.trigger: nn.Module | None = None
-        self._unsound, self._count = False, 0
+        self._unsound, self._count, self._own = False, 0, 0
+        self._mixes: bool | None = None
         self._returned: list[nn.Module] = []
         self._outputs: list[tuple[nn.Module, Tensor]] = []
 
@@ -82,7 +85,7 @@ class StepWatcher:
         self._outputs.clear()
         self._returned.clear()
 
-    def groups(self, loss: Tensor | None) -> list[Group]:
+    def groups(self, loss: Tensor | None, batch: Any) -> list[Group]:
         """The calls that are part of this loss, or all of the step's, by the output that they score."""
         calls = [call for call in self.recorder.calls if loss is None or reaches(loss.grad_fn, call.node)]
         if not self.found:
@@ -92,7 +95,15 @@ class StepWatcher:
         if self._named is not None:
             nodes = [tensor.grad_fn for layer, tensor in self._outputs if layer is self._named]
             calls = [call for call in calls if any(reaches(call.source.grad_fn, node) for node in nodes)]
-        return group_calls(calls)
+        return [self._without_other_terms(group, batch) for group in group_calls(calls)]
+
+    def _without_other_terms(self, group: Group, batch: Any) -> Group:
+        if len(group) < 2 or not group[0].hard:
+            return group
+        if self._mixes is None:
+            self._mixes = is_mixture(group, batch)
+            self._own = max(range(len(group)), key=lambda index: rank([group[index]], batch, self.recorder.labels))
+        return group if self._mixes else [group[min(self._own, len(group) - 1)]]
 
     def logits(self, loss: Tensor | None) -> Tensor | None:
         """The output that gave the logits in the first step, if it is part of this loss."""
@@ -110,12 +121,17 @@ class StepWatcher:
         ranks = [rank(group, batch, labels) for group in groups]
         group = groups[ranks.index(max(ranks))] if groups and max(ranks) >= 0 else None
         outputs, root = self._numbered_outputs(), self._run.module
+        if groups and is_whole_loss_in_pieces(groups, labels):
+            width = len(groups) if len(groups) > 1 else groups[0][0].input.shape[1]
+            if whole := [output for output in outputs if output.tensor.shape[1:] == (width,)]:
+                group, outputs = None, whole
         if group is not None:
             output, self.head = output_of(group[0], outputs, root), Head.of(group, groups)
             self._run.logits_see_labels = self.recorder.sees_labels(group[0])
             first = min(call.time for other in groups for call in other)
             self.trigger = self._returned[first - 1] if first else None
-            if (count := sum(own >= 2 for own in ranks)) > 1:
+            rivals = [own for own in ranks if own > 1 or own == max(ranks) == 1]
+            if (count := len(rivals)) > 1 and not (self._run._unpack and rivals.count(3) == 1):
                 self._report_heads(count, group[0], outputs)
         elif self.recorder.met_positions and self._name is None:
             raise ValueError("training_step's loss has labels per token or pixel, which are not supported.")
@@ -149,7 +165,8 @@ class StepWatcher:
         which = f"that of {names[own[-1]]!r}" if own else "the first"
         self._run.warn(
             f"training_step scores {count} outputs against labels. The callbacks follow {which}, and leave the others "
-            "as they are. To choose, or to give each head callbacks of its own, pass logits=, a submodule's name."
+            "as they are. To choose, or to give each head callbacks of its own, pass logits=, a submodule's name; "
+            "to choose among the batches of one head, pass unpack=."
         )
 
     def _on_output(self, layer: nn.Module, _: Any, output: Any) -> None:

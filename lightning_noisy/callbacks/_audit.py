@@ -17,6 +17,10 @@ _MIXED = (
     "visits. {:.0%} of the examples have no score. The noise rate is less sure than usual; a few epochs without mixing "
     "give a better audit."
 )
+_TAGS = (
+    "Where tags are rare, the noise rate tends to be too low, and tags that were only left out are hardly seen. "
+    "MultiLabelNoisyClassifier estimates each tag's rates from held-out rows."
+)
 _MARGIN = (
     "The logits are computed from the labels too, as under ArcFace's margin. That makes right labels look disputed, so "
     "the noise rate and the number of flags are too high. The ranking still holds."
@@ -97,7 +101,7 @@ class LabelAuditCallback(ObjectiveCallback):
             self._use(PairAuditor())
 
     def prepare(self, run: Run) -> None:
-        width = run.num_tags or run.num_classes
+        width = run.num_tags if run.num_tags > 1 else run.num_classes
         if self.class_names is not None and len(self.class_names) != width:
             raise ValueError(
                 f"class_names has {len(self.class_names)} names, but the network has {width} outputs. "
@@ -126,8 +130,14 @@ class LabelAuditCallback(ObjectiveCallback):
         mixed = _MIXED.format(1 - self._mixed_share, (audit.labels == NO_LABEL).float().mean()) * bool(
             self._mixed_share
         )
-        audit = replace(audit, caveat=" ".join(filter(None, [mixed, _MARGIN * self._has_margin, audit.caveat])) or None)
-        if self._num_tags:
+        audit = replace(
+            audit,
+            caveat=" ".join(
+                filter(None, [mixed, _MARGIN * self._has_margin, audit.caveat, _TAGS * (self._num_tags > 1)])
+            )
+            or None,
+        )
+        if self._num_tags > 1:
             audit = MultiLabelAudit.from_pairs(audit, self._num_tags)
         return replace(audit, ids=self._ids(len(audit.labels)))
 

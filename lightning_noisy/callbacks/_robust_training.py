@@ -46,6 +46,7 @@ class RobustTrainingCallback(ObjectiveCallback):
     # The regulariser's weight, overall and for each label.
     _elr_weight: float = saved("elr_weight", 0.0)
     _elr_weights: Tensor = saved("elr_weights")
+    _num_tags: int = saved("num_tags", 0)
     _at_risk: Sequence[int] = saved("at_risk", ())
     # The share of the regulariser that is on, which is a fifth before any memorisation is seen.
     _memorisation_score: float = saved("memorisation_score", 0.2)
@@ -72,7 +73,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         self._targets = RunningPredictions().saved_as("targets")
         self._average = WeightAverage(self._recency, average_weights).saved_as("average")
         self._sums = Summary(_count_predictions).saved_as("sums")
-        self._recent = torch.empty(0)
+        self._tag_sums = Summary(self._count_tags).saved_as("tag_sums")
+        self._recent = self._rows = torch.empty(0)
 
     @property
     def estimate(self) -> NoiseEstimate | None:
@@ -84,7 +86,15 @@ class RobustTrainingCallback(ObjectiveCallback):
         """Classes that the network hardly predicts. Their labels are taken at face value until it does."""
         return list(self._at_risk)
 
+    def prepare(self, run: Run) -> None:
+        self._num_tags = run.num_tags
+
     def observe(self, step: Step) -> None:
+        # With tags, each has its own two rows of likelihoods and weights.
+        self._rows = step.labels
+        if self._num_tags and step.ids is not None:
+            self._rows = step.labels + 2 * (step.ids % self._num_tags)
+            self._tag_sums.add(step.unweighted.probs, self._rows, step.valid)
         self._tracker.record(step)
         self._recent = self._targets.blend(step.unweighted, _TARGET_RATE)
         self._sums.add(step.unweighted.probs, step.labels, step.valid)
@@ -92,7 +102,7 @@ class RobustTrainingCallback(ObjectiveCallback):
     def target(self, step: Step) -> Tensor | None:
         if not self.correction:
             return None
-        posterior = (self._recent + 1e-6) * self._likelihoods.index_select(0, step.labels)
+        posterior = (self._recent + 1e-6) * self._likelihoods.index_select(0, self._rows)
         return posterior.div_(posterior.sum(1, keepdim=True))
 
     def penalty(self, step: Step) -> Tensor | None:
@@ -100,7 +110,7 @@ class RobustTrainingCallback(ObjectiveCallback):
             return None
         # The chance of disagreeing with the recent predictions.
         apart = (step.unweighted.logits.softmax(1) * (1 - self._recent)).sum(1)
-        return self._elr_weights.index_select(0, step.labels) * apart.clamp_min(1e-4).log()
+        return self._elr_weights.index_select(0, self._rows) * apart.clamp_min(1e-4).log()
 
     def end_epoch(self, run: Run) -> None:
         self._tracker.update()
@@ -112,10 +122,14 @@ class RobustTrainingCallback(ObjectiveCallback):
         learned = confident > 0 and run.epoch > 0 and run.global_step >= _LEARNING_STEPS
         self.correction = correction = self._evidence_of_noise(estimate, disputed, confidence, learned, run)
         at_risk, safe = _class_health(estimate, sums[3:].float())
-        identity = torch.eye(run.num_classes, device=run.device)
+        identity, likelihoods = torch.eye(run.num_classes, device=run.device), estimate.smoothed_transition.T
+        if (tag_sums := self._tag_sums.take()) is not None:
+            # A tag that is yet to be learned has all its rarer answers disputed, and no count tells that from noise.
+            safe = _safety(*tag_sums.float()).view(-1, 2).amin(1).repeat_interleave(2)
+            identity, likelihoods = identity.repeat(self._num_tags, 1), likelihoods.repeat(self._num_tags, 1)
         # Only the noise counted among the anchors: correcting for more would erase hard classes.
         counted = estimate.anchor_rate / max(estimate.rate, 1e-9)
-        self._likelihoods = identity.lerp(estimate.smoothed_transition.T, correction * counted * safe[:, None])
+        self._likelihoods = identity.lerp(likelihoods, correction * counted * safe[:, None])
         self._update_memorisation_score(estimate, disputed, learned)
         self._elr_weight = self.strength * correction * confident * self._memorisation_score
         self._elr_weights, self._at_risk = self._elr_weight * safe, at_risk.nonzero()[:, 0].tolist()
@@ -144,6 +158,11 @@ class RobustTrainingCallback(ObjectiveCallback):
                 "starving it. Check those labels, add examples or weight the class."
             )
 
+    def _count_tags(self, probs: Tensor, rows: Tensor, valid: Tensor) -> Tensor:
+        """How often each tag's two answers are predicted, and how often they are given."""
+        counts, predicted = probs.new_zeros(2, 2 * self._num_tags), rows - rows % 2 + probs.argmax(1)
+        return counts.scatter_add_(1, torch.stack([predicted, rows]), valid.to(probs.dtype).expand(2, -1))
+
     def _recency(self) -> float:
         # Noisy gradients reward a longer average; on clean labels a long one would only lag.
         return 2 * 12 ** (1 - self.correction)
@@ -152,6 +171,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         self, estimate: NoiseEstimate, disputed: float, confidence: float, learned: bool, run: Run
     ) -> float:
         """How much to correct: the stronger of two kinds of evidence that there is noise."""
+        if self._num_tags and not self._tracker.has_learned:
+            return 0.0
         # A network's own mistakes are rare among its most confident predictions; wrong labels are not.
         # The thresholds are lower once it has had time to learn.
         evidence = ramp(_persisting(estimate), *((0.2, 0.4) if learned else (0.3, 0.7)))
@@ -206,7 +227,11 @@ def _class_health(estimate: NoiseEstimate, predicted: Tensor) -> tuple[Tensor, T
     received = estimate.anchor_rate / (count - 1)
     own = ((shares - received) / max(1 - count * received, 0.1)).clamp(shares / 4, shares)
     expected = torch.where(shares < 0.7 / count, own, shares) * total
-    return at_risk, ((predicted / expected.clamp_min(1e-9) - 0.5) / 0.4).clamp(0, 1)
+    return at_risk, _safety(predicted, expected)
+
+
+def _safety(predicted: Tensor, expected: Tensor) -> Tensor:
+    return ((predicted / expected.clamp_min(1e-9) - 0.5) / 0.4).clamp(0, 1)
 
 
 def _persisting(estimate: NoiseEstimate) -> float:

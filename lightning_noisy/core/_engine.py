@@ -288,7 +288,7 @@ class Engine:
             getattr(part, "_progress", {}).update(progress)
         for part in parts:
             part._allocate(run.num_examples, run.num_classes, run.device)
-        for part in (part for part in parts if not isinstance(part, Method)):
+        for part in reversed(parts):
             part.prepare(run)
 
     def _recorded(self, key: str) -> int:

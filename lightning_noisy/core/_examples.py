@@ -56,7 +56,7 @@ class Examples:
 
     def lay_out(self, chosen: int, nodes: int, tags: int) -> None:
         """For a user's module: its labelled loader, the examples in each item of that, and their tags, if any."""
-        if tags and (other := next((method for method in self._methods if not method.takes_tags), None)):
+        if tags > 1 and (other := next((method for method in self._methods if not method.takes_tags), None)):
             raise ValueError(
                 f"{type(other).__name__} takes each example to have one class, and these have {tags} yes-or-no labels. "
                 "Use RobustTrainingCallback, LabelAuditCallback, ELRCallback or RobustLossCallback; or train with "

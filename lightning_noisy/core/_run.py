@@ -52,8 +52,9 @@ class Run:
         planned_steps: The optimiser steps in an epoch of that plan, or 0 if that is unknown.
         num_examples: The length of the training dataset, or 0 if that is unknown.
         num_classes: The width of the logits; on a module that is not ours, 0 before the first step.
-        num_tags: If a module that is not ours has several yes-or-no labels per example, how many; otherwise 0. Each
-            (example, tag) pair is then a row with two classes, and counts in ``num_examples``.
+        num_tags: If a module that is not ours has yes-or-no labels, how many per example; otherwise 0. Each
+            (example, tag) pair is then a row with two classes, and counts in ``num_examples``. Its tag is
+            ``id % num_tags``.
         mixed_share: The share of the rows so far that were too mixed, as by mixup, to stand for their examples.
         logits_see_labels: Whether the logits are computed from the labels too, as under ArcFace's margin.
         phase_began: The latest epoch at which any attached method began a phase.

@@ -42,6 +42,12 @@ class ClassAuditor(NoiseTracker):
         top, seen = self.trusted_predictions()
         if self._cached is None or self._cached[0] is not seen:
             audit = audit_from_predictions(top, seen, estimate, margins=self.margins, class_names=class_names)
+            if len(self._history) == 1:
+                audit.caveat = (
+                    "One epoch's predictions are mostly those of an untrained network, so the noise rate is too high."
+                )
+            elif self._num_tags and not self.has_learned:
+                audit.caveat = "The network hardly ever gives the rarer answers, so their labels all look wrong to it."
             disputed = [EpochStatistics(*values).disagreement for values in self._history]
             audit._curves = {f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": disputed}
             self._cached = seen, audit

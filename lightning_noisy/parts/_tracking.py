@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import check_rate
-from lightning_noisy.core import ExampleTable, Part, Step, saved
+from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
 from lightning_noisy.estimation._noise import NoiseEstimate, estimate_noise
 from lightning_noisy.estimation._onset import EpochStatistics, find_onset
@@ -69,6 +69,7 @@ class NoiseTracker(Buffered):
     #: Whether memorisation has begun, after which the estimate no longer changes.
     settled: bool = saved("settled", False)
     _num_classes: int = saved("num_classes", 0)
+    _num_tags: int = saved("num_tags", 0)
     _history: tuple[list[float], ...] = saved("readings", ())
     _estimate: dict[str, Any] | None = saved("estimate")
     _predictions: list[Tensor] | None = saved("predictions")
@@ -91,11 +92,19 @@ class NoiseTracker(Buffered):
         statistics = EpochStatistics(*self._history[self.trusted_epoch])
         return statistics.confidence / max(statistics.agreement, 1e-9)
 
+    @property
+    def has_learned(self) -> bool:
+        """Whether the predictions behind the estimate are better than always giving the commonest answer."""
+        return EpochStatistics(*self._history[self.trusted_epoch]).agreement > 0
+
     def trusted_predictions(self) -> tuple[TopPredictions, Tensor]:
         """The predictions behind the estimate, and which examples have any."""
         if self._predictions is None or self._seen is None:
             raise RuntimeError("There are no predictions yet: fit for at least one epoch first.")
         return TopPredictions(*self._predictions), self._seen
+
+    def prepare(self, run: Run) -> None:
+        self._num_tags = run.num_tags
 
     def record(self, step: Step) -> None:
         """Note a step's predictions."""
@@ -111,13 +120,15 @@ class NoiseTracker(Buffered):
         running, seen = self._running.values, self._visits.values > 0
         if not self.settled and seen.any():
             top, estimate = _estimate(running, seen, self._num_classes)
-            chance = 1 / self._num_classes
+            chance, agreement = 1 / self._num_classes, 1 - estimate.disagreement
+            # Always saying no is mostly right about rare tags, and is no more learning than guessing is.
+            unlearned = self._num_tags and _misses_rarer_answers(running, seen, self._num_tags)
             statistics = EpochStatistics(
                 disagreement=estimate.disagreement,
                 anchor_rate=estimate.anchor_rate,
                 label_gap=float((top.confidence - top.probs[:, 0]).mean()),
                 confidence=float(top.confidence.mean()) - chance,
-                agreement=1 - estimate.disagreement - chance,
+                agreement=0.0 if unlearned else agreement - chance,
             )
             self._history = (*self._history, list(statistics))
             self.trusted_epoch, self.settled = find_onset([EpochStatistics(*values) for values in self._history])
@@ -140,6 +151,14 @@ class NoiseTracker(Buffered):
         # Visit k gets weight k, so the guesses of the untrained network fade.
         self._running.blend(step, (2 / (visits + 1)).to(logits.dtype)[:, None])
         self._running._flush()
+
+
+def _misses_rarer_answers(top: TopPredictions, seen: Tensor, tags: int) -> bool:
+    """Whether each tag's rarer answer is predicted, over all tags, under half as often as it is given."""
+    total = seen.view(-1, tags).sum(0)
+    given, predicted = (((answers == 1) & seen).view(-1, tags).sum(0) for answers in (top.labels, top.predicted))
+    given, predicted = (torch.where(2 * given < total, yes, total - yes).sum() for yes in (given, predicted))
+    return bool(2 * predicted < given)
 
 
 def _estimate(running: TopPredictions, seen: Tensor, num_classes: int) -> tuple[TopPredictions, NoiseEstimate]:
