@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from pretrained import photographs
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from lightning_noisy import noise
 
@@ -37,15 +38,23 @@ class Data:
         return Data(*(value.to(device) if torch.is_tensor(value) else value for value in vars(self).values()))
 
 
+class Rows(TensorDataset):
+    """Fetches a batch in one indexing operation."""
+
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
+        index = torch.tensor(rows).to(self.tensors[0].device, non_blocking=True)
+        return tuple(tensor.index_select(0, index) for tensor in self.tensors)
+
+
 def load(name: str, seed: int, folder: Path, fashion: Path) -> Data:
     """Variants: a number keeps that many rows; ``imbalanced`` thins the classes from 1:1 down to 20:1;
     ``keep25`` corrects all but a quarter of the wrong labels; ``animals`` keeps CIFAR-10's bird, cat, deer and dog.
     """
     source, labels, *variants = name.split("-")
     if source in ARCHIVES:
-        arrays = _archive(folder / f"{ARCHIVES[source]}.npz")
+        arrays = read_archive(folder / f"{ARCHIVES[source]}.npz")
     else:
-        arrays = photographs(folder / "cifar10n.zip") if source == "photos" else _fashion(fashion)
+        arrays = photographs(folder / "cifar10n.zip") if source == "photos" else read_fashion(fashion)
     x, true, x_test, y_test = (arrays[key] for key in ("x_train", "y_train", "x_test", "y_test"))
     classes = int(true.max()) + 1
     y = arrays[CROWD_LABELS[labels]] if labels in CROWD_LABELS else _plant(labels, x, true, classes, seed)
@@ -75,7 +84,7 @@ def _plant(kind: str, x: Tensor, true: Tensor, classes: int, seed: int) -> Tenso
     return noise.corrupt_labels(true, matrix, seed=1000 + seed)
 
 
-def _archive(path: Path) -> dict[str, Tensor]:
+def read_archive(path: Path) -> dict[str, Tensor]:
     with np.load(path) as archive:
         arrays = {key: torch.tensor(archive[key]) for key in archive.files if key != "class_names"}
     std, mean = torch.std_mean(arrays["x_train"].float(), 0)
@@ -85,7 +94,7 @@ def _archive(path: Path) -> dict[str, Tensor]:
     }
 
 
-def _fashion(folder: Path) -> dict[str, Tensor]:
+def read_fashion(folder: Path) -> dict[str, Tensor]:
     def read(name: str, header: int) -> Tensor:
         return torch.tensor(
             np.frombuffer(gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes()), np.uint8)[header:]

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from data import Data
+from data import Data, Rows
 from lightning.pytorch import Callback, Trainer
 from pretrained import resnet
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
 from lightning_noisy import losses
@@ -69,14 +69,6 @@ MODULES: dict[str, Callable[..., ln.NoisyClassifier]] = {
     "pes-semi": one(ln.PESSemiModule),
     "dividemix": two(ln.DivideMixModule),
 }
-
-
-class Rows(TensorDataset):
-    """Fetches a batch in one indexing operation."""
-
-    def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
-        index = torch.tensor(rows).to(self.tensors[0].device, non_blocking=True)
-        return tuple(tensor.index_select(0, index) for tensor in self.tensors)
 
 
 class Curves(Callback):

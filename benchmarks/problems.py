@@ -1,0 +1,236 @@
+"""Classification problems drawn from a seed: the data, the noise, the network and how it is trained.
+
+Seeds under 10,000 are for choosing defaults, and the others for reporting.
+"""
+
+import math
+import random
+import zipfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from data import ARCHIVES, FASHION, Data, Rows, read_archive, read_fashion
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d, normalize, one_hot
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from lightning_noisy import noise
+
+# Each source's classes and most rows. The synthetic ones take any.
+REAL = {"fashion": (10, 20_000), "mnist": (10, 20_000), "cifar": (10, 20_000), "news": (4, 9000), "digits": (10, 1200)}
+SYNTHETIC = ("blobs", "clusters", "curved")
+PICTURES = {"fashion": 14, "mnist": 14, "digits": 8}
+TEST_ROWS = 4000
+# Problems are redrawn until they fit, so that hundreds take minutes.
+MOST_STEPS, MOST_MULTIPLICATIONS = 4000, 4e10
+
+
+@dataclass(frozen=True)
+class Problem:
+    seed: int
+    source: str
+    classes: int
+    inputs: int
+    rows: int
+    imbalance: int
+    separation: float
+    noise: str
+    rate: float
+    network: str
+    depth: int
+    width: int
+    batch_norm: bool
+    dropout: float
+    optimizer: str
+    lr: float
+    schedule: str
+    balancing: str
+    batch_size: int
+    epochs: int
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * math.ceil(self.rows / self.batch_size)
+
+    def __str__(self) -> str:
+        tail = f" {self.imbalance}:1 {self.balancing}" if self.imbalance > 1 else ""
+        extras = " bn" * self.batch_norm + " dropout" * bool(self.dropout)
+        network = "cnn" if self.network == "cnn" else f"{self.depth}x{self.width}"
+        return (
+            f"{self.source} {self.rows}x{self.inputs}, {self.classes} classes{tail}, {self.noise} {self.rate:.0%}, "
+            f"{network}{extras}, {self.optimizer} {self.schedule}, {self.epochs} epochs of {self.batch_size}"
+        )
+
+
+def draw(seed: int) -> Problem:
+    """The data and the noise are drawn once, and the training until it is cheap enough."""
+    rng = random.Random(seed)
+
+    def log_uniform(low: float, high: float) -> float:
+        return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+    source = rng.choice([*REAL, *SYNTHETIC, "blobs", "clusters"])
+    classes, most = REAL.get(source) or (rng.choice([2, 2, 3, 5, 10, 10, 20, 50, 100]), 20_000)
+    inputs = PICTURES[source] ** 2 if source in PICTURES else 384 if source in REAL else rng.choice([10, 20, 50, 100])
+    rows = round(log_uniform(min(max(500, 40 * classes), most), most))
+    imbalance = rng.choice([1, 1, 1, 1, 5, 20, 50]) if source != "digits" else 1
+    kind = rng.choice(["none", "symmetric", "pair", "class", "instance"])
+    # The right label stays each class's commonest, without which no method can tell.
+    limit = 0.6 if kind == "symmetric" and classes > 3 else 0.4 if classes == 2 else 0.45
+    rate = 0.0 if kind == "none" else round(rng.uniform(0.05, limit), 2)
+    data = source, classes, inputs, rows, imbalance, round(rng.uniform(1.5, 4.5), 1), kind, rate
+    network = "cnn" if source in PICTURES and rng.random() < 0.4 else "mlp"
+    while True:
+        depth, width = rng.choice([1, 1, 2, 3]), rng.choice([32, 64, 128, 256, 512])
+        optimizer = rng.choice(["adam", "adamw", "sgd"])
+        problem = Problem(
+            seed,
+            *data,
+            network,
+            depth,
+            width,
+            batch_norm=rng.random() < 0.3,
+            dropout=rng.choice([0, 0, 0, 0.2, 0.5]),
+            optimizer=optimizer,
+            lr=log_uniform(0.01, 0.1) if optimizer == "sgd" else log_uniform(5e-4, 5e-3),
+            schedule=rng.choice(["constant", "constant", "cosine", "step", "one-cycle"]),
+            balancing=rng.choice(["plain", "weights", "sampler"]) if imbalance > 1 else "plain",
+            batch_size=rng.choice([16, 32, 64, 128, 256]),
+            epochs=rng.choice([1, 2, 3, 5, 10, 10, 20, 20, 30, 40, 60, 100]),
+        )
+        per_row = 1500 * inputs if network == "cnn" else width * (inputs + (depth - 1) * width + classes)
+        if 30 <= problem.steps <= MOST_STEPS and per_row * rows * problem.epochs <= MOST_MULTIPLICATIONS:
+            return problem
+
+
+def make_data(problem: Problem, folder: Path, fashion: Path = FASHION) -> Data:
+    """A ninth as many rows again are held out, with noisy labels, for stopping early."""
+    generator, classes = torch.Generator().manual_seed(problem.seed), problem.classes
+    shares, size = problem.imbalance ** -torch.linspace(0, 1, classes), problem.rows + problem.rows // 9
+    if problem.source in REAL:
+        x, true = _real(problem.source, folder, fashion)
+        order = torch.randperm(len(x), generator=generator)
+        test, order = order[: min(TEST_ROWS, len(x) // 4)], order[min(TEST_ROWS, len(x) // 4) :]
+        order = order[torch.rand(len(order), generator=generator) < shares[true[order]]][:size]
+        x, true, x_test, y_test = x[order], true[order], x[test], true[test]
+    else:
+        true = torch.cat([shares.multinomial(size, True, generator=generator), torch.arange(TEST_ROWS) % classes])
+        x = _synthetic(problem, true, generator)
+        x, true, x_test, y_test = x[:size], true[:size], x[size:], true[size:]
+    y, held = _corrupt(problem, x, true, generator), len(true) // 10
+    return Data(x[held:], y[held:], true[held:], x[:held], y[:held], x_test, y_test, classes)
+
+
+def class_importance(problem: Problem) -> Tensor:
+    """Each class's share of the score: equal if the training balances them, and otherwise as in the data."""
+    ratio = problem.imbalance if problem.balancing == "plain" else 1
+    return normalize(ratio ** -torch.linspace(0, 1, problem.classes), p=1, dim=0)
+
+
+def make_network(problem: Problem) -> nn.Module:
+    layers: list[nn.Module] = []
+    if problem.network == "cnn":
+        side = PICTURES[problem.source]
+        layers.append(nn.Unflatten(1, (1, side, side)))
+        for before, after in ((1, 8), (8, 16)):
+            layers += [nn.Conv2d(before, after, 3, padding=1), *[nn.BatchNorm2d(after)] * problem.batch_norm]
+            layers += [nn.ReLU(), nn.MaxPool2d(2)]
+        layers.append(nn.Flatten())
+        sizes = [16 * (side // 4) ** 2, problem.width]
+    else:
+        sizes = [problem.inputs, *[problem.width] * problem.depth]
+    for before, after in zip(sizes, sizes[1:], strict=False):
+        layers += [nn.Linear(before, after), *[nn.BatchNorm1d(after)] * problem.batch_norm, nn.ReLU()]
+        layers += [nn.Dropout(problem.dropout)] * bool(problem.dropout)
+    return nn.Sequential(*layers, nn.Linear(sizes[-1], problem.classes))
+
+
+def make_optimizer(problem: Problem, network: nn.Module, steps: int) -> tuple[torch.optim.Optimizer, list[float]]:
+    """With its learning rate at each step."""
+    kind, options = {
+        "adam": (torch.optim.Adam, {}),
+        "adamw": (torch.optim.AdamW, {"weight_decay": 0.05}),
+        "sgd": (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 5e-4}),
+    }[problem.optimizer]
+    factor = {
+        "constant": lambda done: 1.0,
+        "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+        "step": lambda done: 0.1 ** ((done >= 0.5) + (done >= 0.75)),
+        "one-cycle": lambda done: min(0.04 + done / 0.3, (1 - done) / 0.7, 1.0),
+    }[problem.schedule]
+    rates = [problem.lr * factor(step / steps) for step in range(steps)]
+    return kind(network.parameters(), problem.lr, fused=True, **options), rates
+
+
+def make_loader(problem: Problem, data: Data) -> tuple[DataLoader, Tensor | None]:
+    """With the loss's class weights. Both ways of balancing go by the noisy labels, as a user's would."""
+    weights = len(data.y) / (problem.classes * data.y.bincount(minlength=problem.classes).clamp_min(1))
+    sampler = WeightedRandomSampler(weights[data.y].tolist(), len(data.y)) if problem.balancing == "sampler" else None
+    loader = DataLoader(
+        Rows(data.x, data.y),
+        problem.batch_size,
+        shuffle=sampler is None,
+        sampler=sampler,
+        collate_fn=tuple,
+        drop_last=problem.batch_norm,
+    )
+    return loader, weights if problem.balancing == "weights" else None
+
+
+@cache
+def _real(source: str, folder: Path, fashion: Path) -> tuple[Tensor, Tensor]:
+    if source == "digits":
+        x, y = load_digits(return_X_y=True)
+        return torch.tensor(x).float() / 16, torch.tensor(y)
+    if source == "mnist":
+        with zipfile.ZipFile(folder / "mnist.zip") as archive:
+            x, y = (
+                torch.tensor(np.frombuffer(archive.read(f"MNIST/raw/train-{name}-ubyte"), np.uint8)[header:])
+                for name, header in (("images-idx3", 16), ("labels-idx1", 8))
+            )
+        arrays = {"x_train": x / 255, "y_train": y.long()}
+    else:
+        arrays = read_fashion(fashion) if source == "fashion" else read_archive(folder / f"{ARCHIVES[source]}.npz")
+    x = arrays["x_train"]
+    return avg_pool2d(x.view(-1, 1, 28, 28), 2).flatten(1) if source in PICTURES else x, arrays["y_train"]
+
+
+def _synthetic(problem: Problem, true: Tensor, generator: torch.Generator) -> Tensor:
+    """One Gaussian per class; three of unequal spread per class; or a few dimensions bent into many."""
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(*shape, generator=generator)
+
+    each, size = 1 if problem.source == "blobs" else 3, min(problem.inputs, 8 if problem.source == "curved" else 100)
+    count = problem.classes * each
+    # More clusters must lie further apart to be as easy.
+    centres = normalize(normal(count, size)) * problem.separation * (0.45 + 0.25 * math.log(count))
+    cluster = true * each + torch.randint(each, true.shape, generator=generator)
+    spreads = (0.25 * (each > 1) * normal(count, 1)).exp()
+    x = centres[cluster] + spreads[cluster] * normal(len(true), size)
+    if problem.source == "curved":
+        x = (x @ normal(size, 64) / size**0.5 + normal(64)).tanh() @ normal(64, problem.inputs)
+    return (x - x.mean(0)) / x.std(0)
+
+
+def _corrupt(problem: Problem, x: Tensor, true: Tensor, generator: torch.Generator) -> Tensor:
+    classes, rate, seed = problem.classes, problem.rate, 1000 + problem.seed
+    if problem.noise == "none":
+        return true
+    if problem.noise == "instance":
+        return noise.corrupt_instance_dependent(x, true, classes, rate, seed=seed)
+    if problem.noise == "class":
+        # Each class has a rate of its own, and a few likely mistakes.
+        rates = (2 * rate * torch.rand(classes, 1, generator=generator)).clamp_max(0.45)
+        own = one_hot(torch.arange(classes)).float()
+        mistakes = (2 * torch.randn(classes, classes, generator=generator) - 1e9 * own).softmax(1)
+        matrix = own.lerp(mistakes, rates)
+    else:
+        matrix = (noise.symmetric_transition if problem.noise == "symmetric" else noise.pair_flip_transition)(
+            classes, rate
+        )
+    return noise.corrupt_labels(true, matrix, seed=seed)
