@@ -236,6 +236,29 @@ def test_each_head_has_its_own_audit_logs_and_saved_state():
         trainer(first, second, ln.ELRCallback()).fit(Module(two), DataLoader(TensorDataset(x, noisy, clean % 2), 50))
 
 
+@pytest.mark.parametrize("names", [("head", "parity"), ("parity", "head")])
+def test_each_head_takes_the_labels_of_its_own_loss(names):
+    def two(m, x, y, parity):
+        return F.cross_entropy(m.head(hidden := m.body(x)), y) + F.cross_entropy(m.parity(hidden), parity)
+
+    x, noisy, clean = Problem(noise_rate=0.3).draw(100, 1)
+    audits = {name: ln.LabelAuditCallback(logits=name) for name in names}
+    trainer(*audits.values(), max_epochs=2).fit(Module(two), DataLoader(TensorDataset(x, noisy, clean % 2), 50))
+    assert torch.equal(audits["head"].result.labels, noisy)
+    assert torch.equal(audits["parity"].result.labels, clean % 2)
+
+
+def test_the_recorder_is_off_while_the_gradients_are_cleared():
+    class Clearing(Module):
+        def optimizer_zero_grad(self, *args):
+            modes.append(torch.overrides._get_current_function_mode_stack())
+            super().optimizer_zero_grad(*args)
+
+    modes, (x, y, _) = [], Problem().draw(100, 1)
+    trainer(ln.LabelAuditCallback(), max_epochs=2).fit(Clearing(plain), DataLoader(TensorDataset(x, y), 50))
+    assert modes == [[]] * 4
+
+
 def test_the_key_of_one_named_head_is_that_of_no_name():
     trainer(audit := ln.LabelAuditCallback(logits="head")).fit(UserModule(), DataLoader([(torch.ones(6), 0)] * 2, 2))
     assert audit.state_key == "LabelAuditCallback"

@@ -118,6 +118,10 @@ class Adapter(Callback):
         elif self._capture is not None:
             self._capture.begin_step(batch)
 
+    def on_before_zero_grad(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        if self._capture is not None:
+            self._capture.before_zero_grad()
+
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
         if self._capture is not None:
             self._capture.before_backward(loss)

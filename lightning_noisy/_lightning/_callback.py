@@ -65,8 +65,8 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
     @property
     def head_key(self) -> str:
         """Ends ``state_key``, to tell apart the callbacks of several heads. In a fit with one head it is empty."""
-        head = self._options.get("logits")
-        return repr({"logits": head}) if head and vars(self).get("_one_of_several", True) else ""
+        head = getattr(self, "_one_of_several", True) and self._options.get("logits")
+        return repr({"logits": head}) if head else ""
 
     @kept
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -150,21 +149,20 @@ class LossCallRecorder(TorchFunctionMode):
         self.checks = self.met_compiler = self.met_positions = False
         self._origins: dict[int, tuple[Tensor, Origin]] = {}
         self._from_labels: dict[int, Tensor] = {}
-        self._stack: ExitStack | None = None
+        self._entered: list[Any] = []
 
     def start(self, eager: bool = False) -> None:
-        if self._stack is None:
-            self._stack = ExitStack()
-            if eager:
-                self._stack.enter_context(torch.compiler.set_stance("force_eager"))
-            self._stack.enter_context(self)
+        if not self._entered:
+            self._entered = [torch.compiler.set_stance("force_eager"), self] if eager else [self]
+            for context in self._entered:
+                context.__enter__()
 
     @staticmethod
     def stop_all() -> None:
         """Each head of a module has a recorder, and they must be left in order."""
-        while isinstance(top := _get_current_function_mode(), LossCallRecorder) and top._stack is not None:
-            stack, top._stack = top._stack, None
-            stack.close()
+        while isinstance(top := _get_current_function_mode(), LossCallRecorder) and top._entered:
+            while top._entered:
+                top._entered.pop().__exit__(None, None, None)
 
     def clear(self) -> None:
         self.calls, self.labels, self._origins, self._from_labels = [], None, {}, {}

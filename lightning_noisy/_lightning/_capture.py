@@ -44,6 +44,10 @@ class LossCapture:
         self._watcher.begin_step(self._reader.labels, self._compiled.begin_step())
         self._had_backward = False
 
+    def before_zero_grad(self) -> None:
+        """``training_step`` has returned, and the recorder would see two more calls for each parameter."""
+        self._watcher.pause()
+
     def before_backward(self, loss: Tensor) -> None:
         """The loss arrives divided for accumulation, and scaled."""
         self._watcher.pause()
@@ -61,9 +65,9 @@ class LossCapture:
         self._watcher.resume()
 
     def end_step(self) -> None:
-        self._watcher.pause()
         manual = not self._run.module.automatic_optimization
         if manual and not self._engine.observed:
+            self._watcher.pause()
             if self._edits and not self._had_backward and self._watcher.recorder.calls:
                 raise ValueError(
                     "training_step calls backward() on its loss itself, so the callbacks cannot change the gradient. "

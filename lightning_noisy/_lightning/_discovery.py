@@ -27,20 +27,28 @@ class Head(NamedTuple):
 
     yes_no: bool
     width: tuple[int, ...]
-    position: int = 0
+    position: int
 
     @classmethod
-    def of(cls, group: Group, groups: Sequence[Group] = ()) -> "Head":
-        kind = cls(group[0].yes_no, tuple(size for size in group[0].input.shape[1:] if size > 1))
-        return kind._replace(position=[g for g in groups if cls.of(g) == kind].index(group)) if groups else kind
+    def of(cls, group: Group, groups: Sequence[Group]) -> "Head":
+        kind = _kind(group[0])
+        return cls(*kind, [other for other in groups if _kind(other[0]) == kind].index(group))
 
     def find(self, groups: Sequence[Group]) -> Group | None:
-        alike = [group for group in groups if Head.of(group)[:2] == self[:2]]
+        alike = [group for group in groups if _kind(group[0]) == self[:2]]
         return alike[min(self.position, len(alike) - 1)] if alike else None
+
+
+def _kind(call: LossCall) -> tuple[bool, tuple[int, ...]]:
+    # Recorded inputs have two dimensions at most, and a single column is as good as none.
+    shape = call.input.shape
+    return call.yes_no, (shape[1],) if len(shape) > 1 and shape[1] > 1 else ()
 
 
 def group_calls(calls: Sequence[LossCall]) -> list[Group]:
     """Soft targets or a ``log_softmax`` beside a hard label are other terms, such as distillation."""
+    if len(calls) == 1:
+        return [[calls[0]]]
     by_source: dict[int, Group] = {}
     # The log_softmax that feeds an nll_loss is no loss of its own.
     fed = {call.source.grad_fn for call in calls}

@@ -59,7 +59,6 @@ class StepWatcher:
         return self._place is not None
 
     def begin_step(self, labels: Any, whole: bool) -> None:
-        self.end_step()
         module, self.whole = self._run.module, whole or self.trigger is None
         if not self.found and self._name is not None:
             self._named = find_submodule(module, self._name, "logits")
@@ -170,16 +169,16 @@ class StepWatcher:
         )
 
     def _on_output(self, layer: nn.Module, _: Any, output: Any) -> None:
-        if torch.compiler.is_compiling():
+        if compiling := torch.compiler.is_compiling():
             self.recorder.met_compiler = True
         elif not self._armed:
             return
         elif not self.found:
             self._returned.append(layer)
             self.recorder.time = len(self._returned)
-        elif layer is self.trigger:
-            self.recorder.start()
         logits = find_logits(output)
         for tensor in tensors_in(output) if logits is None else [logits]:
             if tensor.ndim in (1, 2) and tensor.requires_grad:
                 self._outputs.append((layer, tensor))
+        if not compiling and layer is self.trigger:
+            self.recorder.start()

@@ -164,7 +164,7 @@ class _Collate:
             with suppress(LookupError, TypeError, AttributeError):
                 order = [positions[key] for key in np.asarray(batch[name]).tolist()]
                 return Collated(batch, None if labels is None else labels[order], order)
-        given = try_split(batch)[1]
+        given = None if labels is None else try_split(batch)[1]
         if labels is None or not isinstance(given, torch.Tensor) or given.numel() != labels.size:
             return Collated(batch, labels)
         before, after = torch.from_numpy(labels).double().flatten(), given.detach().cpu().double().flatten()

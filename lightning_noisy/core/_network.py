@@ -4,7 +4,7 @@ import copy
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -90,9 +90,14 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
-@contextmanager
-def plain_precision(device: torch.device, default: torch.dtype) -> Iterator[None]:
+def plain_precision(device: torch.device, default: torch.dtype) -> AbstractContextManager[None]:
     """Leave a Trainer's precision: the autocast of the mixed kinds, and the default dtype that the true kinds set."""
+    is_plain = torch.get_default_dtype() == default and not torch.is_autocast_enabled(device.type)
+    return nullcontext() if is_plain else _switched_precision(device, default)
+
+
+@contextmanager
+def _switched_precision(device: torch.device, default: torch.dtype) -> Iterator[None]:
     outer = torch.get_default_dtype()
     torch.set_default_dtype(default)
     try:
