@@ -73,12 +73,14 @@ def test_the_bytes_sent_are_those_of_the_manual(world, subject, per_row, per_ste
 
     def fit():
         traffic = Traffic()
-        subject.build(problem).run([traffic], devices=world, strategy="ddp", max_epochs=2, validate=False)
+        subject.build(problem).run([traffic], devices=world, strategy="ddp", max_epochs=3, validate=False)
         return traffic.steps, traffic.epochs
 
     steps, epochs = on_each_rank(fit, world)[0]
     assert {sum(step) for step in steps} == {per_row * problem.batch_size // world + per_step}
-    assert 0 <= sum(epochs[-1]) - per_example * problem.size < 200
+    compared_labels = 4096 if per_example else 0
+    assert 0 <= sum(epochs[1]) - per_example * problem.size - compared_labels < 200
+    assert 0 <= sum(epochs[2]) - per_example * problem.size < 200
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2), (4, 2)])
