@@ -150,11 +150,11 @@ DECISIONS = {
         target=ignored("target"),
         penalty=ignored("penalty"),
         recent_predictions=replaced("callbacks._robust_training._TARGET_RATE", 1.0),
-        likelihood_of_the_label=edited("target", "self._likelihoods.index_select(0, step.labels)", "1"),
+        likelihood_of_the_label=edited("target", "self._likelihoods.index_select(0, self._rows)", "1"),
     )
     | caught(
         by(robust.test_it_undoes_pair_flips_that_nearly_outvote_the_truth),
-        noise_tracking=edited("end_epoch", "estimate.smoothed_transition.T", "identity"),
+        noise_tracking=edited("end_epoch", "estimate.smoothed_transition.T", "torch.eye(run.num_classes)"),
     )
     | caught(by(robust.test_on_clean_labels_it_steps_aside), evidence=altered("_evidence_of_noise", lambda _: 1.0))
     | caught(
