@@ -30,6 +30,29 @@ def test_a_penalty_on_the_features_trains_as_if_written_by_hand():
     close(fitted(None, Shrink()), fitted(penalised))
 
 
+LATE = {
+    "gathered": lambda z, y: -z.log_softmax(1).gather(1, y[:, None]).mean(),
+    "two halves": lambda z, y: 0.3 * F.cross_entropy(z, y) + 0.7 * F.cross_entropy(z, y),
+}
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("name", LATE)
+def test_it_does_so_where_only_the_backward_pass_tells_the_labels(name, accumulation):
+    ours = fitted(lambda module, x, y: LATE[name](module(x), y), Shrink(), accumulate_grad_batches=accumulation)
+    close(ours, fitted(penalised, accumulate_grad_batches=accumulation))
+
+
+def test_such_a_loss_is_refused_if_a_penalty_also_reads_the_weights():
+    class Decay(Shrink):
+        def penalty(self, step):
+            return super().penalty(step) + module.head.weight.square().sum()
+
+    module = UserModule(lambda module, x, y: LATE["gathered"](module(x), y))
+    with pytest.raises(ValueError, match="Decay trains the network through more than its logits and features"):
+        trainer(Decay()).fit(module, loader())
+
+
 def test_features_are_those_of_the_head_that_gave_the_logits():
     def two_heads(module, x, y):
         return F.cross_entropy(module(x), y) + module.decoder(x).square().mean()

@@ -175,7 +175,9 @@ class LossCapture:
                 labels = self._reader.own_labels(group, weights(logits))
                 base = BaseLoss(None, call.class_weights(), divide_by_class_weights=False)
                 step = self._reader.step(call, logits.requires_grad_(edits), labels, base)
-                return step, labels, self._editor.summed_gradient(step, None if late else loss) if edits else None
+                if loss is None or not edits:
+                    return step, labels, None
+                return step, labels, self._editor.summed_gradient(step, loss, call.source if late else None)
 
         def gradient() -> Tensor | None:
             step, labels, change = early or evaluate()

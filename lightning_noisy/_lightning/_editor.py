@@ -5,11 +5,12 @@ works within the real one. Whatever multiplies the term, the term's node receive
 drops the term's gradient, and a hook on the logits adds the objective's, times the slope.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._lightning._calls import LossCall
@@ -72,11 +73,14 @@ class LossEditor:
         if change is not None or always:
             self.swap([call], gradient, replaces)
 
-    def summed_gradient(self, step: Step, loss: Tensor | None) -> Tensor | None:
-        """That of the objective times the number of its rows; ``None`` if the methods change nothing."""
+    def summed_gradient(self, step: Step, loss: Tensor, reached: Tensor | None = None) -> Tensor | None:
+        """That of the objective times the number of its rows; ``None`` if the methods change nothing.
+
+        If the backward pass has begun, ``reached`` is the network's output, at which it has arrived.
+        """
         if self._keeps_term(step) and step._penalty is None:
             return None
-        return self._gradient(step, step.objective(), loss) * step._objective.count(step)
+        return self._gradient(step, step.objective(), loss, reached) * step._objective.count(step)
 
     def note_factor(self, factors: Tensor, count: int = 1) -> None:
         if self._factor is not None:
@@ -125,22 +129,41 @@ class LossEditor:
         """The slope of a term with a factor of 1. It waits for the device."""
         return float(self._as_lightning_scales(torch.ones((), device=self._engine.run.device)))
 
-    def _gradient(self, step: Step, value: Tensor, loss: Tensor | None) -> Tensor:
+    def _gradient(self, step: Step, value: Tensor, loss: Tensor, reached: Tensor | None = None) -> Tensor:
         """With respect to the step's detached logits. What a method takes from the network otherwise joins the loss."""
         value = self._engine.finish_loss(step, value)
         if not value.requires_grad:
             return torch.zeros_like(step.logits)
-        borrows = _has_parameters(value)
+        borrows = any(_is_parameter(node) for node, _ in _edges(value.grad_fn))
         (gradient,) = torch.autograd.grad(value, step.logits, retain_graph=borrows, materialize_grads=True)
-        if borrows and loss is None:
-            raise ValueError(
-                f"{self._engine.composition.first_decider} trains the network through more than its logits, which "
-                "needs one call of cross_entropy in training_step. Remove it, or attach it to NoisyClassifier."
-            )
-        if borrows and loss is not None:
-            self._factor = 1.0 if self._factor is None else self._factor
-            loss.add_(self._as_lightning_scales((value - value.detach()) * self._factor).to(loss.dtype))
+        if borrows:
+            factor = self._factor = 1.0 if self._factor is None else self._factor
+            change = self._as_lightning_scales((value - value.detach()) * factor)
+            if reached is None:
+                loss.add_(change.to(loss.dtype))
+            else:
+                self._join_backward(change, reached)
         return gradient
+
+    def _join_backward(self, value: Tensor, reached: Tensor) -> None:
+        """Too late to join the loss: add the value's gradient where it meets the network, still ahead of the pass."""
+        ahead = {reached.grad_fn, *(node for node, _ in _edges(reached.grad_fn))}
+        meetings = {edge for edge in _edges(value.grad_fn, ahead) if edge[0] in ahead or _is_parameter(edge[0])}
+        node, position = meetings.pop()
+        # The gradient at a second place could only be had by going back through the network.
+        if meetings or node not in ahead:
+            raise ValueError(
+                f"{self._engine.composition.first_decider} trains the network through more than its logits and "
+                "features, which needs one call of cross_entropy in training_step. Remove it, or attach it to "
+                "NoisyClassifier."
+            )
+        (extra,) = torch.autograd.grad(value, [GradientEdge(node, position)])
+
+        def add(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+            own = gradients[position]
+            return (*gradients[:position], extra if own is None else own + extra, *gradients[position + 1 :])
+
+        self._hooks.append(node.register_prehook(add))
 
     def _keeps_term(self, step: Step) -> bool:
         return step._keeps_loss and not self._engine.composition.finishers
@@ -176,13 +199,15 @@ def soft_gradient(step: Step, labels: Tensor, weights: Tensor, change: Tensor | 
     return gradient if change is None else gradient.addcmul_(change, pick(weights, step.labels)[:, None])
 
 
-def _has_parameters(value: Tensor) -> bool:
-    """Whether a value that was computed from detached logits has a gradient for the network all the same."""
-    stack, seen = [value.grad_fn], set()
+def _edges(start: Any, ends: Container[Any] = ()) -> Iterator[tuple[Any, int]]:
+    """Those of the autograd graph from a node on, each as a node and the number of its input. None leaves ``ends``."""
+    stack, seen = [start], set()
     while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            if isinstance(getattr(node, "variable", None), nn.Parameter):
-                return True
+        if (node := stack.pop()) is not None and node not in seen and node not in ends:
             seen.add(node)
-            stack.extend(following for following, _ in node.next_functions)
-    return False
+            yield from (edges := [edge for edge in node.next_functions if edge[0] is not None])
+            stack.extend(following for following, _ in edges)
+
+
+def _is_parameter(node: Any) -> bool:
+    return isinstance(getattr(node, "variable", None), nn.Parameter)
