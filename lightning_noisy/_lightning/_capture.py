@@ -44,6 +44,10 @@ class LossCapture:
         self._watcher.begin_step(self._reader.labels, self._compiled.begin_step())
         self._had_backward = False
 
+    def before_zero_grad(self) -> None:
+        """``training_step`` has returned, and the recorder would see two more calls for each parameter."""
+        self._watcher.pause()
+
     def before_backward(self, loss: Tensor) -> None:
         """The loss arrives divided for accumulation, and scaled."""
         self._watcher.pause()
@@ -61,9 +65,9 @@ class LossCapture:
         self._watcher.resume()
 
     def end_step(self) -> None:
-        self._watcher.pause()
         manual = not self._run.module.automatic_optimization
         if manual and not self._engine.observed:
+            self._watcher.pause()
             if self._edits and not self._had_backward and self._watcher.recorder.calls:
                 raise ValueError(
                     "training_step calls backward() on its loss itself, so the callbacks cannot change the gradient. "
@@ -171,7 +175,9 @@ class LossCapture:
                 labels = self._reader.own_labels(group, weights(logits))
                 base = BaseLoss(None, call.class_weights(), divide_by_class_weights=False)
                 step = self._reader.step(call, logits.requires_grad_(edits), labels, base)
-                return step, labels, self._editor.summed_gradient(step, None if late else loss) if edits else None
+                if loss is None or not edits:
+                    return step, labels, None
+                return step, labels, self._editor.summed_gradient(step, loss, call.source if late else None)
 
         def gradient() -> Tensor | None:
             step, labels, change = early or evaluate()
