@@ -1,4 +1,4 @@
-"""From predictions and a noise estimate to a ranked audit."""
+"""From predictions and a noise model to a ranked audit."""
 
 from collections.abc import Sequence
 
@@ -8,45 +8,35 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._result import LabelAudit
-from lightning_noisy.estimation._noise import NoiseEstimate
-from lightning_noisy.estimation._scores import ambiguity, score_labels, share_of_disputes_to_flag
-from lightning_noisy.estimation._top_predictions import TopPredictions
-
-_AMBIGUOUS = (
-    "The model disputes {:.1%} of the labels, mostly where it is unsure itself. Hard examples with right labels look "
-    "the same there as mistakes that it has partly learned, so the true share may be far above the estimate, and "
-    "most disputed labels are flagged. Checking a few dozen of them will show which it is."
-)
+from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._noise import caveat, plausible_range, share_to_flag
+from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.estimation._scores import score_labels
 
 
 def audit_from_predictions(
-    top: TopPredictions,
+    evidence: Evidence,
     seen: Tensor,
-    estimate: NoiseEstimate,
+    noise: NoiseModel,
     *,
     margins: Tensor | None = None,
     class_names: Sequence[str] | None = None,
 ) -> LabelAudit:
     """Score every label and flag the top of the ranking. Rows outside ``seen`` score 0."""
-    scores, suggested = score_labels(top, estimate, margins)
-    disputes, unseen = int((top.disagrees & seen).count_nonzero()), ~seen.cpu()
-    flagged = _highest(scores.masked_fill_(unseen, 0), round(share_of_disputes_to_flag(estimate) * disputes))
-    labels = top.classes[:, 0].to("cpu", torch.long, copy=True).masked_fill_(unseen, NO_LABEL)
-    low, high = estimate.interval
-    # Mistakes that follow the inputs are partly learned, and then the model disputes only about half of them.
-    undisputed = ambiguity(estimate) * estimate.disagreement
-    is_ambiguous = ambiguity(estimate) > 0.5 and estimate.disagreement > 0.02
+    (scores, suggested), unseen = score_labels(evidence, noise), ~seen.cpu()
+    flagged = _highest(scores.masked_fill_(unseen, 0), round(share_to_flag(noise) * int(seen.count_nonzero())))
+    labels = evidence.network.classes[:, 0].to("cpu", torch.long, copy=True).masked_fill_(unseen, NO_LABEL)
     return LabelAudit(
         labels=labels,
         scores=scores,
         flagged=flagged,
         suggested=torch.where(flagged, suggested, labels, out=suggested),
-        noise_rate=estimate.rate,
-        transition_matrix=estimate.transition.cpu(),
-        noise_interval=(low, min(high + undisputed, 1.0)),
+        noise_rate=noise.rate,
+        transition_matrix=noise.transition.cpu(),
+        noise_interval=plausible_range(noise),
         class_names=class_names,
         margins=None if margins is None else margins.cpu().masked_fill(unseen, torch.nan),
-        caveat=_AMBIGUOUS.format(estimate.disagreement) if is_ambiguous else None,
+        caveat=caveat(noise),
     )
 
 

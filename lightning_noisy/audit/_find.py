@@ -13,16 +13,15 @@ from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.audit._build import audit_from_predictions
 from lightning_noisy.audit._classes import number_classes
 from lightning_noisy.audit._result import LabelAudit
-from lightning_noisy.estimation._confident import calibrate, check_probabilities, joint_of_predictions
-from lightning_noisy.estimation._noise import NoiseEstimate, estimate_noise
+from lightning_noisy.estimation._confident import check_probabilities
+from lightning_noisy.estimation._evidence import Evidence, sample_of
+from lightning_noisy.estimation._probe import can_probe, probe
 from lightning_noisy.estimation._rows import as_matrix, read_rows, row_chunks
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.estimation._votes import neighbour_votes
-from lightning_noisy.noise._matrices import normalise_rows
 
 _VOTES_WEIGHT = 0.35
-# The estimate sorts its rows, so it takes a sample: this many rows, or more until they hold this many disputes.
-_SAMPLE_ROWS, _SAMPLE_DISPUTES = 50_000, 5000
+_SAMPLE_ROWS = 50_000
 
 
 def find_label_issues(
@@ -72,11 +71,11 @@ def find_label_issues(
     for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
         likeliest = TopPredictions.from_dense(part, labels[rows].clamp_min(0).long())
         top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
+    evidence = Evidence(top, None if features is None else _probed(features, labels, seen, num_classes), num_classes)
     del labels
-    estimate, transition = _estimate(top if labelled == len(seen) else top.rows(seen), num_classes)
-    _warn_if_at_chance(estimate, labelled)
-    audit = audit_from_predictions(top, seen, estimate, class_names=names)
-    return replace(audit, transition_matrix=transition, ids=ids)
+    noise = evidence.fit(seen)
+    _warn_if_at_chance(top.rows(sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)), num_classes)
+    return replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids)
 
 
 def _number(labels: Any, width: int | None, names: Any, columns: Any) -> tuple[Tensor, int, list[str] | None]:
@@ -104,28 +103,18 @@ def _predictions(
             yield some, votes if probs is None else read_rows(probs, some).cpu().lerp(votes, _VOTES_WEIGHT)
 
 
-def _estimate(top: TopPredictions, num_classes: int) -> tuple[NoiseEstimate, Tensor]:
-    """The anchors' estimate, whose T ranks better, and the confident joint's T, which is nearer the truth.
-
-    Both count some of a model's mistakes as noise, so the lower rate is used.
-    """
-    size, disputes = len(top.probs), int(top.disagrees.count_nonzero())
-    wanted = max(_SAMPLE_ROWS, 100 * num_classes, _SAMPLE_DISPUTES * size // max(disputes, 1))
-    sample = top
-    if wanted < size / 2:
-        sample = top.rows(torch.randint(size, (wanted,), generator=torch.Generator().manual_seed(0)))
-    estimate = estimate_noise(sample, num_classes)
-    joint = calibrate(*joint_of_predictions(top, num_classes))
-    joint_rate = max(1 - float(joint.trace()) / size, 0.0)
-    rate = min(joint_rate, estimate.rate)
-    transition = torch.eye(num_classes).float().lerp(normalise_rows(joint.T.float()), rate / max(joint_rate, 1e-12))
-    low, high = estimate.interval
-    return replace(estimate, rate=rate, interval=(min(low, rate), high)), transition
+def _probed(features: Any, labels: Tensor, seen: Tensor, num_classes: int) -> TopPredictions | None:
+    rows = seen.nonzero()[:, 0]
+    if not can_probe(len(rows), features.shape[1], num_classes):
+        return None
+    top = probe([read_rows(features, rows).cpu()], labels[rows].long(), num_classes)
+    return TopPredictions(*(own.new_zeros(len(seen), WIDTH).index_copy_(0, rows, own) for own in top))
 
 
-def _warn_if_at_chance(estimate: NoiseEstimate, size: int) -> None:
-    shares = [counts / counts.sum() for counts in (estimate.class_counts, estimate.label_counts)]
-    chance, agreement = float(shares[0] @ shares[1]), 1 - estimate.disagreement
+def _warn_if_at_chance(top: TopPredictions, num_classes: int) -> None:
+    size = len(top.probs)
+    shares = [classes.bincount(minlength=num_classes) / size for classes in (top.predicted, top.labels)]
+    chance, agreement = float(shares[0] @ shares[1]), 1 - float(top.disagrees.float().mean())
     if size >= 30 and agreement < chance + 0.05 * (1 - chance) and agreement < 5 * chance:
         warnings.warn(
             f"The predictions match {agreement:.1%} of the labels, and guessing would match {chance:.1%}, so the audit "

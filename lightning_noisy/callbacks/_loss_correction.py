@@ -92,7 +92,7 @@ class LossCorrectionCallback(ObjectiveCallback):
         if self._given is not None and correction == "backward":
             invert_transition(self._given, mixing)
         records = self._given is None and forward_fn is None and estimator != "hoc"
-        self._tracker = NoiseTracker().saved_as("tracker") if records else None
+        self._tracker = NoiseTracker(features=False).saved_as("tracker") if records else None
         self._labels = Tally().saved_as("labels")
 
     @property

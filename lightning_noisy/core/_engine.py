@@ -199,8 +199,7 @@ class Engine:
         self.examples.end_step()
         if self.effects is not None:
             self.effects.after_step()
-        if self._features is not None:
-            self._features._detach()
+        self._remove_hooks()
 
     def end_step(self) -> None:
         self.leave_step()
@@ -238,13 +237,19 @@ class Engine:
         """After the fit, or a fault in it: remove every hook."""
         if self.effects is not None:
             self.effects.remove()
-        if self._features is not None:
-            self._features._detach()
+        self._remove_hooks()
         # After a fault the other ranks may be gone, so a last checkpoint makes do with what this one knows.
         self.merge(Ranks())
         # A fault of the device must not be hidden by a second one.
         with suppress(RuntimeError):
             self._leave_weights()
+
+    def _remove_hooks(self) -> None:
+        if self._features is not None:
+            self._features._detach()
+        for part in self._step_listeners["begin_step"]:
+            if isinstance(part, Part):
+                part._leave_step()
 
     def _leave_weights(self) -> None:
         for swap in () if self.run.sharded or not self.run.global_step else self._swaps:

@@ -147,6 +147,9 @@ class Part:
     def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         """Size the state, before the first step of a new or resumed fit."""
 
+    def _leave_step(self) -> None:
+        """Undo what :meth:`begin_step` did to the module, also after a fault."""
+
     def _flush(self) -> None:
         """Process buffered steps, before any state is merged."""
 

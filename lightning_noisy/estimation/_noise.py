@@ -1,4 +1,8 @@
-"""The noise rate and T, from predictions made before memorisation."""
+"""The noise estimate as users see it: with its plausible range, and a caveat where it cannot be trusted.
+
+A model's own mistakes can pass for wrong labels, and wrong labels for its mistakes. So every allowance here is a
+multiple of the share of labels that it disputes and the noise does not explain. ``benchmarks/calibrate.py`` fits them.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +10,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.noise._matrices import count_pairs, normalise_rows
+from lightning_noisy.estimation._evidence import Evidence, sample_of
+from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.noise._matrices import normalise_rows
 from lightning_noisy.selection import small_loss
+
+#: The rate may be too high by this multiple of the model's own mistakes, or too low by that.
+TOO_HIGH, TOO_LOW = 0.33, 0.5
+#: Beyond this share of own mistakes, the rate gets a caveat.
+MOST_MISTAKES = 0.15
+#: The share of the own mistakes that is flagged too.
+FLAGGED = 0.3
+
+_WEAK = (
+    "The model disputes {:.1%} of the labels, and many of those look like its own mistakes. Such a model cannot tell "
+    "the noise rate to within ten points. The top of the ranking is still the place to start; a better model or better "
+    "features will narrow the range."
+)
+_AMBIGUOUS = (
+    "The model disputes {:.1%} of the labels, mostly where it is unsure itself. Hard examples with right labels look "
+    "the same there as mistakes that it has partly learned, so the true share may be far above the estimate, and "
+    "most disputed labels are flagged. Checking a few dozen of them will show which it is."
+)
+_UNLEARNED = "The model hardly ever predicts class {}, so those labels all look wrong to it, and the rate may be too high."
 
 
 @dataclass(frozen=True)
@@ -17,15 +41,15 @@ class NoiseEstimate:
 
     Attributes:
         rate: The estimated share of wrong labels.
-        interval: From ``floor`` less the sampling error to the share of labels the network disagrees
-            with, plus that error. Labelling mistakes that gather on hard examples cannot be told from
+        interval: A plausible range for it. Labelling mistakes that gather on hard examples cannot be told from
             the network's own mistakes, and put the truth near the upper end.
         anchor_rate: The share of disputed labels in the more confident half of each predicted class.
         floor: That share, extrapolated to the very surest predictions.
-        disagreement: The share of labels that the network disagrees with.
+        disagreement: The share of labels that the predictions disagree with.
         transition: ``T[i, j] = P(noisy = j | clean = i)``.
         class_counts: Examples predicted to be of each class.
         label_counts: Examples that carry each label.
+        caveat: A few sentences if the predictions say too little about the rate, and otherwise ``None``.
     """
 
     rate: float
@@ -36,6 +60,7 @@ class NoiseEstimate:
     transition: Tensor
     class_counts: Tensor
     label_counts: Tensor
+    caveat: str | None = None
 
     @property
     def smoothed_transition(self) -> Tensor:
@@ -45,50 +70,69 @@ class NoiseEstimate:
         return normalise_rows(self.transition * self.class_counts[:, None] / 2 + 20 * prior)
 
 
-def estimate_noise(top: TopPredictions, num_classes: int) -> NoiseEstimate:
-    """Count the labels of each predicted class's more confident half, whose class is all but certain."""
-    predicted, labels, size = top.predicted, top.labels, max(len(top.probs), 1)
-    class_counts = torch.bincount(predicted, minlength=num_classes)
-
-    def count_most_confident(share: float) -> tuple[Tensor, float]:
-        anchors = small_loss(-top.confidence, 1 - share, predicted)
-        matrix = normalise_rows(count_pairs(predicted[anchors], labels[anchors], num_classes).float())
-        return matrix, float((class_counts * (1 - matrix.diagonal())).sum()) / size
-
-    transition, anchor_rate = count_most_confident(0.5)
-    floor = min(max(2 * count_most_confident(0.2)[1] - anchor_rate, 0.0), anchor_rate)
-    disagreement = int(top.disagrees.sum()) / size
-    rate = anchor_rate + _missed_by_anchors(top, anchor_rate, disagreement)
-    if rate > anchor_rate:
-        identity = torch.eye(num_classes, device=transition.device)
-        transition = normalise_rows(identity.lerp(transition, rate / anchor_rate).clamp_min(0))
-    error = 1.96 * math.sqrt(max(rate * (1 - rate), 1 / size) / (size / 2))
+def describe(noise: NoiseModel, evidence: Evidence, seen: Tensor) -> NoiseEstimate:
+    rows = seen.nonzero()[:, 0]
+    sample = evidence.rows(sample_of(rows, noise.size))
+    confidence, predicted = (
+        torch.cat(own)
+        for own in zip(*(part.likeliest(noise.weights, noise.bias) for _, part in sample.chunks()), strict=True)
+    )
+    disputed = predicted != sample.network.labels.cpu()
+    half, fifth = (float(disputed[small_loss(-confidence, drop, predicted)].float().mean()) for drop in (0.5, 0.8))
     return NoiseEstimate(
-        rate=rate,
-        interval=(max(floor - error, 0.0), min(max(rate, disagreement) + error, 1.0)),
-        anchor_rate=anchor_rate,
-        floor=floor,
-        disagreement=disagreement,
-        transition=transition,
-        class_counts=class_counts,
-        label_counts=torch.bincount(labels, minlength=num_classes),
+        rate=noise.rate,
+        interval=plausible_range(noise),
+        anchor_rate=half,
+        floor=min(max(2 * fifth - half, 0.0), half),
+        disagreement=noise.disagreement,
+        transition=noise.transition,
+        class_counts=(noise.predicted_shares * len(rows)).round().long(),
+        label_counts=evidence.network.classes[:, 0][seen].bincount(minlength=evidence.num_classes),
+        caveat=caveat(noise),
     )
 
 
-def _missed_by_anchors(top: TopPredictions, anchor_rate: float, disagreement: float) -> float:
-    """Training on a wrong label makes its example less confident, so the anchors hold too few of them.
+def own_mistakes(noise: NoiseModel) -> float:
+    return max(noise.disagreement - noise.rate, 0.0)
 
-    A second estimate is the disagreement less the network's own mistakes, which are about as many as its
-    low-margin agreements: those under a quarter of the median margin.
-    """
-    margins = (top.probs[:, 0] / top.probs[:, 1].clamp_min(1e-30)).log()[~top.disagrees]
-    if not len(margins) or not disagreement:
-        return 0.0
-    # A robust method's predictions are more confident than the noisy labels warrant, so the cutoff is higher.
-    cutoff = 0.25 + 0.2 * ramp(float(top.confidence.mean()) - (1 - disagreement), 0.04, 0.12)
-    second = disagreement - int((margins < cutoff * margins.median()).sum()) / len(top.probs)
-    # It counts only where noise explains much of the disagreement.
-    return ramp(anchor_rate / disagreement, 0.35, 0.5) * max(second - anchor_rate, 0.0)
+
+def sampling_error(rate: float, size: int) -> float:
+    """Half of a 95% interval."""
+    return 1.96 * math.sqrt(max(rate * (1 - rate), 1 / size) / size)
+
+
+def certainty(noise: NoiseModel) -> float:
+    """0 if the model's own mistakes could explain the whole rate, up to 1 if they could explain only half of it."""
+    allowance = TOO_HIGH * own_mistakes(noise) + sampling_error(0.0, noise.size)
+    return ramp(noise.rate, allowance, 2 * allowance)
+
+
+def plausible_range(noise: NoiseModel) -> tuple[float, float]:
+    mistakes, error = own_mistakes(noise), sampling_error(noise.rate, noise.size)
+    # Mistakes that follow the inputs leave no certain noise. They are partly learned, and only half are disputed.
+    high = max(noise.rate + TOO_LOW * mistakes, (2 - 2 * certainty(noise)) * noise.disagreement)
+    return max(noise.rate - TOO_HIGH * mistakes - error, 0.0), min(high + error, 1.0)
+
+
+def share_to_flag(noise: NoiseModel) -> float:
+    """With no certain noise, any wrong labels are among the disputed, which then all deserve a look."""
+    return noise.rate + (1 - (1 - FLAGGED) * certainty(noise)) * own_mistakes(noise)
+
+
+def unlearned_classes(noise: NoiseModel) -> Tensor:
+    """Those that are predicted under a tenth as often as they are labelled."""
+    return (10 * noise.predicted_shares < noise.label_shares) & (noise.label_shares * noise.size >= 5)
+
+
+def caveat(noise: NoiseModel) -> str | None:
+    unlearned, reasons = unlearned_classes(noise), []
+    if certainty(noise) < 0.5 and 2 * noise.disagreement > noise.rate + 0.1:
+        reasons.append(_AMBIGUOUS.format(noise.disagreement))
+    elif own_mistakes(noise) > MOST_MISTAKES or sampling_error(noise.rate, noise.size) > 0.1:
+        reasons.append(_WEAK.format(noise.disagreement))
+    if float(noise.label_shares[unlearned].sum()) > 0.1:
+        reasons.append(_UNLEARNED.format(str(unlearned.nonzero()[:10, 0].tolist())[1:-1]))
+    return " ".join(reasons) or None
 
 
 def ramp(value: float, low: float, high: float) -> float:

@@ -13,9 +13,11 @@ from lightning_noisy._checks import (
 from lightning_noisy.core._features import FeatureReader
 from lightning_noisy.core._network import call_network, copy_weights, evaluating, fresh_copy
 from lightning_noisy.parts._auditor import ClassAuditor
+from lightning_noisy.parts._balance import ClassBalance
 from lightning_noisy.parts._class_table import class_table, every_example
 from lightning_noisy.parts._confident import ConfidentExamples
 from lightning_noisy.parts._flip_rates import FlipRates
+from lightning_noisy.parts._label_posterior import LabelPosterior
 from lightning_noisy.parts._mixing import MixMatch, StepGenerator, mixup
 from lightning_noisy.parts._progressive import ProgressiveBlocks
 from lightning_noisy.parts._selection_log import SelectionLog, aligned_labels
@@ -27,9 +29,11 @@ __all__ = [
     "NO_LABEL",
     "BestWeights",
     "ClassAuditor",
+    "ClassBalance",
     "ConfidentExamples",
     "FeatureReader",
     "FlipRates",
+    "LabelPosterior",
     "MixMatch",
     "NoiseRate",
     "NoiseTracker",

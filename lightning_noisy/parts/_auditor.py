@@ -9,7 +9,6 @@ from lightning_noisy.audit import LabelAudit
 from lightning_noisy.audit._build import audit_from_predictions
 from lightning_noisy.core import ExampleTable, Step, saved
 from lightning_noisy.core._tables import first_visits
-from lightning_noisy.estimation._onset import EpochStatistics
 from lightning_noisy.parts._tracking import NoiseTracker
 
 
@@ -25,31 +24,22 @@ class ClassAuditor(NoiseTracker):
         self._cached: tuple[Tensor, LabelAudit] | None = None
 
     def update(self) -> None:
-        if self._complete:
-            return
         earlier = self._seen
         super().update()
         running = self._running_margins.values
-        if self._seen is not None and self.trusted_epoch == len(self._history) - 1:
+        if self._seen is not None and not self.settled and self.trusted_epoch == len(self._disputed) - 1:
             self.margins = running.clone()
         elif earlier is not None and self.margins is not None:
             self.margins = torch.where(earlier, self.margins, running)
 
     def result(self, class_names: Sequence[str] | None = None) -> LabelAudit | None:
         """The audit so far; ``None`` before the first epoch has ended."""
-        if (estimate := self.estimate) is None:
+        if (noise := self._noise) is None:
             return None
-        top, seen = self.trusted_predictions()
+        seen = self.trusted_predictions()[1]
         if self._cached is None or self._cached[0] is not seen:
-            audit = audit_from_predictions(top, seen, estimate, margins=self.margins, class_names=class_names)
-            if len(self._history) == 1:
-                audit.caveat = (
-                    "One epoch's predictions are mostly those of an untrained network, so the noise rate is too high."
-                )
-            elif self._num_tags and not self.has_learned:
-                audit.caveat = "The network hardly ever gives the rarer answers, so their labels all look wrong to it."
-            disputed = [EpochStatistics(*values).disagreement for values in self._history]
-            audit._curves = {f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": disputed}
+            audit = audit_from_predictions(self._evidence, seen, noise, margins=self.margins, class_names=class_names)
+            audit._curves = {f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": self._disputed}
             self._cached = seen, audit
         return self._cached[1]
 

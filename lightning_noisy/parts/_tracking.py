@@ -1,6 +1,5 @@
 """Per-example predictions gathered during training, and the noise estimate that they support."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,12 +8,14 @@ from torch import Tensor
 from lightning_noisy._checks import check_rate
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
-from lightning_noisy.estimation._noise import NoiseEstimate, estimate_noise
-from lightning_noisy.estimation._onset import EpochStatistics, find_onset
+from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._noise import NoiseEstimate, describe, plausible_range
+from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
+from lightning_noisy.parts._probing import FeatureProbe
 
-# A larger dataset is sampled for the estimate, whose cost then stops growing.
-_MOST_ROWS = 1 << 20
+# Networks learn and memorise on a logarithmic scale of time, so the model is refitted when the run has grown this much.
+_GROWTH = 1.3
 
 
 class RunningPredictions(Buffered):
@@ -56,58 +57,71 @@ class RunningPredictions(Buffered):
 
 
 class NoiseTracker(Buffered):
-    """Estimates the noise from the logits of ordinary training steps, with no pass of its own.
+    """Estimates the noise from the logits and features of ordinary training steps, with no pass of its own.
 
-    It averages each example's predictions over the epochs, and keeps the average as it stood
-    before the network began to memorise: about 70 bytes per example. Assign it to an attribute, call
+    It averages each example's predictions over the epochs, and keeps the average of the epoch that gave the most
+    evidence of noise: learning adds to that evidence, and memorising takes from it. Assign it to an attribute, call
     :meth:`record` from ``observe`` and :meth:`update` from ``end_epoch``.
+
+    Args:
+        features: Whether a probe of the features joins the predictions.
     """
 
     depends_on_labels = True
     #: The last epoch, counted from the first recorded, whose predictions are in the estimate.
     trusted_epoch: int = saved("trusted", 0)
-    #: Whether memorisation has begun, after which the estimate no longer changes.
+    #: Whether the network fits labels that are surely wrong, after which the estimate no longer changes.
     settled: bool = saved("settled", False)
     _num_classes: int = saved("num_classes", 0)
-    _num_tags: int = saved("num_tags", 0)
-    _history: tuple[list[float], ...] = saved("readings", ())
-    _estimate: dict[str, Any] | None = saved("estimate")
+    # The share of labels that the running predictions dispute, after each epoch.
+    _disputed: tuple[float, ...] = saved("disputed", ())
+    _last_fitted: int = saved("last_fitted", 0)
+    _fitted: dict[str, Any] | None = saved("noise")
     _predictions: list[Tensor] | None = saved("predictions")
     _seen: Tensor | None = saved("seen")
     _complete: bool = saved("complete", False)
 
-    def __init__(self) -> None:
+    def __init__(self, *, features: bool = True) -> None:
         super().__init__()
         self._running = RunningPredictions().saved_as("running")
         self._visits = ExampleTable(dtype=torch.int32).saved_as("visits")
+        self._probe = FeatureProbe().saved_as("probe") if features else None
+        self._is_last_epoch = False
+        self._described: tuple[Any, NoiseEstimate | None] = (None, None)
 
     @property
     def estimate(self) -> NoiseEstimate | None:
         """The current estimate; ``None`` before the first epoch has ended."""
-        return None if self._estimate is None else NoiseEstimate(**self._estimate)
+        if (noise := self._noise) is None or self._seen is None:
+            return None
+        if self._described[0] is not self._seen:
+            self._described = self._seen, describe(noise, self._evidence, self._seen)
+        return self._described[1]
 
     @property
     def calibration(self) -> float:
         """Confidence over agreement, both above chance, at the trusted epoch: well below 1 if it was underfitted."""
-        statistics = EpochStatistics(*self._history[self.trusted_epoch])
-        return statistics.confidence / max(statistics.agreement, 1e-9)
-
-    @property
-    def has_learned(self) -> bool:
-        """Whether the predictions behind the estimate are better than always giving the commonest answer."""
-        return EpochStatistics(*self._history[self.trusted_epoch]).agreement > 0
+        top, seen = self.trusted_predictions()
+        confidence, disputed = (float(values[seen].float().mean()) for values in (top.confidence, top.disagrees))
+        return (confidence - 1 / self._num_classes) / max(1 - disputed - 1 / self._num_classes, 1e-9)
 
     def trusted_predictions(self) -> tuple[TopPredictions, Tensor]:
-        """The predictions behind the estimate, and which examples have any."""
+        """The network's predictions behind the estimate, and which examples have any."""
         if self._predictions is None or self._seen is None:
             raise RuntimeError("There are no predictions yet: fit for at least one epoch first.")
         return TopPredictions(*self._predictions), self._seen
 
-    def prepare(self, run: Run) -> None:
-        self._num_tags = run.num_tags
+    def begin_training(self, run: Run) -> None:
+        if self._probe is not None and self._disputed and not self._probe._epochs:
+            self._probe.forgo_features()
+
+    def begin_epoch(self, run: Run) -> None:
+        self._is_last_epoch = run.epoch + 1 == run.planned_epochs
 
     def record(self, step: Step) -> None:
         """Note a step's predictions."""
+        if self._probe is not None:
+            self._probe.record(step)
         if not self._complete:
             assert step.ids is not None
             # A copy, since CUDA graphs write the next step's logits over these.
@@ -115,30 +129,47 @@ class NoiseTracker(Buffered):
 
     def update(self) -> None:
         """Revise the estimate with the epoch that has just ended."""
-        if self._complete:
-            return
         running, seen = self._running.values, self._visits.values > 0
-        if not self.settled and seen.any():
-            top, estimate = _estimate(running, seen, self._num_classes)
-            chance, agreement = 1 / self._num_classes, 1 - estimate.disagreement
-            # Always saying no is mostly right about rare tags, and is no more learning than guessing is.
-            unlearned = self._num_tags and _misses_rarer_answers(running, seen, self._num_tags)
-            statistics = EpochStatistics(
-                disagreement=estimate.disagreement,
-                anchor_rate=estimate.anchor_rate,
-                label_gap=float((top.confidence - top.probs[:, 0]).mean()),
-                confidence=float(top.confidence.mean()) - chance,
-                agreement=0.0 if unlearned else agreement - chance,
-            )
-            self._history = (*self._history, list(statistics))
-            self.trusted_epoch, self.settled = find_onset([EpochStatistics(*values) for values in self._history])
-            if self.trusted_epoch == len(self._history) - 1:
-                self._estimate, self._seen = dict(vars(estimate)), torch.zeros_like(seen)
-        if self._seen is not None:
-            # Examples met for the first time since the trusted epoch cannot have been memorised yet.
-            pairs = zip(self._predictions or running, running, strict=True)
-            self._predictions = [torch.where(self._seen[:, None], old, new) for old, new in pairs]
-            self._seen, self._complete = seen, self.settled and bool(seen.all())
+        probed = self._probe is not None and self._probe.update(running.labels, seen, self._num_classes)
+        if not seen.any() or (self._complete and not probed):
+            return
+        if probed:
+            self._fitted = None
+        if not self.settled:
+            self._disputed += (int((running.disagrees & seen).count_nonzero()) / int(seen.count_nonzero()),)
+            epochs = len(self._disputed)
+            improving = self.trusted_epoch + 1 == self._last_fitted
+            if epochs >= _GROWTH * self._last_fitted or (improving and self._is_last_epoch):
+                self._last_fitted = epochs
+                self._consider(self._evidence_of(running).fit(seen), seen)
+        assert self._seen is not None
+        # Examples met for the first time since the trusted epoch cannot have been memorised yet.
+        pairs = zip(self._predictions or running, running, strict=True)
+        self._predictions = [torch.where(self._seen[:, None], old, new) for old, new in pairs]
+        self._seen, self._complete = seen, self.settled and bool(seen.all())
+
+    @property
+    def _noise(self) -> NoiseModel | None:
+        if self._fitted is None and self._seen is not None and self._predictions is not None:
+            self._keep(self._evidence.fit(self._seen), self._seen.device)
+        return None if self._fitted is None else NoiseModel(**self._fitted)
+
+    @property
+    def _evidence(self) -> Evidence:
+        return self._evidence_of(self.trusted_predictions()[0])
+
+    def _evidence_of(self, network: TopPredictions) -> Evidence:
+        return Evidence(network, self._probe and self._probe.predictions, self._num_classes)
+
+    def _consider(self, noise: NoiseModel, seen: Tensor) -> None:
+        if (trusted := self._noise) is None or noise.evidence > trusted.evidence:
+            self._keep(noise, seen.device)
+            self.trusted_epoch, self._seen = len(self._disputed) - 1, torch.zeros_like(seen)
+        else:
+            self.settled = self._disputed[-1] < plausible_range(trusted)[0] and 2 * noise.evidence < trusted.evidence
+
+    def _keep(self, noise: NoiseModel, device: torch.device) -> None:
+        self._fitted = {name: own.to(device) if torch.is_tensor(own) else own for name, own in vars(noise).items()}
 
     def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self._num_classes = num_classes
@@ -153,24 +184,6 @@ class NoiseTracker(Buffered):
         self._running._flush()
 
 
-def _misses_rarer_answers(top: TopPredictions, seen: Tensor, tags: int) -> bool:
-    """Whether each tag's rarer answer is predicted, over all tags, under half as often as it is given."""
-    total = seen.view(-1, tags).sum(0)
-    given, predicted = (((answers == 1) & seen).view(-1, tags).sum(0) for answers in (top.labels, top.predicted))
-    given, predicted = (torch.where(2 * given < total, yes, total - yes).sum() for yes in (given, predicted))
-    return bool(2 * predicted < given)
-
-
-def _estimate(running: TopPredictions, seen: Tensor, num_classes: int) -> tuple[TopPredictions, NoiseEstimate]:
-    rows = seen.nonzero()[:, 0]
-    if (total := len(rows)) > _MOST_ROWS:
-        rows = rows[torch.randint(total, (_MOST_ROWS,), generator=torch.Generator().manual_seed(0)).to(rows.device)]
-    top = running if len(rows) == len(seen) else TopPredictions(*(column.index_select(0, rows) for column in running))
-    estimate = estimate_noise(top, num_classes)
-    counts = {name: getattr(estimate, name) * total // len(rows) for name in ("class_counts", "label_counts")}
-    return top, replace(estimate, **counts)
-
-
 class NoiseRate(Part):
     """A method's ``noise_rate`` argument: a number, or ``"auto"`` to follow a :class:`NoiseTracker`."""
 
@@ -181,9 +194,9 @@ class NoiseRate(Part):
     @property
     def value(self) -> float:
         """The given rate, or the current estimate: 0 during the first epoch."""
-        if self._tracker is None or self._tracker.estimate is None:
+        if self._tracker is None or (noise := self._tracker._noise) is None:
             return self._given or 0.0
-        return min(self._tracker.estimate.rate, 0.95)
+        return min(noise.rate, 0.95)
 
     def record(self, step: Step) -> None:
         if self._tracker is not None:

@@ -11,8 +11,8 @@ from lightning_noisy._checks import NO_LABEL, check_choice, check_range
 from lightning_noisy.core import Run
 from lightning_noisy.core._features import FeatureReader
 from lightning_noisy.estimation import anchor_transition, confident_learning_transition, dual_t_transition
+from lightning_noisy.estimation._counts import counted_transition
 from lightning_noisy.estimation._hoc import check_hoc_classes, hoc_transition
-from lightning_noisy.estimation._noise import estimate_noise
 from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.parts._tracking import NoiseTracker
 
@@ -95,7 +95,7 @@ class TransitionEstimator:
             return hoc_transition(sample.features, labels, num_classes).cpu()
         known = labels != NO_LABEL
         top = TopPredictions.from_dense(probs[known], labels[known])
-        return estimate_noise(top, num_classes).smoothed_transition.double()
+        return counted_transition(top, num_classes).double()
 
 
 def _choose(size: int, limit: int) -> Tensor:

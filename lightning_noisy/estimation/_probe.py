@@ -1,0 +1,114 @@
+"""Class probabilities from features, by Gaussian classes with one covariance. No row's own label reaches it.
+
+Each of five folds is scored by a model of the other four. That model is refitted a few times on its own rows'
+posteriors, for as long as the folds' predictions go on agreeing with more of their labels.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from lightning_noisy.estimation._candidates import Candidates
+from lightning_noisy.estimation._posterior import fit_noise
+from lightning_noisy.estimation._top_predictions import TopPredictions
+
+_FOLDS, _ROUNDS = 5, 8
+# Tried in turn: the share of the covariance that is replaced by a sphere.
+_SHRINKAGES = (0.03, 0.2, 0.6, 0.95)
+# These only bound the cost.
+_WIDTH, _SAMPLE, _NOISE_SAMPLE = 384, 8192, 3072
+_MOST_FEATURES, _MOST_PROBABILITIES = 1 << 26, 1 << 22
+
+
+def can_probe(rows: int, width: int, num_classes: int) -> bool:
+    """Whether every fold has examples to learn from, and the work fits in a few hundred megabytes."""
+    fits = 0 < rows * width <= _MOST_FEATURES and rows * num_classes <= _MOST_PROBABILITIES
+    return fits and rows >= 2 * _FOLDS * num_classes
+
+
+class _Round(NamedTuple):
+    agreement: int
+    held_out: Tensor
+    within: Tensor
+
+
+def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredictions:
+    """From the best of several ``[n, d]`` descriptions of the rows, each as it is and through a Gaussian kernel."""
+    # Shuffled, so that the first rows are a random sample and folds can go by position.
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    labels = labels[order]
+    given = one_hot(labels, num_classes).float().T.expand(_FOLDS, -1, -1)
+    spaces = (_whitened(space, given, labels) for view in views for space in _spaces(view, order))
+    found = (_refined(space, given, labels) for space in spaces)
+    probs = max(found, key=lambda own: own[0])[1]
+    return TopPredictions.from_dense(probs, labels).rows(order.argsort())
+
+
+def _spaces(view: Tensor, order: Tensor) -> Iterator[Tensor]:
+    points = view[order].float()
+    spread, mean = torch.std_mean(points[:_SAMPLE], 0)
+    # Columns on a large scale are brought down, and those that hardly vary are not blown up.
+    points.sub_(mean).div_(spread + spread[spread > 0].median().nan_to_num(1.0))
+    if points.shape[1] > _WIDTH:
+        sample = points[: _SAMPLE // 2]
+        points = points @ torch.linalg.qr(sample.T @ (sample @ sample[:_WIDTH].T)).Q
+    yield points
+    count, squares = min(_WIDTH, len(points) // 2), points.square().sum(1)
+    distances = (points @ points[:count].T).mul_(-2).add_(squares[:, None]).add_(squares[:count]).clamp_min_(0)
+    kernel = distances.mul_(-2 / distances[:_SAMPLE].mean().clamp_min(1e-30)).exp_()
+    values, vectors = torch.linalg.eigh(kernel[:count].double())
+    kernel = kernel @ (vectors / (values.clamp_min(0) + 1e-4).sqrt()).float()
+    yield kernel.sub_(kernel.mean(0))
+
+
+def _whitened(points: Tensor, given: Tensor, labels: Tensor) -> Tensor:
+    """Whitened by the shrunk covariance of all rows, which uses no label. The shrinkage is that which agrees best."""
+    sample = points[:_SAMPLE]
+    values, vectors = torch.linalg.eigh((sample.T @ sample).double() / len(sample))
+    values, vectors = values.clamp_min(0).float(), vectors.float()
+    scales = [((1 - share) * values + share * values.mean() + 1e-20).rsqrt() for share in _SHRINKAGES]
+    sample = sample @ vectors
+    best = max(scales, key=lambda scale: _round(sample * scale, given[..., :_SAMPLE], labels[:_SAMPLE]).agreement)
+    return points @ (vectors * best)
+
+
+def _refined(points: Tensor, beliefs: Tensor, labels: Tensor) -> tuple[int, Tensor]:
+    """The most labels that a round agreed with, and its calibrated probabilities."""
+    count, best, probs, waited = beliefs.shape[1], -1, torch.empty(0), 0
+    for _ in range(_ROUNDS):
+        agreement, held_out, within = _round(points, beliefs, labels)
+        waited = 0 if agreement > best else waited + 1
+        if waited == 2:
+            break
+        # Gaussians are far too sure in many dimensions, and probabilities of 0 would lose their order.
+        scale = 1 / (held_out.amax(1) - held_out.mean(1)).mean().clamp_min(1e-6)
+        rows = slice(max(_NOISE_SAMPLE, 50 * count))
+        top = TopPredictions.from_dense((held_out[rows] * scale).softmax(1), labels[rows])
+        noise = fit_noise(Candidates.of(top, None, count, torch.float64), count, with_evidence=False)
+        scale = scale * noise.weights[0].clamp_min(1e-2)
+        if not waited:
+            best, probs = agreement, (held_out * scale + noise.bias).softmax(1)
+        beliefs = within.mul_(scale).add_(noise.bias[:, None] + noise.likelihoods(labels).T.log()).softmax(1)
+    return best, probs
+
+
+def _round(points: Tensor, beliefs: Tensor, labels: Tensor) -> _Round:
+    """From ``[folds, C, n]`` beliefs: ``[n, C]`` scores by each row's fold, and every fold's scores of every row."""
+    size, count = len(points), beliefs.shape[1]
+    rows = torch.arange(size)
+    beliefs = beliefs * (rows % _FOLDS != torch.arange(_FOLDS)[:, None])[:, None]
+    # One example at the centre joins each class.
+    mass = beliefs.sum(2, keepdim=True) + 1
+    shares, means = mass / mass.sum(1, keepdim=True), beliefs @ points / mass
+    # Each row is taken out of the means that score it.
+    products = (means @ points.T * mass - beliefs * points.square().sum(1)) / (mass - beliefs)
+    # The covariance within classes is the identity less that between them, and is inverted in C dimensions.
+    gram, root = means @ means.mT, shares.sqrt()
+    values, vectors = torch.linalg.eigh((root * gram * root.mT).double())
+    inverse = (vectors / (1 - values.clamp(0, 0.98))[:, None] @ vectors.mT).float() * root.mT / root
+    within = inverse @ products + (shares.log() - (inverse @ gram).diagonal(0, 1, 2)[..., None] / 2)
+    held_out = within[rows % _FOLDS, :, rows].view(size, count)
+    return _Round(int((held_out.argmax(1) == labels).sum()), held_out, within)

@@ -1,0 +1,54 @@
+"""Keeping the balance between classes that a user's class weights or sampler were meant to give."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lightning_noisy.core import Part, Step, Summary, saved
+
+
+class ClassBalance(Part):
+    """Such weights are worked out from the labels. Correcting the labels empties a rare class, and so undoes them.
+
+    Each class gets its labels' mass back, to the power at which the user's own emphasis goes against class size.
+    """
+
+    depends_on_labels = True
+    _factors: Tensor | None = saved("factors")
+
+    def __init__(self) -> None:
+        self._sums = Summary(_masses).saved_as("sums")
+
+    def record(self, step: Step, target: Tensor) -> None:
+        """Note a step's ``[B, C]`` target, which may not change afterwards."""
+        weights = step._objective.base._row_weights(step.labels)
+        self._sums.add(target, step.labels, step.valid, step.valid if weights is None else step.valid * weights)
+
+    def apply(self, target: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The target and the weights that together multiply each class's loss by its factor."""
+        if self._factors is None:
+            return target, None
+        target = target * self._factors
+        weights = target.sum(1)
+        return target / weights[:, None], weights
+
+    def update(self, label_shares: Tensor) -> None:
+        """At an epoch's end, given how common each label is in the dataset."""
+        if (sums := self._sums.take()) is None:
+            return
+        corrected, given, emphasised = sums.float()
+        used = (label_shares > 0) & (emphasised > 0)
+        sizes, emphasis = label_shares[used].log(), (emphasised / label_shares)[used].log()
+        sizes = sizes - sizes.mean()
+        # Classes of about one size show no slope.
+        power = min(-float((sizes * emphasis).mean()) / (float(sizes.square().mean()) + 0.05), 1.0)
+        self._factors = None
+        if power > 0.1:
+            factors = ((given + 1) / (corrected + 1)) ** power
+            self._factors = factors / (factors @ normalize(corrected, p=1, dim=0))
+
+
+def _masses(target: Tensor, labels: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
+    corrected = torch.where(valid[:, None], target, 0).nansum(0)
+    counted = torch.stack([valid, weights]).to(target.dtype)
+    return torch.cat([corrected[None], target.new_zeros(2, target.shape[1]).index_add_(1, labels, counted)])

@@ -1,0 +1,86 @@
+"""The belief about each example's true class while a network trains on it."""
+
+import torch
+from torch import Tensor
+
+from lightning_noisy.core import Part, Run, Step, saved
+from lightning_noisy.estimation._candidates import log_probabilities
+from lightning_noisy.estimation._evidence import sample_of
+from lightning_noisy.estimation._noise import certainty, unlearned_classes
+from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.parts._tracking import NoiseTracker, RunningPredictions
+from lightning_noisy.parts._withheld import WithheldLabels, likeliest_weights
+
+# As in early-learning regularisation.
+_RECENT_RATE = 0.3
+_FLOOR = 1e-6
+_SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 15, 1 << 20
+J = dict(release=2.0, align=1, hold=1)
+
+
+class LabelPosterior(Part):
+    depends_on_labels = True
+    _weights: tuple[float, ...] = saved("weights", (1.0, 0.0))
+    _bias: Tensor | None = saved("bias")
+    _doubted: Tensor | None = saved("doubted")
+
+    def __init__(self) -> None:
+        self.tracker = NoiseTracker().saved_as("tracker")
+        self._recent = RunningPredictions().saved_as("recent")
+        self._withheld = WithheldLabels().saved_as("withheld")
+
+    @property
+    def certainty(self) -> float:
+        return certainty(self.tracker._noise)
+
+    @property
+    def memorised(self) -> float:
+        return self._withheld.memorised
+
+    def record(self, step: Step) -> Tensor:
+        self.tracker.record(step)
+        return self._recent.blend(step.unweighted, _RECENT_RATE)
+
+    def withheld(self, step: Step) -> Tensor | None:
+        return self._withheld.holds(step.ids) if self._withheld.share else None
+
+    def beliefs(self, step: Step, recent: Tensor, correction: float) -> tuple[Tensor, Tensor]:
+        noise = self.tracker._noise
+        first, second = self._weights
+        logits = (recent + _FLOOR).log_().mul_(second).add_(self.tracker._evidence.rows(step.ids).log_prior(noise), alpha=first)
+        prior = logits.add_(self._bias).softmax(1)
+        doubt = correction * self._doubted.index_select(0, step.labels)[:, None]
+        likelihoods = (noise.likelihoods(step.labels) * doubt).scatter_add_(1, step.labels[:, None], 1 - doubt)
+        posterior = (prior + _FLOOR) * likelihoods
+        return prior, posterior.div_(posterior.sum(1, keepdim=True))
+
+    def update(self, run: Run) -> None:
+        self.tracker.update()
+        if (noise := self.tracker._noise) is None:
+            return
+        rows = self.tracker._seen.nonzero()[:, 0]
+        disputed, withheld = self._recent.values.disagrees[rows], self._withheld
+        most = max(min(_SAMPLE_ROWS // 8, _SAMPLE_VALUES // run.num_classes), 1)
+        if withheld.share:
+            withheld.measure(disputed, rows)
+            held = sample_of(rows[withheld.holds(rows)], most)
+            scores = self._scores(held, noise)
+            scores[1] += self._aligned(self._scores(sample_of(rows, most), noise)[1], noise)
+            self._weights = tuple(likeliest_weights(scores, noise.likelihoods(self._recent.values.classes[held, 0].long())))
+        if run.epoch + 1 >= J["release"] * run.planned_epochs:
+            withheld.share = 0.0
+        elif run.epoch + 2 < run.planned_epochs and J["hold"]:
+            withheld.begin(disputed, rows, noise.disagreement)
+        scores = self._scores(sample_of(rows, most), noise)
+        self._bias = self._aligned(self._weights[0] * scores[0] + self._weights[1] * scores[1], noise) * J["align"]
+        self._doubted = (~unlearned_classes(noise)).float()
+
+    def _scores(self, rows: Tensor, noise: NoiseModel) -> Tensor:
+        recent = log_probabilities(self._recent.values.rows(rows), len(noise.bias))
+        return torch.stack([self.tracker._evidence.rows(rows).log_prior(noise), recent.exp().add(_FLOOR).log()]).double()
+
+    def _aligned(self, logits: Tensor, noise: NoiseModel) -> Tensor:
+        bias, wanted = torch.zeros_like(logits[0]), noise.shares * len(logits) + 1
+        for _ in range(10):
+            bias += (wanted / ((logits + bias).softmax(1).sum(0) + 1)).log()
+        return bias.float()

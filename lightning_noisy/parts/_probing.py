@@ -1,0 +1,133 @@
+"""Each example's features at its first visit, before the network has trained on its label, and the probe of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
+from lightning_noisy.core._network import LayerHook
+from lightning_noisy.core._ranks import Ranks
+from lightning_noisy.estimation._probe import can_probe, probe
+from lightning_noisy.estimation._top_predictions import TopPredictions
+
+# The probe is fitted at the end of these epochs if examples have arrived since, as under a sampler, and then no more.
+_EPOCHS = (1, 2, 4, 8)
+# A larger input, such as a photograph, says little until a network has read it.
+_MOST_INPUTS = 4096
+
+
+class _FirstVisits(ExampleTable):
+    """A table that is sized by the first step's features, and freed once they have been used."""
+
+    def open(self, rows: int, width: int, device: torch.device) -> None:
+        self._stored = torch.full((rows + 1, width), torch.nan, dtype=torch.float32, device=device)
+        self._allocate(rows, 0, device)
+
+    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
+        return 0
+
+    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+        if self._stored is not None:
+            super()._allocate(num_examples, num_classes, device)
+
+
+class FeatureProbe(Part):
+    """Reads the inputs if they are a table of numbers. Otherwise also the input of the last linear layer."""
+
+    # Of the inputs and of the features, 0 for those that are not read. Unknown before the first step.
+    _widths: list[int] | None = saved("widths")
+    _done: bool = saved("done", False)
+    _epochs: int = saved("epochs", 0)
+    _predictions: list[Tensor] | None = saved("predictions")
+
+    def __init__(self) -> None:
+        self._table, self._hook = _FirstVisits().saved_as("table"), LayerHook(self._on_layer)
+        self._features: Tensor | None = None
+        self._size, self._ranks, self._trained = 0, Ranks(), False
+
+    @property
+    def predictions(self) -> TopPredictions | None:
+        """All 0 for an example that has none."""
+        return None if self._predictions is None else TopPredictions(*self._predictions)
+
+    def forgo_features(self) -> None:
+        """The network has already trained on the labels, so only the inputs are free of them."""
+        self._trained = True
+
+    def begin_step(self, run: Run) -> None:
+        # Each tag of an example is a row of its own, and has no features of its own.
+        self._ranks, self._done = run._ranks, self._done or run.num_tags > 1
+        if not self._done and not self._trained and (self._widths is None or self._widths[1]):
+            self._hook.attach(layer for layer in run.module.modules() if isinstance(layer, nn.Linear))
+
+    def record(self, step: Step) -> None:
+        features = self._features
+        self._leave_step()
+        if self._done:
+            return
+        views = [_as_rows(step.inputs, step), _as_rows(features, step)]
+        if self._widths is None:
+            self._open(views, step)
+        assert self._widths is not None
+        used = [view for view, width in zip(views, self._widths, strict=True) if width and view.shape[1] == width]
+        if used and sum(view.shape[1] for view in used) == sum(self._widths):
+            stored = self._table.read(step)
+            self._table.write(step, torch.cat([view.float() for view in used], 1).where(stored.isnan(), stored))
+
+    def update(self, labels: Tensor, seen: Tensor, num_classes: int) -> bool:
+        """At an epoch's end. Returns whether the predictions have changed."""
+        self._epochs += 1
+        if self._done or self._widths is None or self._epochs not in _EPOCHS:
+            return False
+        values, earlier = self._table.values, self.predictions
+        rows = (seen & ~values[:, 0].isnan()).nonzero()[:, 0]
+        grown = len(rows) > (0 if earlier is None else int(earlier.confidence.count_nonzero()))
+        if changed := grown and can_probe(len(rows), values.shape[1], num_classes):
+            views = (values if len(rows) == len(values) else values[rows]).cpu().split(self._widths, 1)
+            top = probe([view for view in views if view.shape[1]], labels[rows].cpu(), num_classes)
+            self._predictions = [
+                own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
+                for own in (top.classes.short(), top.probs)
+            ]
+        # When nothing new arrives, the other examples have no label or are never drawn.
+        if not grown or len(rows) == len(seen) or self._epochs == _EPOCHS[-1]:
+            self._done = True
+            self._table._reset()
+        return changed
+
+    def _open(self, views: list[Tensor], step: Step) -> None:
+        inputs, features = (view.shape[1] for view in views)
+        inputs *= inputs <= _MOST_INPUTS and can_probe(self._size, inputs, step.logits.shape[1])
+        features *= not (inputs and step.inputs.ndim == 2)
+        features *= can_probe(self._size, inputs + features, step.logits.shape[1])
+        # Ranks whose first batches differ in shape have no table in common.
+        most, least = self._ranks.max(step.labels.new_tensor([[inputs, features], [-inputs, -features]]))
+        self._widths = (most * (most == -least)).tolist()
+        self._done = not any(self._widths)
+        if not self._done:
+            self._table.open(self._size, sum(self._widths), step.logits.device)
+
+    def _on_layer(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        # Compiled code would keep the hook after it is removed. A pass with no gradient is another network's.
+        if not torch.compiler.is_compiling() and inputs and getattr(output, "requires_grad", False):
+            self._features = inputs[0].detach()
+
+    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+        self._size = num_examples
+
+    def _leave_step(self) -> None:
+        self._hook.detach()
+        self._features = None
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._trained = False
+
+
+def _as_rows(values: Any, step: Step) -> Tensor:
+    """With no columns, unless they are numbers with a row for each example."""
+    dense = type(values) is Tensor and values.layout == torch.strided and not values.is_nested
+    if dense and values.is_floating_point() and values.ndim > 1 and len(values) == len(step.labels) > 0:
+        return values.detach().flatten(1).to(step.logits.device)
+    return step.logits.detach()[:, :0]
