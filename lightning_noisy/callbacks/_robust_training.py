@@ -12,7 +12,7 @@ from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import ClassBalance, LabelPosterior, WeightAverage, check_range
 
-K = dict(gain=2.0, cap=0.9, elr=1.0, elrc=1.0, mixc=0.0, bal=1)
+K = dict(gain=2.0, cap=0.9, elr=4.0, elrc=1.0, mixc=0.0, bal=1, capc=0.5, elr0=0.0)
 
 
 class RobustTrainingCallback(ObjectiveCallback):
@@ -68,7 +68,7 @@ class RobustTrainingCallback(ObjectiveCallback):
         return self._weights
 
     def penalty(self, step: Step) -> Tensor | None:
-        if not (weight := self.strength * min(1, K["elr"] * self._caution) * self.correction ** K["elrc"]):
+        if not (weight := self.strength * min(1, K["elr0"] + K["elr"] * self._caution) * self.correction ** K["elrc"]):
             return None
         apart = (step.unweighted.logits.softmax(1) * (1 - self._recent)).sum(1).clamp_min(1e-4).log()
         return weight * (apart if self._held is None else apart * ~self._held)
@@ -78,8 +78,13 @@ class RobustTrainingCallback(ObjectiveCallback):
         if self._posterior.tracker._noise is None:
             return
         self.correction = self._posterior.certainty
-        self._caution = min(K["gain"] * self._posterior.memorised, K["cap"]) * self.correction ** K["mixc"]
-        self._balance.update(self._posterior.tracker._noise.label_shares)
+        self._caution = min(K["gain"] * self._posterior.memorised, K["cap"] * (1 - K["capc"] * (1 - self.correction))) * self.correction ** K["mixc"]
+        self._balance.update(self._posterior.label_counts)
+
+    def end_step(self, run):
+        self._steps = run.global_step + 1
+
+    _steps = 1
 
     def _recency(self) -> float:
-        return 2 * 12 ** (1 - max(self.correction, self._caution))
+        return 2 + 8000 / self._steps

@@ -32,13 +32,13 @@ class Evidence(NamedTuple):
     def rows(self, index: Tensor | slice) -> Self:
         return type(self)(self.network.rows(index), self.probe and self.probe.rows(index), self.num_classes)
 
-    def fit(self, seen: Tensor) -> NoiseModel:
+    def fit(self, seen: Tensor, anchored: bool = True) -> NoiseModel:
         """The noise model of these rows, on the CPU."""
         rows = seen.nonzero()[:, 0]
         disputes = int((self.network.disagrees & seen).count_nonzero())
         wanted = max(_SAMPLE_PER_CLASS * self.num_classes, _SAMPLE_DISPUTES * len(rows) // max(disputes, 1))
         rows = sample_of(rows, min(max(wanted, _SAMPLE_ROWS), _MOST_ROWS))
-        return fit_noise(Candidates.of(*self.rows(rows), torch.float64), self.num_classes)
+        return fit_noise(Candidates.of(*self.rows(rows), torch.float64), self.num_classes, anchored)
 
     def log_prior(self, noise: NoiseModel) -> Tensor:
         """``[n, C]`` logits, with no wait for the device."""

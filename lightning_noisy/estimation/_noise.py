@@ -17,8 +17,8 @@ from lightning_noisy.selection import small_loss
 
 #: The rate may be too high by this multiple of the model's own mistakes, or too low by that.
 TOO_HIGH, TOO_LOW = 0.33, 0.5
-#: Beyond this share of own mistakes, the rate gets a caveat.
-MOST_MISTAKES = 0.15
+#: The rate gets a caveat if its range reaches further from it than this.
+WIDEST = 0.18
 #: The share of the own mistakes that is flagged too.
 FLAGGED = 0.3
 
@@ -101,17 +101,30 @@ def sampling_error(rate: float, size: int) -> float:
     return 1.96 * math.sqrt(max(rate * (1 - rate), 1 / size) / size)
 
 
+def is_at_chance(noise: NoiseModel) -> bool:
+    """Whether Cohen's kappa between predictions and labels is under 0.05."""
+    return noise.disagreement > 0.95 * (1 - float(noise.predicted_shares @ noise.label_shares))
+
+
+def least_rate(noise: NoiseModel) -> float:
+    """The lower end of the range. The weaker a model, the more of its mistakes look like noise."""
+    if is_at_chance(noise):
+        return 0.0
+    if noise.support is not None:
+        return min(noise.support, noise.rate)
+    allowance = TOO_HIGH * own_mistakes(noise) / max(1 - noise.disagreement, 1e-3)
+    return max(noise.rate - allowance - sampling_error(noise.rate, noise.size), 0.0)
+
+
 def certainty(noise: NoiseModel) -> float:
-    """0 if the model's own mistakes could explain the whole rate, up to 1 if they could explain only half of it."""
-    allowance = TOO_HIGH * own_mistakes(noise) + sampling_error(0.0, noise.size)
-    return ramp(noise.rate, allowance, 2 * allowance)
+    """0 if the labels could all be right, up to 1 once half of the rate is beyond doubt."""
+    return min(2 * least_rate(noise) / max(noise.rate, 1e-9), 1.0)
 
 
 def plausible_range(noise: NoiseModel) -> tuple[float, float]:
-    mistakes, error = own_mistakes(noise), sampling_error(noise.rate, noise.size)
     # Mistakes that follow the inputs leave no certain noise. They are partly learned, and only half are disputed.
-    high = max(noise.rate + TOO_LOW * mistakes, (2 - 2 * certainty(noise)) * noise.disagreement)
-    return max(noise.rate - TOO_HIGH * mistakes - error, 0.0), min(high + error, 1.0)
+    high = max(noise.rate + TOO_LOW * own_mistakes(noise), (2 - 2 * certainty(noise)) * own_mistakes(noise))
+    return least_rate(noise), min(high + sampling_error(noise.rate, noise.size), 1.0)
 
 
 def share_to_flag(noise: NoiseModel) -> float:
@@ -126,10 +139,11 @@ def unlearned_classes(noise: NoiseModel) -> Tensor:
 
 def caveat(noise: NoiseModel) -> str | None:
     unlearned, reasons = unlearned_classes(noise), []
-    if certainty(noise) < 0.5 and 2 * noise.disagreement > noise.rate + 0.1:
-        reasons.append(_AMBIGUOUS.format(noise.disagreement))
-    elif own_mistakes(noise) > MOST_MISTAKES or sampling_error(noise.rate, noise.size) > 0.1:
+    low, high = plausible_range(noise)
+    if noise.rate - low > WIDEST:
         reasons.append(_WEAK.format(noise.disagreement))
+    elif high - noise.rate > WIDEST:
+        reasons.append((_AMBIGUOUS if certainty(noise) < 1 else _WEAK).format(noise.disagreement))
     if float(noise.label_shares[unlearned].sum()) > 0.1:
         reasons.append(_UNLEARNED.format(str(unlearned.nonzero()[:10, 0].tolist())[1:-1]))
     return " ".join(reasons) or None

@@ -1,7 +1,8 @@
 """The one estimator: the calibration and the T under which the given labels are likeliest.
 
 The prior over an example's true class is ``softmax(Σ weight × score + bias)``, and its label is drawn from that class's
-row of T. Each example is judged by a T counted without it.
+row of T. Each example is judged by a T counted without it. A good predictor of the noisy labels would fit them with
+no noise at all, so the prior must also have anchors: examples whose class it leaves in no doubt.
 """
 
 import math
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from lightning_noisy.estimation._candidates import Candidates
 
-_ITERATIONS = 20
+_ITERATIONS = 15
+#: This share of the examples are anchors, with at least this prior probability for one class.
+ANCHOR_SHARE, ANCHOR_CONFIDENCE = 0.2, 0.995
 # A class's own rate counts as much as the pooled one once it has this many examples.
 _POOLING = 20.0
 # For each label, T keeps this many true classes apart. The others share their classes' remaining mistakes evenly.
@@ -36,8 +39,8 @@ class NoiseModel:
         excess: Those entries of T, less the background.
         rate: The share of wrong labels.
         disagreement: The share of labels that are not the prior's likeliest class.
-        evidence: By how much the log-likelihood per label exceeds that of the best fit with no noise.
         size: The number of labels fitted.
+        support: The share of wrong labels that is beyond doubt; ``None`` if this fit is all there is to go by.
     """
 
     weights: Tensor
@@ -50,8 +53,8 @@ class NoiseModel:
     excess: Tensor
     rate: float
     disagreement: float
-    evidence: float
     size: int
+    support: float | None = None
 
     def likelihoods(self, labels: Tensor) -> Tensor:
         """``[B, C]``: the chance of each label under each true class."""
@@ -71,7 +74,7 @@ class _State(NamedTuple):
     fit: float
 
 
-def fit_noise(candidates: Candidates, num_classes: int, with_evidence: bool = True) -> NoiseModel:
+def fit_noise(candidates: Candidates, num_classes: int, anchored: bool = True) -> NoiseModel:
     """EM for T and the biases, and between its steps a quasi-Newton step in the weights and the overall rate."""
     classes, scores, log_sizes = candidates
     listed = log_sizes > -math.inf
@@ -81,12 +84,11 @@ def fit_noise(candidates: Candidates, num_classes: int, with_evidence: bool = Tr
     scales = (leads.sum(1) / (leads > 0).sum(1).clamp_min(1)).clamp_min(1e-6)
     candidates = Candidates(classes, scores / scales[:, None, None], log_sizes)
     counts = _Counts(classes, num_classes)
-    state, bias = _maximise(candidates, counts, noisy=True)
-    clean = _maximise(candidates, counts, noisy=False)[0].fit if with_evidence else state.fit
+    state, bias = _maximise(candidates, counts, anchored)
     predicted, size = candidates.likeliest(state.weights, bias)[1], classes.shape[1]
-    shares = counts.by_class(state.posterior)
+    shares = counts.with_the_rest(state.posterior, bias)
     return NoiseModel(
-        (state.weights / scales).float(),
+        (state.weights / scales * (leads.amax(1) > 0)).float(),
         bias.float(),
         (shares / shares.sum()).float(),
         classes[0].bincount(minlength=num_classes).float() / size,
@@ -94,7 +96,6 @@ def fit_noise(candidates: Candidates, num_classes: int, with_evidence: bool = Tr
         *counts.transition(state.posterior),
         rate=max(1 - float(state.posterior[0].mean()), 0.0),
         disagreement=int((predicted != classes[0]).sum()) / size,
-        evidence=(state.fit - clean) / size,
         size=size,
     )
 
@@ -110,6 +111,10 @@ class _Counts:
 
     def by_class(self, values: Tensor) -> Tensor:
         return self.classes.flatten().bincount(values[:-1].flatten(), self.num_classes)
+
+    def with_the_rest(self, values: Tensor, bias: Tensor) -> Tensor:
+        """Also what falls on no candidate, which the classes share by their biases."""
+        return self.by_class(values) + values[-1].sum() * bias.softmax(0)
 
     def leave_one_out(self, posterior: Tensor) -> tuple[Tensor, Tensor]:
         """For each candidate, its class's rate of mistakes, and the share of those that give this label."""
@@ -150,35 +155,46 @@ class _Counts:
         return mass, (mass - kept).clamp_min(0), pairs, rate
 
 
-def _maximise(candidates: Candidates, counts: _Counts, noisy: bool) -> tuple[_State, Tensor]:
+def _maximise(candidates: Candidates, counts: _Counts, anchored: bool) -> tuple[_State, Tensor]:
     scores, count = candidates.scores, counts.num_classes
-    present = scores.amax(1) > 0
-    weights = scores.new_full((len(scores),), (1 + math.log(count)) / max(float(present.sum(0).max()), 1))
-    bias = scores.new_zeros(count)
-    disputed = float((candidates.logits(weights, bias)[:-1].max(0).indices > 0).double().mean())
-    rates = torch.full_like(candidates.log_sizes, noisy * (disputed / 2 + 1e-3))
+    models = max(float((scores.amax(1) > 0).sum(0).max()), 1)
+    weights, bias = scores.new_full((len(scores),), (1 + math.log(count)) / models), scores.new_zeros(count)
+    disputed = float((candidates.likeliest(weights, bias)[1] != candidates.classes[0]).double().mean())
+    rates = torch.full_like(candidates.log_sizes, disputed / 2 + 1e-3)
     spread, reach = torch.full_like(rates, 1 / (count - 1)), 1.0
 
     def evaluate(weights: Tensor, rates: Tensor) -> _State:
-        prior, likelihood = candidates.prior(weights, bias), rates * spread
-        likelihood[0] = 1 - rates[0]
-        joint = likelihood.mul_(prior)
-        joint[0] += 1e-100
-        total = joint.sum(0)
+        weights, prior = _anchored(candidates, weights, bias) if anchored else (weights, candidates.prior(weights, bias))
+        joint = rates * spread
+        joint[0] = 1 - rates[0]
+        total = joint.mul_(prior).sum(0).clamp_min_(1e-100)
         return _State(weights, prior, joint.div_(total), float(total.log().sum()))
 
-    for _ in range(_ITERATIONS if noisy else _ITERATIONS // 2):
+    for _ in range(_ITERATIONS):
         state = evaluate(weights, rates)
         step = reach * _direction(state, scores, rates)
         # The last entry multiplies the odds of a mistake.
         odds = math.exp(float(step[-1]))
-        trial = evaluate((weights + step[:-1]).clamp_min(0), rates * odds / (1 + rates * (odds - 1)))
+        trial = evaluate((state.weights + step[:-1]).clamp_min(0), rates * odds / (1 + rates * (odds - 1)))
         state, reach = (trial, min(1.5 * reach, 1.0)) if trial.fit > state.fit - 1e-6 else (state, reach / 3)
-        weights = state.weights
-        bias = bias + ((counts.by_class(state.posterior) + 1) / (counts.by_class(state.prior) + 1)).log()
-        if noisy:
-            rates, spread = counts.leave_one_out(state.posterior)
+        found, expected = (counts.with_the_rest(own, bias) + 1 for own in (state.posterior, state.prior))
+        weights, bias = state.weights, bias + (found / expected).log()
+        rates, spread = counts.leave_one_out(state.posterior)
     return evaluate(weights, rates), bias
+
+
+def _anchored(candidates: Candidates, weights: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights, raised if the prior has too few anchors, and that prior."""
+
+    def lead(confidence: float) -> float:
+        return math.log(max(confidence * (len(bias) - 1) / (1 - confidence), 1.001))
+
+    prior = candidates.prior(weights, bias)
+    confidence = float(prior[:-1].amax(0).kthvalue(math.ceil((1 - ANCHOR_SHARE) * prior.shape[1])).values)
+    if confidence >= ANCHOR_CONFIDENCE:
+        return weights, prior
+    weights = weights * min(lead(ANCHOR_CONFIDENCE) / lead(confidence), 3)
+    return weights, candidates.prior(weights, bias)
 
 
 def _direction(state: _State, scores: Tensor, rates: Tensor) -> Tensor:

@@ -1,19 +1,22 @@
-"""Class probabilities from features, by Gaussian classes with one covariance. No row's own label reaches it.
+"""Class probabilities from features, which no row's own label reaches: its neighbours' votes, and a Gaussian model.
 
-Each of five folds is scored by a model of the other four. That model is refitted a few times on its own rows'
-posteriors, for as long as the folds' predictions go on agreeing with more of their labels.
+The Gaussian classes share one covariance, over the features or a kernel of them. Each of five folds is scored by a
+model of the other four. That model is refitted a few times on its own rows' posteriors, for as long as the folds'
+predictions go on agreeing with more of their labels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lightning_noisy.estimation._candidates import Candidates
+from lightning_noisy.estimation._candidates import FLOOR, Candidates
+from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._posterior import fit_noise
 from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._votes import neighbour_votes
 
 _FOLDS, _ROUNDS = 5, 8
 # Tried in turn: the share of the covariance that is replaced by a sphere.
@@ -36,32 +39,44 @@ class _Round(NamedTuple):
 
 
 def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredictions:
-    """From the best of several ``[n, d]`` descriptions of the rows, each as it is and through a Gaussian kernel."""
+    """From the best of several ``[n, d]`` descriptions of the rows."""
     # Shuffled, so that the first rows are a random sample and folds can go by position.
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     labels = labels[order]
     given = one_hot(labels, num_classes).float().T.expand(_FOLDS, -1, -1)
-    spaces = (_whitened(space, given, labels) for view in views for space in _spaces(view, order))
-    found = (_refined(space, given, labels) for space in spaces)
-    probs = max(found, key=lambda own: own[0])[1]
-    return TopPredictions.from_dense(probs, labels).rows(order.argsort())
+    found = (
+        (*_refined(_whitened(space, given, labels), given, labels), points)
+        for points in (_scaled(view[order].float()) for view in views)
+        for space in (points, _through_kernel(points))
+    )
+    _, gaussian, points = max(found, key=lambda own: own[0])
+    votes = torch.empty_like(gaussian)
+    for rows, part in neighbour_votes(points, labels, torch.arange(len(labels)), num_classes, None, _SAMPLE):
+        votes[rows] = part
+    both = Evidence(*(TopPredictions.from_dense(probs, labels) for probs in (gaussian, votes)), num_classes)
+    noise = both.fit(torch.ones(len(labels), dtype=torch.bool), anchored=False)
+    logits = noise.weights[0] * (gaussian + FLOOR).log() + noise.weights[1] * votes.log() + noise.bias
+    return TopPredictions.from_dense(logits.softmax(1), labels).rows(order.argsort())
 
 
-def _spaces(view: Tensor, order: Tensor) -> Iterator[Tensor]:
-    points = view[order].float()
+def _scaled(points: Tensor) -> Tensor:
     spread, mean = torch.std_mean(points[:_SAMPLE], 0)
     # Columns on a large scale are brought down, and those that hardly vary are not blown up.
     points.sub_(mean).div_(spread + spread[spread > 0].median().nan_to_num(1.0))
     if points.shape[1] > _WIDTH:
         sample = points[: _SAMPLE // 2]
         points = points @ torch.linalg.qr(sample.T @ (sample @ sample[:_WIDTH].T)).Q
-    yield points
+    return points
+
+
+def _through_kernel(points: Tensor) -> Tensor:
+    """Nyström's features of a Gaussian kernel."""
     count, squares = min(_WIDTH, len(points) // 2), points.square().sum(1)
     distances = (points @ points[:count].T).mul_(-2).add_(squares[:, None]).add_(squares[:count]).clamp_min_(0)
     kernel = distances.mul_(-2 / distances[:_SAMPLE].mean().clamp_min(1e-30)).exp_()
     values, vectors = torch.linalg.eigh(kernel[:count].double())
     kernel = kernel @ (vectors / (values.clamp_min(0) + 1e-4).sqrt()).float()
-    yield kernel.sub_(kernel.mean(0))
+    return kernel.sub_(kernel.mean(0))
 
 
 def _whitened(points: Tensor, given: Tensor, labels: Tensor) -> Tensor:
@@ -87,7 +102,7 @@ def _refined(points: Tensor, beliefs: Tensor, labels: Tensor) -> tuple[int, Tens
         scale = 1 / (held_out.amax(1) - held_out.mean(1)).mean().clamp_min(1e-6)
         rows = slice(max(_NOISE_SAMPLE, 50 * count))
         top = TopPredictions.from_dense((held_out[rows] * scale).softmax(1), labels[rows])
-        noise = fit_noise(Candidates.of(top, None, count, torch.float64), count, with_evidence=False)
+        noise = fit_noise(Candidates.of(top, None, count, torch.float64), count, anchored=False)
         scale = scale * noise.weights[0].clamp_min(1e-2)
         if not waited:
             best, probs = agreement, (held_out * scale + noise.bias).softmax(1)

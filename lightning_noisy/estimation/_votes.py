@@ -15,14 +15,14 @@ _FEW_COLUMNS = 32
 
 
 def neighbour_votes(
-    features: Any, labels: Tensor, rows: Tensor, num_classes: int, k: int | None
+    features: Any, labels: Tensor, rows: Tensor, num_classes: int, k: int | None, most: int | None = None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield some of ``rows`` and their ``[B, C]`` shares of the votes. An example has no vote on itself.
 
-    Very many rows are split at random into groups that vote among themselves, so the time stays linear.
+    Very many rows are split at random into groups of ``most`` that vote among themselves, so the time stays linear.
     """
     order = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    for group in order.tensor_split(math.ceil(len(rows) / max(_GROUP, 200 * num_classes))):
+    for group in order.tensor_split(math.ceil(len(rows) / max(most or _GROUP, 200 * num_classes))):
         group = group.sort().values
         own, part = labels[group].long(), features if len(group) == features.shape[0] else Subset(features, group)
         # Use no more neighbours than half of the median class size.

@@ -32,16 +32,16 @@ class ClassBalance(Part):
         weights = target.sum(1)
         return target / weights[:, None], weights
 
-    def update(self, label_shares: Tensor) -> None:
-        """At an epoch's end, given how common each label is in the dataset."""
+    def update(self, label_counts: Tensor) -> None:
+        """At an epoch's end, given how many examples have each label."""
         if (sums := self._sums.take()) is None:
             return
         corrected, given, emphasised = sums.float()
-        used = (label_shares > 0) & (emphasised > 0)
-        sizes, emphasis = label_shares[used].log(), (emphasised / label_shares)[used].log()
+        used = (label_counts > 0) & (emphasised > 0)
+        sizes, emphasis = label_counts[used].log(), (emphasised / label_counts)[used].log()
         sizes = sizes - sizes.mean()
-        # Classes of about one size show no slope.
-        power = min(-float((sizes * emphasis).mean()) / (float(sizes.square().mean()) + 0.05), 1.0)
+        # Classes whose sizes differ only by chance show no slope.
+        power = min(-float(sizes @ emphasis / (sizes @ sizes + 4 * (1 / label_counts[used]).sum())), 1.0)
         self._factors = None
         if power > 0.1:
             factors = ((given + 1) / (corrected + 1)) ** power

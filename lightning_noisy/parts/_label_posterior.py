@@ -45,17 +45,21 @@ class LabelPosterior(Part):
         return self._withheld.holds(step.ids) if self._withheld.share else None
 
     def beliefs(self, step: Step, recent: Tensor, correction: float) -> tuple[Tensor, Tensor]:
-        noise = self.tracker._noise
-        first, second = self._weights
-        logits = (recent + _FLOOR).log_().mul_(second).add_(self.tracker._evidence.rows(step.ids).log_prior(noise), alpha=first)
-        prior = logits.add_(self._bias).softmax(1)
-        doubt = correction * self._doubted.index_select(0, step.labels)[:, None]
-        likelihoods = (noise.likelihoods(step.labels) * doubt).scatter_add_(1, step.labels[:, None], 1 - doubt)
-        posterior = (prior + _FLOOR) * likelihoods
+        fixed = self._fixed_logits(step.ids) if self._cache is None else self._cache[0].index_select(0, step.ids)
+        prior = torch.add(fixed, (recent + _FLOOR).log_(), alpha=self._weights[1]).softmax(1)
+        likelihoods = self._likelihoods(step.labels) if self._cache is None else self._cache[1].index_select(0, step.labels)
+        posterior = (prior + _FLOOR).mul_(likelihoods)
         return prior, posterior.div_(posterior.sum(1, keepdim=True))
 
+    def _fixed_logits(self, rows: Tensor) -> Tensor:
+        return self._bias.add(self.tracker._evidence.rows(rows).log_prior(self.tracker._noise), alpha=self._weights[0])
+
+    def _likelihoods(self, labels: Tensor) -> Tensor:
+        doubt = self._doubted.index_select(0, labels)[:, None]
+        return (self.tracker._noise.likelihoods(labels) * doubt).scatter_add_(1, labels[:, None], 1 - doubt)
+
     def update(self, run: Run) -> None:
-        self.tracker.update()
+        self.tracker.update(self._has_improved())
         if (noise := self.tracker._noise) is None:
             return
         rows = self.tracker._seen.nonzero()[:, 0]
@@ -73,14 +77,25 @@ class LabelPosterior(Part):
             withheld.begin(disputed, rows, noise.disagreement)
         scores = self._scores(sample_of(rows, most), noise)
         self._bias = self._aligned(self._weights[0] * scores[0] + self._weights[1] * scores[1], noise) * J["align"]
-        self._doubted = (~unlearned_classes(noise)).float()
+        self._doubted = ~unlearned_classes(noise) * certainty(noise)
+        self.label_counts = self._recent.values.classes[rows, 0].bincount(minlength=run.num_classes)
+        self._cache = self._fixed_logits(torch.arange(run.num_examples)), self._likelihoods(torch.arange(run.num_classes))
+
+    def _has_improved(self) -> bool | None:
+        if not self._withheld.share:
+            return None
+        rows = self.tracker._seen.nonzero()[:, 0]
+        held = sample_of(rows[self._withheld.holds(rows)], 4096)
+        new = self.tracker._running.values.rows(held)
+        old = self.tracker._evidence.rows(held).log_prior(self.tracker._noise).argmax(1) != new.labels
+        return self._withheld.prefers(new.disagrees, old)
 
     def _scores(self, rows: Tensor, noise: NoiseModel) -> Tensor:
         recent = log_probabilities(self._recent.values.rows(rows), len(noise.bias))
         return torch.stack([self.tracker._evidence.rows(rows).log_prior(noise), recent.exp().add(_FLOOR).log()]).double()
 
     def _aligned(self, logits: Tensor, noise: NoiseModel) -> Tensor:
-        bias, wanted = torch.zeros_like(logits[0]), noise.shares * len(logits) + 1
+        bias, wanted = torch.zeros_like(logits[0]), noise.label_shares.lerp(noise.shares, certainty(noise)) * len(logits) + 1
         for _ in range(10):
             bias += (wanted / ((logits + bias).softmax(1).sum(0) + 1)).log()
         return bias.float()

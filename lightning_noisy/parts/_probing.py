@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._network import LayerHook
 from lightning_noisy.core._ranks import Ranks
+from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._noise import least_rate
 from lightning_noisy.estimation._probe import can_probe, probe
 from lightning_noisy.estimation._top_predictions import TopPredictions
 
@@ -40,6 +42,8 @@ class FeatureProbe(Part):
     _done: bool = saved("done", False)
     _epochs: int = saved("epochs", 0)
     _predictions: list[Tensor] | None = saved("predictions")
+    #: The share of wrong labels that the probe alone puts beyond doubt, with no anchors assumed.
+    least_rate: float = saved("least_rate", 0.0)
 
     def __init__(self) -> None:
         self._table, self._hook = _FirstVisits().saved_as("table"), LayerHook(self._on_layer)
@@ -86,6 +90,8 @@ class FeatureProbe(Part):
         if changed := grown and can_probe(len(rows), values.shape[1], num_classes):
             views = (values if len(rows) == len(values) else values[rows]).cpu().split(self._widths, 1)
             top = probe([view for view in views if view.shape[1]], labels[rows].cpu(), num_classes)
+            alone = Evidence(top, None, num_classes).fit(torch.ones(len(rows), dtype=torch.bool), anchored=False)
+            self.least_rate = least_rate(alone)
             self._predictions = [
                 own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
                 for own in (top.classes.short(), top.probs)

@@ -1,15 +1,17 @@
 """Per-example predictions gathered during training, and the noise estimate that they support."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import check_rate
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
 from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._noise import NoiseEstimate, describe, plausible_range
+from lightning_noisy.estimation._noise import NoiseEstimate, describe, least_rate
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.parts._probing import FeatureProbe
@@ -75,7 +77,9 @@ class NoiseTracker(Buffered):
     _num_classes: int = saved("num_classes", 0)
     # The share of labels that the running predictions dispute, after each epoch.
     _disputed: tuple[float, ...] = saved("disputed", ())
-    _last_fitted: int = saved("last_fitted", 0)
+    # At each look: the predictions' mean lead over the labels, times their agreement with them.
+    _protests: tuple[float, ...] = saved("protests", ())
+    _looked: int = saved("looked", 0)
     _fitted: dict[str, Any] | None = saved("noise")
     _predictions: list[Tensor] | None = saved("predictions")
     _seen: Tensor | None = saved("seen")
@@ -127,21 +131,22 @@ class NoiseTracker(Buffered):
             # A copy, since CUDA graphs write the next step's logits over these.
             self._buffer(step.unweighted.logits.detach().clone(), step.labels, step.valid, step.ids)
 
-    def update(self) -> None:
-        """Revise the estimate with the epoch that has just ended."""
+    def update(self, learning: bool | None = None) -> None:
+        """Revise the estimate with the epoch that has just ended.
+
+        Args:
+            learning: Whether :attr:`running` is better than the predictions trusted so far, if you can measure that.
+        """
         running, seen = self._running.values, self._visits.values > 0
         probed = self._probe is not None and self._probe.update(running.labels, seen, self._num_classes)
         if not seen.any() or (self._complete and not probed):
             return
-        if probed:
-            self._fitted = None
+        if probed and (earlier := self._noise) is not None:
+            self._keep(self._evidence.fit(self._seen), earlier.support)
         if not self.settled:
             self._disputed += (int((running.disagrees & seen).count_nonzero()) / int(seen.count_nonzero()),)
-            epochs = len(self._disputed)
-            improving = self.trusted_epoch + 1 == self._last_fitted
-            if epochs >= _GROWTH * self._last_fitted or (improving and self._is_last_epoch):
-                self._last_fitted = epochs
-                self._consider(self._evidence_of(running).fit(seen), seen)
+            if len(self._disputed) >= _GROWTH * self._looked or self._is_last_epoch:
+                self._look(running, seen, learning)
         assert self._seen is not None
         # Examples met for the first time since the trusted epoch cannot have been memorised yet.
         pairs = zip(self._predictions or running, running, strict=True)
@@ -151,7 +156,7 @@ class NoiseTracker(Buffered):
     @property
     def _noise(self) -> NoiseModel | None:
         if self._fitted is None and self._seen is not None and self._predictions is not None:
-            self._keep(self._evidence.fit(self._seen), self._seen.device)
+            self._keep(self._evidence.fit(self._seen), None)
         return None if self._fitted is None else NoiseModel(**self._fitted)
 
     @property
@@ -161,15 +166,34 @@ class NoiseTracker(Buffered):
     def _evidence_of(self, network: TopPredictions) -> Evidence:
         return Evidence(network, self._probe and self._probe.predictions, self._num_classes)
 
-    def _consider(self, noise: NoiseModel, seen: Tensor) -> None:
-        if (trusted := self._noise) is None or noise.evidence > trusted.evidence:
-            self._keep(noise, seen.device)
-            self.trusted_epoch, self._seen = len(self._disputed) - 1, torch.zeros_like(seen)
-        else:
-            self.settled = self._disputed[-1] < plausible_range(trusted)[0] and 2 * noise.evidence < trusted.evidence
+    def _look(self, running: TopPredictions, seen: Tensor, measured: bool | None) -> None:
+        """Trust this epoch if the network is still learning, and hides no noise that the probe is sure of."""
+        epochs, trusted, before = len(self._disputed), self._noise, self._protests
+        protest = float((running.confidence - running.probs[:, 0]).sum() / seen.sum()) * (1 - self._disputed[-1])
+        learning = not before or (protest > max(before[-1], max(before) / 2) if measured is None else measured)
+        follows = self._looked == self.trusted_epoch + 1
+        self._protests, self._looked = (*before, protest), epochs
+        if learning or follows:
+            noise, support = self._evidence_of(running).fit(seen), 0.0
+            if trusted is not None:
+                # Noise stays as training goes on. The mistakes of an underfitted network, which look like it, do not.
+                fall = max(trusted.rate - noise.rate, 0.0) / math.log2(epochs / (self.trusted_epoch + 1))
+                support = least_rate(noise) - fall
+            if trusted is None or (learning and noise.rate >= self._probe_support):
+                self._keep(noise, support)
+                self.trusted_epoch, self._seen = epochs - 1, torch.zeros_like(seen)
+            else:
+                self._keep(trusted, max(support, trusted.support or 0.0))
+        elif measured is None:
+            self.settled = protest < max(before) / 2 and self._disputed[-1] < self._disputed[self.trusted_epoch] / 2
 
-    def _keep(self, noise: NoiseModel, device: torch.device) -> None:
-        self._fitted = {name: own.to(device) if torch.is_tensor(own) else own for name, own in vars(noise).items()}
+    @property
+    def _probe_support(self) -> float:
+        return 0.0 if self._probe is None else self._probe.least_rate
+
+    def _keep(self, noise: NoiseModel, support: float | None) -> None:
+        fields = vars(noise) | {"support": None if support is None else max(support, self._probe_support)}
+        self._fitted = tree_map_only(Tensor, lambda own: own.to(self._visits.values.device), fields)
 
     def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self._num_classes = num_classes

@@ -11,6 +11,7 @@ from lightning_noisy.core import Part, saved
 _MOST_SHARE, _ENOUGH_DISPUTES, _FEWEST_DISPUTES = 0.05, 400, 4
 # Multiples of the golden ratio spread any run of ids evenly.
 _GOLDEN, _PERIOD = 2654435769, 1 << 32
+W = dict(centre=[1.0, 0.0], sd=0.4)
 _GRID = torch.cartesian_prod(torch.linspace(0, 1.25, 6), torch.linspace(0, 2, 9)).tolist()
 
 
@@ -43,6 +44,10 @@ class WithheldLabels(Part):
         error = math.sqrt(withheld * (1 - withheld) / max(self.share * len(rows), 1))
         self.memorised = max(self.memorised, (gap - error) / max(trained + gap, 1e-9))
 
+    def prefers(self, new: Tensor, old: Tensor) -> bool:
+        """Whether one model disputes fewer of the withheld labels than another, by over a standard error."""
+        return int(old.sum() - new.sum()) > math.sqrt(int((old != new).sum()))
+
     def _rates(self, disputed: Tensor, rows: Tensor) -> tuple[float, float]:
         held = self.holds(rows)
         withheld, trained = (int((disputed & own).sum()) / max(int(own.sum()), 1) for own in (held, ~held))
@@ -52,4 +57,6 @@ class WithheldLabels(Part):
 def likeliest_weights(scores: Tensor, likelihoods: Tensor) -> list[float]:
     """The posterior mean of the weights of two models' ``[2, n, C]`` logits, given ``[n, C]`` likelihoods of labels."""
     fits = [((a * scores[0] + b * scores[1]).softmax(1) * likelihoods).sum(1).add(1e-9).log().sum() for a, b in _GRID]
-    return (torch.stack(fits).softmax(0) @ scores.new_tensor(_GRID)).tolist()
+    grid = scores.new_tensor(_GRID)
+    prior = -(grid - grid.new_tensor(W['centre'])).square().sum(1) / (2 * W['sd'] ** 2)
+    return ((torch.stack(fits) + prior).softmax(0) @ grid).tolist()
