@@ -1,6 +1,7 @@
 """What is known of every example's class apart from its label, and what follows from it under a noise model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import torch
@@ -13,6 +14,9 @@ from lightning_noisy.estimation._top_predictions import TopPredictions
 # A larger dataset is sampled, so that the cost stops growing: this many rows, or more until they hold this many
 # disputed labels, or this many rows of each class.
 _SAMPLE_ROWS, _SAMPLE_DISPUTES, _SAMPLE_PER_CLASS, _MOST_ROWS = 8192, 1000, 50, 1 << 17
+# A network is trained to predict the labels, noise and all, so only its anchors tell the noise apart. The probe models
+# the classes, and needs less help.
+_NETWORK_ANCHORS, _PROBE_ANCHORS = 0.997, 0.98
 _CHUNK = 1 << 15
 
 
@@ -38,7 +42,10 @@ class Evidence(NamedTuple):
         disputes = int((self.network.disagrees & seen).count_nonzero())
         wanted = max(_SAMPLE_PER_CLASS * self.num_classes, _SAMPLE_DISPUTES * len(rows) // max(disputes, 1))
         rows = sample_of(rows, min(max(wanted, _SAMPLE_ROWS), _MOST_ROWS))
-        return fit_noise(Candidates.of(*self.rows(rows), torch.float64), self.num_classes, anchored)
+        sample = self.rows(rows)
+        by_probe = sample.probe is not None and bool(sample.probe.disagrees.sum() <= sample.network.disagrees.sum())
+        anchors = (_PROBE_ANCHORS if by_probe else _NETWORK_ANCHORS) * anchored
+        return replace(fit_noise(Candidates.of(*sample, torch.float64), self.num_classes, anchors), by_probe=by_probe)
 
     def log_prior(self, noise: NoiseModel) -> Tensor:
         """``[n, C]`` logits, with no wait for the device."""

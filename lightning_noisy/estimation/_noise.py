@@ -22,6 +22,7 @@ WIDEST = 0.18
 #: The share of the own mistakes that is flagged too.
 FLAGGED = 0.3
 
+CG = 1.5
 _WEAK = (
     "The model disputes {:.1%} of the labels, and many of those look like its own mistakes. Such a model cannot tell "
     "the noise rate to within ten points. The top of the ranking is still the place to start; a better model or better "
@@ -118,7 +119,7 @@ def least_rate(noise: NoiseModel) -> float:
 
 def certainty(noise: NoiseModel) -> float:
     """0 if the labels could all be right, up to 1 once half of the rate is beyond doubt."""
-    return min(2 * least_rate(noise) / max(noise.rate, 1e-9), 1.0)
+    return min(CG * least_rate(noise) / max(noise.rate, 1e-9), 1.0)
 
 
 def plausible_range(noise: NoiseModel) -> tuple[float, float]:

@@ -15,8 +15,7 @@ from torch import Tensor
 from lightning_noisy.estimation._candidates import Candidates
 
 _ITERATIONS = 15
-#: This share of the examples are anchors, with at least this prior probability for one class.
-ANCHOR_SHARE, ANCHOR_CONFIDENCE = 0.2, 0.995
+_ANCHOR_SHARE = 0.2
 # A class's own rate counts as much as the pooled one once it has this many examples.
 _POOLING = 20.0
 # For each label, T keeps this many true classes apart. The others share their classes' remaining mistakes evenly.
@@ -40,6 +39,7 @@ class NoiseModel:
         rate: The share of wrong labels.
         disagreement: The share of labels that are not the prior's likeliest class.
         size: The number of labels fitted.
+        by_probe: Whether a probe of the features was the better model.
         support: The share of wrong labels that is beyond doubt; ``None`` if this fit is all there is to go by.
     """
 
@@ -54,6 +54,7 @@ class NoiseModel:
     rate: float
     disagreement: float
     size: int
+    by_probe: bool = False
     support: float | None = None
 
     def likelihoods(self, labels: Tensor) -> Tensor:
@@ -74,8 +75,11 @@ class _State(NamedTuple):
     fit: float
 
 
-def fit_noise(candidates: Candidates, num_classes: int, anchored: bool = True) -> NoiseModel:
-    """EM for T and the biases, and between its steps a quasi-Newton step in the weights and the overall rate."""
+def fit_noise(candidates: Candidates, num_classes: int, anchors: float) -> NoiseModel:
+    """EM for T and the biases, and between its steps a quasi-Newton step in the weights and the overall rate.
+
+    A fifth of the examples must get a prior probability of at least ``anchors`` for one class.
+    """
     classes, scores, log_sizes = candidates
     listed = log_sizes > -math.inf
     # Scaled so that a weight of 1 gives a typical example's likeliest class a lead of 1 over the mean.
@@ -84,7 +88,7 @@ def fit_noise(candidates: Candidates, num_classes: int, anchored: bool = True) -
     scales = (leads.sum(1) / (leads > 0).sum(1).clamp_min(1)).clamp_min(1e-6)
     candidates = Candidates(classes, scores / scales[:, None, None], log_sizes)
     counts = _Counts(classes, num_classes)
-    state, bias = _maximise(candidates, counts, anchored)
+    state, bias = _maximise(candidates, counts, anchors)
     predicted, size = candidates.likeliest(state.weights, bias)[1], classes.shape[1]
     shares = counts.with_the_rest(state.posterior, bias)
     return NoiseModel(
@@ -155,7 +159,7 @@ class _Counts:
         return mass, (mass - kept).clamp_min(0), pairs, rate
 
 
-def _maximise(candidates: Candidates, counts: _Counts, anchored: bool) -> tuple[_State, Tensor]:
+def _maximise(candidates: Candidates, counts: _Counts, anchors: float) -> tuple[_State, Tensor]:
     scores, count = candidates.scores, counts.num_classes
     models = max(float((scores.amax(1) > 0).sum(0).max()), 1)
     weights, bias = scores.new_full((len(scores),), (1 + math.log(count)) / models), scores.new_zeros(count)
@@ -164,7 +168,7 @@ def _maximise(candidates: Candidates, counts: _Counts, anchored: bool) -> tuple[
     spread, reach = torch.full_like(rates, 1 / (count - 1)), 1.0
 
     def evaluate(weights: Tensor, rates: Tensor) -> _State:
-        weights, prior = _anchored(candidates, weights, bias) if anchored else (weights, candidates.prior(weights, bias))
+        weights, prior = _anchored(candidates, weights, bias, anchors)
         joint = rates * spread
         joint[0] = 1 - rates[0]
         total = joint.mul_(prior).sum(0).clamp_min_(1e-100)
@@ -183,17 +187,17 @@ def _maximise(candidates: Candidates, counts: _Counts, anchored: bool) -> tuple[
     return evaluate(weights, rates), bias
 
 
-def _anchored(candidates: Candidates, weights: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def _anchored(candidates: Candidates, weights: Tensor, bias: Tensor, anchors: float) -> tuple[Tensor, Tensor]:
     """The weights, raised if the prior has too few anchors, and that prior."""
 
     def lead(confidence: float) -> float:
         return math.log(max(confidence * (len(bias) - 1) / (1 - confidence), 1.001))
 
     prior = candidates.prior(weights, bias)
-    confidence = float(prior[:-1].amax(0).kthvalue(math.ceil((1 - ANCHOR_SHARE) * prior.shape[1])).values)
-    if confidence >= ANCHOR_CONFIDENCE:
+    confidence = float(prior[:-1].amax(0).kthvalue(math.ceil((1 - _ANCHOR_SHARE) * prior.shape[1])).values)
+    if confidence >= anchors:
         return weights, prior
-    weights = weights * min(lead(ANCHOR_CONFIDENCE) / lead(confidence), 3)
+    weights = weights * min(lead(anchors) / lead(confidence), 3)
     return weights, candidates.prior(weights, bias)
 
 

@@ -102,7 +102,7 @@ def _refined(points: Tensor, beliefs: Tensor, labels: Tensor) -> tuple[int, Tens
         scale = 1 / (held_out.amax(1) - held_out.mean(1)).mean().clamp_min(1e-6)
         rows = slice(max(_NOISE_SAMPLE, 50 * count))
         top = TopPredictions.from_dense((held_out[rows] * scale).softmax(1), labels[rows])
-        noise = fit_noise(Candidates.of(top, None, count, torch.float64), count, anchored=False)
+        noise = fit_noise(Candidates.of(top, None, count, torch.float64), count, anchors=0.0)
         scale = scale * noise.weights[0].clamp_min(1e-2)
         if not waited:
             best, probs = agreement, (held_out * scale + noise.bias).softmax(1)

@@ -7,6 +7,8 @@ from torch.nn.functional import normalize
 from lightning_noisy.core import Part, Step, Summary, saved
 
 
+B = dict(cap=3.0)
+
 class ClassBalance(Part):
     """Such weights are worked out from the labels. Correcting the labels empties a rare class, and so undoes them.
 
@@ -44,7 +46,7 @@ class ClassBalance(Part):
         power = min(-float(sizes @ emphasis / (sizes @ sizes + 4 * (1 / label_counts[used]).sum())), 1.0)
         self._factors = None
         if power > 0.1:
-            factors = ((given + 1) / (corrected + 1)) ** power
+            factors = ((given + 1) / (corrected + 1)).clamp_max(B['cap']) ** power
             self._factors = factors / (factors @ normalize(corrected, p=1, dim=0))
 
 

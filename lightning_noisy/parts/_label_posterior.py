@@ -9,13 +9,13 @@ from lightning_noisy.estimation._evidence import sample_of
 from lightning_noisy.estimation._noise import certainty, unlearned_classes
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.parts._tracking import NoiseTracker, RunningPredictions
-from lightning_noisy.parts._withheld import WithheldLabels, likeliest_weights
+from lightning_noisy.parts._withheld import W, lead_of, WithheldLabels, likeliest_weights
 
 # As in early-learning regularisation.
 _RECENT_RATE = 0.3
 _FLOOR = 1e-6
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 15, 1 << 20
-J = dict(release=2.0, align=1, hold=1)
+J = dict(release=2.0, align=1, hold=1, centre=1)
 
 
 class LabelPosterior(Part):
@@ -63,18 +63,18 @@ class LabelPosterior(Part):
         if (noise := self.tracker._noise) is None:
             return
         rows = self.tracker._seen.nonzero()[:, 0]
-        disputed, withheld = self._recent.values.disagrees[rows], self._withheld
+        withheld = self._withheld
         most = max(min(_SAMPLE_ROWS // 8, _SAMPLE_VALUES // run.num_classes), 1)
+        self._weights = centre = (1.0, 0.0) if noise.by_probe else (0.0, 1.0)
         if withheld.share:
-            withheld.measure(disputed, rows)
-            held = sample_of(rows[withheld.holds(rows)], most)
-            scores = self._scores(held, noise)
-            scores[1] += self._aligned(self._scores(sample_of(rows, most), noise)[1], noise)
-            self._weights = tuple(likeliest_weights(scores, noise.likelihoods(self._recent.values.classes[held, 0].long())))
-        if run.epoch + 1 >= J["release"] * run.planned_epochs:
-            withheld.share = 0.0
-        elif run.epoch + 2 < run.planned_epochs and J["hold"]:
-            withheld.begin(disputed, rows, noise.disagreement)
+            held, trained = (sample_of(rows[own], most) for own in (withheld.holds(rows), ~withheld.holds(rows)))
+            scores, others = self._scores(held, noise), self._scores(trained, noise)
+            labels = self._recent.values.classes[:, 0].long()
+            withheld.measure(scores.argmax(2) != labels[held], others.argmax(2) != labels[trained])
+            scores[1] += self._aligned(others[1], noise)
+            self._weights = likeliest_weights(scores, noise.likelihoods(labels[held]), centre)
+        if run.epoch + 2 < run.planned_epochs and J["hold"]:
+            withheld.begin(noise.disagreement * len(rows))
         scores = self._scores(sample_of(rows, most), noise)
         self._bias = self._aligned(self._weights[0] * scores[0] + self._weights[1] * scores[1], noise) * J["align"]
         self._doubted = ~unlearned_classes(noise) * certainty(noise)
@@ -82,13 +82,16 @@ class LabelPosterior(Part):
         self._cache = self._fixed_logits(torch.arange(run.num_examples)), self._likelihoods(torch.arange(run.num_classes))
 
     def _has_improved(self) -> bool | None:
-        if not self._withheld.share:
+        if (noise := self.tracker._noise) is None or not noise.by_probe or not self.certainty:
             return None
+        if not self._withheld.share:
+            return False
         rows = self.tracker._seen.nonzero()[:, 0]
         held = sample_of(rows[self._withheld.holds(rows)], 4096)
         new = self.tracker._running.values.rows(held)
         old = self.tracker._evidence.rows(held).log_prior(self.tracker._noise).argmax(1) != new.labels
-        return self._withheld.prefers(new.disagrees, old)
+        lead, error = lead_of(torch.stack([old, new.disagrees]))
+        return lead > W['zp'] * error
 
     def _scores(self, rows: Tensor, noise: NoiseModel) -> Tensor:
         recent = log_probabilities(self._recent.values.rows(rows), len(noise.bias))

@@ -15,8 +15,8 @@ from lightning_noisy.estimation._top_predictions import TopPredictions
 
 # The probe is fitted at the end of these epochs if examples have arrived since, as under a sampler, and then no more.
 _EPOCHS = (1, 2, 4, 8)
-# A larger input, such as a photograph, says little until a network has read it.
-_MOST_INPUTS = 4096
+# A picture or a recording of more values than this says little until a network has read it.
+_MOST_INPUTS = 1024
 
 
 class _FirstVisits(ExampleTable):
@@ -91,7 +91,8 @@ class FeatureProbe(Part):
             views = (values if len(rows) == len(values) else values[rows]).cpu().split(self._widths, 1)
             top = probe([view for view in views if view.shape[1]], labels[rows].cpu(), num_classes)
             alone = Evidence(top, None, num_classes).fit(torch.ones(len(rows), dtype=torch.bool), anchored=False)
-            self.least_rate = least_rate(alone)
+            # An untrained network's features are a weak model, whose mistakes would pass for noise.
+            self.least_rate = least_rate(alone) if self._widths[0] else 0.0
             self._predictions = [
                 own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
                 for own in (top.classes.short(), top.probs)
@@ -104,8 +105,9 @@ class FeatureProbe(Part):
 
     def _open(self, views: list[Tensor], step: Step) -> None:
         inputs, features = (view.shape[1] for view in views)
-        inputs *= inputs <= _MOST_INPUTS and can_probe(self._size, inputs, step.logits.shape[1])
-        features *= not (inputs and step.inputs.ndim == 2)
+        is_table = bool(inputs) and step.inputs.ndim == 2
+        inputs *= (is_table or inputs <= _MOST_INPUTS) and can_probe(self._size, inputs, step.logits.shape[1])
+        features *= not (inputs and is_table)
         features *= can_probe(self._size, inputs + features, step.logits.shape[1])
         # Ranks whose first batches differ in shape have no table in common.
         most, least = self._ranks.max(step.labels.new_tensor([[inputs, features], [-inputs, -features]]))

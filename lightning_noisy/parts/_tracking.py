@@ -11,7 +11,7 @@ from lightning_noisy._checks import check_rate
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
 from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._noise import NoiseEstimate, describe, least_rate
+from lightning_noisy.estimation._noise import NoiseEstimate, describe, least_rate, ramp
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.parts._probing import FeatureProbe
@@ -105,9 +105,7 @@ class NoiseTracker(Buffered):
     @property
     def calibration(self) -> float:
         """Confidence over agreement, both above chance, at the trusted epoch: well below 1 if it was underfitted."""
-        top, seen = self.trusted_predictions()
-        confidence, disputed = (float(values[seen].float().mean()) for values in (top.confidence, top.disagrees))
-        return (confidence - 1 / self._num_classes) / max(1 - disputed - 1 / self._num_classes, 1e-9)
+        return _calibration(*self.trusted_predictions(), self._num_classes)
 
     def trusted_predictions(self) -> tuple[TopPredictions, Tensor]:
         """The network's predictions behind the estimate, and which examples have any."""
@@ -178,7 +176,7 @@ class NoiseTracker(Buffered):
             if trusted is not None:
                 # Noise stays as training goes on. The mistakes of an underfitted network, which look like it, do not.
                 fall = max(trusted.rate - noise.rate, 0.0) / math.log2(epochs / (self.trusted_epoch + 1))
-                support = least_rate(noise) - fall
+                support = (least_rate(noise) - fall) * ramp(_calibration(running, seen, self._num_classes), 0.5, 0.8)
             if trusted is None or (learning and noise.rate >= self._probe_support):
                 self._keep(noise, support)
                 self.trusted_epoch, self._seen = epochs - 1, torch.zeros_like(seen)
@@ -206,6 +204,12 @@ class NoiseTracker(Buffered):
         # Visit k gets weight k, so the guesses of the untrained network fade.
         self._running.blend(step, (2 / (visits + 1)).to(logits.dtype)[:, None])
         self._running._flush()
+
+
+def _calibration(top: TopPredictions, seen: Tensor, num_classes: int) -> float:
+    confidence, disputed = (float(values[seen].float().mean()) for values in (top.confidence, top.disagrees))
+    chance = 1 / num_classes
+    return (confidence - chance) / (1 - disputed - chance) if 1 - disputed > chance else 0.0
 
 
 class NoiseRate(Part):
