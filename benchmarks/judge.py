@@ -155,6 +155,7 @@ if __name__ == "__main__":
     parser.add_argument("--results", type=Path, default=RESULTS)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     seeds = range(options.first, options.first + options.count)

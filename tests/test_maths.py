@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import P, T, Y, close
+from lightning_noisy.estimation._onset import EpochStatistics, find_onset
 from torchvision.transforms import v2
 
 from lightning_noisy import losses
 from lightning_noisy.estimation import anchor_transition
-from lightning_noisy.estimation._onset import EpochStatistics, find_onset
 from lightning_noisy.selection import label_margin, small_loss
 
 WORKED = [

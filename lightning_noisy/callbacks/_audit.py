@@ -118,8 +118,8 @@ class LabelAuditCallback(ObjectiveCallback):
     def end_epoch(self, run: Run) -> None:
         self.auditor.update()
         self._mixed_share, self._source_rows = run.mixed_share or self._mixed_share, run.source_rows
-        if (estimate := self.tracker.estimate) is not None:
-            run.log("audit/noise_rate", estimate.rate)
+        if (rates := self.tracker.rates) is not None:
+            run.log("audit/noise_rate", rates[1])
 
     def _use(self, own: Any) -> None:
         auditor = ClassAuditor().saved_as("tracker") if own is None else own.saved_as("auditor")

@@ -146,7 +146,7 @@ class LossCorrectionCallback(ObjectiveCallback):
             return
         if self._tracker is None:
             sample = self._estimator.scored_sample(run, run.module, self.forward_fn)
-        elif self._tracker.estimate is None:
+        elif self._tracker.rates is None:
             return
         else:
             sample = self._estimator.recorded_sample(self._tracker, run.num_classes)

@@ -1,6 +1,11 @@
-"""Robust training with nothing to choose, by this project's own recipe (docs/methods/robust-training.md)."""
+"""Robust training with nothing to choose, by this project's own recipe (docs/methods/robust-training.md).
 
-from collections.abc import Sequence
+1. Estimate the noise, and each example's class apart from its label (:class:`NoiseTracker`).
+2. Train on the posterior of each true label, as far as the noise is beyond doubt.
+3. Once a few withheld labels show memorisation, lean on the prior, and add early-learning regularisation.
+4. Keep the balance between classes that the user's weights or sampler were meant to give.
+5. Average the weights along the way.
+"""
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -8,19 +13,36 @@ from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Run, Step, saved
 from lightning_noisy.core import IdSource, Unpack
-from lightning_noisy.estimation import NoiseEstimate
-from lightning_noisy.losses import LossFunction
+from lightning_noisy.estimation import NoiseEstimate, ramp
+from lightning_noisy.losses import LossFunction, as_distribution
 from lightning_noisy.parts import ClassBalance, LabelPosterior, WeightAverage, check_range
 
-K = dict(gain=2.0, cap=0.9, elr=4.0, elrc=1.0, mixc=0.0, bal=1, capc=0.5, elr0=0.0)
+# The prior's share of the target for each share of labels memorised, and its limits with no noise and with certain noise.
+_CAUTION, _MOST_CAUTION = 4.0, (0.6, 0.9)
+# The memorised share at which the regulariser is fully on, and what is left of it for a network that beats the probe.
+_ALARM, _OUTGROWN = 0.04, 0.2
 
 
 class RobustTrainingCallback(ObjectiveCallback):
+    """Train any classifier on noisy labels, with no noise rate, clean data or validation set.
+
+    It makes no extra pass over the data, and keeps about 100 bytes per example and two copies of the weights.
+
+    Args:
+        strength: Of the early-learning regulariser, when fully on.
+        average_weights: Validation, checkpoints at an epoch's end and the model after ``fit`` get a moving
+            average of the weights. It is off if the Trainer has a weight-averaging callback of its own, or
+            shards the weights.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
+    """
+
     depends_on_labels = takes_tags = True
     normalise_weights = False
-    #: From 0, when it believes every label, to 1.
+    #: How much of the estimated noise it corrects for: from 0, when the labels could all be right, to 1.
     correction: float = saved("correction", 0.0)
+    # The prior's share of the target.
     _caution: float = saved("caution", 0.0)
+    _elr_weight: float = saved("elr_weight", 0.0)
 
     def __init__(
         self,
@@ -39,27 +61,33 @@ class RobustTrainingCallback(ObjectiveCallback):
         self.strength = check_range(strength, "strength")
         self._posterior = LabelPosterior().saved_as("posterior")
         self._balance = ClassBalance().saved_as("balance")
-        self._average = WeightAverage(self._recency, average_weights).saved_as("average")
-        self._recent = self._target = self._weights = None
+        self._average = WeightAverage(2, average_weights, settling=8000).saved_as("average")
+        self._recent = self._doubted = torch.empty(0)
+        self._target: Tensor | None = None
+        self._weights: Tensor | None = None
 
     @property
     def estimate(self) -> NoiseEstimate | None:
+        """The noise rate with its range and caveat, and T; ``None`` before the first epoch has ended."""
         return self._posterior.tracker.estimate
 
+    @property
+    def classes_at_risk(self) -> list[int]:
+        """Classes that are hardly predicted. Their labels are taken at face value until they are."""
+        return self._posterior.unlearned
+
     def observe(self, step: Step) -> None:
-        self._recent = self._posterior.record(step)
-        self._target = self._weights = None
-        withheld = self._posterior.withheld(step)
+        self._recent, self._target, self._weights = self._posterior.record(step), None, None
         if self.correction or self._caution:
-            prior, posterior = self._posterior.beliefs(step, self._recent, self.correction)
-            self._target = posterior.lerp_(prior, self._caution)
-            self._balance.record(step, self._target)
-            if K["bal"]:
-                self._target, self._weights = self._balance.apply(self._target)
-        if withheld is not None:
-            given = torch.zeros_like(step.probs).scatter_(1, step.labels[:, None], 1.0) if self._target is None else self._target
+            prior, target, self._doubted = self._posterior.beliefs(step, self._recent)
+            if self._caution:
+                target.lerp_(prior, (self._caution * self._doubted).to(prior.dtype)[:, None])
+            self._target, self._weights = self._balance.apply(step, target)
+        if (withheld := self._posterior.withheld(step)) is not None:
+            given = as_distribution(step.labels, step.probs) if self._target is None else self._target
+            # A row whose target is its own prediction has no gradient.
             self._target = torch.where(withheld[:, None], step.unweighted.probs, given)
-        self._held = withheld
+            self._doubted = self._doubted * ~withheld if self._elr_weight else self._doubted
 
     def target(self, step: Step) -> Tensor | None:
         return self._target
@@ -68,23 +96,51 @@ class RobustTrainingCallback(ObjectiveCallback):
         return self._weights
 
     def penalty(self, step: Step) -> Tensor | None:
-        if not (weight := self.strength * min(1, K["elr0"] + K["elr"] * self._caution) * self.correction ** K["elrc"]):
+        if not self._elr_weight:
             return None
-        apart = (step.unweighted.logits.softmax(1) * (1 - self._recent)).sum(1).clamp_min(1e-4).log()
-        return weight * (apart if self._held is None else apart * ~self._held)
+        # The chance of disagreeing with the recent predictions.
+        apart = (step.unweighted.logits.softmax(1) * (1 - self._recent)).sum(1)
+        return self._elr_weight * self._doubted * apart.clamp_min(1e-4).log()
 
     def end_epoch(self, run: Run) -> None:
-        self._posterior.update(run)
-        if self._posterior.tracker._noise is None:
+        posterior = self._posterior
+        posterior.update(run)
+        if (rates := posterior.tracker.rates) is None:
             return
-        self.correction = self._posterior.certainty
-        self._caution = min(K["gain"] * self._posterior.memorised, K["cap"] * (1 - K["capc"] * (1 - self.correction))) * self.correction ** K["mixc"]
-        self._balance.update(self._posterior.label_counts)
+        self.correction, (least, most) = posterior.certainty, _MOST_CAUTION
+        self._caution = min(_CAUTION * posterior.memorised, least + (most - least) * self.correction)
+        # The regulariser holds on to the network's early mistakes too, which costs one that is still learning.
+        alarm = ramp(posterior.memorised, 0, _ALARM) * (1 - (1 - _OUTGROWN) * posterior.outgrown)
+        self._elr_weight = self.strength * self.correction * alarm
+        self._balance.update(posterior.label_counts)
+        for name, value in zip(("noise_rate_low", "noise_rate", "noise_rate_high"), rates, strict=True):
+            run.log(f"robust/{name}", value)
+        run.log("robust/correction", self.correction)
+        run.log("robust/memorised", posterior.memorised)
+        run.log("robust/regulariser", self._elr_weight)
+        run.log("robust/classes_at_risk", len(self.classes_at_risk))
 
-    def end_step(self, run):
-        self._steps = run.global_step + 1
-
-    _steps = 1
-
-    def _recency(self) -> float:
-        return 2 + 8000 / self._steps
+    def end_training(self, run: Run) -> None:
+        name, tracker = type(self).__name__, self._posterior.tracker
+        if run.mixed_share:
+            say = run.warn if tracker.rates is None else rank_zero_info
+            say(f"{name} left {run.mixed_share:.0%} of the rows as they were, being too mixed to trace.")
+        if tracker.rates is None:
+            return
+        low, rate, high = tracker.rates
+        action = "It saw too little evidence of noise to correct any."
+        if run.epoch == 0:
+            action = "The first epoch only gathers evidence, so it corrected none."
+        elif self.correction:
+            action = "It corrected for them."
+        elif self._caution:
+            action = "It corrected none, but held back the memorising of the disputed ones."
+        rank_zero_info(
+            f"{name}: about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}). {action} "
+            f"{tracker.caveat or ''}".strip()
+        )
+        if self.classes_at_risk and not run.fast_dev_run:
+            run.warn(
+                f"The model hardly ever predicts class {str(self.classes_at_risk[:10])[1:-1]}, so training is "
+                "starving it. Check those labels, add examples or weight the class."
+            )

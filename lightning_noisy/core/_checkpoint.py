@@ -10,10 +10,14 @@ from lightning_noisy.core._part import UNDECLARED, Part
 FORMAT_VERSION = 2
 
 # By class, what version 1 called a key, where that is not the key itself or the key after an underscore.
-# An empty name marks a part whose contents its owner held. None marks an entry that is no longer kept.
+# An empty name marks a part whose contents its owner held, and _NEW one that version 1 lacked. None marks an entry
+# that is no longer kept: the noise estimate, and all that followed from it, is worked out again from the predictions.
+_NEW = "+"
 _VERSION_1: dict[str, dict[str, str | None]] = {
-    "RobustTrainingCallback": {"elr_weight": "pull", "elr_weights": "pulls", "memorisation_score": "alarm"},
-    "NoiseTracker": {"predictions": "belief"},
+    "RobustTrainingCallback": {"posterior": "", "balance": _NEW, "elr_weight": "pull"}
+    | dict.fromkeys(("likelihoods", "pulls", "at_risk", "alarm", "memorised", "when_learned", "_sums")),
+    "LabelPosterior": {"withheld": _NEW},
+    "NoiseTracker": {"predictions": "belief", "probe": _NEW, "estimate": None},
     "WholeAudit": {"predictions": "belief"},
     "DivideMixModule": {"mixmatch": ""},
     "PESSemiModule": {"mixmatch": ""},
@@ -86,6 +90,11 @@ def _take_from_version_1(part: Part, memory: dict[str, Any], parts: dict[str, An
     names = {key: old for base in type(part).__mro__ for key, old in _VERSION_1.get(base.__name__, {}).items()}
     for dropped in (key for key, old in names.items() if old is None):
         memory.pop(dropped, parts.pop(dropped, None))
+    if "readings" in memory and "NoiseTracker" in (base.__name__ for base in type(part).__mro__):
+        # Each epoch's began with the disputed share, that among the anchors, and the predictions' lead over the labels.
+        readings = memory.pop("readings")
+        memory |= {"disputed": tuple(own[0] for own in readings), "looked": len(readings)}
+        memory |= {"protests": tuple(own[2] * (1 - own[0]) for own in readings)}
     values = {
         key: memory.pop(names.get(key) or key, getattr(type(part), name))
         for key, name in part._saved_attributes().items()
@@ -96,7 +105,11 @@ def _take_from_version_1(part: Part, memory: dict[str, Any], parts: dict[str, An
     for key, inner in sorted(part._parts().items(), key=lambda item: not item[0].startswith(UNDECLARED)):
         candidates = (key.removeprefix(UNDECLARED), f"_{key}")
         if names.get(key) == "":
-            taken[key] = _take_from_version_1(inner, memory, {})
+            taken[key] = _take_from_version_1(inner, memory, parts)
+        elif names.get(key) == _NEW:
+            for own in inner._walk():
+                own._reset()
+            taken[key] = _save(inner)
         elif name := next((name for name in candidates if name in parts), None):
             taken[key] = _from_version_1(inner, parts.pop(name))
     return {"values": values, "parts": taken, "memory": {}}

@@ -326,3 +326,4 @@ class Engine:
         for method in open_methods:
             method._progress["ended"] = method._progress["begun"]
             self._call("end_epoch", [method])
+        self.run._shared.clear()

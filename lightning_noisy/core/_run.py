@@ -94,6 +94,8 @@ class Run:
     _to_device: Callable[[Any], Any] = lambda batch: batch
     _unpack: Unpack | None = None
     _ids: ExampleIds = field(default_factory=ExampleIds)
+    # What one method has worked out at this epoch's end, and another need not.
+    _shared: dict[str, Any] = field(default_factory=dict)
     _logs: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

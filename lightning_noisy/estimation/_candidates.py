@@ -1,6 +1,5 @@
 """Several models' compact predictions side by side, over the few classes that any of them thinks likely."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch

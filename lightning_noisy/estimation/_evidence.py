@@ -55,7 +55,9 @@ class Evidence(NamedTuple):
         beside, probe, alone = noise.weights
         # A row with no probe has the same score in every class.
         weight = torch.where(self.probe.confidence[:, None] > 0, beside, alone)
-        return torch.addcmul(noise.bias, network, weight).addcmul_(log_probabilities(self.probe, self.num_classes), probe)
+        return torch.addcmul(noise.bias, network, weight).addcmul_(
+            log_probabilities(self.probe, self.num_classes), probe
+        )
 
     def chunks(self) -> Iterator[tuple[slice, Candidates]]:
         for start in range(0, len(self.network.probs), _CHUNK):

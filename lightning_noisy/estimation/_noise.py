@@ -22,7 +22,6 @@ WIDEST = 0.18
 #: The share of the own mistakes that is flagged too.
 FLAGGED = 0.3
 
-CG = 1.5
 _WEAK = (
     "The model disputes {:.1%} of the labels, and many of those look like its own mistakes. Such a model cannot tell "
     "the noise rate to within ten points. The top of the ranking is still the place to start; a better model or better "
@@ -33,7 +32,9 @@ _AMBIGUOUS = (
     "the same there as mistakes that it has partly learned, so the true share may be far above the estimate, and "
     "most disputed labels are flagged. Checking a few dozen of them will show which it is."
 )
-_UNLEARNED = "The model hardly ever predicts class {}, so those labels all look wrong to it, and the rate may be too high."
+_UNLEARNED = (
+    "The model hardly ever predicts class {}, so those labels all look wrong to it, and the rate may be too high."
+)
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,8 @@ def least_rate(noise: NoiseModel) -> float:
 
 
 def certainty(noise: NoiseModel) -> float:
-    """0 if the labels could all be right, up to 1 once half of the rate is beyond doubt."""
-    return min(CG * least_rate(noise) / max(noise.rate, 1e-9), 1.0)
+    """0 if the labels could all be right, up to 1 once two thirds of the rate is beyond doubt."""
+    return min(1.5 * least_rate(noise) / max(noise.rate, 1e-9), 1.0)
 
 
 def plausible_range(noise: NoiseModel) -> tuple[float, float]:

@@ -17,7 +17,7 @@ from lightning_noisy.parts._balance import ClassBalance
 from lightning_noisy.parts._class_table import class_table, every_example
 from lightning_noisy.parts._confident import ConfidentExamples
 from lightning_noisy.parts._flip_rates import FlipRates
-from lightning_noisy.parts._label_posterior import LabelPosterior
+from lightning_noisy.parts._label_posterior import Beliefs, LabelPosterior
 from lightning_noisy.parts._mixing import MixMatch, StepGenerator, mixup
 from lightning_noisy.parts._progressive import ProgressiveBlocks
 from lightning_noisy.parts._selection_log import SelectionLog, aligned_labels
@@ -27,6 +27,7 @@ from lightning_noisy.parts._weights import BestWeights, WeightAverage
 
 __all__ = [
     "NO_LABEL",
+    "Beliefs",
     "BestWeights",
     "ClassAuditor",
     "ClassBalance",

@@ -39,7 +39,9 @@ class ClassAuditor(NoiseTracker):
         seen = self.trusted_predictions()[1]
         if self._cached is None or self._cached[0] is not seen:
             audit = audit_from_predictions(self._evidence, seen, noise, margins=self.margins, class_names=class_names)
-            audit._curves = {f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": self._disputed}
+            audit._curves = {
+                f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": self._disputed
+            }
             self._cached = seen, audit
         return self._cached[1]
 

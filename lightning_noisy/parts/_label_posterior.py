@@ -1,5 +1,7 @@
 """The belief about each example's true class while a network trains on it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,96 +11,190 @@ from lightning_noisy.estimation._evidence import sample_of
 from lightning_noisy.estimation._noise import certainty, unlearned_classes
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.parts._tracking import NoiseTracker, RunningPredictions
-from lightning_noisy.parts._withheld import W, lead_of, WithheldLabels, likeliest_weights
+from lightning_noisy.parts._withheld import WithheldLabels, lead_of, likeliest_weights
 
 # As in early-learning regularisation.
 _RECENT_RATE = 0.3
 _FLOOR = 1e-6
-_SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 15, 1 << 20
-J = dict(release=2.0, align=1, hold=1, centre=1)
+# These only bound the cost of an epoch's end, and of the tables that spare a step most of its work.
+_SAMPLE_ROWS, _SAMPLE_VALUES, _TABLE_VALUES = 4096, 1 << 20, 1 << 22
+
+
+class Beliefs(NamedTuple):
+    """About a step's examples.
+
+    Attributes:
+        prior: ``[B, C]``, before the label is read.
+        posterior: ``[B, C]``, after it.
+        doubted: ``[B]``, from 0 to 1: how far the label may be overruled. It is 0 for a class not yet learned.
+    """
+
+    prior: Tensor
+    posterior: Tensor
+    doubted: Tensor
 
 
 class LabelPosterior(Part):
+    """A prior from the tracker's evidence and the network's recent predictions, times the likelihood of the label.
+
+    A few labels are withheld from the network to weigh the two, and to measure memorisation. Call :meth:`record` from
+    ``observe`` and :meth:`update` from ``end_epoch``, and train on no label that :meth:`withheld` marks.
+    """
+
     depends_on_labels = True
-    _weights: tuple[float, ...] = saved("weights", (1.0, 0.0))
+    # Of the tracker's prior and of the recent predictions.
+    _weights: tuple[float, ...] = saved("weights", (0.0, 1.0))
     _bias: Tensor | None = saved("bias")
+    # For each label; with tags, for each answer to each.
     _doubted: Tensor | None = saved("doubted")
+    _num_tags: int = saved("num_tags", 0)
 
     def __init__(self) -> None:
         self.tracker = NoiseTracker().saved_as("tracker")
-        self._recent = RunningPredictions().saved_as("recent")
+        self._recent = RunningPredictions().saved_as("targets")
         self._withheld = WithheldLabels().saved_as("withheld")
+        self._tables: tuple[Tensor, Tensor] | None = None
+        self._scale = 0.0
 
     @property
     def certainty(self) -> float:
-        return certainty(self.tracker._noise)
+        """From 0, if the labels could all be right, to 1. T is scaled by it."""
+        return 0.0 if (noise := self.tracker._noise) is None else certainty(noise)
 
     @property
     def memorised(self) -> float:
+        """The most that the network has yet memorised, as a share of the labels that it would otherwise dispute."""
         return self._withheld.memorised
 
+    @property
+    def outgrown(self) -> float:
+        """From 0 to 1, how sure it is that the network is a better model than the probe of the features."""
+        return self._withheld.outgrown
+
+    @property
+    def label_counts(self) -> Tensor:
+        """Of the examples met so far."""
+        top, seen = self.tracker.trusted_predictions()
+        return top.classes[:, 0][seen].bincount(minlength=self.tracker._num_classes)
+
+    @property
+    def unlearned(self) -> list[int]:
+        """Classes that are hardly predicted."""
+        return [] if (noise := self.tracker._noise) is None else unlearned_classes(noise).nonzero()[:, 0].tolist()
+
+    def prepare(self, run: Run) -> None:
+        self._num_tags = run.num_tags
+
+    def begin_training(self, run: Run) -> None:
+        if (noise := self.tracker._noise) is not None and self._bias is not None:
+            self._tabulate(noise)
+        elif noise is not None:
+            # A checkpoint of format 1 has the predictions, and nothing that is worked out from them.
+            self._revise(noise, measure=False)
+
     def record(self, step: Step) -> Tensor:
+        """Note a step, and return the ``[B, C]`` recent predictions of its examples."""
         self.tracker.record(step)
         return self._recent.blend(step.unweighted, _RECENT_RATE)
 
     def withheld(self, step: Step) -> Tensor | None:
+        """Which of the step's labels the network must not see."""
+        assert step.ids is not None
         return self._withheld.holds(step.ids) if self._withheld.share else None
 
-    def beliefs(self, step: Step, recent: Tensor, correction: float) -> tuple[Tensor, Tensor]:
-        fixed = self._fixed_logits(step.ids) if self._cache is None else self._cache[0].index_select(0, step.ids)
+    def beliefs(self, step: Step, recent: Tensor) -> Beliefs:
+        """From the end of the first epoch on, given what :meth:`record` returned."""
+        assert step.ids is not None and self._doubted is not None
+        kinds = step.labels + 2 * (step.ids % self._num_tags) if self._num_tags else step.labels
+        if self._tables is None:
+            fixed, likelihoods = self._fixed_logits(step.ids), self._likelihoods(kinds)
+        else:
+            fixed, likelihoods = self._tables[0].index_select(0, step.ids), self._tables[1].index_select(0, kinds)
         prior = torch.add(fixed, (recent + _FLOOR).log_(), alpha=self._weights[1]).softmax(1)
-        likelihoods = self._likelihoods(step.labels) if self._cache is None else self._cache[1].index_select(0, step.labels)
         posterior = (prior + _FLOOR).mul_(likelihoods)
-        return prior, posterior.div_(posterior.sum(1, keepdim=True))
-
-    def _fixed_logits(self, rows: Tensor) -> Tensor:
-        return self._bias.add(self.tracker._evidence.rows(rows).log_prior(self.tracker._noise), alpha=self._weights[0])
-
-    def _likelihoods(self, labels: Tensor) -> Tensor:
-        doubt = self._doubted.index_select(0, labels)[:, None]
-        return (self.tracker._noise.likelihoods(labels) * doubt).scatter_add_(1, labels[:, None], 1 - doubt)
+        return Beliefs(prior, posterior.div_(posterior.sum(1, keepdim=True)), self._doubted.index_select(0, kinds))
 
     def update(self, run: Run) -> None:
+        """Revise the beliefs with the epoch that has just ended."""
         self.tracker.update(self._has_improved())
-        if (noise := self.tracker._noise) is None:
-            return
-        rows = self.tracker._seen.nonzero()[:, 0]
-        withheld = self._withheld
-        most = max(min(_SAMPLE_ROWS // 8, _SAMPLE_VALUES // run.num_classes), 1)
-        self._weights = centre = (1.0, 0.0) if noise.by_probe else (0.0, 1.0)
-        if withheld.share:
-            held, trained = (sample_of(rows[own], most) for own in (withheld.holds(rows), ~withheld.holds(rows)))
-            scores, others = self._scores(held, noise), self._scores(trained, noise)
-            labels = self._recent.values.classes[:, 0].long()
-            withheld.measure(scores.argmax(2) != labels[held], others.argmax(2) != labels[trained])
-            scores[1] += self._aligned(others[1], noise)
-            self._weights = likeliest_weights(scores, noise.likelihoods(labels[held]), centre)
-        if run.epoch + 2 < run.planned_epochs and J["hold"]:
-            withheld.begin(noise.disagreement * len(rows))
-        scores = self._scores(sample_of(rows, most), noise)
-        self._bias = self._aligned(self._weights[0] * scores[0] + self._weights[1] * scores[1], noise) * J["align"]
-        self._doubted = ~unlearned_classes(noise) * certainty(noise)
-        self.label_counts = self._recent.values.classes[rows, 0].bincount(minlength=run.num_classes)
-        self._cache = self._fixed_logits(torch.arange(run.num_examples)), self._likelihoods(torch.arange(run.num_classes))
+        if (noise := self.tracker._noise) is not None:
+            self._revise(noise, measure=bool(self._withheld.share))
+            # One epoch to withhold them, and one to use what they show.
+            if run.epoch + 2 < run.planned_epochs:
+                self._withheld.begin(noise.disagreement * int(self.label_counts.sum()))
 
     def _has_improved(self) -> bool | None:
-        if (noise := self.tracker._noise) is None or not noise.by_probe or not self.certainty:
+        """A network trained on the probe's posterior echoes it, so only withheld labels can show it to be better."""
+        if (noise := self.tracker._noise) is None or not noise.by_probe or not certainty(noise):
             return None
-        if not self._withheld.share:
-            return False
-        rows = self.tracker._seen.nonzero()[:, 0]
-        held = sample_of(rows[self._withheld.holds(rows)], 4096)
-        new = self.tracker._running.values.rows(held)
-        old = self.tracker._evidence.rows(held).log_prior(self.tracker._noise).argmax(1) != new.labels
-        lead, error = lead_of(torch.stack([old, new.disagrees]))
-        return lead > W['zp'] * error
+        rows = self._sample(withheld=True)
+        network, trusted = self.tracker._running.values.rows(rows), self.tracker._evidence.rows(rows).log_prior(noise)
+        lead, error = lead_of(torch.stack([trusted.argmax(1) != network.labels, network.disagrees]))
+        return lead > error
 
-    def _scores(self, rows: Tensor, noise: NoiseModel) -> Tensor:
-        recent = log_probabilities(self._recent.values.rows(rows), len(noise.bias))
-        return torch.stack([self.tracker._evidence.rows(rows).log_prior(noise), recent.exp().add(_FLOOR).log()]).double()
+    def _revise(self, noise: NoiseModel, measure: bool) -> None:
+        trained, self._weights = self._sample(withheld=False), (1.0, 0.0) if noise.by_probe else (0.0, 1.0)
+        logits = self._logits(trained, noise)
+        shares = noise.label_shares.lerp(noise.shares, certainty(noise)).to(logits)
+        if measure and len(held := self._sample(withheld=True)):
+            self._withheld.measure(self._disputes(held), self._disputes(trained))
+            own, labels = self._logits(held, noise), self._recent.values.classes[held, 0].long()
+            own[1] += _aligning_bias(logits[1], shares)
+            self._weights = likeliest_weights(own, noise.likelihoods(labels).to(own), self._weights)
+        bias = _aligning_bias(self._weights[0] * logits[0] + self._weights[1] * logits[1], shares)
+        self._bias = bias.float().to(noise.bias.device)
+        self._doubted = self._doubted_tags() if self._num_tags else (~unlearned_classes(noise)).float()
+        self._tabulate(noise)
 
-    def _aligned(self, logits: Tensor, noise: NoiseModel) -> Tensor:
-        bias, wanted = torch.zeros_like(logits[0]), noise.label_shares.lerp(noise.shares, certainty(noise)) * len(logits) + 1
-        for _ in range(10):
-            bias += (wanted / ((logits + bias).softmax(1).sum(0) + 1)).log()
-        return bias.float()
+    def _sample(self, withheld: bool) -> Tensor:
+        rows = self.tracker.trusted_predictions()[1].nonzero()[:, 0]
+        most = max(min(_SAMPLE_ROWS, _SAMPLE_VALUES // self.tracker._num_classes), 1)
+        return sample_of(rows[self._withheld.holds(rows) == withheld], most)
+
+    def _logits(self, rows: Tensor, noise: NoiseModel) -> Tensor:
+        recent = log_probabilities(self._recent.values.rows(rows), len(noise.bias)).exp_().add_(_FLOOR).log_()
+        return torch.stack([self.tracker._evidence.rows(rows).log_prior(noise), recent]).cpu().double()
+
+    def _disputes(self, rows: Tensor) -> Tensor:
+        network, probe = self._recent.values.rows(rows).disagrees, self.tracker._evidence.probe
+        return torch.stack([torch.ones_like(network) if probe is None else probe.rows(rows).disagrees, network])
+
+    def _doubted_tags(self) -> Tensor:
+        """A tag that is yet to be learned has all its rarer answers disputed, and no count tells that from noise."""
+        top, seen = self._recent.values, self.tracker.trusted_predictions()[1].view(-1, self._num_tags)
+        given, predicted = (
+            torch.stack([((answers.view_as(seen) == answer) & seen).sum(0) for answer in (0, 1)])
+            for answers in (top.labels, top.predicted)
+        )
+        return (((predicted / given.clamp_min(1)).amin(0) - 0.5) / 0.4).clamp(0, 1).float().repeat_interleave(2)
+
+    def _tabulate(self, noise: NoiseModel) -> None:
+        assert self._doubted is not None
+        rows, kinds, self._tables = len(self._recent.values.probs), len(self._doubted), None
+        self._scale = certainty(noise)
+        if max(rows, kinds) * len(noise.bias) <= _TABLE_VALUES:
+            numbers = torch.arange(max(rows, kinds), device=noise.bias.device)
+            self._tables = self._fixed_logits(numbers[:rows]), self._likelihoods(numbers[:kinds])
+
+    def _fixed_logits(self, rows: Tensor) -> Tensor:
+        noise = self.tracker._noise
+        assert noise is not None and self._bias is not None
+        return self._bias.add(self.tracker._evidence.rows(rows).log_prior(noise), alpha=self._weights[0])
+
+    def _likelihoods(self, kinds: Tensor) -> Tensor:
+        noise = self.tracker._noise
+        assert noise is not None and self._doubted is not None
+        labels, doubt = kinds % len(noise.bias), self._scale * self._doubted.index_select(0, kinds)[:, None]
+        return (noise.likelihoods(labels) * doubt).scatter_add_(1, labels[:, None], 1 - doubt)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._tables = None
+
+
+def _aligning_bias(logits: Tensor, shares: Tensor) -> Tensor:
+    """What gives each class its share. It undoes a sampler's shift, and stops a hard class from wasting away."""
+    bias, wanted = torch.zeros_like(shares), shares * len(logits) + 1
+    for _ in range(10):
+        bias += (wanted / ((logits + bias).softmax(1).sum(0) + 1)).log()
+    return bias

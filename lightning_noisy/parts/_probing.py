@@ -48,6 +48,7 @@ class FeatureProbe(Part):
     def __init__(self) -> None:
         self._table, self._hook = _FirstVisits().saved_as("table"), LayerHook(self._on_layer)
         self._features: Tensor | None = None
+        self._shared: dict[str, Any] = {}
         self._size, self._ranks, self._trained = 0, Ranks(), False
 
     @property
@@ -59,9 +60,12 @@ class FeatureProbe(Part):
         """The network has already trained on the labels, so only the inputs are free of them."""
         self._trained = True
 
-    def begin_step(self, run: Run) -> None:
+    def prepare(self, run: Run) -> None:
         # Each tag of an example is a row of its own, and has no features of its own.
-        self._ranks, self._done = run._ranks, self._done or run.num_tags > 1
+        self._done = run.num_tags > 1
+
+    def begin_step(self, run: Run) -> None:
+        self._ranks, self._shared = run._ranks, run._shared
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
             self._hook.attach(layer for layer in run.module.modules() if isinstance(layer, nn.Linear))
 
@@ -88,11 +92,9 @@ class FeatureProbe(Part):
         rows = (seen & ~values[:, 0].isnan()).nonzero()[:, 0]
         grown = len(rows) > (0 if earlier is None else int(earlier.confidence.count_nonzero()))
         if changed := grown and can_probe(len(rows), values.shape[1], num_classes):
-            views = (values if len(rows) == len(values) else values[rows]).cpu().split(self._widths, 1)
-            top = probe([view for view in views if view.shape[1]], labels[rows].cpu(), num_classes)
-            alone = Evidence(top, None, num_classes).fit(torch.ones(len(rows), dtype=torch.bool), anchored=False)
+            top, least = self._probed(values if len(rows) == len(values) else values[rows], labels[rows], num_classes)
             # An untrained network's features are a weak model, whose mistakes would pass for noise.
-            self.least_rate = least_rate(alone) if self._widths[0] else 0.0
+            self.least_rate = least if self._widths[0] else 0.0
             self._predictions = [
                 own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
                 for own in (top.classes.short(), top.probs)
@@ -102,6 +104,16 @@ class FeatureProbe(Part):
             self._done = True
             self._table._reset()
         return changed
+
+    def _probed(self, values: Tensor, labels: Tensor, num_classes: int) -> tuple[TopPredictions, float]:
+        given, result = self._shared.get("probe", ((), None))
+        if not given or not (torch.equal(given[0], values) and torch.equal(given[1], labels)):
+            views = [view for view in values.cpu().split(self._widths, 1) if view.shape[1]]
+            top = probe(views, labels.cpu(), num_classes)
+            alone = Evidence(top, None, num_classes).fit(torch.ones(len(labels), dtype=torch.bool), anchored=False)
+            result = top, least_rate(alone)
+            self._shared["probe"] = (values, labels), result
+        return result
 
     def _open(self, views: list[Tensor], step: Step) -> None:
         inputs, features = (view.shape[1] for view in views)

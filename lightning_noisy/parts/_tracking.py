@@ -11,7 +11,7 @@ from lightning_noisy._checks import check_rate
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
 from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._noise import NoiseEstimate, describe, least_rate, ramp
+from lightning_noisy.estimation._noise import NoiseEstimate, caveat, describe, least_rate, plausible_range, ramp
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.parts._probing import FeatureProbe
@@ -61,9 +61,8 @@ class RunningPredictions(Buffered):
 class NoiseTracker(Buffered):
     """Estimates the noise from the logits and features of ordinary training steps, with no pass of its own.
 
-    It averages each example's predictions over the epochs, and keeps the average of the epoch that gave the most
-    evidence of noise: learning adds to that evidence, and memorising takes from it. Assign it to an attribute, call
-    :meth:`record` from ``observe`` and :meth:`update` from ``end_epoch``.
+    It averages each example's predictions over the epochs, and keeps the average as it stood before the network began
+    to memorise. Assign it to an attribute, call :meth:`record` from ``observe`` and :meth:`update` from ``end_epoch``.
 
     Args:
         features: Whether a probe of the features joins the predictions.
@@ -72,7 +71,7 @@ class NoiseTracker(Buffered):
     depends_on_labels = True
     #: The last epoch, counted from the first recorded, whose predictions are in the estimate.
     trusted_epoch: int = saved("trusted", 0)
-    #: Whether the network fits labels that are surely wrong, after which the estimate no longer changes.
+    #: Whether memorisation is far on, after which the estimate no longer changes.
     settled: bool = saved("settled", False)
     _num_classes: int = saved("num_classes", 0)
     # The share of labels that the running predictions dispute, after each epoch.
@@ -103,6 +102,19 @@ class NoiseTracker(Buffered):
         return self._described[1]
 
     @property
+    def rates(self) -> tuple[float, float, float] | None:
+        """The low end of the range, the rate and the high end. Unlike :attr:`estimate`, this builds no T."""
+        if (noise := self._noise) is None:
+            return None
+        low, high = plausible_range(noise)
+        return low, noise.rate, high
+
+    @property
+    def caveat(self) -> str | None:
+        """That of the estimate."""
+        return None if (noise := self._noise) is None else caveat(noise)
+
+    @property
     def calibration(self) -> float:
         """Confidence over agreement, both above chance, at the trusted epoch: well below 1 if it was underfitted."""
         return _calibration(*self.trusted_predictions(), self._num_classes)
@@ -116,6 +128,8 @@ class NoiseTracker(Buffered):
     def begin_training(self, run: Run) -> None:
         if self._probe is not None and self._disputed and not self._probe._epochs:
             self._probe.forgo_features()
+        # A checkpoint of format 1 has the predictions without their model, which no step should have to fit.
+        _ = self._noise
 
     def begin_epoch(self, run: Run) -> None:
         self._is_last_epoch = run.epoch + 1 == run.planned_epochs
@@ -133,13 +147,13 @@ class NoiseTracker(Buffered):
         """Revise the estimate with the epoch that has just ended.
 
         Args:
-            learning: Whether :attr:`running` is better than the predictions trusted so far, if you can measure that.
+            learning: Whether the network's predictions are now better than those trusted, if you can measure that.
         """
         running, seen = self._running.values, self._visits.values > 0
         probed = self._probe is not None and self._probe.update(running.labels, seen, self._num_classes)
         if not seen.any() or (self._complete and not probed):
             return
-        if probed and (earlier := self._noise) is not None:
+        if probed and self._seen is not None and (earlier := self._noise) is not None:
             self._keep(self._evidence.fit(self._seen), earlier.support)
         if not self.settled:
             self._disputed += (int((running.disagrees & seen).count_nonzero()) / int(seen.count_nonzero()),)

@@ -56,6 +56,8 @@ class WeightAverage(_StandIn):
     Args:
         recency: A number, or a function that gives the current one.
         enabled: Whether to average at all.
+        settling: Over the steps taken, this is added to ``recency``: early in a run the weights are still travelling,
+            and a long average would only lag.
     """
 
     _active: bool = saved("enabled", False)
@@ -63,9 +65,9 @@ class WeightAverage(_StandIn):
     _peak_rate: float = saved("peak_rate", 0.0)
     _weights: dict[str, Tensor] | None = saved("weights")
 
-    def __init__(self, recency: float | Callable[[], float] = 8.0, enabled: bool = True) -> None:
+    def __init__(self, recency: float | Callable[[], float] = 8.0, enabled: bool = True, settling: float = 0) -> None:
         super().__init__()
-        self._recency, self._wanted, self._behind = recency, enabled, False
+        self._recency, self._wanted, self._settling, self._behind = recency, enabled, settling, False
         self._live: dict[str, Tensor] | None = None
         self._groups: list[list[str]] = []
 
@@ -129,7 +131,8 @@ class WeightAverage(_StandIn):
         assert self._live is not None
         # A decayed learning rate does the averaging itself, and older weights would only hold it back.
         decay = max(self._peak_rate / _learning_rate(run), 1.0)
-        recency = (self._recency() if callable(self._recency) else self._recency) * decay
+        recency = self._recency() if callable(self._recency) else self._recency
+        recency = (recency + self._settling / max(run.global_step, 1)) * decay
         for names in self._groups:
             now = [self._live[name] for name in names]
             if now[0].dtype.itemsize < 4:

@@ -12,6 +12,7 @@ from lightning_noisy.audit._build import audit_from_predictions
 from lightning_noisy.audit._pairs import audit_pairs
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.selection import label_margin
 
 
@@ -75,15 +76,19 @@ class _WholeClassAudit(WholeAudit):
             self._predictions = list(TopPredictions.from_dense(self._probs, labels))
 
     def _audit(self) -> LabelAudit:
-        source, estimate = self._data._source, self.tracker.estimate
-        if estimate is None:
+        source, noise = self._data._source, self.tracker._noise
+        if noise is None:
             raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
         top, seen = self.tracker.trusted_predictions()
         whole = TopPredictions(*map(self._in_file_order, top, self._predictions or (None, None)))
+        probe = self.tracker._evidence.probe
+        if probe is not None:
+            probe = TopPredictions(*(self._in_file_order(own, None) for own in probe))
         seen = self._in_file_order(seen, source.train.labelled[self._data._split[1]])
         assert self.tracker.margins is not None
         margins = self._in_file_order(self.tracker.margins, self._margins)
-        audit = replace(audit_from_predictions(whole, seen, estimate, margins=margins), _curves=self.result._curves)
+        audit = audit_from_predictions(Evidence(whole, probe, len(noise.bias)), seen, noise, margins=margins)
+        audit = replace(audit, _curves=self.result._curves)
         if source.trusted is None:
             return audit
         # The estimate is of the rows that were not reviewed.
