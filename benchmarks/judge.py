@@ -78,7 +78,7 @@ def judge(seed: int, folder: Path, fashion: Path) -> dict[str, Any]:
         plain["ap"] = float(average_precision_score(wrong, found.scores))
     estimate = robust.estimate
     ours |= {"rate": estimate.rate, "low": estimate.interval[0], "high": estimate.interval[1]}
-    ours |= {"caveat": getattr(estimate, "caveat", None) is not None, "correction": robust.correction}
+    ours |= {"caveat": estimate.caveat is not None, "correction": robust.correction}
     rounded = {
         name: {key: round(value, 4) for key, value in own.items()} for name, own in (("ce", plain), ("robust", ours))
     }
@@ -121,6 +121,7 @@ def summary(results: list[dict[str, Any]]) -> str:
     ]
     for name, key in (("Audit", "ce"), ("Robust", "robust")):
         own = [(r[key], r["true_rate"]) for r in results]
+        width = 100 * mean(e["high"] - e["low"] for e, _ in own)
         rows += [
             [
                 f"{name}: rate off by over 10, with no caveat",
@@ -129,7 +130,7 @@ def summary(results: list[dict[str, Any]]) -> str:
             [f"{name}: caveats", of([bool(e["caveat"]) for e, _ in own])],
             [
                 f"{name}: range holds the truth",
-                f"{of([e['low'] <= t <= e['high'] for e, t in own])} (mean width {100 * mean(e['high'] - e['low'] for e, _ in own):.0f})",
+                f"{of([e['low'] <= t <= e['high'] for e, t in own])} (mean width {width:.0f})",
             ],
         ]
     noisy = [r["ce"] for r in results if "ap" in r["ce"]]

@@ -8,6 +8,7 @@ import random
 import zipfile
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -143,7 +144,7 @@ def make_network(problem: Problem) -> nn.Module:
         sizes = [16 * (side // 4) ** 2, problem.width]
     else:
         sizes = [problem.inputs, *[problem.width] * problem.depth]
-    for before, after in zip(sizes, sizes[1:], strict=False):
+    for before, after in pairwise(sizes):
         layers += [nn.Linear(before, after), *[nn.BatchNorm1d(after)] * problem.batch_norm, nn.ReLU()]
         layers += [nn.Dropout(problem.dropout)] * bool(problem.dropout)
     return nn.Sequential(*layers, nn.Linear(sizes[-1], problem.classes))

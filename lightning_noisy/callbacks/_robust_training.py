@@ -17,7 +17,7 @@ from lightning_noisy.estimation import NoiseEstimate, ramp
 from lightning_noisy.losses import LossFunction, as_distribution
 from lightning_noisy.parts import ClassBalance, LabelPosterior, WeightAverage, check_range
 
-# The prior's share of the target for each share of labels memorised, and its limits with no noise and with certain noise.
+# The prior's share of the target per share of labels memorised, and its limits with no noise and with certain noise.
 _CAUTION, _MOST_CAUTION = 4.0, (0.6, 0.9)
 # The memorised share at which the regulariser is fully on, and what is left of it for a network that beats the probe.
 _ALARM, _OUTGROWN = 0.04, 0.2

@@ -11,13 +11,13 @@ FORMAT_VERSION = 2
 
 # By class, what version 1 called a key, where that is not the key itself or the key after an underscore.
 # An empty name marks a part whose contents its owner held, and _NEW one that version 1 lacked. None marks an entry
-# that is no longer kept: the noise estimate, and all that followed from it, is worked out again from the predictions.
+# that is no longer kept: the recipe works such things out again from the stored predictions.
 _NEW = "+"
 _VERSION_1: dict[str, dict[str, str | None]] = {
     "RobustTrainingCallback": {"posterior": "", "balance": _NEW, "elr_weight": "pull"}
     | dict.fromkeys(("likelihoods", "pulls", "at_risk", "alarm", "memorised", "when_learned", "_sums")),
     "LabelPosterior": {"withheld": _NEW},
-    "NoiseTracker": {"predictions": "belief", "probe": _NEW, "estimate": None},
+    "NoiseTracker": {"predictions": "belief", "probe": _NEW},
     "WholeAudit": {"predictions": "belief"},
     "DivideMixModule": {"mixmatch": ""},
     "PESSemiModule": {"mixmatch": ""},

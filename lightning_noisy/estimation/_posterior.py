@@ -98,7 +98,7 @@ def fit_noise(candidates: Candidates, num_classes: int, anchors: float) -> Noise
         classes[0].bincount(minlength=num_classes).float() / size,
         predicted.bincount(minlength=num_classes).float() / size,
         *counts.transition(state.posterior),
-        rate=max(1 - float(state.posterior[0].mean()), 0.0),
+        rate=round(max(1 - float(state.posterior[0].mean()), 0.0), 9),
         disagreement=int((predicted != classes[0]).sum()) / size,
         size=size,
     )

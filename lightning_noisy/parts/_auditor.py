@@ -9,6 +9,7 @@ from lightning_noisy.audit import LabelAudit
 from lightning_noisy.audit._build import audit_from_predictions
 from lightning_noisy.core import ExampleTable, Step, saved
 from lightning_noisy.core._tables import first_visits
+from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.parts._tracking import NoiseTracker
 
 
@@ -34,16 +35,27 @@ class ClassAuditor(NoiseTracker):
 
     def result(self, class_names: Sequence[str] | None = None) -> LabelAudit | None:
         """The audit so far; ``None`` before the first epoch has ended."""
-        if (noise := self._noise) is None:
+        if self._noise is None:
             return None
         seen = self.trusted_predictions()[1]
         if self._cached is None or self._cached[0] is not seen:
-            audit = audit_from_predictions(self._evidence, seen, noise, margins=self.margins, class_names=class_names)
+            audit = self._audit_of(self._evidence, seen, self.margins, class_names)
             audit._curves = {
                 f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": self._disputed
             }
             self._cached = seen, audit
         return self._cached[1]
+
+    def _audit_of(
+        self, evidence: Evidence, seen: Tensor, margins: Tensor | None, class_names: Sequence[str] | None = None
+    ) -> LabelAudit:
+        noise = self._noise
+        assert noise is not None
+        audit = audit_from_predictions(evidence, seen, noise, margins=margins, class_names=class_names)
+        if (own := self._inherited) is not None:
+            audit.noise_rate, audit.noise_interval = own["rate"], own["interval"]
+            audit.transition_matrix = own["transition"].cpu()
+        return audit
 
     def _process(self, *columns: Tensor) -> None:
         super()._process(*columns)

@@ -1,5 +1,6 @@
 """Each example's features at its first visit, before the network has trained on its label, and the probe of them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,7 +50,8 @@ class FeatureProbe(Part):
         self._table, self._hook = _FirstVisits().saved_as("table"), LayerHook(self._on_layer)
         self._features: Tensor | None = None
         self._shared: dict[str, Any] = {}
-        self._size, self._ranks, self._trained = 0, Ranks(), False
+        self._most: Callable[[Tensor], Tensor] = Ranks().max
+        self._size, self._trained = 0, False
 
     @property
     def predictions(self) -> TopPredictions | None:
@@ -65,7 +67,7 @@ class FeatureProbe(Part):
         self._done = run.num_tags > 1
 
     def begin_step(self, run: Run) -> None:
-        self._ranks, self._shared = run._ranks, run._shared
+        self._most, self._shared = run._ranks.max, run._shared
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
             self._hook.attach(layer for layer in run.module.modules() if isinstance(layer, nn.Linear))
 
@@ -122,7 +124,7 @@ class FeatureProbe(Part):
         features *= not (inputs and is_table)
         features *= can_probe(self._size, inputs + features, step.logits.shape[1])
         # Ranks whose first batches differ in shape have no table in common.
-        most, least = self._ranks.max(step.labels.new_tensor([[inputs, features], [-inputs, -features]]))
+        most, least = self._most(step.labels.new_tensor([[inputs, features], [-inputs, -features]]))
         self._widths = (most * (most == -least)).tolist()
         self._done = not any(self._widths)
         if not self._done:

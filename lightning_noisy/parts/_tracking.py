@@ -80,6 +80,8 @@ class NoiseTracker(Buffered):
     _protests: tuple[float, ...] = saved("protests", ())
     _looked: int = saved("looked", 0)
     _fitted: dict[str, Any] | None = saved("noise")
+    # What a checkpoint of format 1 had estimated. It stands until a later epoch is trusted.
+    _inherited: dict[str, Any] | None = saved("estimate")
     _predictions: list[Tensor] | None = saved("predictions")
     _seen: Tensor | None = saved("seen")
     _complete: bool = saved("complete", False)
@@ -95,6 +97,8 @@ class NoiseTracker(Buffered):
     @property
     def estimate(self) -> NoiseEstimate | None:
         """The current estimate; ``None`` before the first epoch has ended."""
+        if self._inherited is not None:
+            return NoiseEstimate(**self._inherited)
         if (noise := self._noise) is None or self._seen is None:
             return None
         if self._described[0] is not self._seen:
@@ -106,8 +110,8 @@ class NoiseTracker(Buffered):
         """The low end of the range, the rate and the high end. Unlike :attr:`estimate`, this builds no T."""
         if (noise := self._noise) is None:
             return None
-        low, high = plausible_range(noise)
-        return low, noise.rate, high
+        own = self._inherited or {"rate": noise.rate, "interval": plausible_range(noise)}
+        return own["interval"][0], own["rate"], own["interval"][1]
 
     @property
     def caveat(self) -> str | None:
@@ -193,7 +197,7 @@ class NoiseTracker(Buffered):
                 support = (least_rate(noise) - fall) * ramp(_calibration(running, seen, self._num_classes), 0.5, 0.8)
             if trusted is None or (learning and noise.rate >= self._probe_support):
                 self._keep(noise, support)
-                self.trusted_epoch, self._seen = epochs - 1, torch.zeros_like(seen)
+                self.trusted_epoch, self._seen, self._inherited = epochs - 1, torch.zeros_like(seen), None
             else:
                 self._keep(trusted, max(support, trusted.support or 0.0))
         elif measured is None:
@@ -236,9 +240,9 @@ class NoiseRate(Part):
     @property
     def value(self) -> float:
         """The given rate, or the current estimate: 0 during the first epoch."""
-        if self._tracker is None or (noise := self._tracker._noise) is None:
+        if self._tracker is None or (estimate := self._tracker._inherited or self._tracker._fitted) is None:
             return self._given or 0.0
-        return min(noise.rate, 0.95)
+        return min(estimate["rate"], 0.95)
 
     def record(self, step: Step) -> None:
         if self._tracker is not None:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lightning_noisy import LabelAudit, LabelAuditCallback, MultiLabelAudit, Run, saved
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit._build import audit_from_predictions
 from lightning_noisy.audit._pairs import audit_pairs
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.estimation import TopPredictions
@@ -87,7 +86,7 @@ class _WholeClassAudit(WholeAudit):
         seen = self._in_file_order(seen, source.train.labelled[self._data._split[1]])
         assert self.tracker.margins is not None
         margins = self._in_file_order(self.tracker.margins, self._margins)
-        audit = audit_from_predictions(Evidence(whole, probe, len(noise.bias)), seen, noise, margins=margins)
+        audit = self.tracker._audit_of(Evidence(whole, probe, len(noise.bias)), seen, margins)
         audit = replace(audit, _curves=self.result._curves)
         if source.trusted is None:
             return audit
