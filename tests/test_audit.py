@@ -67,13 +67,15 @@ def test_the_area_under_the_margin_has_its_worked_value():
     close(tracker.margins, [0.5])
 
 
-def test_the_state_is_at_most_80_bytes_an_example():
+@pytest.mark.parametrize(("probed", "most"), [(False, 80), (True, 110)])
+def test_the_state_is_at_most_80_bytes_an_example_and_30_for_the_probe(probed, most, monkeypatch):
+    monkeypatch.setattr("lightning_noisy.estimation._probe._MOST_FEATURES", probed << 26)
     audit = ln.LabelAuditCallback()
     trainer(audit).fit(UserModule(), loader(dataset(3000), 500))
     sizes = []
     for state in audit._walk():
         apply_to_collection(vars(state), torch.Tensor, lambda tensor: sizes.append(tensor.nbytes))
-    assert 60 < sum(sizes) / 3000 <= 80
+    assert most - 20 < sum(sizes) / 3000 <= most
 
 
 def test_the_matrix_has_true_classes_as_rows():

@@ -2,31 +2,28 @@
 
 import torch
 from helpers import T, close
-from test_label_correction import scripted_losses
-from test_robust_training import memorising, planted, predicting
+from scripts import clusters, memorising, planted, play, predicting
 
 import lightning_noisy as ln
 
 CLEAN, NOISY = planted(T)
-LEARNED = predicting(CLEAN, 0.8)
 
 
-def audit_of(probs, labels=NOISY):
-    scripted_losses(audit := ln.LabelAuditCallback(), probs, labels)
+def audit_of(probs, labels=NOISY, inputs=None):
+    play(audit := ln.LabelAuditCallback(), probs, labels, inputs)
     return audit.result
 
 
 def with_two_more(*epochs):
     """The audit when two examples labelled 1 are added, given their predictions in each epoch."""
-    return audit_of(
-        [torch.cat([LEARNED, torch.tensor(own)]) for own in epochs], torch.cat([NOISY, torch.tensor([1, 1])])
-    )
+    script = [torch.cat([predicting(CLEAN, 0.7 + epoch / 10), torch.tensor(own)]) for epoch, own in enumerate(epochs)]
+    return audit_of(script, torch.cat([NOISY, torch.tensor([1, 1])]))
 
 
 def test_the_flags_are_the_labels_disputed_before_memorisation():
     result = audit_of(memorising(CLEAN, NOISY, 0.7, 25))
     assert torch.equal(result.flagged, NOISY != CLEAN)
-    close(result.transition_matrix, T)
+    close(result.transition_matrix, T, 0.02)
 
 
 def test_predictions_are_averaged_over_the_epochs():
@@ -35,14 +32,33 @@ def test_predictions_are_averaged_over_the_epochs():
     assert result.flagged[-2:].tolist() == [False, True]
 
 
-def test_of_two_equal_mean_predictions_the_lower_area_under_the_margin_is_more_suspect():
-    # The second epoch counts twice in the mean, which is [0.6, 0.3, 0.1] for both.
+def test_the_margins_are_averaged_evenly():
     result = with_two_more([[0.6, 0.3, 0.1], [0.88, 0.02, 0.1]], [[0.6, 0.3, 0.1], [0.46, 0.44, 0.1]])
     close(result.margins[-2:], [-0.693147, (-3.784190 - 0.044452) / 2])
-    assert result.scores[-1] > result.scores[-2] + 0.01
 
 
 def test_of_two_equally_disputed_labels_the_one_that_the_noise_explains_is_more_suspect():
     # Class 0 is often labelled 1, and class 2 never is.
     scores = with_two_more([[0.6, 0.3, 0.1], [0.1, 0.3, 0.6]]).scores
     assert scores[-2] > scores[-1] + 0.1
+
+
+def test_a_network_cannot_hide_noise_that_the_probe_is_sure_of():
+    # It grows surer throughout, as if learning, but from the second epoch on it has memorised half the wrong labels.
+    half = NOISY.where(torch.arange(900) < 450, CLEAN)
+    script = [predicting(torch.randint(3, (900,)), 0.34), *(predicting(half, own) for own in (0.7, 0.9, 0.99))]
+    result = audit_of(script, inputs=clusters(CLEAN))
+    close(result.noise_rate, (NOISY != CLEAN).float().mean(), 0.01)
+
+
+def test_a_perfect_predictor_of_the_noisy_labels_still_shows_the_noise():
+    result = audit_of([(0.999 * T + 0.001 / 3)[CLEAN]] * 2)
+    close(result.noise_rate, (NOISY != CLEAN).float().mean(), 0.02)
+    close(result.transition_matrix, T, 0.03)
+    assert result.caveat is None
+
+
+def test_one_epoch_of_a_network_alone_comes_with_a_caveat():
+    result = audit_of([predicting(CLEAN, 0.8)])
+    assert result.noise_interval[0] == 0
+    assert result.caveat

@@ -13,6 +13,7 @@ import test_label_correction as labels
 import test_mixmatch as mixmatch
 import test_multi_label as multi_label
 import test_pes as pes
+import test_probe as probing
 import test_robust_training as robust
 import test_transition_methods as transition
 import test_two_networks as two
@@ -146,53 +147,109 @@ DECISIONS = {
         warm_up=edited("loss", "self.warmup_epochs", "0"),
     ),
     ln.RobustTrainingCallback: caught(
-        by(robust.test_under_clear_noise_it_trains_on_the_posterior_with_a_weak_regulariser),
+        by(robust.test_under_clear_noise_it_trains_on_the_posterior_of_the_recent_predictions),
         target=ignored("target"),
-        penalty=ignored("penalty"),
-        recent_predictions=replaced("callbacks._robust_training._TARGET_RATE", 1.0),
-        likelihood_of_the_label=edited("target", "self._likelihoods.index_select(0, self._rows)", "1"),
+        recent_predictions=replaced("parts._label_posterior._RECENT_RATE", 1.0),
+        likelihood_of_the_label=edited("parts.LabelPosterior.beliefs", ".mul_(likelihoods)", ""),
     )
     | caught(
-        by(robust.test_it_undoes_pair_flips_that_nearly_outvote_the_truth),
-        noise_tracking=edited("end_epoch", "estimate.smoothed_transition.T", "torch.eye(run.num_classes)"),
-    )
-    | caught(by(robust.test_on_clean_labels_it_steps_aside), evidence=altered("_evidence_of_noise", lambda _: 1.0))
-    | caught(
-        by(robust.test_noise_on_hard_examples_is_corrected_only_if_it_is_memorised_early),
-        early_memorisation=edited("_evidence_of_noise", "max(evidence, self._memorised or 0.0)", "evidence"),
+        by(robust.test_a_probe_of_the_inputs_corrects_labels_that_the_network_knows_nothing_of),
+        probe=replaced("parts._probing.can_probe", lambda *_: False),
     )
     | caught(
-        by(robust.test_the_regulariser_waits_for_a_confident_network),
-        waiting_for_confidence=edited("end_epoch", "* confident", ""),
+        by(robust.test_the_probe_gives_way_only_to_a_network_that_is_better_on_withheld_labels),
+        keeping_the_probe=ignored("parts.LabelPosterior._has_improved"),
+        outgrowing_the_probe=altered("parts.LabelPosterior._has_improved", lambda own: own and False),
     )
     | caught(
-        by(robust.test_the_regulariser_rises_to_full_strength_once_disputed_labels_are_fitted),
-        memorisation_score=skipped("_update_memorisation_score"),
+        by(robust.test_disputes_count_as_noise_only_if_the_network_has_learned),
+        evidence=replaced("parts._label_posterior.certainty", lambda _: 1.0),
+        steady_rate=edited("parts.NoiseTracker._look", " - fall", ""),
+        calibration=replaced("parts._tracking._calibration", lambda *_: 1.0),
+    )
+    | caught(
+        by(robust.test_predictions_no_better_than_chance_correct_nothing),
+        chance=replaced("estimation._noise.is_at_chance", lambda _: False),
+    )
+    | caught(
+        by(robust.test_labels_are_withheld_only_if_enough_are_disputed_to_measure_by),
+        withholding=skipped("parts._withheld.WithheldLabels.begin"),
+        too_few_to_withhold=replaced("parts._withheld._FEWEST_DISPUTES", 0),
+    )
+    | caught(
+        by(robust.test_the_regulariser_waits_for_memorisation_and_is_weak_for_a_network_that_beats_the_probe),
+        waiting_for_memorisation=edited("end_epoch", "ramp(posterior.memorised, 0, _ALARM)", "1"),
+        weak_regulariser=replaced("callbacks._robust_training._OUTGROWN", 1.0),
+    )
+    | caught(by(robust.test_the_regulariser_has_its_worked_value), penalty=ignored("penalty"))
+    | caught(
+        by(robust.test_once_it_memorises_the_target_leans_on_the_prior),
+        caution=replaced("callbacks._robust_training._CAUTION", 0.0),
+    )
+    | caught(
+        by(robust.test_withheld_labels_move_the_weight_to_the_better_model),
+        weighing_the_models=replaced("parts._label_posterior.likeliest_weights", lambda _, __, expected: expected),
     )
     | caught(
         by(robust.test_the_labels_of_a_class_that_is_not_predicted_are_believed),
-        class_protection=altered("callbacks._robust_training._class_health", lambda own: (own[0], own[1] ** 0)),
+        class_protection=edited("parts.LabelPosterior._revise", "~unlearned_classes(noise)", "noise.bias < 1e9"),
+    )
+    | caught(
+        by(robust.test_a_shift_of_the_predictions_towards_one_class_is_undone),
+        alignment=altered("parts._label_posterior._aligning_bias", lambda bias: 0 * bias),
+    )
+    | caught(
+        by(robust.test_class_weights_still_balance_the_classes_once_the_labels_are_corrected),
+        weight=ignored("weight"),
+        balancing_only_if_the_user_does=edited("parts.ClassBalance.update", "self._factors = None", "power = 1"),
     )
     | caught(
         by(robust.test_checkpoints_hold_the_average_and_training_does_not_feel_it),
         weight_averaging=skipped("parts.WeightAverage._sample"),
+    )
+    | caught(
+        by(robust.test_the_average_hardly_lags_in_a_short_run),
+        short_average_at_first=edited("parts.WeightAverage._blend", "self._settling", "0"),
     ),
     ln.LabelAuditCallback: caught(
         by(audit.test_the_flags_are_the_labels_disputed_before_memorisation),
-        onset_of_memorisation=replaced("parts._tracking.find_onset", lambda history: (len(history) - 1, False)),
+        onset_of_memorisation=edited("parts.NoiseTracker._look", "learning = not before", "learning = True"),
     )
     | caught(
         by(audit.test_predictions_are_averaged_over_the_epochs),
         mean_prediction=edited("parts.NoiseTracker._process", "2 / (visits + 1)", "visits / visits"),
     )
     | caught(
-        by(audit.test_of_two_equal_mean_predictions_the_lower_area_under_the_margin_is_more_suspect),
+        by(audit.test_the_margins_are_averaged_evenly),
         area_under_the_margin=edited("parts.ClassAuditor._process", "mean + (margins - mean) / visits", "margins"),
-        margins_in_the_score=edited("estimation._scores.score_labels", "margins is None", "True"),
     )
     | caught(
         by(audit.test_of_two_equally_disputed_labels_the_one_that_the_noise_explains_is_more_suspect),
-        posterior_under_t=replaced("estimation._scores._posterior", lambda noisy, _: noisy),
+        posterior_under_t=edited("estimation._scores.score_labels", ".add_(doubt)", ".fill_(1)"),
+    )
+    | caught(
+        by(audit.test_a_network_cannot_hide_noise_that_the_probe_is_sure_of),
+        probe_as_witness=replaced("parts.NoiseTracker._probe_support", 0.0),
+    )
+    | caught(
+        by(audit.test_a_perfect_predictor_of_the_noisy_labels_still_shows_the_noise),
+        anchors=replaced("estimation._evidence._NETWORK_ANCHORS", 0.0),
+    )
+    | caught(
+        by(probing.test_no_row_is_predicted_from_its_own_label),
+        folds=edited("estimation._probe._round", "!= torch.arange(_FOLDS)", "!= -1 - torch.arange(_FOLDS)"),
+    )
+    | caught(
+        by(probing.test_refitting_undoes_flips_that_nearly_outvote_the_truth),
+        refitting=replaced("estimation._probe._ROUNDS", 1),
+    )
+    | caught(
+        by(probing.test_classes_that_no_plane_divides_are_found_among_idle_columns),
+        kernel=replaced("estimation._probe._through_kernel", lambda points: points),
+    )
+    | caught(
+        by(probing.test_classes_of_many_small_clusters_are_found),
+        neighbours=edited("estimation._probe.probe", "noise.weights[1] * votes.log()", "0"),
     ),
     ln.ELRCallback: caught(
         by(labels.test_elr_on_the_first_two_visits),

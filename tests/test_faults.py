@@ -145,7 +145,7 @@ def test_slurms_requeue_signal_saves_between_steps(tmp_path):
 def floats(saved):
     if isinstance(saved, dict) and "rows" in saved:
         # A table's last row only catches what is thrown away.
-        yield saved["rows"][:-1]
+        yield from () if saved["rows"] is None else [saved["rows"][:-1]]
     elif isinstance(saved, dict | list | tuple):
         for value in saved.values() if isinstance(saved, dict) else saved:
             yield from floats(value)

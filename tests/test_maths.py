@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import P, T, Y, close
-from lightning_noisy.estimation._onset import EpochStatistics, find_onset
 from torchvision.transforms import v2
 
 from lightning_noisy import losses
@@ -104,19 +103,3 @@ def test_small_loss_by_group_and_without_non_finite_rows():
 
 def test_margin():
     close(label_margin(torch.tensor([[2.0, 1, 0], [0, 3, 1]]), torch.tensor([1, 1])), [-1, 2])
-
-
-def test_onset_is_the_plateau_between_learning_and_memorising():
-    noisy = [0.6, 0.45, 0.41, 0.40, 0.395, 0.39, 0.37, 0.33, 0.27, 0.2, 0.1, 0.05, 0.01, 0, 0, 0]
-    trusted, settled = find_onset(
-        [
-            EpochStatistics(share, share, 0.1, 0.04 * epoch + 0.6 - share, 0.9 - share)
-            for epoch, share in enumerate(noisy)
-        ]
-    )
-    assert settled
-    assert noisy[trusted] == pytest.approx(0.4, abs=0.011)
-    clean = [
-        EpochStatistics(0.3 / epoch, 0.1 / epoch, 0.1, 0.9 - 0.4 / epoch, 0.9 - 0.3 / epoch) for epoch in range(1, 30)
-    ]
-    assert find_onset(clean) == (28, False)

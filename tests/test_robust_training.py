@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from helpers import P, T, UserModule, Y, close, dataset, fitted, loader, step_of, trainer, weights
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from scripts import clusters, planted, play, predicting
 from test_label_correction import Scripted, epoch_losses, scripted_losses
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
@@ -25,76 +26,161 @@ def test_a_robust_loss_takes_over_after_its_warm_up():
     close(scripted_losses(ln.RobustLossCallback(GCELoss(), warmup_epochs=1), [P, P], Y), [1.203973, 0.813555])
 
 
-def planted(transition, size=900):
-    """True classes, and labels in which each tenth of a class follows its row of the matrix exactly."""
-    rows = torch.arange(size)
-    return rows % 3, (transition.cumsum(1)[rows % 3] < (rows // 3 % 10 + 0.5)[:, None] / 10).sum(1)
+def robust_play(script, labels, strength=3.0, **options):
+    robust = ln.RobustTrainingCallback(strength=strength, average_weights=False)
+    return robust, play(robust, script, labels, **options)
 
 
-def predicting(classes, confidence):
-    return torch.where(F.one_hot(classes, 3).bool(), confidence, (1 - confidence) / 2).double()
-
-
-def memorising(clean, noisy, confidence, epochs):
-    """Predictions that are right for four epochs, and then grow surer while they take on the wrong labels in turn."""
-    turn = torch.rand(len(clean))
-    progress = ((torch.arange(epochs) - 3) / 10).clamp(0, 1).tolist()
-    return [
-        predicting(noisy.where(turn < share, clean), 0.99 - (0.99 - confidence) * (1 - share) ** 3)
-        for share in progress
-    ]
-
-
-def test_under_clear_noise_it_trains_on_the_posterior_with_a_weak_regulariser():
-    (clean, noisy), robust = planted(PAIRS), ln.RobustTrainingCallback()
-    first, second = predicting(clean, 0.7), predicting(clean, 0.8)
-    seen = scripted_losses(robust, [first, second], noisy)
-    close(robust.estimate.transition, PAIRS)
-    recent = 0.7 * 0.3 * first + 0.3 * second
-    posterior = F.normalize(recent * robust.estimate.smoothed_transition.T[noisy], p=1)
-    regulariser = 3 / 5 * (1 - (recent * second).sum(1)).log().mean()
-    close(seen, [F.nll_loss(first.log(), noisy), F.cross_entropy(second.log(), posterior) + regulariser])
-
-
-def test_the_regulariser_waits_for_a_confident_network():
-    (clean, noisy), robust = planted(T), ln.RobustTrainingCallback()
-    module = ln.NoisyClassifier(Scripted([predicting(clean, 0.55)]), 3)
-    epoch_losses(module, noisy, robust)
-    logged = module.trainer.callback_metrics
-    assert logged["robust/correction"] > 0.4
-    close(logged["robust/regulariser"] / logged["robust/correction"], 3 / 5 * 0.75)
-
-
-@pytest.mark.parametrize(("memorises", "expected"), [(False, 3 / 5), (True, 3)])
-def test_the_regulariser_rises_to_full_strength_once_disputed_labels_are_fitted(memorises, expected, monkeypatch):
-    monkeypatch.setattr("lightning_noisy.callbacks._robust_training._LEARNING_STEPS", 0)
+def test_under_clear_noise_it_trains_on_the_posterior_of_the_recent_predictions():
     clean, noisy = planted(PAIRS)
-    last = noisy.where(torch.arange(900) >= 600, clean) if memorises else clean
-    module = ln.NoisyClassifier(Scripted([predicting(own, 0.8) for own in (clean, clean, clean, last)]), 3)
-    epoch_losses(module, noisy, ln.RobustTrainingCallback())
-    logged = module.trainer.callback_metrics
-    close(logged["robust/regulariser"] / logged["robust/correction"], expected)
+    first, last = predicting(clean, 0.7), predicting(clean, 0.9)
+    robust, epochs = robust_play([first, first, last], noisy)
+    close(robust.estimate.transition, PAIRS, 0.02)
+    assert [epoch.logs["robust/correction"] for epoch in epochs] == [0, 1, 1]
+    close(epochs[1].gradient, first - F.one_hot(noisy))
+    posterior = F.normalize(((0.49 + 0.7) * 0.3 * first + 0.3 * last) * PAIRS.T[noisy], p=1)
+    close(epochs[2].gradient, last - posterior, 0.01)
+
+
+def test_a_probe_of_the_inputs_corrects_labels_that_the_network_knows_nothing_of():
+    clean, noisy = planted(PAIRS)
+    guess = (0.01 * torch.randn(900, 3)).softmax(1).double()
+    robust, epochs = robust_play([guess, guess], noisy, inputs=clusters(clean))
+    assert robust.estimate.rate == pytest.approx(0.3, abs=0.01)
+    assert (guess - epochs[1].gradient)[torch.arange(900), clean].mean() > 0.98
+
+
+@pytest.mark.parametrize("measured", [False, True])
+def test_the_probe_gives_way_only_to_a_network_that_is_better_on_withheld_labels(measured):
+    clean, noisy = planted(PAIRS, 6000 if measured else 900)
+    script = [predicting(torch.randint(3, clean.shape), 0.34), *(predicting(clean, 0.7 + k / 50) for k in range(4))]
+    robust, _ = robust_play(script, noisy, inputs=clusters(clean, 2.5))
+    assert robust.correction > 0.5
+    assert (robust.estimate.disagreement < 0.305) == measured
+
+
+def mistaken(share):
+    """Predictions of clean labels that are wrong for this share of the rows, and as sure of those as of the rest."""
+    rows = torch.arange(900)
+    return predicting((rows + (rows < 900 * share)) % 3, 0.7)
+
+
+@pytest.mark.parametrize(
+    ("script", "corrects"),
+    [
+        ([mistaken(0.2), mistaken(0.2)], True),
+        # The mistakes are still falling fast, so they are the network's own.
+        ([mistaken(0.45), mistaken(0.2)], False),
+        # It is far less sure than it is right, so it is underfitted.
+        ([mistaken(0.2).pow(0.2).log().softmax(1)] * 2, False),
+    ],
+    ids=["steady", "falling", "underconfident"],
+)
+def test_disputes_count_as_noise_only_if_the_network_has_learned(script, corrects):
+    robust, _ = robust_play(script, torch.arange(900) % 3)
+    assert robust.correction == corrects
+    assert (robust.estimate.caveat is None) == corrects
+
+
+def test_predictions_no_better_than_chance_correct_nothing():
+    guesses = predicting(torch.randint(3, (9000,)), 0.7)
+    robust, _ = robust_play([guesses] * 2, torch.arange(9000) % 3)
+    assert (robust.correction, robust.estimate.interval[0]) == (0, 0)
+    assert robust.estimate.caveat
+
+
+def withheld_in(epoch):
+    return epoch.gradient.abs().sum(1) < 1e-9
+
+
+def memorised_play(memorises, inputs=None, strength=3.0):
+    """From the fifth epoch on, the network fits every label that it is trained on."""
+    clean, noisy = planted(PAIRS, 3000)
+
+    def late(epochs):
+        return predicting(noisy.where(~withheld_in(epochs[1]) & memorises, clean), 0.9)
+
+    script = [*[predicting(clean, 0.7)] * 4, *[late] * 4]
+    return clean, noisy, *robust_play(script, noisy, strength, inputs=inputs and clusters(clean, inputs))
+
+
+@pytest.mark.parametrize(("size", "share"), [(900, 0), (3000, 0.05), (60_000, 600 / 18_000)])
+def test_labels_are_withheld_only_if_enough_are_disputed_to_measure_by(size, share):
+    clean, noisy = planted(PAIRS, size)
+    _, epochs = robust_play([predicting(clean, 0.7)] * 3, noisy)
+    assert not withheld_in(epochs[0]).any()
+    assert withheld_in(epochs[1]).float().mean() == pytest.approx(share, abs=0.001)
+    assert torch.equal(withheld_in(epochs[1]), withheld_in(epochs[2]))
+
+
+@pytest.mark.parametrize(("memorises", "distance", "expected"), [(False, 6, 0), (True, 6, 3), (True, None, 3 / 5)])
+def test_the_regulariser_waits_for_memorisation_and_is_weak_for_a_network_that_beats_the_probe(
+    memorises, distance, expected
+):
+    *_, epochs = memorised_play(memorises, distance)
+    assert epochs[3].logs["robust/regulariser"] == 0
+    close(epochs[-1].logs["robust/regulariser"], expected)
+
+
+def test_the_regulariser_has_its_worked_value():
+    (clean, noisy, _, weak), (*_, none) = (memorised_play(True, strength=strength) for strength in (3, 0))
+    kept = ~withheld_in(none[1])
+    late, early = predicting(noisy.where(kept, clean), 0.9), predicting(clean, 0.7)
+    recent = (1 - 0.7**4) * (0.7**4 * early + late)
+    close(weak[-1].loss - none[-1].loss, 3 / 5 * (kept * (1 - (recent * late).sum(1)).log()).mean())
+
+
+def test_once_it_memorises_the_target_leans_on_the_prior():
+    # The classes overlap, so that the label has a say in the posterior.
+    def label_share(memorises):
+        torch.manual_seed(0)
+        clean, noisy, robust, _ = memorised_play(memorises, 2.5, strength=0)
+        robust.observe(step := step_of(predicting(clean, 0.7).log(), noisy))
+        prior, posterior, _ = robust._posterior.beliefs(step, robust._recent)
+        kept = ~robust._posterior.withheld(step)
+        return float((robust.target(step) - prior)[kept].abs().sum() / (posterior - prior)[kept].abs().sum())
+
+    close([label_share(False), label_share(True)], [1, 0.1], 0.03)
+
+
+def test_withheld_labels_move_the_weight_to_the_better_model():
+    clean, noisy = planted(PAIRS, 9000)
+    right, wrong = predicting(clean, 0.9), predicting((clean + 2) % 3, 0.9)
+    # The tracker keeps the early predictions, and the recent ones turn bad.
+    _, epochs = robust_play([right, right, right, wrong, wrong, wrong, wrong], noisy, strength=0)
+    kept = ~withheld_in(epochs[1])
+    assert ((wrong - epochs[-1].gradient)[torch.arange(9000), clean][kept]).mean() > 0.9
 
 
 def test_the_labels_of_a_class_that_is_not_predicted_are_believed():
     clean, noisy = planted(T)
-    robust, probs = ln.RobustTrainingCallback(strength=0), predicting(clean % 2, 0.8)
+    probs = predicting(clean % 2, 0.7)
     with pytest.warns(UserWarning, match="hardly ever predicts class 2"):
-        scripted_losses(robust, [probs], noisy)
-    robust.observe(step := step_of(probs.log(), noisy))
-    assert robust.correction == 1
-    close(robust.target(step)[noisy == 2, 2].min(), 1)
+        robust, epochs = robust_play([probs] * 3, noisy)
+    assert robust.correction > 0.5
+    assert "hardly ever predicts class 2" in robust.estimate.caveat
+    close((probs - epochs[2].gradient)[noisy == 2, 2].min(), 1)
 
 
-@pytest.mark.parametrize(("epochs", "expected"), [(30, 1), (10, 0)])
-def test_noise_on_hard_examples_is_corrected_only_if_it_is_memorised_early(epochs, expected):
-    # Wrong labels keep to the examples that the network is least sure of, but for a few.
-    rows, robust = torch.arange(900), ln.RobustTrainingCallback()
-    clean, hard = rows % 3, (rows >= 720) | (rows // 3 % 100 == 40)
-    noisy, confidence = (clean + hard) % 3, torch.linspace(0.9, 0.7, 900)[:, None]
-    scripted_losses(robust, memorising(clean, noisy, confidence, epochs), noisy)
-    assert robust._tracker.settled
-    assert robust.correction == expected
+def test_a_shift_of_the_predictions_towards_one_class_is_undone():
+    clean, noisy = planted(PAIRS)
+    probs = F.normalize(predicting(clean, 0.8) * torch.tensor([4, 1, 1]), p=1)
+    _, epochs = robust_play([probs] * 3, noisy)
+    close((probs - epochs[2].gradient).mean(0), [1 / 3] * 3, 0.02)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_class_weights_still_balance_the_classes_once_the_labels_are_corrected(weighted):
+    # Half of the rare label's rows are of other classes.
+    rows = torch.arange(1260)
+    clean = (rows % 2).where(rows < 1200, 2)
+    noisy = clean.where(rows >= 60, 2)
+    weights = (420 / noisy.bincount() if weighted else torch.ones(3)).double()
+    probs = F.normalize(predicting(clean, 0.95) * weights, p=1)
+    robust, _ = robust_play([probs] * 4, noisy, weights=weights if weighted else None)
+    robust.observe(step := step_of(probs.log() - weights.log(), noisy))
+    mass = robust.target(step) * (1 if robust.weight(step) is None else robust.weight(step)[:, None])
+    assert mass.sum(0)[2] == pytest.approx(120 if weighted else 60, rel=0.15)
 
 
 def test_it_reports_the_rate_with_an_interval():
@@ -157,8 +243,19 @@ def test_a_users_own_weight_averaging_takes_over():
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("classes", [3, 1000])
-def test_state_is_about_a_hundred_bytes_per_example_and_there_is_no_extra_pass(classes):
+def test_the_average_hardly_lags_in_a_short_run():
+    def lag(**options):
+        module, robust = UserModule(), ln.RobustTrainingCallback(**options)
+        trainer(robust).fit(module, loader(dataset(200)))
+        return weights(module)
+
+    start, last = weights(UserModule()), lag(average_weights=False)
+    assert 0 < (lag() - last).norm() < 0.02 * (last - start).norm()
+
+
+@pytest.mark.parametrize(("classes", "most"), [(3, 130), (1000, 100)])
+def test_state_is_about_a_hundred_bytes_per_example_and_there_is_no_extra_pass(classes, most):
+    """The probe of a small dataset takes 30 more."""
     robust, module, calls = (
         ln.RobustTrainingCallback(average_weights=False),
         ln.NoisyClassifier(torch.nn.Linear(6, classes), classes),
@@ -166,6 +263,6 @@ def test_state_is_about_a_hundred_bytes_per_example_and_there_is_no_extra_pass(c
     )
     module.model.register_forward_hook(lambda *_: calls.append(1))
     trainer(robust).fit(module, loader(dataset(1201), 400))
-    held = filter(torch.is_tensor, tree_leaves([vars(part) for part in robust._walk()]))
-    assert 60 < sum(value.nbytes for value in held if value.shape[:1] in ((1201,), (1202,))) / 1202 <= 100
+    held = filter(torch.is_tensor, tree_leaves(robust.state_dict()))
+    assert 60 < sum(value.nbytes for value in held if value.shape[:1] in ((1201,), (1202,))) / 1202 <= most
     assert len(calls) == 8

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from helpers import close, dataset, loader, trainer
+from scripts import play
 from test_faults import floats
 from torch import nn
 
 import lightning_noisy as ln
 from lightning_noisy.core._checkpoint import save_method
-from lightning_noisy.parts import _tracking
+from lightning_noisy.estimation import _evidence
 from lightning_noisy.testing import CHECKS, Subject
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import adam
@@ -23,6 +24,16 @@ def test_ten_million_examples_of_a_thousand_classes_would_take_under_a_gibibyte(
         return sum(values.nbytes for values in floats(save_method(fit.method)))
 
     assert 30 < (size(228) - size(128)) / 100 < 2**30 / 10_000_000
+
+
+@pytest.mark.parametrize("method", [ln.LabelAuditCallback, ln.RobustTrainingCallback])
+def test_state_grows_with_the_classes_and_not_with_their_square(method):
+    def size(classes):
+        labels, callback = torch.randint(classes, (200,)), method()
+        play(callback, [torch.randn(200, classes).softmax(1)] * 2, labels)
+        return sum(values.nbytes for values in floats(save_method(callback)))
+
+    assert size(10_000) < 10 * size(1000) < 5e6
 
 
 @pytest.mark.parametrize("method", DENSE)
@@ -52,7 +63,7 @@ def test_a_sample_gives_the_estimate_of_the_whole(monkeypatch):
         return fit.run(max_epochs=3).method.tracker.estimate
 
     whole = estimate()
-    monkeypatch.setattr(_tracking, "_MOST_ROWS", 2000)
+    monkeypatch.setattr(_evidence, "_MOST_ROWS", 2000)
     sampled = estimate()
     assert 0 < abs(sampled.rate - whole.rate) < 0.04
     torch.testing.assert_close(sampled.label_counts, whole.label_counts, rtol=0.15, atol=0)

@@ -55,8 +55,8 @@ class Findings:
         # Not the loss: against noisy labels, that of a good and confident model only grows.
         self._curves[f"{name}, validation accuracy"] = list(fit.best_epoch.accuracies)
 
-    def write(self, folder: Path) -> Result:
-        """Write issues.csv, report.html and metrics.json."""
+    def write(self, folder: Path, keep: bool = False) -> Result:
+        """Write issues.csv, report.html and metrics.json, or ``keep`` them if all are there."""
         audit, scores = self.audit, self._scores()
         facts = {caption: f"{value:.1%}" for caption, value in scores.values() if caption}
         metrics = {"estimated_noise_rate": audit.noise_rate, "flagged": int(audit.flagged.sum())}
@@ -68,9 +68,12 @@ class Findings:
             page |= {"facts": headline, "curves": {**self._curves, **audit._curves}, "comparison": self._comparison()}
             noise += f" ({audit.noise_interval[0]:.0%} to {audit.noise_interval[1]:.0%})"
             caveats.insert(0, audit.caveat)
-        audit.to_csv(folder / "issues.csv")
-        audit.to_html(folder / "report.html", title=f"Label audit: {Path(self.data.path).name}", **page)
-        write_text(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+        if keep and all((folder / name).exists() for name in ("issues.csv", "report.html", "metrics.json")):
+            metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
+        else:
+            audit.to_csv(folder / "issues.csv")
+            audit.to_html(folder / "report.html", title=f"Label audit: {Path(self.data.path).name}", **page)
+            write_text(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
         lines = {
             **(headline if self.source.test else facts),
             "Estimated wrong labels": noise,

@@ -64,6 +64,7 @@ class Job:
         record["data"] = fingerprint(self.data._source)
         check_folder(self.folder, record)
         self.fit = Fit(settings, settings.method, self.data, self.folder / "last.ckpt")
+        self._audit = whole_audit(self.data)
         self.baseline = self.fit if settings.method in PLAIN else None
         if settings.baseline and self.baseline is None:
             self.baseline = Fit(settings, "early-stopping", self.data, self.folder / "baseline.ckpt")
@@ -81,7 +82,8 @@ class Job:
             torch.set_flush_denormal(flushed_before)
         if not self.fit.trainer.is_global_zero:
             return None
-        result = findings.write(self.folder)
+        # The ranking of a run that an earlier release finished may be under review, so it is not redone.
+        result = findings.write(self.folder, keep=self._audit.tracker._inherited is not None)
         self._say("\n" + result.summary)
         return result
 
@@ -89,9 +91,8 @@ class Job:
         fit, baseline, method = self.fit, self.baseline, self.settings.method
         if fit.resume_from:
             self._say(f"Resuming from {fit.resume_from}.")
-        audit = whole_audit(self.data)
-        fit.train(method, audit)
-        findings = Findings(self.data, method, audit.of_all_rows())
+        fit.train(method, self._audit)
+        findings = Findings(self.data, method, self._audit.of_all_rows())
         if method == "early-stopping":
             findings.predictions["ce"] = fit.predictions()
         if fit.recipe.keeps_best_epoch:
