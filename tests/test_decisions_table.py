@@ -233,7 +233,7 @@ DECISIONS = {
     )
     | caught(
         by(audit.test_a_perfect_predictor_of_the_noisy_labels_still_shows_the_noise),
-        anchors=replaced("estimation._evidence._NETWORK_ANCHORS", 0.0),
+        anchors=replaced("estimation._evidence.NETWORK_ANCHORS", 0.0),
     )
     | caught(
         by(probing.test_no_row_is_predicted_from_its_own_label),

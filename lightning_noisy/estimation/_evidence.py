@@ -14,9 +14,9 @@ from lightning_noisy.estimation._top_predictions import TopPredictions
 # A larger dataset is sampled, so that the cost stops growing: this many rows, or more until they hold this many
 # disputed labels, or this many rows of each class.
 _SAMPLE_ROWS, _SAMPLE_DISPUTES, _SAMPLE_PER_CLASS, _MOST_ROWS = 8192, 1000, 50, 1 << 17
-# A network is trained to predict the labels, noise and all, so only its anchors tell the noise apart. The probe models
-# the classes, and needs less help.
-_NETWORK_ANCHORS, _PROBE_ANCHORS = 0.997, 0.98
+# How sure anchors are. A model fitted to the labels predicts their noise too, so only its anchors tell the noise apart.
+# The probe has been refitted to the classes, and needs less help.
+NETWORK_ANCHORS, PROBE_ANCHORS = 0.997, 0.98
 _CHUNK = 1 << 15
 
 
@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
     def rows(self, index: Tensor | slice) -> Self:
         return type(self)(self.network.rows(index), self.probe and self.probe.rows(index), self.num_classes)
 
-    def fit(self, seen: Tensor, anchored: bool = True) -> NoiseModel:
+    def fit(self, seen: Tensor, anchors: float | None = None) -> NoiseModel:
         """The noise model of these rows, on the CPU."""
         rows = seen.nonzero()[:, 0]
         disputes = int((self.network.disagrees & seen).count_nonzero())
@@ -44,7 +44,7 @@ class Evidence(NamedTuple):
         rows = sample_of(rows, min(max(wanted, _SAMPLE_ROWS), _MOST_ROWS))
         sample = self.rows(rows)
         by_probe = sample.probe is not None and bool(sample.probe.disagrees.sum() <= sample.network.disagrees.sum())
-        anchors = (_PROBE_ANCHORS if by_probe else _NETWORK_ANCHORS) * anchored
+        anchors = anchors or (PROBE_ANCHORS if by_probe else NETWORK_ANCHORS)
         return replace(fit_noise(Candidates.of(*sample, torch.float64), self.num_classes, anchors), by_probe=by_probe)
 
     def log_prior(self, noise: NoiseModel) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from lightning_noisy.estimation._candidates import FLOOR, Candidates
-from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._evidence import NETWORK_ANCHORS, Evidence
 from lightning_noisy.estimation._posterior import fit_noise
 from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.estimation._votes import neighbour_votes
@@ -54,7 +54,7 @@ def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredi
     for rows, part in neighbour_votes(points, labels, torch.arange(len(labels)), num_classes, None, _SAMPLE):
         votes[rows] = part
     both = Evidence(*(TopPredictions.from_dense(probs, labels) for probs in (gaussian, votes)), num_classes)
-    noise = both.fit(torch.ones(len(labels), dtype=torch.bool), anchored=False)
+    noise = both.fit(torch.ones(len(labels), dtype=torch.bool))
     logits = noise.weights[0] * (gaussian + FLOOR).log() + noise.weights[1] * votes.log() + noise.bias
     return TopPredictions.from_dense(logits.softmax(1), labels).rows(order.argsort())
 
@@ -102,7 +102,7 @@ def _refined(points: Tensor, beliefs: Tensor, labels: Tensor) -> tuple[int, Tens
         scale = 1 / (held_out.amax(1) - held_out.mean(1)).mean().clamp_min(1e-6)
         rows = slice(max(_NOISE_SAMPLE, 50 * count))
         top = TopPredictions.from_dense((held_out[rows] * scale).softmax(1), labels[rows])
-        noise = fit_noise(Candidates.of(top, None, count, torch.float64), count, anchors=0.0)
+        noise = fit_noise(Candidates.of(top, None, count, torch.float64), count, NETWORK_ANCHORS)
         scale = scale * noise.weights[0].clamp_min(1e-2)
         if not waited:
             best, probs = agreement, (held_out * scale + noise.bias).softmax(1)

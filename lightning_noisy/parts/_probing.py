@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._network import LayerHook
 from lightning_noisy.core._ranks import Ranks
-from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._evidence import PROBE_ANCHORS, Evidence
 from lightning_noisy.estimation._noise import least_rate
 from lightning_noisy.estimation._probe import can_probe, probe
 from lightning_noisy.estimation._top_predictions import TopPredictions
@@ -43,7 +43,7 @@ class FeatureProbe(Part):
     _done: bool = saved("done", False)
     _epochs: int = saved("epochs", 0)
     _predictions: list[Tensor] | None = saved("predictions")
-    #: The share of wrong labels that the probe alone puts beyond doubt, with no anchors assumed.
+    #: The share of wrong labels that the probe alone puts beyond doubt.
     least_rate: float = saved("least_rate", 0.0)
 
     def __init__(self) -> None:
@@ -112,7 +112,7 @@ class FeatureProbe(Part):
         if not given or not (torch.equal(given[0], values) and torch.equal(given[1], labels)):
             views = [view for view in values.cpu().split(self._widths, 1) if view.shape[1]]
             top = probe(views, labels.cpu(), num_classes)
-            alone = Evidence(top, None, num_classes).fit(torch.ones(len(labels), dtype=torch.bool), anchored=False)
+            alone = Evidence(top, None, num_classes).fit(torch.ones(len(labels), dtype=torch.bool), PROBE_ANCHORS)
             result = top, least_rate(alone)
             self._shared["probe"] = (values, labels), result
         return result
