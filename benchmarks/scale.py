@@ -63,7 +63,7 @@ class Clock(Callback):
         for state in states:
             state._flush()
         self.step = (time.thread_time() - self.start) / STEPS
-        for values in (state.values for state in states if isinstance(state, ln.ExampleTable)):
+        for values in (state.values for state in states if type(state) is ln.ExampleTable):
             seen = values[torch.cat(self.drawn)]
             for part in values.split(len(seen)):
                 part.copy_(seen[: len(part)])

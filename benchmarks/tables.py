@@ -10,6 +10,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import fine_tuning
+import judge
 import suites
 from markdown_tables import cell, table
 from run import read_results
@@ -38,7 +40,7 @@ def percents(dataset: str, method: str, figure: str, network: str = "mlp") -> li
 
 
 def robust() -> str:
-    rows, shares = [], []
+    rows, shares, classical = [], [], json.loads((HERE / "rivals.json").read_text())
     for dataset, (stopped, rival, removed) in INDEPENDENT.items():
         ours, share = percents(dataset, "auto", "last"), "-"
         # On the aggregate labels the gap is within chance.
@@ -46,18 +48,20 @@ def robust() -> str:
             shares.append((statistics.mean(ours) - stopped) / (removed - stopped))
             share = f"{shares[-1]:.0%}"
         own = [cell(percents(dataset, "ce", figure)) for figure in ("last", "best")]
-        rows.append([dataset, *own, f"**{cell(ours, True)}**", stopped, rival, removed, share])
+        rows.append([dataset, *own, f"**{cell(ours, True)}**", *classical[dataset], stopped, rival, removed, share])
     header = [
         "Data",
         "CE, last",
         "CE, best",
         "Robust, last",
+        "LDA",
+        "Neighbours",
         "CE, best†",
         "Best rival†",
         "Wrong removed†",
         "Gap closed",
     ]
-    return table(header, [*rows, ["Mean", *[""] * 6, f"{statistics.mean(shares):.0%}"]])
+    return table(header, [*rows, ["Mean", *[""] * 8, f"{statistics.mean(shares):.0%}"]])
 
 
 def against_cross_entropy(cases: Iterable[tuple[str, str]]) -> str:
@@ -69,10 +73,10 @@ def against_cross_entropy(cases: Iterable[tuple[str, str]]) -> str:
 
 
 def noise() -> str:
-    figures = [("auto", "true_rate"), ("ce", "noise_rate"), ("auto", "noise_rate")]
+    figures = [("auto", "true_rate"), ("auto", "noise_rate")]
     figures += [("auto", "noise_rate_low"), ("auto", "noise_rate_high")]
     return table(
-        ["Data", "True rate", "Audit of CE", "Robust", "Robust, low", "Robust, high"],
+        ["Data", "True rate", "Estimate", "Range from", "to"],
         ([data, *(cell(percents(data, *figure)) for figure in figures)] for data in suites.NOISY + suites.CLEAN),
     )
 
@@ -126,6 +130,7 @@ TABLES = {
 if __name__ == "__main__":
     for script in ("finding", "real_files", "transition", "natarajan", "multi_label", "speed", "scale"):
         TABLES |= importlib.import_module(script).TABLES
+    TABLES |= judge.TABLES | fine_tuning.TABLES
     page = HERE.parent / "docs" / "benchmarks.md"
     marked = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.S)
     write_text(page, marked.sub(lambda m: f"{m[1]}\n{TABLES[m[2]]()}\n\n{m[3]}", page.read_text(encoding="utf-8")))

@@ -1,6 +1,7 @@
 """Resuming a stored checkpoint reaches what the release that stored it reached."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,9 +11,15 @@ import torch
 from stored_fits import CASES, RUNS, STORED
 from test_contract import METHODS
 
+from lightning_noisy import RobustTrainingCallback
 from lightning_noisy.cli import main
 
 CHECKPOINTS = sorted(STORED.glob("*/active/*.ckpt"))
+# These fits of version 1 were still estimating the noise, and go on with the present estimator.
+# It changes the results whose names match.
+ESTIMATING = {"audit": "audit/", "binary": "audit/"} | dict.fromkeys(
+    ("robust", "co-teaching", "self-paced", "selfie"), ""
+)
 
 
 def test_every_method_has_a_case():
@@ -23,7 +30,25 @@ def test_every_method_has_a_case():
 def test_a_resumed_fit_reaches_the_stored_weights_logs_and_audit(path):
     # The fits are in float64, but tables are float32, whose rounding differs between processors.
     expected = torch.load(path.with_suffix(".pt"), weights_only=True)
-    torch.testing.assert_close(CASES[path.stem].run(resume=path), expected, atol=1e-5, rtol=1e-5)
+    reached = CASES[path.stem].run(resume=path)
+    if path.parts[-3] == "1" and path.stem in ESTIMATING:
+        assert expected.keys() <= reached.keys()
+        assert all(values.isfinite().all() for values in reached.values())
+        kept = [name for name in expected if not re.search(ESTIMATING[path.stem], name)]
+        reached, expected = ({name: own[name] for name in kept} for own in (reached, expected))
+    torch.testing.assert_close(reached, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_a_robust_fit_of_version_1_keeps_its_estimate_and_goes_on_correcting():
+    path, case = STORED / "1/active/robust.ckpt", CASES["robust"]
+    stored = torch.load(path, weights_only=True)["callbacks"]["RobustTrainingCallback"]
+    (robust := RobustTrainingCallback()).load_state_dict(stored)
+    assert robust.estimate.rate == stored["parts"]["_tracker"]["memory"]["estimate"]["rate"]
+    fit, before = case.build(), case.build()
+    fit.run(max_epochs=case.epochs, resume=path)
+    before.module.load_state_dict(torch.load(path.with_suffix(".pt"), weights_only=True), strict=False)
+    assert fit.method.correction == 1
+    assert fit.accuracy > before.accuracy - 0.02
 
 
 @pytest.mark.slow
@@ -35,6 +60,14 @@ def test_an_interrupted_run_finishes_with_the_stored_results(folder, name, tmp_p
     assert "Resuming" in capsys.readouterr().out
     ours, stored = Path(name), Path("finished", name)
     metrics = [json.loads((run / "metrics.json").read_text()) for run in (ours, stored)]
+    if (folder.parent.name, name) == ("1", "reviewed"):
+        # It goes on with the present estimator, so only the rows and the figures' names are the same.
+        assert metrics[0].keys() == metrics[1].keys()
+        given = [
+            pd.read_csv(run / "issues.csv").set_index("index")["given_label"].sort_index() for run in (ours, stored)
+        ]
+        pd.testing.assert_series_equal(*given)
+        return
     assert metrics[0] == pytest.approx(metrics[1], abs=1e-4)
     issues = [pd.read_csv(run / "issues.csv") for run in (ours, stored)]
     issues = [table.sort_values(list(table.columns[:3]), ignore_index=True) for table in issues]

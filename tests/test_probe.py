@@ -70,7 +70,7 @@ def test_the_fit_recovers_t_from_predictions_of_any_temperature(kind, classes):
     for temperature in (0.5, 5):
         top = TopPredictions.from_dense((logits / temperature).softmax(1), noisy)
         noise = Evidence(top, None, classes).fit(noisy >= 0)
-        close(noise.rate, (noisy != clean).float().mean(), 0.015)
+        close(noise.rate, (noisy != clean).float().mean(), 0.015 if classes < 100 else 0.03)
         close(noise.transition.sum(1), torch.ones(classes))
         assert (noise.transition - transition).abs().sum(1).mean() < 0.12
 

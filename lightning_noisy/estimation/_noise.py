@@ -15,12 +15,12 @@ from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.noise._matrices import normalise_rows
 from lightning_noisy.selection import small_loss
 
-#: The rate may be too high by this multiple of the model's own mistakes, or too low by that.
-TOO_HIGH, TOO_LOW = 0.33, 0.5
+#: How far the rate may be too high, in own mistakes over the agreement, and too low, in own mistakes.
+TOO_HIGH, TOO_LOW = 0.49, 0.63
 #: The rate gets a caveat if its range reaches further from it than this.
-WIDEST = 0.18
+WIDEST = 0.15
 #: The share of the own mistakes that is flagged too.
-FLAGGED = 0.3
+FLAGGED = 0.4
 
 _WEAK = (
     "The model disputes {:.1%} of the labels, and many of those look like its own mistakes. Such a model cannot tell "
