@@ -404,9 +404,8 @@ def test_a_cross_entropy_on_the_networks_own_labels_is_another_term_and_no_mixtu
 def test_class_weights_that_cannot_be_undone_are_reported(step, width, warns):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run(BinaryProblem(size=100), step, audit := ln.LabelAuditCallback(), width=width, epochs=1)
+        run(BinaryProblem(size=100), step, ln.LabelAuditCallback(), width=width, epochs=1)
     assert any("weights its rows by their class" in str(warning.message) for warning in caught) == warns
-    assert "One epoch" in audit.result.caveat
 
 
 @pytest.mark.slow

@@ -61,4 +61,9 @@ def test_a_perfect_predictor_of_the_noisy_labels_still_shows_the_noise():
 def test_one_epoch_of_a_network_alone_comes_with_a_caveat():
     result = audit_of([predicting(CLEAN, 0.8)])
     assert result.noise_interval[0] == 0
-    assert result.caveat
+    assert "One epoch" in result.caveat
+
+
+def test_the_first_epoch_gives_way_to_the_second_however_loudly_it_protests():
+    untrained = predicting((CLEAN + (torch.arange(900) < 400)) % 3, 0.99)
+    assert audit_of([untrained, predicting(CLEAN, 0.99)], CLEAN).noise_rate < 0.01

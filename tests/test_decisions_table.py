@@ -213,7 +213,11 @@ DECISIONS = {
     ),
     ln.LabelAuditCallback: caught(
         by(audit.test_the_flags_are_the_labels_disputed_before_memorisation),
-        onset_of_memorisation=edited("parts.NoiseTracker._look", "learning = not before", "learning = True"),
+        onset_of_memorisation=edited("parts.NoiseTracker._look", "learning = measured", "learning = True"),
+    )
+    | caught(
+        by(audit.test_the_first_epoch_gives_way_to_the_second_however_loudly_it_protests),
+        underfitted_epochs=replaced("parts.NoiseTracker._was_underfitted", lambda *_: False),
     )
     | caught(
         by(audit.test_predictions_are_averaged_over_the_epochs),

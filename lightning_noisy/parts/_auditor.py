@@ -52,6 +52,7 @@ class ClassAuditor(NoiseTracker):
         noise = self._noise
         assert noise is not None
         audit = audit_from_predictions(evidence, seen, noise, margins=margins, class_names=class_names)
+        audit.caveat = self.caveat
         if (own := self._inherited) is not None:
             audit.noise_rate, audit.noise_interval = own["rate"], own["interval"]
             audit.transition_matrix = own["transition"].cpu()

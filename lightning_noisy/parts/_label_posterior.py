@@ -125,7 +125,7 @@ class LabelPosterior(Part):
 
     def _has_improved(self) -> bool | None:
         """A network trained on the probe's posterior echoes it, so only withheld labels can show it to be better."""
-        if (noise := self.tracker._noise) is None or not noise.by_probe or not certainty(noise):
+        if (noise := self.tracker._noise) is None or not self.tracker._rests_on_inputs(noise) or not certainty(noise):
             return None
         rows = self._sample(withheld=True)
         network, trusted = self.tracker._running.values.rows(rows), self.tracker._evidence.rows(rows).log_prior(noise)

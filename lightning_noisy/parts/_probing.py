@@ -58,6 +58,11 @@ class FeatureProbe(Part):
         """All 0 for an example that has none."""
         return None if self._predictions is None else TopPredictions(*self._predictions)
 
+    @property
+    def reads_inputs(self) -> bool:
+        """If not, it has only the features of a network that may have been untrained."""
+        return bool(self._widths and self._widths[0])
+
     def forgo_features(self) -> None:
         """The network has already trained on the labels, so only the inputs are free of them."""
         self._trained = True
@@ -96,7 +101,7 @@ class FeatureProbe(Part):
         if changed := grown and can_probe(len(rows), values.shape[1], num_classes):
             top, least = self._probed(values if len(rows) == len(values) else values[rows], labels[rows], num_classes)
             # An untrained network's features are a weak model, whose mistakes would pass for noise.
-            self.least_rate = least if self._widths[0] else 0.0
+            self.least_rate = least if self.reads_inputs else 0.0
             self._predictions = [
                 own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
                 for own in (top.classes.short(), top.probs)

@@ -1,6 +1,7 @@
 """Per-example predictions gathered during training, and the noise estimate that they support."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,13 +12,25 @@ from lightning_noisy._checks import check_rate
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
 from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._noise import NoiseEstimate, caveat, describe, least_rate, plausible_range, ramp
+from lightning_noisy.estimation._noise import (
+    NoiseEstimate,
+    caveat,
+    describe,
+    is_at_chance,
+    least_rate,
+    plausible_range,
+    ramp,
+)
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.parts._probing import FeatureProbe
 
 # Networks learn and memorise on a logarithmic scale of time, so the model is refitted when the run has grown this much.
 _GROWTH = 1.3
+# A network that has fitted its labels is about as sure as it is right. These are shares of that.
+_UNDERFITTED, _FITTED = 0.5, 0.8
+_RARER = "The network hardly ever gives the rarer answers, so their labels all look wrong to it."
+_ONE_EPOCH = "One epoch's predictions are largely those of an untrained network, so the noise rate may be too high."
 
 
 class RunningPredictions(Buffered):
@@ -74,6 +87,7 @@ class NoiseTracker(Buffered):
     #: Whether memorisation is far on, after which the estimate no longer changes.
     settled: bool = saved("settled", False)
     _num_classes: int = saved("num_classes", 0)
+    _num_tags: int = saved("num_tags", 0)
     # The share of labels that the running predictions dispute, after each epoch.
     _disputed: tuple[float, ...] = saved("disputed", ())
     # At each look: the predictions' mean lead over the labels, times their agreement with them.
@@ -102,7 +116,7 @@ class NoiseTracker(Buffered):
         if (noise := self._noise) is None or self._seen is None:
             return None
         if self._described[0] is not self._seen:
-            self._described = self._seen, describe(noise, self._evidence, self._seen)
+            self._described = self._seen, replace(describe(noise, self._evidence, self._seen), caveat=self.caveat)
         return self._described[1]
 
     @property
@@ -116,7 +130,11 @@ class NoiseTracker(Buffered):
     @property
     def caveat(self) -> str | None:
         """That of the estimate."""
-        return None if (noise := self._noise) is None else caveat(noise)
+        if (noise := self._noise) is None:
+            return None
+        if self._num_tags > 1 and _misses_rarer_answers(*self.trusted_predictions(), self._num_tags):
+            return _RARER
+        return _ONE_EPOCH if len(self._disputed) == 1 and not self._rests_on_inputs(noise) else caveat(noise)
 
     @property
     def calibration(self) -> float:
@@ -128,6 +146,9 @@ class NoiseTracker(Buffered):
         if self._predictions is None or self._seen is None:
             raise RuntimeError("There are no predictions yet: fit for at least one epoch first.")
         return TopPredictions(*self._predictions), self._seen
+
+    def prepare(self, run: Run) -> None:
+        self._num_tags = run.num_tags
 
     def begin_training(self, run: Run) -> None:
         if self._probe is not None and self._disputed and not self._probe._epochs:
@@ -186,7 +207,9 @@ class NoiseTracker(Buffered):
         """Trust this epoch if the network is still learning, and hides no noise that the probe is sure of."""
         epochs, trusted, before = len(self._disputed), self._noise, self._protests
         protest = float((running.confidence - running.probs[:, 0]).sum() / seen.sum()) * (1 - self._disputed[-1])
-        learning = not before or (protest > max(before[-1], max(before) / 2) if measured is None else measured)
+        learning = measured
+        if learning is None or trusted is None:
+            learning = trusted is None or self._was_underfitted(trusted) or protest > max(before[-1], max(before) / 2)
         follows = self._looked == self.trusted_epoch + 1
         self._protests, self._looked = (*before, protest), epochs
         if learning or follows:
@@ -194,7 +217,8 @@ class NoiseTracker(Buffered):
             if trusted is not None:
                 # Noise stays as training goes on. The mistakes of an underfitted network, which look like it, do not.
                 fall = max(trusted.rate - noise.rate, 0.0) / math.log2(epochs / (self.trusted_epoch + 1))
-                support = (least_rate(noise) - fall) * ramp(_calibration(running, seen, self._num_classes), 0.5, 0.8)
+                calibration = _calibration(running, seen, self._num_classes)
+                support = (least_rate(noise) - fall) * ramp(calibration, _UNDERFITTED, _FITTED)
             if trusted is None or (learning and noise.rate >= self._probe_support):
                 self._keep(noise, support)
                 self.trusted_epoch, self._seen, self._inherited = epochs - 1, torch.zeros_like(seen), None
@@ -202,6 +226,17 @@ class NoiseTracker(Buffered):
                 self._keep(trusted, max(support, trusted.support or 0.0))
         elif measured is None:
             self.settled = protest < max(before) / 2 and self._disputed[-1] < self._disputed[self.trusted_epoch] / 2
+
+    def _was_underfitted(self, trusted: NoiseModel) -> bool:
+        """Whether any later epoch is better than the trusted one. An untrained network also protests at many labels."""
+        if self._rests_on_inputs(trusted):
+            return False
+        top, seen = self.trusted_predictions()
+        unlearned = _misses_rarer_answers(top, seen, self._num_tags) if self._num_tags > 1 else is_at_chance(trusted)
+        return self.trusted_epoch == 0 or unlearned or self.calibration < _UNDERFITTED
+
+    def _rests_on_inputs(self, noise: NoiseModel) -> bool:
+        return noise.by_probe and self._probe is not None and self._probe.reads_inputs
 
     @property
     def _probe_support(self) -> float:
@@ -222,6 +257,14 @@ class NoiseTracker(Buffered):
         # Visit k gets weight k, so the guesses of the untrained network fade.
         self._running.blend(step, (2 / (visits + 1)).to(logits.dtype)[:, None])
         self._running._flush()
+
+
+def _misses_rarer_answers(top: TopPredictions, seen: Tensor, tags: int) -> bool:
+    """Whether each tag's rarer answer is predicted, over all tags, under half as often as it is given."""
+    total = seen.view(-1, tags).sum(0)
+    given, predicted = (((answers == 1) & seen).view(-1, tags).sum(0) for answers in (top.labels, top.predicted))
+    given, predicted = (torch.where(2 * given < total, yes, total - yes).sum() for yes in (given, predicted))
+    return bool(2 * predicted < given)
 
 
 def _calibration(top: TopPredictions, seen: Tensor, num_classes: int) -> float:
