@@ -111,7 +111,7 @@ class RobustTrainingCallback(ObjectiveCallback):
         self._caution = min(_CAUTION * posterior.memorised, least + (most - least) * self.correction)
         # The regulariser holds on to the network's early mistakes too, which costs one that is still learning.
         alarm = ramp(posterior.memorised, 0, _ALARM) * (1 - (1 - _OUTGROWN) * posterior.outgrown)
-        self._elr_weight = self.strength * self.correction * alarm
+        self._elr_weight = self.strength * self.correction**2 * alarm
         self._balance.update(posterior.label_counts)
         for name, value in zip(("noise_rate_low", "noise_rate", "noise_rate_high"), rates, strict=True):
             run.log(f"robust/{name}", value)

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation._evidence import Evidence, sample_of
+from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.noise._matrices import normalise_rows
-from lightning_noisy.selection import small_loss
 
 #: How far the rate may be too high, in own mistakes over the agreement, and too low, in own mistakes.
 TOO_HIGH, TOO_LOW = 0.49, 0.63
@@ -73,22 +72,14 @@ class NoiseEstimate:
 
 
 def describe(noise: NoiseModel, evidence: Evidence, seen: Tensor) -> NoiseEstimate:
-    rows = seen.nonzero()[:, 0]
-    sample = evidence.rows(sample_of(rows, noise.size))
-    confidence, predicted = (
-        torch.cat(own)
-        for own in zip(*(part.likeliest(noise.weights, noise.bias) for _, part in sample.chunks()), strict=True)
-    )
-    disputed = predicted != sample.network.labels.cpu()
-    half, fifth = (float(disputed[small_loss(-confidence, drop, predicted)].float().mean()) for drop in (0.5, 0.8))
     return NoiseEstimate(
         rate=noise.rate,
         interval=plausible_range(noise),
-        anchor_rate=half,
-        floor=min(max(2 * fifth - half, 0.0), half),
+        anchor_rate=noise.anchor_rate,
+        floor=noise.floor,
         disagreement=noise.disagreement,
         transition=noise.transition,
-        class_counts=(noise.predicted_shares * len(rows)).round().long(),
+        class_counts=(noise.predicted_shares * seen.sum()).round().long(),
         label_counts=evidence.network.classes[:, 0][seen].bincount(minlength=evidence.num_classes),
         caveat=caveat(noise),
     )
@@ -115,7 +106,8 @@ def least_rate(noise: NoiseModel) -> float:
     if noise.support is not None:
         return min(noise.support, noise.rate)
     allowance = TOO_HIGH * own_mistakes(noise) / max(1 - noise.disagreement, 1e-3)
-    return max(noise.rate - allowance - sampling_error(noise.rate, noise.size), 0.0)
+    # Overlapping classes are disputed only where the model is unsure, and noise is disputed everywhere.
+    return max(min(noise.rate - allowance, 2 * noise.floor) - sampling_error(noise.rate, noise.size), 0.0)
 
 
 def certainty(noise: NoiseModel) -> float:

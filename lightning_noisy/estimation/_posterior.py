@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.estimation._candidates import Candidates
+from lightning_noisy.selection import small_loss
 
 _ITERATIONS = 15
 _ANCHOR_SHARE = 0.2
@@ -38,6 +39,8 @@ class NoiseModel:
         excess: Those entries of T, less the background.
         rate: The share of wrong labels.
         disagreement: The share of labels that are not the prior's likeliest class.
+        anchor_rate: That share in the more confident half of each predicted class.
+        floor: That share, extrapolated to the very surest predictions.
         size: The number of labels fitted.
         by_probe: Whether a probe of the features was the better model.
         support: The share of wrong labels that is beyond doubt; ``None`` if this fit is all there is to go by.
@@ -53,6 +56,8 @@ class NoiseModel:
     excess: Tensor
     rate: float
     disagreement: float
+    anchor_rate: float
+    floor: float
     size: int
     by_probe: bool = False
     support: float | None = None
@@ -89,7 +94,9 @@ def fit_noise(candidates: Candidates, num_classes: int, anchors: float) -> Noise
     candidates = Candidates(classes, scores / scales[:, None, None], log_sizes)
     counts = _Counts(classes, num_classes)
     state, bias = _maximise(candidates, counts, anchors)
-    predicted, size = candidates.likeliest(state.weights, bias)[1], classes.shape[1]
+    (confidence, predicted), size = candidates.likeliest(state.weights, bias), classes.shape[1]
+    disputed = (predicted != classes[0]).double()
+    half, fifth = (float(disputed[small_loss(-confidence, rest, predicted)].mean()) for rest in (0.5, 0.8))
     shares = counts.with_the_rest(state.posterior, bias)
     return NoiseModel(
         (state.weights / scales * (leads.amax(1) > 0)).float(),
@@ -99,7 +106,9 @@ def fit_noise(candidates: Candidates, num_classes: int, anchors: float) -> Noise
         predicted.bincount(minlength=num_classes).float() / size,
         *counts.transition(state.posterior),
         rate=round(max(1 - float(state.posterior[0].mean()), 0.0), 9),
-        disagreement=int((predicted != classes[0]).sum()) / size,
+        disagreement=float(disputed.mean()),
+        anchor_rate=half,
+        floor=min(max(2 * fifth - half, 0.0), half),
         size=size,
     )
 
