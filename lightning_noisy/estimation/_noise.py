@@ -15,7 +15,7 @@ from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.noise._matrices import normalise_rows
 
 #: How far the rate may be too high, in own mistakes over the agreement, and too low, in own mistakes.
-TOO_HIGH, TOO_LOW = 0.49, 0.63
+TOO_HIGH, TOO_LOW = 0.49, 0.67
 #: The rate gets a caveat if its range reaches further from it than this.
 WIDEST = 0.15
 #: The share of the own mistakes that is flagged too.
