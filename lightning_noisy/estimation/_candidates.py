@@ -29,7 +29,7 @@ class Candidates(NamedTuple):
         """On the CPU. With a probe there are three models: it, the network, and the network where it has no row."""
         tops, width = [network] if probe is None else [network, probe], min(network.classes.shape[1], num_classes)
         listed = [top.classes[:, :width].T.to("cpu", torch.long).contiguous() for top in tops]
-        scores = [_with_the_rest(top, num_classes).to("cpu", dtype) for top in tops]
+        scores = [_with_the_rest(top, num_classes).cpu().to(dtype) for top in tops]
         classes, sizes = listed[0], torch.ones(listed[0].shape, dtype=dtype)
         if probe is not None:
             covered = probe.probs.sum(1).cpu() > 0
@@ -49,8 +49,8 @@ class Candidates(NamedTuple):
         return self.logits(weights, bias).softmax(0)
 
     def logits(self, weights: Tensor, bias: Tensor) -> Tensor:
-        bias = torch.cat([bias, bias.exp().mean(0, keepdim=True).log()]).to(self.scores)
-        return torch.tensordot(weights.to(self.scores), self.scores, 1) + bias.take(self.classes) + self.log_sizes
+        bias = torch.cat([bias, bias.exp().mean(0, keepdim=True).log()]).cpu().to(self.scores)
+        return torch.tensordot(weights.cpu().to(self.scores), self.scores, 1) + bias.take(self.classes) + self.log_sizes
 
     def likeliest(self, weights: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """Each example's highest prior probability, and its class."""

@@ -53,7 +53,7 @@ def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredi
     votes = torch.empty_like(gaussian)
     for rows, part in neighbour_votes(points, labels, torch.arange(len(labels)), num_classes, None, _SAMPLE):
         votes[rows] = part
-    both = Evidence(*(TopPredictions.from_dense(probs, labels) for probs in (gaussian, votes)), num_classes)
+    both = Evidence(TopPredictions.from_dense(gaussian, labels), TopPredictions.from_dense(votes, labels), num_classes)
     noise = both.fit(torch.ones(len(labels), dtype=torch.bool))
     logits = noise.weights[0] * (gaussian + FLOOR).log() + noise.weights[1] * votes.log() + noise.bias
     return TopPredictions.from_dense(logits.softmax(1), labels).rows(order.argsort())

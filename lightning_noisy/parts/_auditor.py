@@ -24,9 +24,9 @@ class ClassAuditor(NoiseTracker):
         self._running_margins = ExampleTable().saved_as("margins")
         self._cached: tuple[Tensor, LabelAudit] | None = None
 
-    def update(self) -> None:
+    def update(self, learning: bool | None = None) -> None:
         earlier = self._seen
-        super().update()
+        super().update(learning)
         running = self._running_margins.values
         if self._seen is not None and not self.settled and self.trusted_epoch == len(self._disputed) - 1:
             self.margins = running.clone()

@@ -135,12 +135,12 @@ class LabelPosterior(Part):
     def _revise(self, noise: NoiseModel, measure: bool) -> None:
         trained, self._weights = self._sample(withheld=False), (1.0, 0.0) if noise.by_probe else (0.0, 1.0)
         logits = self._logits(trained, noise)
-        shares = noise.label_shares.lerp(noise.shares, certainty(noise)).to(logits)
+        shares = noise.label_shares.lerp(noise.shares, certainty(noise)).cpu().double()
         if measure and len(held := self._sample(withheld=True)):
             self._withheld.measure(self._disputes(held), self._disputes(trained))
             own, labels = self._logits(held, noise), self._recent.values.classes[held, 0].long()
             own[1] += _aligning_bias(logits[1], shares)
-            self._weights = likeliest_weights(own, noise.likelihoods(labels).to(own), self._weights)
+            self._weights = likeliest_weights(own, noise.likelihoods(labels).cpu().double(), self._weights)
         bias = _aligning_bias(self._weights[0] * logits[0] + self._weights[1] * logits[1], shares)
         self._bias = bias.float().to(noise.bias.device)
         self._doubted = self._doubted_tags() if self._num_tags else (~unlearned_classes(noise)).float()

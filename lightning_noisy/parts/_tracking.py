@@ -201,7 +201,7 @@ class NoiseTracker(Buffered):
         return self._evidence_of(self.trusted_predictions()[0])
 
     def _evidence_of(self, network: TopPredictions) -> Evidence:
-        return Evidence(network, self._probe and self._probe.predictions, self._num_classes)
+        return Evidence(network, None if self._probe is None else self._probe.predictions, self._num_classes)
 
     def _look(self, running: TopPredictions, seen: Tensor, measured: bool | None) -> None:
         """Trust this epoch if the network is still learning, and hides no noise that the probe is sure of."""
