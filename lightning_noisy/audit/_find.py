@@ -15,6 +15,7 @@ from lightning_noisy.audit._classes import number_classes
 from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.estimation._confident import check_probabilities
 from lightning_noisy.estimation._evidence import Evidence, sample_of
+from lightning_noisy.estimation._noise import witnessed_rate
 from lightning_noisy.estimation._probe import can_probe, probe
 from lightning_noisy.estimation._rows import as_matrix, read_rows, row_chunks
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
@@ -73,8 +74,13 @@ def find_label_issues(
         top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
     evidence = Evidence(top, None if features is None else _probed(features, labels, seen, num_classes), num_classes)
     del labels
+    sample = sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
     noise = evidence.fit(seen)
-    _warn_if_at_chance(top.rows(sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)), num_classes)
+    if probs is None and evidence.probe is not None:
+        noise = replace(noise, support=witnessed_rate(evidence.probe.rows(seen), num_classes))
+    elif features is None and _rules_out_labels(top.rows(sample)):
+        noise = replace(noise, support=0.0)
+    _warn_if_at_chance(top.rows(sample), num_classes)
     return replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids)
 
 
@@ -109,6 +115,11 @@ def _probed(features: Any, labels: Tensor, seen: Tensor, num_classes: int) -> To
         return None
     top = probe([read_rows(features, rows).cpu()], labels[rows].long(), num_classes)
     return TopPredictions(*(own.new_zeros(len(seen), WIDTH).index_copy_(0, rows, own) for own in top))
+
+
+def _rules_out_labels(top: TopPredictions) -> bool:
+    """Whether most disputed labels get next to no chance, as from one tree. Its mistakes then look just like noise."""
+    return bool(2 * (top.probs[:, 0] < 1e-3).sum() > top.disagrees.sum())
 
 
 def _warn_if_at_chance(top: TopPredictions, num_classes: int) -> None:

@@ -108,6 +108,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         if (rates := posterior.tracker.rates) is None:
             return
         self.correction, (least, most) = posterior.certainty, _MOST_CAUTION
+        # With no certain noise, a network that fits its disputed labels may only be learning them.
+        least *= posterior.stalled
         self._caution = min(_CAUTION * posterior.memorised, least + (most - least) * self.correction)
         # The regulariser holds on to the network's early mistakes too, which costs one that is still learning.
         alarm = ramp(posterior.memorised, 0, _ALARM) * (1 - (1 - _OUTGROWN) * posterior.outgrown)

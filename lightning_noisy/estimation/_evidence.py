@@ -44,7 +44,8 @@ class Evidence(NamedTuple):
         rows = sample_of(rows, min(max(wanted, _SAMPLE_ROWS), _MOST_ROWS))
         sample = self.rows(rows)
         by_probe = sample.probe is not None and bool(sample.probe.disagrees.sum() <= sample.network.disagrees.sum())
-        anchors = anchors or (PROBE_ANCHORS if by_probe else NETWORK_ANCHORS)
+        if anchors is None:
+            anchors = PROBE_ANCHORS if by_probe else NETWORK_ANCHORS
         return replace(fit_noise(Candidates.of(*sample, torch.float64), self.num_classes, anchors), by_probe=by_probe)
 
     def log_prior(self, noise: NoiseModel) -> Tensor:

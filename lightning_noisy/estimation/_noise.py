@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._evidence import PROBE_ANCHORS, Evidence
 from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.noise._matrices import normalise_rows
 
 #: How far the rate may be too high, in own mistakes over the agreement, and too low, in own mistakes.
@@ -104,15 +105,22 @@ def least_rate(noise: NoiseModel) -> float:
     if is_at_chance(noise):
         return 0.0
     if noise.support is not None:
-        return min(noise.support, noise.rate)
+        return max(0.0, min(noise.support, noise.rate))
     allowance = TOO_HIGH * own_mistakes(noise) / max(1 - noise.disagreement, 1e-3)
     # Overlapping classes are disputed only where the model is unsure, and noise is disputed everywhere.
     return max(min(noise.rate - allowance, 2 * noise.floor) - sampling_error(noise.rate, noise.size), 0.0)
 
 
+def witnessed_rate(probe: TopPredictions, num_classes: int) -> float:
+    """What a probe alone puts beyond doubt. A weak one has no true anchors, so the noise must show without them too."""
+    evidence, every = Evidence(probe, None, num_classes), torch.ones(len(probe.probs), dtype=torch.bool)
+    free = evidence.fit(every, anchors=0.0)
+    return min(least_rate(evidence.fit(every, PROBE_ANCHORS)), max(0.0, free.rate - TOO_HIGH * own_mistakes(free)))
+
+
 def certainty(noise: NoiseModel) -> float:
-    """0 if the labels could all be right, up to 1 once two thirds of the rate is beyond doubt."""
-    return min(1.5 * least_rate(noise) / max(noise.rate, 1e-9), 1.0)
+    """From 0 to 1, as the part of the rate that is beyond doubt goes from a fifth to three fifths."""
+    return ramp(least_rate(noise) / max(noise.rate, 1e-9), 0.2, 0.6)
 
 
 def plausible_range(noise: NoiseModel) -> tuple[float, float]:

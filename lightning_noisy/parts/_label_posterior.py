@@ -67,6 +67,11 @@ class LabelPosterior(Part):
         return self._withheld.memorised
 
     @property
+    def stalled(self) -> bool:
+        """Whether the network has stopped getting better on the withheld labels."""
+        return self._withheld.stalled
+
+    @property
     def outgrown(self) -> float:
         """From 0 to 1, how sure it is that the network is a better model than the probe of the features."""
         return self._withheld.outgrown

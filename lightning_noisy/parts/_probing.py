@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._network import LayerHook
 from lightning_noisy.core._ranks import Ranks
-from lightning_noisy.estimation._evidence import PROBE_ANCHORS, Evidence
-from lightning_noisy.estimation._noise import least_rate
+from lightning_noisy.estimation._noise import witnessed_rate
 from lightning_noisy.estimation._probe import can_probe, probe
 from lightning_noisy.estimation._top_predictions import TopPredictions
 
@@ -117,8 +116,7 @@ class FeatureProbe(Part):
         if not given or not (torch.equal(given[0], values) and torch.equal(given[1], labels)):
             views = [view for view in values.cpu().split(self._widths, 1) if view.shape[1]]
             top = probe(views, labels.cpu(), num_classes)
-            alone = Evidence(top, None, num_classes).fit(torch.ones(len(labels), dtype=torch.bool), PROBE_ANCHORS)
-            result = top, least_rate(alone)
+            result = top, witnessed_rate(top, num_classes)
             self._shared["probe"] = (values, labels), result
         return result
 

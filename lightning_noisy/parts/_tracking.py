@@ -210,6 +210,9 @@ class NoiseTracker(Buffered):
         learning = measured
         if learning is None or trusted is None:
             learning = trusted is None or self._was_underfitted(trusted) or protest > max(before[-1], max(before) / 2)
+        if measured and self._probe is not None:
+            # What the probe took for noise may be its own mistakes.
+            self._probe.least_rate = 0.0
         follows = self._looked == self.trusted_epoch + 1
         self._protests, self._looked = (*before, protest), epochs
         if learning or follows:

@@ -26,6 +26,9 @@ class WithheldLabels(Part):
     memorised: float = saved("most_memorised", 0.0)
     #: From 0 to 1, how sure it is that the network is now a better model than the probe.
     outgrown: float = saved("outgrown", 1.0)
+    #: Whether the run has doubled in length since the network did its best on the withheld labels.
+    stalled: bool = saved("stalled", False)
+    _leads: tuple[float, ...] = saved("leads", ())
 
     def holds(self, ids: Tensor) -> Tensor:
         return (ids + 1) * _GOLDEN % _PERIOD < int(self.share * _PERIOD)
@@ -40,6 +43,10 @@ class WithheldLabels(Part):
         (lead, error), (apparent_lead, _) = lead_of(withheld), lead_of(trained)
         disputed = max(int(withheld[1].sum()), 1) / withheld.shape[1]
         self.memorised = max(self.memorised, min((apparent_lead - lead - error) / disputed, 1.0))
+        self._leads += (lead,)
+        # The first measurement is of the second epoch.
+        best = len(self._leads) - self._leads[::-1].index(max(self._leads))
+        self.stalled = self.stalled or len(self._leads) + 1 >= 2 * (best + 1)
         self.outgrown = ramp(lead / error, 1.5, 3.0)
 
 
