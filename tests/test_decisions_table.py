@@ -181,6 +181,14 @@ DECISIONS = {
         waiting_for_memorisation=edited("end_epoch", "ramp(posterior.memorised, 0, _ALARM)", "1"),
         weak_regulariser=replaced("callbacks._robust_training._OUTGROWN", 1.0),
     )
+    | caught(
+        by(robust.test_with_no_certain_noise_caution_waits_until_the_network_has_stalled),
+        waiting_for_a_stall=replaced("parts.LabelPosterior.stalled", True),
+    )
+    | caught(
+        by(robust.test_clean_labels_that_only_the_network_can_learn_are_left_alone),
+        noise_must_show_without_anchors=edited("estimation._noise.witnessed_rate", "anchors=0.0", "PROBE_ANCHORS"),
+    )
     | caught(by(robust.test_the_regulariser_has_its_worked_value), penalty=ignored("penalty"))
     | caught(
         by(robust.test_once_it_memorises_the_target_leans_on_the_prior),

@@ -92,6 +92,13 @@ def test_mistakes_on_unsure_examples_are_flagged_and_the_rate_is_doubted():
     assert "far above the estimate" in audit.caveat
 
 
+def test_probabilities_of_only_0_and_1_cannot_tell_mistakes_from_noise():
+    clean = torch.arange(900) % 3
+    audit = find_label_issues(clean, F.one_hot((clean + (torch.arange(900) < 270)) % 3))
+    assert audit.noise_interval[0] == 0
+    assert audit.caveat
+
+
 def test_a_few_columns_are_compared_by_distance():
     clean = torch.arange(600) % 3
     noisy = corrupt_labels(clean, T)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
 from lightning_noisy.losses import GCELoss
+from lightning_noisy.networks import MLP
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, adam
@@ -83,10 +86,40 @@ def test_disputes_count_as_noise_only_if_the_network_has_learned(script, correct
 
 
 def test_predictions_no_better_than_chance_correct_nothing():
-    guesses = predicting(torch.randint(3, (9000,)), 0.7)
-    robust, _ = robust_play([guesses] * 2, torch.arange(9000) % 3)
+    # Mostly the commoner class, at random: steady, as sure as it is right, and with its surest rows disputed too.
+    labels, guesses = ((torch.rand(9000) < 0.25).long() for _ in range(2))
+    robust, _ = robust_play([F.one_hot(guesses).double() * 0.4 + 0.3] * 2, labels)
     assert (robust.correction, robust.estimate.interval[0]) == (0, 0)
     assert robust.estimate.caveat
+
+
+@pytest.mark.slow
+def test_clean_labels_that_only_the_network_can_learn_are_left_alone():
+    inputs = torch.randn(4000, 30)
+    labels, accuracies = ((inputs[:, 0] > 0) ^ (inputs[:, 1] > 0)).long(), []
+    for callback in (audit := ln.LabelAuditCallback(), ln.RobustTrainingCallback()):
+        torch.manual_seed(0)
+        module = ln.NoisyClassifier(MLP(30, 2, 128), 2, optimizer=partial(torch.optim.Adam, lr=3e-3))
+        trainer(callback, max_epochs=20).fit(module, loader(TensorDataset(inputs[:2000], labels[:2000]), 64))
+        accuracies.append((module(inputs[2000:]).argmax(1) == labels[2000:]).float().mean())
+    assert accuracies[1] > accuracies[0] - 0.02
+    assert audit.result.noise_interval[0] < 0.02
+    assert audit.result.caveat or audit.result.noise_rate < 0.1
+
+
+def test_with_no_certain_noise_caution_waits_until_the_network_has_stalled():
+    # Only the least sure fifth is disputed. It is fitted from the third epoch on, where the labels are not withheld.
+    rows = torch.arange(3000)
+    labels, confidence = rows % 3, torch.linspace(0.99, 0.4, 3000)[:, None]
+    early = predicting((labels + (rows >= 2400)) % 3, confidence)
+
+    def late(epochs):
+        return early.where(withheld_in(epochs[1])[:, None], predicting(labels, confidence.clamp_min(0.9)))
+
+    for count, caution in ((1, 0), (4, 0.6)):
+        robust, _ = robust_play([early, early, *[late] * count], labels)
+        assert robust._posterior.memorised > 0.15
+        assert (robust.correction, robust._caution) == (0, caution)
 
 
 def withheld_in(epoch):

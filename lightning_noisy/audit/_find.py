@@ -16,7 +16,7 @@ from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.estimation._confident import check_probabilities
 from lightning_noisy.estimation._evidence import Evidence, sample_of
 from lightning_noisy.estimation._noise import witnessed_rate
-from lightning_noisy.estimation._probe import can_probe, probe
+from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.estimation._rows import as_matrix, read_rows, row_chunks
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.estimation._votes import neighbour_votes
@@ -72,7 +72,9 @@ def find_label_issues(
     for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
         likeliest = TopPredictions.from_dense(part, labels[rows].clamp_min(0).long())
         top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
-    evidence = Evidence(top, None if features is None else _probed(features, labels, seen, num_classes), num_classes)
+    evidence = Evidence(
+        top, None if features is None else probe_of_rows(features, labels, seen, num_classes), num_classes
+    )
     del labels
     sample = sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
     noise = evidence.fit(seen)
@@ -107,14 +109,6 @@ def _predictions(
     if features is not None:
         for some, votes in neighbour_votes(features, labels, seen.nonzero()[:, 0], num_classes, neighbours):
             yield some, votes if probs is None else read_rows(probs, some).cpu().lerp(votes, _VOTES_WEIGHT)
-
-
-def _probed(features: Any, labels: Tensor, seen: Tensor, num_classes: int) -> TopPredictions | None:
-    rows = seen.nonzero()[:, 0]
-    if not can_probe(len(rows), features.shape[1], num_classes):
-        return None
-    top = probe([read_rows(features, rows).cpu()], labels[rows].long(), num_classes)
-    return TopPredictions(*(own.new_zeros(len(seen), WIDTH).index_copy_(0, rows, own) for own in top))
 
 
 def _rules_out_labels(top: TopPredictions) -> bool:

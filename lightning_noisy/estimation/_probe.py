@@ -6,7 +6,7 @@ predictions go on agreeing with more of their labels.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from torch.nn.functional import one_hot
 from lightning_noisy.estimation._candidates import FLOOR, Candidates
 from lightning_noisy.estimation._evidence import NETWORK_ANCHORS, Evidence
 from lightning_noisy.estimation._posterior import fit_noise
-from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._rows import read_rows
+from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.estimation._votes import neighbour_votes
 
 _FOLDS, _ROUNDS = 5, 8
@@ -57,6 +58,15 @@ def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredi
     noise = both.fit(torch.ones(len(labels), dtype=torch.bool))
     logits = noise.weights[0] * (gaussian + FLOOR).log() + noise.weights[1] * votes.log() + noise.bias
     return TopPredictions.from_dense(logits.softmax(1), labels).rows(order.argsort())
+
+
+def probe_of_rows(features: Any, labels: Tensor, seen: Tensor, num_classes: int) -> TopPredictions | None:
+    """Of the ``seen`` rows of any matrix, and all 0 for the others; ``None`` if there can be no probe."""
+    rows = seen.nonzero()[:, 0]
+    if not can_probe(len(rows), features.shape[1], num_classes):
+        return None
+    top = probe([read_rows(features, rows).cpu()], labels[rows].long(), num_classes)
+    return TopPredictions(*(own.new_zeros(len(seen), WIDTH).index_copy_(0, rows, own) for own in top))
 
 
 def _scaled(points: Tensor) -> Tensor:

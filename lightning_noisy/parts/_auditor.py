@@ -1,6 +1,7 @@
 """The audit of one class per example, gathered during a fit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -51,6 +52,9 @@ class ClassAuditor(NoiseTracker):
     ) -> LabelAudit:
         noise = self._noise
         assert noise is not None
+        if evidence.probe is not None and not noise.weights[2] and (seen & (evidence.probe.confidence == 0)).any():
+            # These rows were not in the fit, which therefore has no weight for the network alone.
+            noise = replace(noise, weights=torch.cat([noise.weights[:2].cpu(), evidence.fit(seen).weights[2:]]))
         audit = audit_from_predictions(evidence, seen, noise, margins=margins, class_names=class_names)
         audit.caveat = self.caveat
         if (own := self._inherited) is not None:

@@ -179,6 +179,9 @@ class NoiseTracker(Buffered):
         if not seen.any() or (self._complete and not probed):
             return
         if probed and self._seen is not None and (earlier := self._noise) is not None:
+            if self._inherited is not None and self._probe is not None and earlier.rate < self._probe_support:
+                # The stored predictions hide noise that the probe is sure of, so it takes their place.
+                self._predictions, self._inherited = self._probe._predictions, None
             self._keep(self._evidence.fit(self._seen), earlier.support)
         if not self.settled:
             self._disputed += (int((running.disagrees & seen).count_nonzero()) / int(seen.count_nonzero()),)

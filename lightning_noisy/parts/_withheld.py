@@ -45,8 +45,8 @@ class WithheldLabels(Part):
         self.memorised = max(self.memorised, min((apparent_lead - lead - error) / disputed, 1.0))
         self._leads += (lead,)
         # The first measurement is of the second epoch.
-        best = len(self._leads) - self._leads[::-1].index(max(self._leads))
-        self.stalled = self.stalled or len(self._leads) + 1 >= 2 * (best + 1)
+        best = self._leads.index(max(self._leads)) + 2
+        self.stalled = self.stalled or len(self._leads) + 1 >= 2 * best
         self.outgrown = ramp(lead / error, 1.5, 3.0)
 
 

@@ -12,6 +12,7 @@ from lightning_noisy.audit._pairs import audit_pairs
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.selection import label_margin
 
 
@@ -80,13 +81,10 @@ class _WholeClassAudit(WholeAudit):
             raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
         top, seen = self.tracker.trusted_predictions()
         whole = TopPredictions(*map(self._in_file_order, top, self._predictions or (None, None)))
-        probe = self.tracker._evidence.probe
-        if probe is not None:
-            probe = TopPredictions(*(self._in_file_order(own, None) for own in probe))
         seen = self._in_file_order(seen, source.train.labelled[self._data._split[1]])
         assert self.tracker.margins is not None
         margins = self._in_file_order(self.tracker.margins, self._margins)
-        audit = self.tracker._audit_of(Evidence(whole, probe, len(noise.bias)), seen, margins)
+        audit = self.tracker._audit_of(Evidence(whole, self._probe(whole, seen), len(noise.bias)), seen, margins)
         audit = replace(audit, _curves=self.result._curves)
         if source.trusted is None:
             return audit
@@ -101,6 +99,19 @@ class _WholeClassAudit(WholeAudit):
             noise_interval=(share * audit.noise_interval[0], share * audit.noise_interval[1]),
             transition_matrix=torch.eye(len(source.class_names)).lerp(audit.transition_matrix.float(), share),
         )
+
+    def _probe(self, whole: TopPredictions, seen: Tensor) -> TopPredictions | None:
+        """The fit's probe never met the held-out rows. If it read the inputs, one more does."""
+        part, held_out = self.tracker._probe, self._data._split[1]
+        if part is None or (own := part.predictions) is None:
+            return None
+        held: Any = (None, None)
+        if part.reads_inputs and len(held_out):
+            held = probe_of_rows(
+                self._data._source.train.inputs.flatten(1), whole.labels, seen, self.tracker._num_classes
+            )
+            held = (None, None) if held is None else held.rows(held_out)
+        return TopPredictions(*map(self._in_file_order, own, held))
 
 
 def whole_audit(data: FileDataModule) -> WholeAudit:
