@@ -1,6 +1,5 @@
 """Each example's features at its first visit, before the network has trained on its label, and the probe of them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,7 +48,6 @@ class FeatureProbe(Part):
         self._table, self._hook = _FirstVisits().saved_as("table"), LayerHook(self._on_layer)
         self._features: Tensor | None = None
         self._shared: dict[str, Any] = {}
-        self._most: Callable[[Tensor], Tensor] = Ranks().max
         self._size, self._trained = 0, False
 
     @property
@@ -71,7 +69,7 @@ class FeatureProbe(Part):
         self._done = run.num_tags > 1
 
     def begin_step(self, run: Run) -> None:
-        self._most, self._shared = run._ranks.max, run._shared
+        self._shared = run._shared
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
             self._hook.attach(layer for layer in run.module.modules() if isinstance(layer, nn.Linear))
 
@@ -126,9 +124,7 @@ class FeatureProbe(Part):
         inputs *= (is_table or inputs <= _MOST_INPUTS) and can_probe(self._size, inputs, step.logits.shape[1])
         features *= not (inputs and is_table)
         features *= can_probe(self._size, inputs + features, step.logits.shape[1])
-        # Ranks whose first batches differ in shape have no table in common.
-        most, least = self._most(step.labels.new_tensor([[inputs, features], [-inputs, -features]]))
-        self._widths = (most * (most == -least)).tolist()
+        self._widths = [inputs, features]
         self._done = not any(self._widths)
         if not self._done:
             self._table.open(self._size, sum(self._widths), step.logits.device)
@@ -140,6 +136,15 @@ class FeatureProbe(Part):
 
     def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self._size = num_examples
+
+    def _merge(self, ranks: Ranks) -> None:
+        # Ranks whose first batches differed in shape have no table in common. This comes before the table's own merge.
+        if ranks.world > 1 and not self._epochs:
+            widths = torch.tensor(self._widths or [-1, -1], device=ranks.device)
+            most, least = ranks.max(torch.stack([widths, -widths]))
+            if not torch.equal(most, -least):
+                self._widths, self._done = [0, 0], True
+                self._table._reset()
 
     def _leave_step(self) -> None:
         self._hook.detach()
