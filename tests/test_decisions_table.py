@@ -184,6 +184,7 @@ DECISIONS = {
     | caught(
         by(robust.test_with_no_certain_noise_caution_waits_until_the_network_has_stalled),
         waiting_for_a_stall=replaced("parts.LabelPosterior.stalled", True),
+        more_caution_after_harm=replaced("parts.LabelPosterior.harmed", False),
     )
     | caught(
         by(robust.test_clean_labels_that_only_the_network_can_learn_are_left_alone),

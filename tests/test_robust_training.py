@@ -121,6 +121,12 @@ def test_with_no_certain_noise_caution_waits_until_the_network_has_stalled():
         assert robust._posterior.memorised > 0.15
         assert (robust.correction, robust._caution) == (0, caution)
 
+    def worse(epochs):
+        return late(epochs).roll(1, 1).where((withheld_in(epochs[1]) & (rows < 900))[:, None], late(epochs))
+
+    robust, _ = robust_play([early, early, late, late, *[worse] * 4], labels)
+    assert (robust.correction, robust._caution) == (0, 0.9)
+
 
 def withheld_in(epoch):
     return epoch.gradient.abs().sum(1) < 1e-9

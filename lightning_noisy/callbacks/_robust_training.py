@@ -109,7 +109,7 @@ class RobustTrainingCallback(ObjectiveCallback):
             return
         self.correction, (least, most) = posterior.certainty, _MOST_CAUTION
         # With no certain noise, a network that fits its disputed labels may only be learning them.
-        least *= posterior.stalled
+        least = most if posterior.harmed else least * posterior.stalled
         self._caution = min(_CAUTION * posterior.memorised, least + (most - least) * self.correction)
         # The regulariser holds on to the network's early mistakes too, which costs one that is still learning.
         alarm = ramp(posterior.memorised, 0, _ALARM) * (1 - (1 - _OUTGROWN) * posterior.outgrown)

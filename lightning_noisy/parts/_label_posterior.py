@@ -72,6 +72,11 @@ class LabelPosterior(Part):
         return self._withheld.stalled
 
     @property
+    def harmed(self) -> bool:
+        """Whether it has then got worse on them."""
+        return self._withheld.harmed
+
+    @property
     def outgrown(self) -> float:
         """From 0 to 1, how sure it is that the network is a better model than the probe of the features."""
         return self._withheld.outgrown

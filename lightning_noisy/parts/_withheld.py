@@ -28,6 +28,8 @@ class WithheldLabels(Part):
     outgrown: float = saved("outgrown", 1.0)
     #: Whether the run has doubled in length since the network did its best on the withheld labels.
     stalled: bool = saved("stalled", False)
+    #: Whether it has since done worse on them, by over a standard error.
+    harmed: bool = saved("harmed", False)
     _leads: tuple[float, ...] = saved("leads", ())
 
     def holds(self, ids: Tensor) -> Tensor:
@@ -47,6 +49,7 @@ class WithheldLabels(Part):
         # The first measurement is of the second epoch.
         best = self._leads.index(max(self._leads)) + 2
         self.stalled = self.stalled or len(self._leads) + 1 >= 2 * best
+        self.harmed = self.harmed or (self.stalled and lead + error < max(self._leads))
         self.outgrown = ramp(lead / error, 1.5, 3.0)
 
 
