@@ -10,7 +10,6 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import fine_tuning
 import judge
 import suites
 from markdown_tables import cell, table
@@ -130,7 +129,7 @@ TABLES = {
 if __name__ == "__main__":
     for script in ("finding", "real_files", "transition", "natarajan", "multi_label", "speed", "scale"):
         TABLES |= importlib.import_module(script).TABLES
-    TABLES |= judge.TABLES | fine_tuning.TABLES
+    TABLES |= judge.TABLES
     page = HERE.parent / "docs" / "benchmarks.md"
     marked = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.S)
     write_text(page, marked.sub(lambda m: f"{m[1]}\n{TABLES[m[2]]()}\n\n{m[3]}", page.read_text(encoding="utf-8")))
