@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation._noise import ramp
+from lightning_noisy.estimation._noise import ramp, smoothed
 from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.noise._matrices import count_pairs, normalise_rows
 from lightning_noisy.selection import small_loss
@@ -19,8 +19,7 @@ def counted_transition(top: TopPredictions, num_classes: int) -> Tensor:
     if rate > anchor_rate:
         identity = torch.eye(num_classes, device=transition.device)
         transition = normalise_rows(identity.lerp(transition, rate / anchor_rate).clamp_min(0))
-    prior = torch.full_like(transition, rate / (num_classes - 1)).fill_diagonal_(1 - rate) + 1e-5
-    return normalise_rows(transition * class_counts[:, None] / 2 + 20 * prior)
+    return smoothed(transition, class_counts, rate)
 
 
 def _missed_by_anchors(top: TopPredictions, anchor_rate: float, disagreement: float) -> float:

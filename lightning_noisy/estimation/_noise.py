@@ -67,12 +67,15 @@ class NoiseEstimate:
     @property
     def smoothed_transition(self) -> Tensor:
         """T pulled towards symmetric noise where counts are thin, so that no entry is zero."""
-        size = len(self.transition)
-        prior = torch.full_like(self.transition, self.rate / (size - 1)).fill_diagonal_(1 - self.rate) + 1e-5
-        return normalise_rows(self.transition * self.class_counts[:, None] / 2 + 20 * prior)
+        return smoothed(self.transition, self.class_counts, self.rate)
 
 
-def describe(noise: NoiseModel, evidence: Evidence, seen: Tensor) -> NoiseEstimate:
+def smoothed(transition: Tensor, class_counts: Tensor, rate: float) -> Tensor:
+    prior = torch.full_like(transition, rate / (len(transition) - 1)).fill_diagonal_(1 - rate) + 1e-5
+    return normalise_rows(transition * class_counts[:, None] / 2 + 20 * prior)
+
+
+def describe(noise: NoiseModel, evidence: Evidence, seen: Tensor, caveat: str | None) -> NoiseEstimate:
     return NoiseEstimate(
         rate=noise.rate,
         interval=plausible_range(noise),
@@ -82,7 +85,7 @@ def describe(noise: NoiseModel, evidence: Evidence, seen: Tensor) -> NoiseEstima
         transition=noise.transition,
         class_counts=(noise.predicted_shares * seen.sum()).round().long(),
         label_counts=evidence.network.classes[:, 0][seen].bincount(minlength=evidence.num_classes),
-        caveat=caveat(noise),
+        caveat=caveat,
     )
 
 

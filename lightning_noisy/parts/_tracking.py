@@ -1,7 +1,6 @@
 """Per-example predictions gathered during training, and the noise estimate that they support."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -116,7 +115,7 @@ class NoiseTracker(Buffered):
         if (noise := self._noise) is None or self._seen is None:
             return None
         if self._described[0] is not self._seen:
-            self._described = self._seen, replace(describe(noise, self._evidence, self._seen), caveat=self.caveat)
+            self._described = self._seen, describe(noise, self._evidence, self._seen, self.caveat)
         return self._described[1]
 
     @property
