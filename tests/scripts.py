@@ -43,8 +43,8 @@ def play(callback, script, labels, inputs=None, weights=None):
     data = TensorDataset(torch.arange(len(labels)) if inputs is None else inputs, labels)
     data.__getitems__ = lambda rows: tuple(column[rows] for column in data.tensors)
     loader, optimizer = DataLoader(data, len(labels), collate_fn=tuple), torch.optim.SGD(network.parameters())
-    loss = nn.CrossEntropyLoss(weights)
-    with ln.TrainingLoop(network, optimizer, loader, [callback], epochs=len(script), loss=loss) as loop:
+    loss, callbacks = nn.CrossEntropyLoss(weights), callback if isinstance(callback, list) else [callback]
+    with ln.TrainingLoop(network, optimizer, loader, callbacks, epochs=len(script), loss=loss) as loop:
         for probs, _ in zip(script, loop.epochs(), strict=True):
             logits = (probs(epochs) if callable(probs) else probs).log().requires_grad_()
             for _ in loop.batches():

@@ -179,12 +179,27 @@ DECISIONS = {
     | caught(
         by(robust.test_the_regulariser_waits_for_memorisation_and_is_weak_for_a_network_that_beats_the_probe),
         waiting_for_memorisation=edited("end_epoch", "ramp(posterior.memorised, 0, _ALARM)", "1"),
-        weak_regulariser=replaced("callbacks._robust_training._OUTGROWN", 1.0),
+        weak_regulariser=replaced("callbacks._robust_training._GENTLE", 1.0),
     )
     | caught(
-        by(robust.test_with_no_certain_noise_caution_waits_until_the_network_has_stalled),
+        by(robust.test_with_no_certain_noise_it_holds_a_network_only_once_that_has_stalled, count=1),
         waiting_for_a_stall=replaced("parts.LabelPosterior.stalled", True),
-        more_caution_after_harm=replaced("parts.LabelPosterior.harmed", False),
+    )
+    | caught(
+        by(robust.test_with_no_certain_noise_it_holds_a_network_only_once_that_has_stalled, held=True),
+        holding=replaced("parts.LabelPosterior.holding", 0.0),
+        gains_are_memorisation=edited(
+            "parts._withheld.WithheldLabels._has_stalled", "return harmed or", "return harmed and"
+        ),
+    )
+    | caught(
+        by(robust.test_a_network_that_gets_worse_has_stalled_whatever_it_seems_to_gain),
+        harm=edited("parts._withheld.WithheldLabels._has_stalled", "return harmed or", "return"),
+    )
+    | caught(
+        by(robust.test_a_held_network_does_not_talk_the_estimate_down),
+        estimate_from_before=replaced("parts._label_posterior._PriorTracker._meet_echo", lambda self, own: own),
+        audit_ignores_the_echo=replaced("parts.NoiseTracker._meet_echo", lambda self, own: own),
     )
     | caught(
         by(robust.test_clean_labels_that_only_the_network_can_learn_are_left_alone),
@@ -262,7 +277,11 @@ DECISIONS = {
     )
     | caught(
         by(probing.test_classes_of_many_small_clusters_are_found),
-        neighbours=edited("estimation._probe.probe", "noise.weights[1] * votes.log()", "0"),
+        neighbours=edited("estimation._probe._with_neighbours", "noise.weights[1] * votes.log()", "0"),
+    )
+    | caught(
+        by(probing.test_a_row_borrows_from_its_nearest_only_if_that_agrees_with_more_labels),
+        smoothing=edited("estimation._probe._with_neighbours", ".log(), 0.5)", ".log(), 0.0)"),
     ),
     ln.ELRCallback: caught(
         by(labels.test_elr_on_the_first_two_visits),

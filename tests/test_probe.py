@@ -1,5 +1,7 @@
 """The probe of the features, the likelihood fit, and which features a fit gathers."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 import lightning_noisy as ln
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._probe import probe
+from lightning_noisy.estimation._probe import _with_neighbours, probe
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition, symmetric_transition
 
 
@@ -41,6 +43,23 @@ def test_classes_of_many_small_clusters_are_found():
     cluster = torch.arange(3000) % 60
     inputs, clean = torch.rand(60, 2)[cluster] + 0.003 * torch.randn(3000, 2), cluster % 3
     assert accuracy(inputs, corrupt_labels(clean, symmetric_transition(3, 0.2), seed=0), clean, 3) > 0.95
+
+
+def test_a_row_borrows_from_its_nearest_only_if_that_agrees_with_more_labels():
+    clean = torch.arange(900) % 3
+    points, noisy = clusters(clean), corrupt_labels(clean, symmetric_transition(3, 0.4), seed=0)
+    scattered = (F.one_hot(clean) + torch.randn(900, 3)).softmax(1)
+    with mock.patch("lightning_noisy.estimation._votes.Neighbours.votes", lambda own, *_: torch.ones(len(own.rows), 3)):
+        smoothed = _with_neighbours(scattered, points, noisy).predicted
+        assert (smoothed == clean).sum() > (scattered.argmax(1) == clean).sum() + 30
+        # Here the nearest rows say nothing, and all lean to the commonest class.
+        rare = (torch.arange(900) % 10 == 0).long()
+        faint = (
+            (0.3 * F.one_hot(rare, 3) + 0.1 * torch.randn(900, 3))
+            .softmax(1)
+            .where(rare[:, None] == 1, torch.tensor([0.999, 5e-4, 5e-4]))
+        )
+        assert (_with_neighbours(faint, torch.randn(900, 6), rare).predicted == rare).all()
 
 
 @pytest.mark.parametrize("spoil", [lambda x: 1e7 + x * 1e6, lambda x: x * torch.tensor([1, 1, 1, 1e5, 0, 1])])

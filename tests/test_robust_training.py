@@ -14,6 +14,7 @@ import lightning_noisy as ln
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition
+from lightning_noisy.parts._withheld import WithheldLabels
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, adam
 
@@ -107,25 +108,54 @@ def test_clean_labels_that_only_the_network_can_learn_are_left_alone():
     assert audit.result.caveat or audit.result.noise_rate < 0.1
 
 
-def test_with_no_certain_noise_caution_waits_until_the_network_has_stalled():
-    # Only the least sure fifth is disputed. It is fitted from the third epoch on, where the labels are not withheld.
+def unsure_play(late, count=4):
+    """Only the least sure fifth is disputed, so no noise is certain. ``late`` takes over from the third epoch."""
     rows = torch.arange(3000)
     labels, confidence = rows % 3, torch.linspace(0.99, 0.4, 3000)[:, None]
-    early = predicting((labels + (rows >= 2400)) % 3, confidence)
+    early, fitted = predicting((labels + (rows >= 2400)) % 3, confidence), predicting(labels, confidence.clamp_min(0.9))
+    script = [early, early, *[lambda epochs: late(early, fitted, withheld_in(epochs[1])[:, None])] * count]
+    return (labels, script, *robust_play(script, labels))
 
-    def late(epochs):
-        return early.where(withheld_in(epochs[1])[:, None], predicting(labels, confidence.clamp_min(0.9)))
 
-    for count, caution in ((1, 0), (4, 0.6)):
-        robust, _ = robust_play([early, early, *[late] * count], labels)
-        assert robust._posterior.memorised > 0.15
-        assert (robust.correction, robust._caution) == (0, caution)
+def only_memorises(early, fitted, withheld):
+    return early.where(withheld, fitted)
 
-    def worse(epochs):
-        return late(epochs).roll(1, 1).where((withheld_in(epochs[1]) & (rows < 900))[:, None], late(epochs))
 
-    robust, _ = robust_play([early, early, late, late, *[worse] * 4], labels)
-    assert (robust.correction, robust._caution) == (0, 0.9)
+@pytest.mark.parametrize(
+    ("late", "count", "held"),
+    [(only_memorises, 1, False), (only_memorises, 4, True), (lambda early, fitted, withheld: fitted, 4, False)],
+    ids=["too-soon", "memorises", "learns"],
+)
+def test_with_no_certain_noise_it_holds_a_network_only_once_that_has_stalled(late, count, held):
+    *_, robust, _ = unsure_play(late, count)
+    assert (robust.correction, robust._caution) == (0, 0.9 * held)
+    close(robust._elr_weight, 0.6 * held)
+
+
+def test_a_network_that_gets_worse_has_stalled_whatever_it_seems_to_gain():
+    def stalled(right):
+        part = WithheldLabels()
+        for count in right:
+            disputes = torch.stack([torch.ones(1000, dtype=torch.bool), torch.arange(1000) >= count])
+            part.measure(disputes, disputes)
+        return part.stalled
+
+    assert stalled([800, 760, 760, 760, 760])
+    assert not stalled([800, 790, 790, 790, 790])
+
+
+def test_a_held_network_does_not_talk_the_estimate_down():
+    def memorises_some(early, fitted, withheld):
+        return early.where(withheld | (torch.arange(3000) < 2800)[:, None], fitted)
+
+    labels, script, *_ = unsure_play(memorises_some)
+    # Held, it grows surer that the disputed labels are wrong.
+    sure = predicting(script[0].argmax(1), 0.999)
+    robust, audit = ln.RobustTrainingCallback(average_weights=False), ln.LabelAuditCallback()
+    play([robust, audit], [*script, *[sure] * 12], labels)
+    assert robust._posterior.tracker.trusted_epoch > audit.tracker.trusted_epoch
+    assert robust.estimate.rate == pytest.approx(audit.result.noise_rate, abs=0.01)
+    assert robust._posterior.tracker._noise.rate > robust.estimate.rate + 0.02
 
 
 def withheld_in(epoch):

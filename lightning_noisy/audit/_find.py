@@ -19,7 +19,7 @@ from lightning_noisy.estimation._noise import witnessed_rate
 from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.estimation._rows import as_matrix, read_rows, row_chunks
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
-from lightning_noisy.estimation._votes import neighbour_votes
+from lightning_noisy.estimation._votes import neighbours_of
 
 _VOTES_WEIGHT = 0.35
 _SAMPLE_ROWS = 50_000
@@ -107,8 +107,9 @@ def _predictions(
             if features is None:
                 yield rows, part
     if features is not None:
-        for some, votes in neighbour_votes(features, labels, seen.nonzero()[:, 0], num_classes, neighbours):
-            yield some, votes if probs is None else read_rows(probs, some).cpu().lerp(votes, _VOTES_WEIGHT)
+        for some in neighbours_of(features, labels, seen.nonzero()[:, 0], num_classes, neighbours):
+            votes = some.votes(labels, num_classes)
+            yield some.rows, votes if probs is None else read_rows(probs, some.rows).cpu().lerp(votes, _VOTES_WEIGHT)
 
 
 def _rules_out_labels(top: TopPredictions) -> bool:

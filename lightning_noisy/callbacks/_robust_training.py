@@ -17,10 +17,10 @@ from lightning_noisy.estimation import NoiseEstimate, ramp
 from lightning_noisy.losses import LossFunction, as_distribution
 from lightning_noisy.parts import ClassBalance, LabelPosterior, WeightAverage, check_range
 
-# The prior's share of the target per share of labels memorised, and its limits with no noise and with certain noise.
-_CAUTION, _MOST_CAUTION = 4.0, (0.6, 0.9)
-# The memorised share at which the regulariser is fully on, and what is left of it for a network that beats the probe.
-_ALARM, _OUTGROWN = 0.04, 0.2
+# The prior's share of the target per share of labels memorised, and its limit.
+_CAUTION, _MOST_CAUTION = 4.0, 0.9
+# The memorised share at which the regulariser is fully on, and what is left of it where it may do harm.
+_ALARM, _GENTLE = 0.04, 0.2
 
 
 class RobustTrainingCallback(ObjectiveCallback):
@@ -78,7 +78,7 @@ class RobustTrainingCallback(ObjectiveCallback):
 
     def observe(self, step: Step) -> None:
         self._recent, self._target, self._weights = self._posterior.record(step), None, None
-        if self.correction or self._caution:
+        if self.correction or self._caution or self._elr_weight:
             prior, target, self._doubted = self._posterior.beliefs(step, self._recent)
             if self._caution:
                 target.lerp_(prior, (self._caution * self._doubted).to(prior.dtype)[:, None])
@@ -107,13 +107,12 @@ class RobustTrainingCallback(ObjectiveCallback):
         posterior.update(run)
         if (rates := posterior.tracker.rates) is None:
             return
-        self.correction, (least, most) = posterior.certainty, _MOST_CAUTION
-        # With no certain noise, a network that fits its disputed labels may only be learning them.
-        least = most if posterior.harmed else least * posterior.stalled
-        self._caution = min(_CAUTION * posterior.memorised, least + (most - least) * self.correction)
+        self.correction = sure = posterior.certainty
+        # With no certain noise, a network that fits its disputed labels may be learning them, until it stalls.
+        self._caution = min(_CAUTION * posterior.memorised, _MOST_CAUTION * sure) + _MOST_CAUTION * posterior.holding
         # The regulariser holds on to the network's early mistakes too, which costs one that is still learning.
-        alarm = ramp(posterior.memorised, 0, _ALARM) * (1 - (1 - _OUTGROWN) * posterior.outgrown)
-        self._elr_weight = self.strength * self.correction**2 * alarm
+        alarm = ramp(posterior.memorised, 0, _ALARM) * (1 - (1 - _GENTLE) * posterior.outgrown)
+        self._elr_weight = self.strength * max(sure**2 * alarm, _GENTLE * posterior.stalled * (1 - sure))
         self._balance.update(posterior.label_counts)
         for name, value in zip(("noise_rate_low", "noise_rate", "noise_rate_high"), rates, strict=True):
             run.log(f"robust/{name}", value)
@@ -135,7 +134,7 @@ class RobustTrainingCallback(ObjectiveCallback):
             action = "The first epoch only gathers evidence, so it corrected none."
         elif self.correction:
             action = "It corrected for them."
-        elif self._caution:
+        elif self._caution or self._elr_weight:
             action = "It corrected none, but held back the memorising of the disputed ones."
         rank_zero_info(
             f"{name}: about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}). {action} "

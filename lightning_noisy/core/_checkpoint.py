@@ -7,7 +7,7 @@ from typing import Any
 from lightning_noisy.core._method import Method
 from lightning_noisy.core._part import UNDECLARED, Part
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # By class, what version 1 called a key, where that is not the key itself or the key after an underscore.
 # An empty name marks a part whose contents its owner held, and _NEW one that version 1 lacked. None marks an entry
@@ -25,6 +25,8 @@ _VERSION_1: dict[str, dict[str, str | None]] = {
     "MixMatch": {"generator": "", "first_epoch": "mixmatch_began"},
     "FlipClassifier": {"checked": None, "_strays": None},
 }
+# By class, the values that version 2 lacked, which start from their defaults, and those that only it had.
+_VERSION_2 = {"WithheldLabels": (("both_leads",), ("leads", "harmed")), "_PriorTracker": (("before",), ())}
 
 
 def save_method(method: Method) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def load_method(method: Method, state: Mapping[str, Any], strict: bool = True) -
             f"The saved state of {name} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade lightning_noisy."
         )
-    tree = _from_version_1(method, state) if version == 1 else state
+    tree = {1: _from_version_1, 2: _from_version_2}[version](method, state) if version < FORMAT_VERSION else state
     if differences := list(_differences(method, tree, "")):
         message = (
             f"The saved state does not fit this {name}: {'; '.join(differences)}. Build it with the class and the "
@@ -77,6 +79,17 @@ def _load(part: Part, state: Mapping[str, Any]) -> None:
     for key, inner in part._parts().items():
         if key in state["parts"]:
             _load(inner, state["parts"][key])
+
+
+def _from_version_2(part: Part, state: Mapping[str, Any]) -> dict[str, Any]:
+    values, attributes = dict(state["values"]), part._saved_attributes()
+    for added, dropped in (_VERSION_2.get(base.__name__, ((), ())) for base in type(part).__mro__):
+        values = {key: value for key, value in values.items() if key not in dropped}
+        values |= {key: getattr(type(part), attributes[key]) for key in added}
+    part.restore_parts(state["parts"].keys())
+    own = part._parts()
+    parts = {key: _from_version_2(own[key], inner) if key in own else inner for key, inner in state["parts"].items()}
+    return {"values": values, "parts": parts, "memory": state["memory"]}
 
 
 def _from_version_1(part: Part, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -86,6 +86,8 @@ class Run:
     logits_see_labels: bool = False
     # Whether the labels that the loss is given can be read from a batch with no training_step.
     _batch_has_labels: bool = True
+    # Whether a method holds the network to its own predictions, which then say nothing new about the labels.
+    _echoing: bool = False
     # With several heads, only the first's methods may replace the weights.
     _owns_weights: bool = True
     _max_epochs: int | None = None

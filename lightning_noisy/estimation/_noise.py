@@ -30,7 +30,7 @@ _WEAK = (
 _AMBIGUOUS = (
     "The model disputes {:.1%} of the labels, mostly where it is unsure itself. Hard examples with right labels look "
     "the same there as mistakes that it has partly learned, so the true share may be far above the estimate, and "
-    "most disputed labels are flagged. Checking a few dozen of them will show which it is."
+    "more labels are flagged than it implies. Checking a random sample will show which it is."
 )
 _UNLEARNED = (
     "The model hardly ever predicts class {}, so those labels all look wrong to it, and the rate may be too high."
@@ -133,8 +133,8 @@ def plausible_range(noise: NoiseModel) -> tuple[float, float]:
 
 
 def share_to_flag(noise: NoiseModel) -> float:
-    """With no certain noise, any wrong labels are among the disputed, which then all deserve a look."""
-    return noise.rate + (1 - (1 - FLAGGED) * certainty(noise)) * own_mistakes(noise)
+    """With no certain noise, any wrong labels are among the disputed, as far as the range may reach."""
+    return max(noise.rate + FLAGGED * own_mistakes(noise), (1 - certainty(noise)) * min(noise.disagreement, WIDEST))
 
 
 def unlearned_classes(noise: NoiseModel) -> Tensor:

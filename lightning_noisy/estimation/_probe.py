@@ -17,9 +17,9 @@ from lightning_noisy.estimation._evidence import NETWORK_ANCHORS, Evidence
 from lightning_noisy.estimation._posterior import fit_noise
 from lightning_noisy.estimation._rows import read_rows
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
-from lightning_noisy.estimation._votes import neighbour_votes
+from lightning_noisy.estimation._votes import neighbours_of
 
-_FOLDS, _ROUNDS = 5, 8
+_FOLDS, _ROUNDS, _NEAREST = 5, 8, 10
 # Tried in turn: the share of the covariance that is replaced by a sphere.
 _SHRINKAGES = (0.03, 0.2, 0.6, 0.95)
 # These only bound the cost.
@@ -51,13 +51,7 @@ def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredi
         for space in (points, _through_kernel(points))
     )
     _, gaussian, points = max(found, key=lambda own: own[0])
-    votes = torch.empty_like(gaussian)
-    for rows, part in neighbour_votes(points, labels, torch.arange(len(labels)), num_classes, None, _SAMPLE):
-        votes[rows] = part
-    both = Evidence(TopPredictions.from_dense(gaussian, labels), TopPredictions.from_dense(votes, labels), num_classes)
-    noise = both.fit(torch.ones(len(labels), dtype=torch.bool))
-    logits = noise.weights[0] * (gaussian + FLOOR).log() + noise.weights[1] * votes.log() + noise.bias
-    return TopPredictions.from_dense(logits.softmax(1), labels).rows(order.argsort())
+    return _with_neighbours(gaussian, points, labels).rows(order.argsort())
 
 
 def probe_of_rows(features: Any, labels: Tensor, seen: Tensor, num_classes: int) -> TopPredictions | None:
@@ -67,6 +61,18 @@ def probe_of_rows(features: Any, labels: Tensor, seen: Tensor, num_classes: int)
         return None
     top = probe([read_rows(features, rows).cpu()], labels[rows].long(), num_classes)
     return TopPredictions(*(own.new_zeros(len(seen), WIDTH).index_copy_(0, rows, own) for own in top))
+
+
+def _with_neighbours(gaussian: Tensor, points: Tensor, labels: Tensor) -> TopPredictions:
+    """Joined by the neighbours' votes, and smoothed over the nearest rows unless that agrees with fewer labels."""
+    count, votes, around = gaussian.shape[1], torch.empty_like(gaussian), torch.empty_like(gaussian)
+    for some in neighbours_of(points, labels, torch.arange(len(labels)), count, None, _SAMPLE):
+        votes[some.rows], around[some.rows] = some.votes(labels, count), gaussian[some.nearest[:, :_NEAREST]].mean(1)
+    both = Evidence(TopPredictions.from_dense(gaussian, labels), TopPredictions.from_dense(votes, labels), count)
+    noise = both.fit(torch.ones(len(labels), dtype=torch.bool))
+    logits = noise.weights[0] * (gaussian + FLOOR).log() + noise.weights[1] * votes.log() + noise.bias
+    best = max(logits.lerp((around + 1e-4).log(), 0.5), logits, key=lambda own: int((own.argmax(1) == labels).sum()))
+    return TopPredictions.from_dense(best.softmax(1), labels)
 
 
 def _scaled(points: Tensor) -> Tensor:

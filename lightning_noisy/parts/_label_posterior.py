@@ -1,6 +1,6 @@
 """The belief about each example's true class while a network trains on it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._evidence import sample_of
-from lightning_noisy.estimation._noise import certainty, unlearned_classes
+from lightning_noisy.estimation._noise import certainty, ramp, unlearned_classes
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.parts._tracking import NoiseTracker, RunningPredictions
 from lightning_noisy.parts._withheld import WithheldLabels, lead_of, likeliest_weights
@@ -16,6 +16,8 @@ from lightning_noisy.parts._withheld import WithheldLabels, lead_of, likeliest_w
 # As in early-learning regularisation.
 _RECENT_RATE = 0.3
 _FLOOR = 1e-6
+# The memorised share at which a stalled network is held in full.
+_HELD = 0.1
 # These only bound the cost of an epoch's end, and of the tables that spare a step most of its work.
 _SAMPLE_ROWS, _SAMPLE_VALUES, _TABLE_VALUES = 4096, 1 << 20, 1 << 22
 
@@ -34,6 +36,20 @@ class Beliefs(NamedTuple):
     doubted: Tensor
 
 
+class _PriorTracker(NoiseTracker):
+    """A held network's later epochs make a better prior, but they echo it. So the estimate shown is from before."""
+
+    _before: dict[str, Any] | None = saved("before")
+
+    @property
+    def _shown(self) -> NoiseModel | None:
+        return self._noise if self._before is None else NoiseModel(**self._before)
+
+    def _meet_echo(self, learning: bool | None) -> bool | None:
+        self._before = self._before or self._fitted
+        return learning
+
+
 class LabelPosterior(Part):
     """A prior from the tracker's evidence and the network's recent predictions, times the likelihood of the label.
 
@@ -50,7 +66,7 @@ class LabelPosterior(Part):
     _num_tags: int = saved("num_tags", 0)
 
     def __init__(self) -> None:
-        self.tracker = NoiseTracker().saved_as("tracker")
+        self.tracker = _PriorTracker().saved_as("tracker")
         self._recent = RunningPredictions().saved_as("targets")
         self._withheld = WithheldLabels().saved_as("withheld")
         self._tables: tuple[Tensor, Tensor] | None = None
@@ -68,13 +84,13 @@ class LabelPosterior(Part):
 
     @property
     def stalled(self) -> bool:
-        """Whether the network has stopped getting better on the withheld labels."""
+        """Whether the network's gains have become mostly memorisation."""
         return self._withheld.stalled
 
     @property
-    def harmed(self) -> bool:
-        """Whether it has then got worse on them."""
-        return self._withheld.harmed
+    def holding(self) -> float:
+        """From 0 to 1, how far a network that only memorises should be held, though the noise is not certain."""
+        return self.stalled * (1 - self.certainty) * ramp(self.memorised, 0, _HELD)
 
     @property
     def outgrown(self) -> float:
@@ -89,8 +105,12 @@ class LabelPosterior(Part):
 
     @property
     def unlearned(self) -> list[int]:
-        """Classes that are hardly predicted."""
-        return [] if (noise := self.tracker._noise) is None else unlearned_classes(noise).nonzero()[:, 0].tolist()
+        """Classes that the network hardly predicts."""
+        if (noise := self.tracker._noise) is None:
+            return []
+        recent = self._recent.values.rows(self._sample(withheld=False))
+        predicted, given = (own.bincount(minlength=len(noise.bias)) for own in (recent.predicted, recent.labels))
+        return ((10 * predicted < given) & (given >= 5)).nonzero()[:, 0].tolist()
 
     def prepare(self, run: Run) -> None:
         self._num_tags = run.num_tags
@@ -101,6 +121,10 @@ class LabelPosterior(Part):
         elif noise is not None:
             # A checkpoint of format 1 has the predictions, and nothing that is worked out from them.
             self._revise(noise, measure=False)
+        self.begin_epoch(run)
+
+    def begin_epoch(self, run: Run) -> None:
+        run._echoing = self.holding > 0 or self.tracker._before is not None
 
     def record(self, step: Step) -> Tensor:
         """Note a step, and return the ``[B, C]`` recent predictions of its examples."""

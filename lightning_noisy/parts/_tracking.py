@@ -104,7 +104,7 @@ class NoiseTracker(Buffered):
         self._running = RunningPredictions().saved_as("running")
         self._visits = ExampleTable(dtype=torch.int32).saved_as("visits")
         self._probe = FeatureProbe().saved_as("probe") if features else None
-        self._is_last_epoch = False
+        self._is_last_epoch = self._echoing = False
         self._described: tuple[Any, NoiseEstimate | None] = (None, None)
 
     @property
@@ -112,7 +112,7 @@ class NoiseTracker(Buffered):
         """The current estimate; ``None`` before the first epoch has ended."""
         if self._inherited is not None:
             return NoiseEstimate(**self._inherited)
-        if (noise := self._noise) is None or self._seen is None:
+        if (noise := self._shown) is None or self._seen is None:
             return None
         if self._described[0] is not self._seen:
             self._described = self._seen, describe(noise, self._evidence, self._seen, self.caveat)
@@ -121,7 +121,7 @@ class NoiseTracker(Buffered):
     @property
     def rates(self) -> tuple[float, float, float] | None:
         """The low end of the range, the rate and the high end. Unlike :attr:`estimate`, this builds no T."""
-        if (noise := self._noise) is None:
+        if (noise := self._shown) is None:
             return None
         own = self._inherited or {"rate": noise.rate, "interval": plausible_range(noise)}
         return own["interval"][0], own["rate"], own["interval"][1]
@@ -129,7 +129,7 @@ class NoiseTracker(Buffered):
     @property
     def caveat(self) -> str | None:
         """That of the estimate."""
-        if (noise := self._noise) is None:
+        if (noise := self._shown) is None:
             return None
         if self._num_tags > 1 and _misses_rarer_answers(*self.trusted_predictions(), self._num_tags):
             return _RARER
@@ -158,6 +158,9 @@ class NoiseTracker(Buffered):
     def begin_epoch(self, run: Run) -> None:
         self._is_last_epoch = run.epoch + 1 == run.planned_epochs
 
+    def end_epoch(self, run: Run) -> None:
+        self._echoing = run._echoing
+
     def record(self, step: Step) -> None:
         """Note a step's predictions."""
         if self._probe is not None:
@@ -173,6 +176,7 @@ class NoiseTracker(Buffered):
         Args:
             learning: Whether the network's predictions are now better than those trusted, if you can measure that.
         """
+        learning = self._meet_echo(learning) if self._echoing else learning
         running, seen = self._running.values, self._visits.values > 0
         probed = self._probe is not None and self._probe.update(running.labels, seen, self._num_classes)
         if not seen.any() or (self._complete and not probed):
@@ -197,6 +201,14 @@ class NoiseTracker(Buffered):
         if self._fitted is None and self._seen is not None and self._predictions is not None:
             self._keep(self._evidence.fit(self._seen), None)
         return None if self._fitted is None else NoiseModel(**self._fitted)
+
+    @property
+    def _shown(self) -> NoiseModel | None:
+        return self._noise
+
+    def _meet_echo(self, learning: bool | None) -> bool | None:
+        """A network that is held to its own predictions grows surer of them, which is not learning."""
+        return False
 
     @property
     def _evidence(self) -> Evidence:

@@ -26,11 +26,10 @@ class WithheldLabels(Part):
     memorised: float = saved("most_memorised", 0.0)
     #: From 0 to 1, how sure it is that the network is now a better model than the probe.
     outgrown: float = saved("outgrown", 1.0)
-    #: Whether the run has doubled in length since the network did its best on the withheld labels.
+    #: Whether the network's gains have become mostly memorisation.
     stalled: bool = saved("stalled", False)
-    #: Whether it has since done worse on them, by over a standard error.
-    harmed: bool = saved("harmed", False)
-    _leads: tuple[float, ...] = saved("leads", ())
+    # Its lead over the probe on the withheld labels and on the trained ones, from the second epoch on.
+    _leads: tuple[tuple[float, float], ...] = saved("both_leads", ())
 
     def holds(self, ids: Tensor) -> Tensor:
         return (ids + 1) * _GOLDEN % _PERIOD < int(self.share * _PERIOD)
@@ -45,12 +44,17 @@ class WithheldLabels(Part):
         (lead, error), (apparent_lead, _) = lead_of(withheld), lead_of(trained)
         disputed = max(int(withheld[1].sum()), 1) / withheld.shape[1]
         self.memorised = max(self.memorised, min((apparent_lead - lead - error) / disputed, 1.0))
-        self._leads += (lead,)
-        # The first measurement is of the second epoch.
-        best = self._leads.index(max(self._leads)) + 2
-        self.stalled = self.stalled or len(self._leads) + 1 >= 2 * best
-        self.harmed = self.harmed or (self.stalled and lead + error < max(self._leads))
+        self._leads += ((lead, apparent_lead),)
+        self.stalled = self.stalled or self._has_stalled(error)
         self.outgrown = ramp(lead / error, 1.5, 3.0)
+
+    def _has_stalled(self, error: float) -> bool:
+        """Over the run's second half it got worse on the withheld labels, or gained under half of what it seemed to."""
+        (real, apparent), half = zip(*self._leads, strict=True), (len(self._leads) + 1) // 2 - 2
+        if half < 0:
+            return False
+        harmed = real.index(max(real)) <= half and real[-1] + error < max(real)
+        return harmed or real[-1] - real[half] + error < (apparent[-1] - apparent[half]) / 2
 
 
 def lead_of(disputed: Tensor) -> tuple[float, float]:
