@@ -35,7 +35,7 @@ def save_method(method: Method) -> dict[str, Any]:
 
 def load_method(method: Method, state: Mapping[str, Any], strict: bool = True) -> None:
     """Keys that the method lacks, or that the state lacks, are an error; or a warning if not ``strict``."""
-    name, version = type(method).__name__, state.get("format_version")
+    name, version = type(method).__name__, state.get("format_version", 0)
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"The saved state of {name} has format version {version}, and this release reads up to "
