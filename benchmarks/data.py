@@ -2,11 +2,16 @@
 
 import gzip
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from pretrained import photographs
+from sklearn.decomposition import TruncatedSVD
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.pipeline import make_pipeline
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
@@ -14,7 +19,14 @@ from lightning_noisy import noise
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 ARCHIVES = {"cifar": "cifar10n_dinov2", "news": "noisy_ag_news_minilm", "music": "music_genre"}
-CROWD_LABELS = {"worst": "y_noisy", "crowd": "y_noisy", "random1": "y_random1", "aggregate": "y_aggregate"}
+TEXTS = {"hausa": "hausa_news", "trec": "trec_rules"}
+CROWD_LABELS = {
+    "worst": "y_noisy",
+    "crowd": "y_noisy",
+    "rules": "y_noisy",
+    "random1": "y_random1",
+    "aggregate": "y_aggregate",
+}
 
 
 @dataclass
@@ -51,7 +63,9 @@ def load(name: str, seed: int, folder: Path, fashion: Path) -> Data:
     ``keep25`` corrects all but a quarter of the wrong labels; ``animals`` keeps CIFAR-10's bird, cat, deer and dog.
     """
     source, labels, *variants = name.split("-")
-    if source in ARCHIVES:
+    if source in TEXTS:
+        arrays = read_texts(folder / f"{TEXTS[source]}.csv.gz")
+    elif source in ARCHIVES:
         arrays = read_archive(folder / f"{ARCHIVES[source]}.npz")
     else:
         arrays = photographs(folder / "cifar10n.zip") if source == "photos" else read_fashion(fashion)
@@ -92,6 +106,20 @@ def read_archive(path: Path) -> dict[str, Tensor]:
         key: (values.float() - mean) / std.clamp_min(1e-8) if key.startswith("x") else values.long()
         for key, values in arrays.items()
     }
+
+
+@cache
+def read_texts(path: Path) -> dict[str, Tensor]:
+    """TF-IDF of words and word pairs, reduced to 256 dimensions."""
+    table = pd.read_csv(path)
+    train, test = (table[table.split == split] for split in ("train", "test"))
+    words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
+    reduce = make_pipeline(words, TruncatedSVD(256, random_state=0)).fit(train.text)
+    x, x_test = (torch.tensor(reduce.transform(rows.text)).float() for rows in (train, test))
+    mean, names = x.mean(0), pd.Index(sorted(set(train.true_label)))
+    labels = {"y_noisy": train.label, "y_train": train.true_label, "y_test": test.true_label}
+    arrays = {"x_train": (x - mean) / (x - mean).std(), "x_test": (x_test - mean) / (x - mean).std()}
+    return arrays | {key: torch.tensor(names.get_indexer(column)) for key, column in labels.items()}
 
 
 def read_fashion(folder: Path) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ import lightning_noisy as ln
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition
+from lightning_noisy.parts import LabelPosterior
 from lightning_noisy.parts._withheld import WithheldLabels
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, adam
@@ -144,11 +145,9 @@ def test_a_network_that_gets_worse_has_stalled_whatever_it_seems_to_gain():
     assert not stalled([800, 790, 790, 790, 790])
 
 
-def test_a_held_network_does_not_talk_the_estimate_down():
-    def memorises_some(early, fitted, withheld):
-        return early.where(withheld | (torch.arange(3000) < 2800)[:, None], fitted)
-
-    labels, script, *_ = unsure_play(memorises_some)
+def test_a_held_network_does_not_talk_the_estimate_down(monkeypatch):
+    labels, script, *_ = unsure_play(only_memorises, 0)
+    monkeypatch.setattr(LabelPosterior, "holding", property(lambda self: float(len(self.tracker._disputed) > 1)))
     # Held, it grows surer that the disputed labels are wrong.
     sure = predicting(script[0].argmax(1), 0.999)
     robust, audit = ln.RobustTrainingCallback(average_weights=False), ln.LabelAuditCallback()

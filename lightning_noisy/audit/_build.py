@@ -24,7 +24,7 @@ def audit_from_predictions(
 ) -> LabelAudit:
     """Score every label and flag the top of the ranking. Rows outside ``seen`` score 0."""
     (scores, suggested), unseen = score_labels(evidence, noise), ~seen.cpu()
-    flagged = _highest(scores.masked_fill_(unseen, 0), round(share_to_flag(noise) * int(seen.count_nonzero())))
+    flagged = highest(scores.masked_fill_(unseen, 0), round(share_to_flag(noise) * int(seen.count_nonzero())))
     labels = evidence.network.classes[:, 0].to("cpu", torch.long, copy=True).masked_fill_(unseen, NO_LABEL)
     return LabelAudit(
         labels=labels,
@@ -40,7 +40,7 @@ def audit_from_predictions(
     )
 
 
-def _highest(scores: Tensor, count: int) -> Tensor:
+def highest(scores: Tensor, count: int) -> Tensor:
     """Mark the ``count`` highest scores without sorting them. Ties go to the earlier, as in the ranking."""
     if not count:
         return torch.zeros_like(scores, dtype=torch.bool)

@@ -22,7 +22,7 @@ def number_classes(
     Whole numbers that fit are their own class numbers. Other labels are numbered by their position in
     ``class_names``, or else in sorted order.
     """
-    values = _as_vector(labels)
+    values = as_vector(labels)
     names = None if class_names is None else [str(name) for name in class_names]
     if names is not None:
         if len(set(names)) != len(names) or len(names) != (num_classes or len(names)):
@@ -46,7 +46,7 @@ def number_classes(
     return torch.from_numpy(numbers[codes]), size, names
 
 
-def _as_vector(labels: Any) -> np.ndarray:
+def as_vector(labels: Any) -> np.ndarray:
     if isinstance(labels, Tensor):
         labels = labels.detach().cpu()
         labels = labels.double() if labels.is_floating_point() else labels
@@ -71,16 +71,16 @@ def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The different labels, with ``None`` for a missing one, and which of them each example has."""
     if values.dtype != object:
         found, codes = np.unique(values, return_inverse=True)
-        return [_normalise_label(value) for value in found.tolist()], codes
+        return [normalise_label(value) for value in found.tolist()], codes
     seen: dict[Any, int] = {}
     try:
         codes = np.fromiter((seen.setdefault(value, len(seen)) for value in values), np.int32, len(values))
     except TypeError as error:
         raise TypeError(f"labels must hold one string or whole number per example: {error}.") from None
-    return [_normalise_label(value) for value in seen], codes
+    return [normalise_label(value) for value in seen], codes
 
 
-def _normalise_label(value: Any) -> int | str | None:
+def normalise_label(value: Any) -> int | str | None:
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, Real | np.bool_):

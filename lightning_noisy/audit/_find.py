@@ -6,18 +6,25 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.audit._build import audit_from_predictions
-from lightning_noisy.audit._classes import number_classes
+from lightning_noisy.audit._checked_input import number_checks, read_checks
+from lightning_noisy.audit._classes import as_vector, number_classes
 from lightning_noisy.audit._result import LabelAudit
+from lightning_noisy.audit._with_checks import with_accuracy, with_checks
+from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._confident import check_probabilities
 from lightning_noisy.estimation._evidence import Evidence, sample_of
 from lightning_noisy.estimation._noise import witnessed_rate
+from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.estimation._rows import as_matrix, read_rows, row_chunks
+from lightning_noisy.estimation._taught_probe import taught_scores
+from lightning_noisy.estimation._teacher import teach
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.estimation._votes import neighbours_of
 
@@ -29,6 +36,8 @@ def find_label_issues(
     labels: Any,
     probs: Any = None,
     features: Any = None,
+    verified: Any = None,
+    reviewed: Any = None,
     *,
     class_names: Sequence[Any] | None = None,
     ids: Sequence[Any] | None = None,
@@ -42,6 +51,10 @@ def find_label_issues(
         labels: A string or whole number per example. ``None``, NaN, an empty string and ``-100`` mean no label.
         probs: ``[n, C]`` probabilities from a model that did not train on the row, as from cross-validation.
         features: ``[n, d]`` embeddings or measurements, dense or sparse. Each example's neighbours vote on it.
+        verified: True labels of rows drawn at random, as by ``sample``: ``{row: label}``, a Series indexed by row, or
+            an array with -100 elsewhere. The rate, the flags' precision and the accuracy of ``probs`` then have 95%
+            confidence intervals. Leave ``labels`` as they were given.
+        reviewed: True labels of rows chosen in any other way. They revise the ranking, and not the rate.
         class_names: The classes, in the order of the columns of ``probs``. By default a data frame's column names
             if they match; else labels from 0 to ``C - 1`` are column numbers, and others are in sorted order.
         ids: Shown beside each position, such as file names.
@@ -59,6 +72,7 @@ def find_label_issues(
     columns = getattr(probs, "columns", None)
     probs = None if probs is None else as_matrix(probs, "probs")
     features = None if features is None else as_matrix(features, "features")
+    given = labels
     labels, num_classes, names = _number(labels, None if probs is None else probs.shape[1], class_names, columns)
     ids = None if ids is None else [str(name) for name in (ids.tolist() if hasattr(ids, "tolist") else ids)]
     for name, values in (("probs", probs), ("features", features), ("ids", ids)):
@@ -67,6 +81,7 @@ def find_label_issues(
     seen = labels != NO_LABEL
     if (labelled := int(seen.count_nonzero())) < 2:
         raise ValueError(f"Only {labelled} of the {len(labels):,} examples have a label; an audit needs more.")
+    checked = _number_checks(verified, reviewed, given, labels, num_classes, names)
 
     top = TopPredictions(*(torch.zeros(len(labels), WIDTH, dtype=dtype) for dtype in (torch.int16, torch.float32)))
     for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
@@ -83,7 +98,35 @@ def find_label_issues(
     elif features is None and _rules_out_labels(top.rows(sample)):
         noise = replace(noise, support=0.0)
     _warn_if_at_chance(top.rows(sample), num_classes)
-    return replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids)
+    audit = replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids)
+    return audit if checked is None else _revise(audit, evidence, noise, checked, probs, features)
+
+
+def _number_checks(
+    verified: Any, reviewed: Any, given: Any, labels: Tensor, num_classes: int, names: list[str] | None
+) -> Checked | None:
+    """They are written as the given labels are."""
+    if verified is None and reviewed is None:
+        return None
+    known = labels != NO_LABEL
+    by_name = names is not None and not np.array_equal(as_vector(given)[known.numpy()], labels[known].numpy())
+    both = read_checks(verified, "verified"), read_checks(reviewed, "reviewed")
+    return number_checks(*both, len(labels), num_classes, names, by_name)
+
+
+def _revise(
+    audit: LabelAudit, evidence: Evidence, noise: NoiseModel, checked: Checked, probs: Any, features: Any
+) -> LabelAudit:
+    seen, taught = audit.labels != NO_LABEL, None
+    rows = seen.nonzero()[:, 0]
+    if evidence.probe is not None:
+        taught = taught_scores(read_rows(features, rows).cpu(), rows, evidence.probe, checked, evidence.num_classes)
+    audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught))
+    if audit.num_verified and audit.caveat:
+        warnings.warn(audit.caveat, stacklevel=3)
+    if probs is None:
+        return audit
+    return with_accuracy(audit, rows, torch.cat([part.argmax(1).cpu() for _, part in row_chunks(probs)])[rows])
 
 
 def _number(labels: Any, width: int | None, names: Any, columns: Any) -> tuple[Tensor, int, list[str] | None]:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
+from lightning_noisy.audit._queues import spot_check, worth_reviewing
+from lightning_noisy.estimation._checked import Checked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,13 +29,18 @@ class LabelAudit:
         suggested: The likeliest other class where flagged, and the given label elsewhere.
         noise_rate: The estimated share of wrong labels.
         transition_matrix: ``T[i, j] = P(noisy = j | clean = i)``.
-        noise_interval: A plausible range for it. It is not a confidence interval: most of its width is the
-            doubt about which disputed labels are the model's own mistakes.
+        noise_interval: With verified rows, a 95% confidence interval for it. Without, only a plausible range, most of
+            whose width is the doubt about which disputed labels are the model's own mistakes.
         class_names: Shown in place of class numbers.
         ids: Shown beside each position, such as file names.
         margins: From a fit, each label's area under the margin before memorisation: its logit's mean lead over
             the best other. Low is suspect; NaN for an example that was not trained on.
         caveat: A few sentences if the predictions say too little about the noise rate, and otherwise ``None``.
+        precision: The share of the flags that are right, if any verified row would have been flagged.
+        precision_interval: Its 95% confidence interval.
+        accuracy: The model's true accuracy, if there are verified rows that it never trained on: that of ``probs``,
+            or of a run's model on its held-out rows.
+        accuracy_interval: Its 95% confidence interval.
     """
 
     labels: Tensor
@@ -47,6 +54,15 @@ class LabelAudit:
     ids: Sequence[str] | None = field(default=None, repr=False)
     margins: Tensor | None = field(default=None, repr=False)
     caveat: str | None = None
+    precision: float | None = None
+    precision_interval: tuple[float, float] | None = None
+    accuracy: float | None = None
+    accuracy_interval: tuple[float, float] | None = None
+    _checked: Checked | None = field(default=None, repr=False)
+    # The rows that a run's model did not train on.
+    _held_out: Tensor | None = field(default=None, repr=False)
+    # The lines of earlier rounds' corrections, if they came from files.
+    _decisions: Sequence[Sequence[str]] | None = field(default=None, repr=False)
     # Where each example stands in its file, if the dataset is only part of that file.
     _positions: Tensor | None = field(default=None, repr=False)
     # What the report draws unless it is given other curves.
@@ -56,6 +72,20 @@ class LabelAudit:
     def ranking(self) -> Tensor:
         """Dataset positions, most suspect first."""
         return self.scores.argsort(descending=True, stable=True)
+
+    @property
+    def num_verified(self) -> int:
+        """How many randomly drawn rows the estimate rests on."""
+        return 0 if self._checked is None else int(self._checked.verified.sum())
+
+    def sample(self, n: int, seed: int = 0) -> list[int]:
+        """Rows to check for ``verified=``, drawn at random from those not yet verified. Check them in order."""
+        return spot_check(self.labels, self._checked, self._held_out, seed)[: check_count(n, "n", 0)].tolist()
+
+    def next_to_review(self, n: int, seed: int = 0) -> list[int]:
+        """Unchecked rows whose review should help the model most, for ``reviewed=``: those in most doubt, varied."""
+        order = worth_reviewing(self.labels, self.scores, self._checked, self._held_out, seed)
+        return order[: check_count(n, "n", 0)].tolist()
 
     def to_frame(self) -> pd.DataFrame:
         """A row per example, most suspect first, with the columns of :meth:`to_csv`."""

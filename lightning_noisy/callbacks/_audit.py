@@ -35,6 +35,9 @@ class LabelAuditCallback(ObjectiveCallback):
 
     Args:
         class_names: For the CSV file and the report.
+        verified: True labels of rows drawn at random, as by ``result.sample``: ``{row: label}``, a Series indexed by
+            row, or an array with -100 elsewhere. The rate then has a 95% confidence interval.
+        reviewed: True labels of rows chosen in any other way. They revise the ranking, and not the rate.
         ids: As for :class:`ObjectiveCallback`; or a list of your own names, for the column ``id``: one for each row
             of the training dataset, or of the dataset that it is a ``Subset`` of. Default: that row's number.
         unpack: This and the other arguments are those of :class:`ObjectiveCallback`.
@@ -50,6 +53,8 @@ class LabelAuditCallback(ObjectiveCallback):
         self,
         *,
         class_names: Sequence[str] | None = None,
+        verified: Any = None,
+        reviewed: Any = None,
         unpack: Unpack | None = None,
         logits: str | None = None,
         classification_term: LossFunction | None = None,
@@ -67,6 +72,7 @@ class LabelAuditCallback(ObjectiveCallback):
             unpack=unpack, logits=logits, classification_term=classification_term, ids=source, num_examples=num_examples
         )
         self.class_names = None if class_names is None else [str(name) for name in class_names]
+        self.share_checked(verified, reviewed, self.class_names)
         #: What gathers the audit. The task chooses it.
         self.auditor: Any = ClassAuditor().saved_as("tracker")
         self._cached: tuple[Any, Any] = (None, None)
@@ -130,13 +136,9 @@ class LabelAuditCallback(ObjectiveCallback):
         mixed = _MIXED.format(1 - self._mixed_share, (audit.labels == NO_LABEL).float().mean()) * bool(
             self._mixed_share
         )
-        audit = replace(
-            audit,
-            caveat=" ".join(
-                filter(None, [mixed, _MARGIN * self._has_margin, audit.caveat, _TAGS * (self._num_tags > 1)])
-            )
-            or None,
-        )
+        caveats = [mixed, _MARGIN * self._has_margin, audit.caveat, _TAGS * (self._num_tags > 1)]
+        if not getattr(audit, "num_verified", 0):
+            audit = replace(audit, caveat=" ".join(filter(None, caveats)) or None)
         if self._num_tags > 1:
             audit = MultiLabelAudit.from_pairs(audit, self._num_tags)
         return replace(audit, ids=self._ids(len(audit.labels)))

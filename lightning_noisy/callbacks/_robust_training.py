@@ -4,8 +4,11 @@
 2. Train on the posterior of each true label, as far as the noise is beyond doubt.
 3. Once a few withheld labels show memorisation, lean on the prior, and add early-learning regularisation.
 4. Keep the balance between classes that the user's weights or sampler were meant to give.
-5. Average the weights along the way.
+5. Given checked labels, train on them and on the posterior that they teach, as far as that proves better.
+6. Average the weights along the way.
 """
+
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -33,6 +36,9 @@ class RobustTrainingCallback(ObjectiveCallback):
         average_weights: Validation, checkpoints at an epoch's end and the model after ``fit`` get a moving
             average of the weights. It is off if the Trainer has a weight-averaging callback of its own, or
             shards the weights.
+        verified: True labels of rows drawn at random: ``{row: label}``, a Series indexed by row, or an array with
+            -100 elsewhere. Leave the given labels in the dataset as they are, since their mistakes are what is learned.
+        reviewed: True labels of rows chosen in any other way. They serve training, and not the estimate.
         unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
@@ -49,6 +55,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         *,
         strength: float = 3.0,
         average_weights: bool = True,
+        verified: Any = None,
+        reviewed: Any = None,
         unpack: Unpack | None = None,
         logits: str | None = None,
         classification_term: LossFunction | None = None,
@@ -59,6 +67,7 @@ class RobustTrainingCallback(ObjectiveCallback):
             unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
         )
         self.strength = check_range(strength, "strength")
+        self.share_checked(verified, reviewed)
         self._posterior = LabelPosterior().saved_as("posterior")
         self._balance = ClassBalance().saved_as("balance")
         self._average = WeightAverage(2, average_weights, settling=8000).saved_as("average")
@@ -78,12 +87,21 @@ class RobustTrainingCallback(ObjectiveCallback):
 
     def observe(self, step: Step) -> None:
         self._recent, self._target, self._weights = self._posterior.record(step), None, None
+        target, emphasis, withheld = None, None, self._posterior.withheld(step)
         if self.correction or self._caution or self._elr_weight:
             prior, target, self._doubted = self._posterior.beliefs(step, self._recent)
             if self._caution:
                 target.lerp_(prior, (self._caution * self._doubted).to(prior.dtype)[:, None])
+        if (teaching := self._posterior.teaching).began:
+            given = as_distribution(step.labels, step.probs) if target is None else target
+            target, emphasis, free = teaching.apply(step, given)
+            withheld = None if withheld is None else withheld & (free > 0)
+            self._doubted = self._doubted * free if self._elr_weight else self._doubted
+        if target is not None:
             self._target, self._weights = self._balance.apply(step, target)
-        if (withheld := self._posterior.withheld(step)) is not None:
+        if emphasis is not None:
+            self._weights = emphasis if self._weights is None else emphasis * self._weights
+        if withheld is not None:
             given = as_distribution(step.labels, step.probs) if self._target is None else self._target
             # A row whose target is its own prediction has no gradient.
             self._target = torch.where(withheld[:, None], step.unweighted.probs, given)
@@ -119,6 +137,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         run.log("robust/correction", self.correction)
         run.log("robust/memorised", posterior.memorised)
         run.log("robust/regulariser", self._elr_weight)
+        if run.checked is not None:
+            run.log("robust/taught", posterior.teaching.trust)
         run.log("robust/classes_at_risk", len(self.classes_at_risk))
 
     def end_training(self, run: Run) -> None:
@@ -132,6 +152,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         action = "It saw too little evidence of noise to correct any."
         if run.epoch == 0:
             action = "The first epoch only gathers evidence, so it corrected none."
+        elif self._posterior.teaching.trust:
+            action = "It corrected for them as the checked labels taught it."
         elif self.correction:
             action = "It corrected for them."
         elif self._caution or self._elr_weight:
@@ -140,6 +162,11 @@ class RobustTrainingCallback(ObjectiveCallback):
             f"{name}: about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}). {action} "
             f"{tracker.caveat or ''}".strip()
         )
+        if run.checked is not None and not self._posterior.teaching.began and not run.fast_dev_run:
+            run.warn(
+                f"The fit ended after {run.epoch + 1} of {run.planned_epochs} planned epochs, before {name} began to "
+                "train on the checked labels. Let it run for over half of max_epochs, or lower that."
+            )
         if self.classes_at_risk and not run.fast_dev_run:
             run.warn(
                 f"The model hardly ever predicts class {str(self.classes_at_risk[:10])[1:-1]}, so training is "

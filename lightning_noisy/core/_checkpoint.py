@@ -16,7 +16,7 @@ _NEW = "+"
 _VERSION_1: dict[str, dict[str, str | None]] = {
     "RobustTrainingCallback": {"posterior": "", "balance": _NEW, "elr_weight": "pull"}
     | dict.fromkeys(("likelihoods", "pulls", "at_risk", "alarm", "memorised", "when_learned", "_sums")),
-    "LabelPosterior": {"withheld": _NEW},
+    "LabelPosterior": {"withheld": _NEW, "teaching": _NEW},
     "NoiseTracker": {"predictions": "belief", "probe": _NEW},
     "WholeAudit": {"predictions": "belief"},
     "DivideMixModule": {"mixmatch": ""},
@@ -25,8 +25,14 @@ _VERSION_1: dict[str, dict[str, str | None]] = {
     "MixMatch": {"generator": "", "first_epoch": "mixmatch_began"},
     "FlipClassifier": {"checked": None, "_strays": None},
 }
-# By class, the values that version 2 lacked, which start from their defaults, and those that only it had.
-_VERSION_2 = {"WithheldLabels": (("both_leads",), ("leads", "harmed")), "_PriorTracker": (("before",), ())}
+# By class, the keys that version 2 lacked, which start from their defaults, and the values that only it had.
+_VERSION_2 = {
+    "WithheldLabels": (("both_leads",), ("leads", "harmed")),
+    "_PriorTracker": (("before",), ()),
+    "CheckedTracker": (("checked",), ()),
+    "FeatureProbe": (("taught",), ()),
+    "LabelPosterior": (("teaching",), ()),
+}
 
 
 def save_method(method: Method) -> dict[str, Any]:
@@ -60,6 +66,12 @@ def _save(part: Part) -> dict[str, Any]:
     return {"values": values, "parts": parts, "memory": dict(part.memory)}
 
 
+def _fresh(part: Part) -> dict[str, Any]:
+    for own in part._walk():
+        own._reset()
+    return _save(part)
+
+
 def _differences(part: Part, state: Mapping[str, Any], path: str) -> Iterator[str]:
     part.restore_parts(state["parts"].keys())
     for own, stored in ((part._saved_attributes(), state["values"]), (part._parts(), state["parts"])):
@@ -82,13 +94,13 @@ def _load(part: Part, state: Mapping[str, Any]) -> None:
 
 
 def _from_version_2(part: Part, state: Mapping[str, Any]) -> dict[str, Any]:
-    values, attributes = dict(state["values"]), part._saved_attributes()
+    part.restore_parts(state["parts"].keys())
+    values, attributes, own = dict(state["values"]), part._saved_attributes(), part._parts()
+    parts = {key: _from_version_2(own[key], inner) if key in own else inner for key, inner in state["parts"].items()}
     for added, dropped in (_VERSION_2.get(base.__name__, ((), ())) for base in type(part).__mro__):
         values = {key: value for key, value in values.items() if key not in dropped}
-        values |= {key: getattr(type(part), attributes[key]) for key in added}
-    part.restore_parts(state["parts"].keys())
-    own = part._parts()
-    parts = {key: _from_version_2(own[key], inner) if key in own else inner for key, inner in state["parts"].items()}
+        values |= {key: getattr(type(part), attributes[key]) for key in added if key not in own}
+        parts |= {key: _fresh(own[key]) for key in added if key in own}
     return {"values": values, "parts": parts, "memory": state["memory"]}
 
 
@@ -120,9 +132,7 @@ def _take_from_version_1(part: Part, memory: dict[str, Any], parts: dict[str, An
         if names.get(key) == "":
             taken[key] = _take_from_version_1(inner, memory, parts)
         elif names.get(key) == _NEW:
-            for own in inner._walk():
-                own._reset()
-            taken[key] = _save(inner)
+            taken[key] = _fresh(inner)
         elif name := next((name for name in candidates if name in parts), None):
             taken[key] = _from_version_1(inner, parts.pop(name))
     return {"values": values, "parts": taken, "memory": {}}

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from lightning_noisy._checks import check_count
+from lightning_noisy.audit._checked_input import number_checks
 from lightning_noisy.core._method import DECISIONS, Method, overrides
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._run import Run
+from lightning_noisy.estimation._checked import Checked
 
 
 class Composition:
@@ -36,6 +38,15 @@ class Composition:
 
     def option(self, name: str) -> Any:
         return _agreed([method._options.get(name) for method in self.methods], name)
+
+    def checked(self, run: Run, num_classes: int) -> Checked | None:
+        verified, reviewed = self.option("verified"), self.option("reviewed")
+        if verified is None and reviewed is None:
+            return None
+        if run.num_tags > 1 or not run.task.single_label:
+            raise ValueError("verified= and reviewed= need one class per example. With tags, correct the labels.")
+        names = self.option("class_names") or getattr(getattr(run.trainer, "datamodule", None), "class_names", None)
+        return number_checks(verified, reviewed, run.num_examples, num_classes, names)
 
     def listeners(self) -> list[Part]:
         """All that get hooks, each once. A method that another merely holds is that one's to call."""

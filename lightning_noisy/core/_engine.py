@@ -61,6 +61,9 @@ class Engine:
         run, needs_ids = self.run, self.composition.needs_ids
         self._list_parts()
         self.examples.start()
+        # Only a first step shows what the examples are.
+        known = self._recorded("num_classes")
+        run.checked = self.composition.checked(run, known) if known else None
         if self._recorded("world") not in (0, run.world_size) and self._open_methods():
             run.warn(
                 f"This checkpoint was saved within an epoch by {self._recorded('world')} processes, and "
@@ -273,6 +276,7 @@ class Engine:
     def _prepare(self, logits: Tensor, labels: Tensor, ignore_index: int) -> None:
         run = self.run
         run.num_classes = run.task.check_first_step(run, logits, labels, ignore_index)
+        run.checked = self.composition.checked(run, run.num_classes)
         self.composition.check_memory(run)
         for part in self.parts:
             part._allocate(run.num_examples, run.num_classes, run.device)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_noisy.audit._checked_input import read_checks
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._phases import Phase
 from lightning_noisy.core._run import Run
@@ -35,6 +36,11 @@ class Method(Part):
     def finish_loss(self, step: Step, loss: Tensor) -> Tensor:
         """Return the loss to train on, given the reduced objective. For terms that are not one per valid example."""
         return loss
+
+    def share_checked(self, verified: Any, reviewed: Any, class_names: Sequence[str] | None = None) -> None:
+        """Give checked labels to every method of the fit, as ``run.checked``. Call it by the end of ``setup_run``."""
+        self._options.update(verified=read_checks(verified, "verified"), reviewed=read_checks(reviewed, "reviewed"))
+        self._options["class_names"] = class_names
 
     def claims(self) -> set[str]:
         """Which of ``"target"`` and ``"loss"`` this method sets; only one method may set each."""

@@ -24,6 +24,7 @@ from lightning_noisy.core._network import (
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._scoring import assemble, batches_to_score
 from lightning_noisy.core._task import Task
+from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.losses._base import full_precision
 
 
@@ -57,6 +58,7 @@ class Run:
             ``id % num_tags``.
         mixed_share: The share of the rows so far that were too mixed, as by mixup, to stand for their examples.
         logits_see_labels: Whether the logits are computed from the labels too, as under ArcFace's margin.
+        checked: The ``rows``, ``labels`` and ``verified`` marks of the checked labels, if a method was given any.
         phase_began: The latest epoch at which any attached method began a phase.
     """
 
@@ -84,6 +86,7 @@ class Run:
     num_tags: int = 0
     mixed_share: float = 0.0
     logits_see_labels: bool = False
+    checked: Checked | None = None
     # Whether the labels that the loss is given can be read from a batch with no training_step.
     _batch_has_labels: bool = True
     # Whether a method holds the network to its own predictions, which then say nothing new about the labels.

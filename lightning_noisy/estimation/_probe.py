@@ -5,7 +5,7 @@ model of the other four. That model is refitted a few times on its own rows' pos
 predictions go on agreeing with more of their labels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +47,7 @@ def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredi
     given = one_hot(labels, num_classes).float().T.expand(_FOLDS, -1, -1)
     found = (
         (*_refined(_whitened(space, given, labels), given, labels), points)
-        for points in (_scaled(view[order].float()) for view in views)
+        for points in (scaled(view[order].float()) for view in views)
         for space in (points, _through_kernel(points))
     )
     _, gaussian, points = max(found, key=lambda own: own[0])
@@ -63,6 +63,15 @@ def probe_of_rows(features: Any, labels: Tensor, seen: Tensor, num_classes: int)
     return TopPredictions(*(own.new_zeros(len(seen), WIDTH).index_copy_(0, rows, own) for own in top))
 
 
+def gaussian_scores(points: Tensor, beliefs: Tensor) -> Iterator[Tensor]:
+    """``[n, C]`` scores of shuffled rows by several models, each fitted to the other folds' ``[n, C]`` beliefs."""
+    for space in (points, _through_kernel(points)):
+        vectors, scales = _whitening(space, _SHRINKAGES[1::2])
+        space = space @ vectors
+        for scale in scales:
+            yield _round(space * scale, beliefs.T.expand(_FOLDS, -1, -1), beliefs.argmax(1)).held_out
+
+
 def _with_neighbours(gaussian: Tensor, points: Tensor, labels: Tensor) -> TopPredictions:
     """Joined by the neighbours' votes, and smoothed over the nearest rows unless that agrees with fewer labels."""
     count, votes, around = gaussian.shape[1], torch.empty_like(gaussian), torch.empty_like(gaussian)
@@ -75,7 +84,7 @@ def _with_neighbours(gaussian: Tensor, points: Tensor, labels: Tensor) -> TopPre
     return TopPredictions.from_dense(best.softmax(1), labels)
 
 
-def _scaled(points: Tensor) -> Tensor:
+def scaled(points: Tensor) -> Tensor:
     spread, mean = torch.std_mean(points[:_SAMPLE], 0)
     # Columns on a large scale are brought down, and those that hardly vary are not blown up.
     points.sub_(mean).div_(spread + spread[spread > 0].median().nan_to_num(1.0))
@@ -97,13 +106,17 @@ def _through_kernel(points: Tensor) -> Tensor:
 
 def _whitened(points: Tensor, given: Tensor, labels: Tensor) -> Tensor:
     """Whitened by the shrunk covariance of all rows, which uses no label. The shrinkage is that which agrees best."""
-    sample = points[:_SAMPLE]
-    values, vectors = torch.linalg.eigh((sample.T @ sample).double() / len(sample))
-    values, vectors = values.clamp_min(0).float(), vectors.float()
-    scales = [((1 - share) * values + share * values.mean() + 1e-20).rsqrt() for share in _SHRINKAGES]
-    sample = sample @ vectors
+    vectors, scales = _whitening(points, _SHRINKAGES)
+    sample = points[:_SAMPLE] @ vectors
     best = max(scales, key=lambda scale: _round(sample * scale, given[..., :_SAMPLE], labels[:_SAMPLE]).agreement)
     return points @ (vectors * best)
+
+
+def _whitening(points: Tensor, shrinkages: Sequence[float]) -> tuple[Tensor, list[Tensor]]:
+    sample = points[:_SAMPLE]
+    values, vectors = torch.linalg.eigh((sample.T @ sample).double() / len(sample))
+    values = values.clamp_min(0).float()
+    return vectors.float(), [((1 - share) * values + share * values.mean() + 1e-20).rsqrt() for share in shrinkages]
 
 
 def _refined(points: Tensor, beliefs: Tensor, labels: Tensor) -> tuple[int, Tensor]:

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from lightning_noisy.audit import LabelAudit
 from lightning_noisy.audit._build import audit_from_predictions
-from lightning_noisy.core import ExampleTable, Step, saved
+from lightning_noisy.audit._with_checks import with_checks
+from lightning_noisy.core import ExampleTable, Run, Step, saved
 from lightning_noisy.core._tables import first_visits
 from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.parts._tracking import NoiseTracker
+from lightning_noisy.parts._checked_tracker import CheckedTracker
 
 
-class ClassAuditor(NoiseTracker):
+class ClassAuditor(CheckedTracker):
     """A tracker that also ranks the labels, by the area under the margin (Pleiss et al., 2020): 9 bytes more."""
 
     #: The mean lead of each label's logit over the best other, up to the start of memorisation.
@@ -24,6 +25,10 @@ class ClassAuditor(NoiseTracker):
         super().__init__()
         self._running_margins = ExampleTable().saved_as("margins")
         self._cached: tuple[Tensor, LabelAudit] | None = None
+
+    def begin_training(self, run: Run) -> None:
+        super().begin_training(run)
+        self._cached = None
 
     def update(self, learning: bool | None = None) -> None:
         earlier = self._seen
@@ -41,6 +46,8 @@ class ClassAuditor(NoiseTracker):
         seen = self.trusted_predictions()[1]
         if self._cached is None or self._cached[0] is not seen:
             audit = self._audit_of(self._evidence, seen, self.margins, class_names)
+            if (checked := self._checked) is not None:
+                audit = with_checks(audit, seen, checked, self._lesson())
             audit._curves = {
                 f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": self._disputed
             }

@@ -10,7 +10,9 @@ from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._evidence import sample_of
 from lightning_noisy.estimation._noise import certainty, ramp, unlearned_classes
 from lightning_noisy.estimation._posterior import NoiseModel
-from lightning_noisy.parts._tracking import NoiseTracker, RunningPredictions
+from lightning_noisy.parts._checked_tracker import CheckedTracker
+from lightning_noisy.parts._teaching import Teaching
+from lightning_noisy.parts._tracking import RunningPredictions
 from lightning_noisy.parts._withheld import WithheldLabels, lead_of, likeliest_weights
 
 # As in early-learning regularisation.
@@ -36,7 +38,7 @@ class Beliefs(NamedTuple):
     doubted: Tensor
 
 
-class _PriorTracker(NoiseTracker):
+class _PriorTracker(CheckedTracker):
     """A held network's later epochs make a better prior, but they echo it. So the estimate shown is from before."""
 
     _before: dict[str, Any] | None = saved("before")
@@ -69,6 +71,8 @@ class LabelPosterior(Part):
         self.tracker = _PriorTracker().saved_as("tracker")
         self._recent = RunningPredictions().saved_as("targets")
         self._withheld = WithheldLabels().saved_as("withheld")
+        #: What the fit's checked labels change.
+        self.teaching = Teaching().saved_as("teaching")
         self._tables: tuple[Tensor, Tensor] | None = None
         self._scale = 0.0
 
@@ -114,6 +118,7 @@ class LabelPosterior(Part):
 
     def prepare(self, run: Run) -> None:
         self._num_tags = run.num_tags
+        self.begin_epoch(run)
 
     def begin_training(self, run: Run) -> None:
         if (noise := self.tracker._noise) is not None and self._bias is not None:
@@ -121,10 +126,13 @@ class LabelPosterior(Part):
         elif noise is not None:
             # A checkpoint of format 1 has the predictions, and nothing that is worked out from them.
             self._revise(noise, measure=False)
-        self.begin_epoch(run)
+        if self.teaching.began:
+            self.teaching.begin_if_due(run, self.tracker)
+        run._echoing = self._echoes
 
     def begin_epoch(self, run: Run) -> None:
-        run._echoing = self.holding > 0 or self.tracker._before is not None
+        self.teaching.begin_if_due(run, self.tracker)
+        run._echoing = self._echoes
 
     def record(self, step: Step) -> Tensor:
         """Note a step, and return the ``[B, C]`` recent predictions of its examples."""
@@ -156,6 +164,10 @@ class LabelPosterior(Part):
             # One epoch to withhold them, and one to use what they show.
             if run.epoch + 2 < run.planned_epochs:
                 self._withheld.begin(noise.disagreement * int(self.label_counts.sum()))
+
+    @property
+    def _echoes(self) -> bool:
+        return self.holding > 0 or self.tracker._before is not None or self.teaching.began
 
     def _has_improved(self) -> bool | None:
         """A network trained on the probe's posterior echoes it, so only withheld labels can show it to be better."""

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._network import LayerHook
 from lightning_noisy.core._ranks import Ranks
+from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._noise import witnessed_rate
 from lightning_noisy.estimation._probe import can_probe, probe
+from lightning_noisy.estimation._taught_probe import taught_scores
 from lightning_noisy.estimation._top_predictions import TopPredictions
 
 # The probe is fitted at the end of these epochs if examples have arrived since, as under a sampler, and then no more.
@@ -41,6 +43,8 @@ class FeatureProbe(Part):
     _done: bool = saved("done", False)
     _epochs: int = saved("epochs", 0)
     _predictions: list[Tensor] | None = saved("predictions")
+    #: ``[K, n, C]`` scores that have learned from the checked labels.
+    taught: Tensor | None = saved("taught")
     #: The share of wrong labels that the probe alone puts beyond doubt.
     least_rate: float = saved("least_rate", 0.0)
 
@@ -87,7 +91,7 @@ class FeatureProbe(Part):
             stored = self._table.read(step)
             self._table.write(step, torch.cat([view.float() for view in used], 1).where(stored.isnan(), stored))
 
-    def update(self, labels: Tensor, seen: Tensor, num_classes: int) -> bool:
+    def update(self, labels: Tensor, seen: Tensor, num_classes: int, checked: Checked | None = None) -> bool:
         """At an epoch's end. Returns whether the predictions have changed."""
         self._epochs += 1
         if self._done or self._widths is None or self._epochs not in _EPOCHS:
@@ -96,13 +100,19 @@ class FeatureProbe(Part):
         rows = (seen & ~values[:, 0].isnan()).nonzero()[:, 0]
         grown = len(rows) > (0 if earlier is None else int(earlier.confidence.count_nonzero()))
         if changed := grown and can_probe(len(rows), values.shape[1], num_classes):
-            top, least = self._probed(values if len(rows) == len(values) else values[rows], labels[rows], num_classes)
+            values = values if len(rows) == len(values) else values[rows]
+            top, least = self._probed(values, labels[rows], num_classes)
             # An untrained network's features are a weak model, whose mistakes would pass for noise.
             self.least_rate = least if self.reads_inputs else 0.0
             self._predictions = [
                 own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
                 for own in (top.classes.short(), top.probs)
             ]
+            if checked is not None:
+                if "taught" not in self._shared:
+                    every = TopPredictions(*(own.cpu() for own in self._predictions))
+                    self._shared["taught"] = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)
+                self.taught = self._shared["taught"]
         # When nothing new arrives, the other examples have no label or are never drawn.
         if not grown or len(rows) == len(seen) or self._epochs == _EPOCHS[-1]:
             self._done = True
@@ -116,6 +126,7 @@ class FeatureProbe(Part):
             top = probe(views, labels.cpu(), num_classes)
             result = top, witnessed_rate(top, num_classes)
             self._shared["probe"] = (values, labels), result
+            self._shared.pop("taught", None)
         return result
 
     def _open(self, views: list[Tensor], step: Step) -> None:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from lightning_noisy._checks import check_rate
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
+from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._noise import (
     NoiseEstimate,
@@ -178,7 +179,7 @@ class NoiseTracker(Buffered):
         """
         learning = self._meet_echo(learning) if self._echoing else learning
         running, seen = self._running.values, self._visits.values > 0
-        probed = self._probe is not None and self._probe.update(running.labels, seen, self._num_classes)
+        probed = self._probe is not None and self._probe.update(running.labels, seen, self._num_classes, self._checked)
         if not seen.any() or (self._complete and not probed):
             return
         if probed and self._seen is not None and (earlier := self._noise) is not None:
@@ -201,6 +202,10 @@ class NoiseTracker(Buffered):
         if self._fitted is None and self._seen is not None and self._predictions is not None:
             self._keep(self._evidence.fit(self._seen), None)
         return None if self._fitted is None else NoiseModel(**self._fitted)
+
+    @property
+    def _checked(self) -> Checked | None:
+        return None
 
     @property
     def _shown(self) -> NoiseModel | None:

@@ -1,0 +1,119 @@
+"""Reading ``verified=`` and ``reviewed=``."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.audit._classes import normalise_label
+from lightning_noisy.estimation._checked import Checked
+
+_FORMS = f"{{row: label}}, a pandas Series indexed by row, or an array with {NO_LABEL} for the other rows"
+
+
+class GivenChecks(NamedTuple):
+    """One of the two arguments as plain values, so that those of two callbacks can be compared.
+
+    Attributes:
+        entries: Rows and their labels.
+        length: That of an array, which must be the dataset's.
+        unordered: That of a Series whose index is out of order. At the dataset's length it has two meanings.
+    """
+
+    entries: tuple[tuple[int, int | str], ...]
+    length: int | None = None
+    unordered: int | None = None
+
+
+def read_checks(value: Any, name: str) -> GivenChecks | None:
+    if value is None:
+        return None
+    length = unordered = None
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    elif hasattr(value, "iloc") and value.ndim == 1:
+        pairs = list(value.dropna().items())
+        unordered = None if value.index.is_monotonic_increasing else len(value)
+    else:
+        values = value.detach().cpu().numpy() if isinstance(value, Tensor) else value
+        values = values if isinstance(values, np.ndarray) else np.asarray(values, object)
+        if values.ndim != 1:
+            raise TypeError(f"{name} must be {_FORMS}; got {value!r:.60}.")
+        rows = np.arange(len(values)) if values.dtype == object else np.flatnonzero(values != NO_LABEL)
+        pairs, length = list(zip(rows.tolist(), values[rows].tolist(), strict=True)), len(values)
+        if values.dtype == bool and length:
+            raise TypeError(f"{name} is a mask, and must hold the true labels: np.where(mask, labels, {NO_LABEL}).")
+    entries: dict[int, int | str] = {}
+    for key, own in pairs:
+        if (label := _label(own, name)) is not None and entries.setdefault(row := _row(key, name), label) != label:
+            raise ValueError(f"{name} gives row {row} both {entries[row]!r} and {label!r}. Keep one.")
+    return GivenChecks(tuple(sorted(entries.items())), length, unordered)
+
+
+def number_checks(
+    verified: GivenChecks | None,
+    reviewed: GivenChecks | None,
+    size: int,
+    num_classes: int,
+    names: Sequence[Any] | None,
+    numbers_are_names: bool = False,
+) -> Checked | None:
+    """Both arguments for a dataset of ``size`` rows; ``None`` if no label is checked."""
+    by_name, found = (
+        {str(own): number for number, own in enumerate(() if names is None else names)},
+        dict[int, tuple[int, bool]](),
+    )
+    for name, given in (("reviewed", reviewed), ("verified", verified)):
+        if given is None:
+            continue
+        if given.length not in (None, size):
+            raise ValueError(f"{name} has {given.length:,} entries, and the dataset {size:,} rows. Give {_FORMS}.")
+        if given.unordered == size:
+            raise ValueError(
+                f"{name} has an entry for every row, but its index is not in order. Pass {name}.to_numpy() if it is in "
+                f"the dataset's order, or {name}.sort_index() if the index holds the rows."
+            )
+        for row, label in given.entries:
+            if not 0 <= row < size:
+                raise ValueError(
+                    f"{name} has row {row}, and the dataset's are 0 to {size - 1}. Rows are positions in the training "
+                    "dataset, counted after any split."
+                )
+            number = by_name.get(str(label)) if isinstance(label, str) or numbers_are_names else label
+            if number is None:
+                known = f"is not one of {list(by_name)!r:.80}" if by_name else "is not a class number"
+                raise ValueError(f"{name} gives row {row} the label {label!r}, which {known}. List it in class_names=.")
+            if not 0 <= number < num_classes:
+                raise ValueError(
+                    f"{name} gives row {row} the label {label!r}, and the classes are 0 to {num_classes - 1}. "
+                    f"Mark a row that was not checked with {NO_LABEL}."
+                )
+            if found.get(row, (number,))[0] != number:
+                raise ValueError(f"verified and reviewed give row {row} different labels. Keep one.")
+            found[row] = number, name == "verified"
+    if not found:
+        return None
+    rows = sorted(found)
+    return Checked(torch.tensor(rows), *(torch.tensor([found[row][part] for row in rows]) for part in (0, 1)))
+
+
+def _label(value: Any, name: str) -> int | str | None:
+    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if not isinstance(value, str | bytes) and np.ndim(value):
+        raise TypeError(f"{name} must hold one class for each row, got {value!r:.60}.")
+    try:
+        return normalise_label(value)
+    except ValueError:
+        raise ValueError(f"{name} holds {value!r}, which is not a class. Give whole numbers or names.") from None
+
+
+def _row(key: Any, name: str) -> int:
+    key = key.item() if isinstance(key, Tensor) and key.numel() == 1 else key
+    # JSON writes keys as text.
+    if (isinstance(key, str) and key.isdecimal()) or (isinstance(key, Real) and float(key).is_integer()):
+        return int(key)  # type: ignore[arg-type]
+    raise TypeError(f"{name} has the row {key!r:.60}. Rows are positions in the training dataset, from 0.")

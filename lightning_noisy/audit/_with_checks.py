@@ -1,0 +1,75 @@
+"""An audit, revised by checked labels."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.audit._build import highest
+from lightning_noisy.audit._result import LabelAudit
+from lightning_noisy.estimation._checked import Checked, estimate_share, misalignment, verified_rate
+from lightning_noisy.estimation._scores import chance_wrong, suspicion
+from lightning_noisy.estimation._teacher import Lesson
+from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.noise._matrices import normalise_rows
+
+
+def with_checks(audit: LabelAudit, seen: Tensor, checked: Checked, lesson: Lesson | None) -> LabelAudit:
+    """Verified rows set the rate and the number of flags, and all checked rows revise the ranking.
+
+    ``seen`` marks the rows that the audit has scored.
+    """
+    labels, seen = audit.labels, seen.cpu()
+    checked = checked.where(labels[checked.rows] != NO_LABEL)
+    rows, truth, verified = checked
+    wrong, labelled = truth != labels[rows], int((labels != NO_LABEL).sum())
+    audit, count = replace(audit, _checked=checked), int(audit.flagged.sum())
+    if (rate := verified_rate(checked, labels, chance_wrong(audit.scores), seen)) is not None:
+        audit.noise_rate, audit.noise_interval, count = *rate, round(rate.value * labelled)
+        audit.caveat = misalignment(checked, labels)
+    elif (known := int(wrong.sum()) / labelled) > audit.noise_interval[0]:
+        audit.noise_rate = max(audit.noise_rate, known)
+        audit.noise_interval = known, max(audit.noise_interval[1], known)
+    scores, others = audit.scores.clone(), audit.suggested.clone()
+    if lesson is not None:
+        scores, others = (
+            suspicion(lesson.odds).masked_fill_(~seen, 0),
+            lesson.posterior.classes[:, 1].to(labels, copy=True),
+        )
+        if rate is not None:
+            audit.transition_matrix = _transition(lesson.posterior, seen, len(audit.transition_matrix), rate.value)
+    elif rate is not None:
+        # Only the flagged rows have a suggestion.
+        count = min(count, int(audit.flagged.sum()))
+    # The flags as they would be had the checked rows not been checked, which those can therefore judge.
+    judged = highest(scores, min(count, int(seen.sum())))[rows] & verified
+    if judged.any():
+        audit.precision, audit.precision_interval = estimate_share(wrong[judged])
+    scores[rows], others[rows] = 0, torch.where(truth >= 0, truth, NO_LABEL)
+    flagged = highest(scores, max(count - int(wrong.sum()), 0)) & (scores > 0)
+    scores[rows], flagged[rows] = wrong.to(scores), wrong
+    return replace(audit, scores=scores, flagged=flagged, suggested=others.where(flagged, labels))
+
+
+def with_accuracy(audit: LabelAudit, rows: Tensor, predicted: Tensor) -> LabelAudit:
+    """Given a model's predictions for labelled rows that it never trained on, in rising order."""
+    if (checked := audit._checked) is None:
+        return audit
+    own, truth, _ = checked.where(checked.verified & torch.isin(checked.rows, rows))
+    if not len(own):
+        return audit
+    places, agrees = torch.searchsorted(rows, own), (predicted == audit.labels[rows]).double()
+    share = estimate_share(predicted[places] == truth, agrees[places], float(agrees.mean()))
+    return replace(audit, accuracy=share.value, accuracy_interval=share.interval)
+
+
+def _transition(posterior: TopPredictions, seen: Tensor, count: int, rate: float) -> Tensor:
+    """From the expected joint counts, with their mistakes scaled to the verified rate."""
+    classes, probs = posterior.rows(seen)
+    pairs = classes.long() * count + classes[:, :1]
+    joint = torch.zeros(count * count).index_add_(0, pairs.flatten(), probs.flatten()).view(count, count)
+    kept = joint.diagonal().clone()
+    joint.fill_diagonal_(0)
+    joint *= rate / joint.sum().clamp_min(1e-30)
+    return normalise_rows(joint + torch.diag(kept * (1 - rate) / kept.sum().clamp_min(1e-30) + 1e-12))

@@ -1,0 +1,160 @@
+"""What checked labels teach: which evidence to believe, and how the given labels err.
+
+The posterior is ``softmax(Σ weight × score + keep × [class is the label] + bias[class] + pair[label, class])``. The
+first two scores are the prior and the label's likelihood, as found with no checked label. With weights of 1 for those
+and 0 for all else, this is the ordinary posterior, and a Gaussian prior is centred there.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.estimation._evidence import Evidence, sample_of
+from lightning_noisy.estimation._noise import certainty, ramp
+from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.estimation._scores import doubt_of
+from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
+
+# The prior's standard deviations.
+_WEIGHT, _KEEP, _BIAS, _PAIR = 0.5, 1.5, 0.5, 1.0
+# Reviewed rows may have been chosen by their class, or for being wrong, so they get a bias and a keep of their own.
+_CHOSEN = 3.0
+# A review that keeps fewer of its labels than this may list only the mistakes that it found.
+_FEW_KEPT = 0.25
+_LEAST_LOG, _FOLDS = -12.0, 5
+# These only bound the cost.
+_MOST_ROWS, _MOST_VALUES, _ITERATIONS = 2000, 1 << 21, 100
+
+
+class Lesson(NamedTuple):
+    """The posterior of every row. That of a checked row comes from a fit without it.
+
+    Attributes:
+        posterior: Of the label and the likeliest other classes.
+        odds: The logarithm of the odds against the label.
+        trust: From 0 to 1, how sure it is that this beats the posterior that training would otherwise use.
+    """
+
+    posterior: TopPredictions
+    odds: Tensor
+    trust: float
+
+
+class _Rows(NamedTuple):
+    # [K, n, C]
+    scores: Tensor
+    labels: Tensor
+    reviewed: Tensor
+
+    def where(self, chosen: Tensor) -> Self:
+        return type(self)(self.scores[:, chosen], self.labels[chosen], self.reviewed[chosen])
+
+
+class _Model:
+    """Its parameters are one vector, in units of the prior's standard deviations from its centre."""
+
+    def __init__(self, rows: _Rows, fixes_only: bool, taught: bool = True) -> None:
+        models, _, count = rows.scores.shape
+        present = rows.labels.unique()
+        # Labels that no checked row has share a last row of pairs, which stays 0.
+        self._places = torch.full((count,), len(present)).index_copy_(0, present, torch.arange(len(present)))
+        self._sizes = [models, 1, count, (len(present) + 1) * count, 1, count]
+        spreads = [taught * own for own in (_WEIGHT, _KEEP, _BIAS, _PAIR)] + [_CHOSEN if fixes_only else _BIAS, _CHOSEN]
+        self._spreads = torch.tensor(spreads, dtype=torch.float64).repeat_interleave(torch.tensor(self._sizes))
+        self._centre = (torch.arange(len(self._spreads)) < 2).double()
+
+    def logits(self, point: Tensor, rows: _Rows) -> Tensor:
+        weights, keep, bias, pairs, own_keep, own_bias = (self._centre + self._spreads * point).split(self._sizes)
+        logits = torch.tensordot(weights, rows.scores, 1) + bias + pairs.view(-1, len(bias))[self._places[rows.labels]]
+        reviewed = rows.reviewed[:, None]
+        return logits.addcmul_(reviewed, own_bias).scatter_add_(1, rows.labels[:, None], keep + reviewed * own_keep)
+
+    def fit(self, rows: _Rows, truth: Tensor) -> Tensor:
+        from scipy.optimize import minimize
+
+        count = rows.scores.shape[2]
+        wanted = one_hot(truth, count).double()
+
+        def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
+            point = torch.from_numpy(values)
+            logs = self.logits(point, rows).log_softmax(1)
+            errors = logs.exp() - wanted
+            own = errors.gather(1, rows.labels[:, None])
+            pairs = errors.new_zeros(self._sizes[3] // count, count).index_add_(0, self._places[rows.labels], errors)
+            slopes = [torch.tensordot(rows.scores, errors, 2), own.sum(0), errors.sum(0), pairs.flatten()]
+            slope = torch.cat([*slopes, rows.reviewed @ own, rows.reviewed @ errors]) * self._spreads + point
+            return float(point @ point / 2 - (logs * wanted).sum()), slope.numpy()
+
+        options = {"maxiter": _ITERATIONS, "ftol": 1e-7}
+        return torch.from_numpy(
+            minimize(cost, np.zeros(len(self._centre)), jac=True, method="L-BFGS-B", options=options).x
+        )
+
+    def held_out(self, rows: _Rows, truth: Tensor) -> Tensor:
+        logits, folds = torch.empty_like(rows.scores[0]), torch.arange(len(truth)) % _FOLDS
+        for fold in range(min(_FOLDS, len(truth))):
+            own = folds == fold
+            logits[own] = self.logits(self.fit(rows.where(~own), truth[~own]), rows.where(own))
+        return logits
+
+
+def teach(evidence: Evidence, seen: Tensor, noise: NoiseModel, checked: Checked, more: Tensor | None) -> Lesson | None:
+    """On the CPU; ``None`` if no checked row has evidence. ``more`` holds ``[K, n, C]`` further scores."""
+    count, size = evidence.num_classes, len(seen)
+    checked = checked.where(seen.cpu()[checked.rows] & (checked.labels >= 0))
+    if not len(checked.rows):
+        return None
+    chunk = max(_MOST_VALUES // count, 1)
+    checked = checked.where(sample_of(torch.arange(len(checked.rows)), min(_MOST_ROWS, chunk)))
+
+    def read(rows: Tensor) -> _Rows:
+        own = evidence.rows(rows.to(seen.device))
+        prior, labels = own.log_prior(noise).log_softmax(1).clamp_min(_LEAST_LOG), own.network.labels
+        scores = torch.stack([prior, (noise.likelihoods(labels) + doubt_of(noise)).log()]).cpu()
+        scores = scores if more is None else torch.cat([scores, more[:, rows.to(more.device)].cpu()])
+        return _Rows(scores.double(), labels.cpu(), torch.zeros(len(rows), dtype=torch.float64))
+
+    taught, truth = read(checked.rows)._replace(reviewed=(~checked.verified).double()), checked.labels
+    fixes_only = float(taught.reviewed @ (truth == taught.labels).double()) < _FEW_KEPT * float(taught.reviewed.sum())
+    model = _Model(taught, fixes_only)
+    point, held_out = model.fit(taught, truth), model.held_out(taught, truth)
+    rivals = [_ordinary(taught, noise)]
+    if fixes_only:
+        rivals.append(
+            rivals[0].lerp(_Model(taught, True, False).held_out(taught, truth).softmax(1), taught.reviewed[:, None])
+        )
+    trust = min(_lead(held_out.softmax(1), rival, truth) for rival in rivals)
+
+    top = TopPredictions(torch.empty(size, WIDTH, dtype=evidence.network.classes.dtype), torch.empty(size, WIDTH))
+    odds = torch.empty(size)
+
+    def write(rows: Tensor, logits: Tensor, labels: Tensor) -> None:
+        own, given = TopPredictions.from_dense(logits.softmax(1).float(), labels), labels[:, None]
+        top.classes[rows], top.probs[rows] = own.classes.to(top.classes.dtype), own.probs
+        odds[rows] = (logits.scatter(1, given, -math.inf).logsumexp(1) - logits.gather(1, given)[:, 0]).float()
+
+    for rows in torch.arange(size).split(chunk):
+        some = read(rows)
+        write(rows, model.logits(point, some), some.labels)
+    write(checked.rows, held_out, taught.labels)
+    return Lesson(top, odds, trust)
+
+
+def _ordinary(rows: _Rows, noise: NoiseModel) -> Tensor:
+    """The posterior under a T that is scaled by the certainty of the noise."""
+    likelihoods = noise.likelihoods(rows.labels.to(noise.bias.device)).cpu().double()
+    likelihoods = one_hot(rows.labels, len(noise.bias)).double().lerp(likelihoods, certainty(noise))
+    return (rows.scores[0] + likelihoods.log()).softmax(1)
+
+
+def _lead(ours: Tensor, theirs: Tensor, truth: Tensor) -> float:
+    """From 0 to 1, as the gain in Brier score goes from nothing to two standard errors."""
+    wanted = one_hot(truth, ours.shape[1])
+    gains = ((theirs - wanted).square() - (ours - wanted).square()).sum(1)
+    # As if one more row had gone either way, so that a gain of next to nothing is not a sure one.
+    return ramp(float(gains.sum() / ((gains - gains.mean()).square().sum() + 1).sqrt()), 0.0, 2.0)

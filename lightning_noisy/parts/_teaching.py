@@ -1,0 +1,76 @@
+"""Training on checked labels, and on what they teach about the others."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lightning_noisy.core import Part, Run, Step, saved
+from lightning_noisy.estimation._noise import certainty
+from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.parts._checked_tracker import CheckedTracker
+
+_FIRST_EPOCH = 5
+
+
+def checked_weight(share: float) -> float:
+    """How many other labels a checked one counts for, so that this share of the rows has about a tenth of the loss."""
+    return min(max(0.1 / max(share, 1e-9), 2), 20)
+
+
+class Teaching(Part):
+    """Checked rows train like any other until the evidence is complete. Only so can they show how good it is."""
+
+    #: Whether the checked labels are in use.
+    began: bool = saved("began", False)
+    #: From 0 to 1, the taught posterior's share of the other rows' targets.
+    trust: float = saved("trust", 0.0)
+    _posterior: list[Tensor] | None = saved("posterior")
+    # From 0 to 1, how far a checked label that confirms the given one is worth more than the rest.
+    _noisy: float = saved("noisy", 0.0)
+    _taught_by: list[Tensor] | None = saved("taught_by")
+
+    def __init__(self) -> None:
+        self._labels, self._share = torch.empty(0), 0.0
+
+    def begin_if_due(self, run: Run, tracker: CheckedTracker) -> None:
+        """Before an epoch's first step, and when training resumes."""
+        if (checked := run.checked) is None:
+            self.began, self.trust, self._posterior, self._taught_by = False, 0.0, None, None
+            return
+        # By then a later epoch would have been trusted, if the network were still learning.
+        due = min(run.planned_epochs // 2, max(_FIRST_EPOCH, 2 * (tracker.trusted_epoch + 1)))
+        if not self.began and run.epoch < due:
+            return
+        if self._taught_by is None or not all(a.cpu().equal(b) for a, b in zip(self._taught_by, checked, strict=True)):
+            self._learn(tracker, run.device)
+        self.began, self._taught_by = True, list(checked)
+        self._labels = torch.full((run.num_examples + 1,), -1, dtype=torch.int32, device=run.device)
+        self._labels[checked.rows] = checked.labels.to(self._labels)
+        self._share = len(checked.rows) / run.num_examples
+
+    def apply(self, step: Step, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From a ``[B, C]`` target: the target, the weights, and how far each row is still left to the recipe."""
+        assert step.ids is not None
+        truth, free = self._labels.index_select(0, step.ids).long(), target.new_ones(len(target))
+        if self._posterior is not None:
+            taught = TopPredictions(*(own.index_select(0, step.ids) for own in self._posterior))
+            free = free - self.trust * (taught.confidence > 0)
+            target = normalize(taught.to_dense(target.shape[1]).to(target), p=1).lerp(target, free[:, None])
+        known, share = truth >= 0, self._share
+        extra = checked_weight(share) - 1
+        weights = 1 + extra * known * torch.where(truth == step.labels, self._noisy, 1.0).to(target)
+        target = torch.where(
+            known[:, None], torch.zeros_like(target).scatter_(1, truth.clamp_min(0)[:, None], 1), target
+        )
+        return target, weights / (1 + extra * share * self._noisy), free * ~known
+
+    def _learn(self, tracker: CheckedTracker, device: torch.device) -> None:
+        self.trust, self._posterior = 0.0, None
+        if (noise := tracker._noise) is None:
+            return
+        # From here on the network echoes the checked labels, so its predictions are no longer evidence.
+        tracker.settled, seen = True, tracker.trusted_predictions()[1]
+        if (lesson := tracker._lesson()) is not None and lesson.trust:
+            classes, probs = (own.to(device) for own in lesson.posterior)
+            self.trust, self._posterior = lesson.trust, [classes, probs * seen[:, None]]
+        self._noisy = max(self.trust, certainty(noise))
