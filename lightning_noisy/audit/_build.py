@@ -30,13 +30,14 @@ def audit_from_predictions(
         labels=labels,
         scores=scores,
         flagged=flagged,
-        suggested=torch.where(flagged, suggested, labels, out=suggested),
+        suggested=torch.where(flagged, suggested, labels),
         noise_rate=noise.rate,
         transition_matrix=noise.transition.cpu(),
         noise_interval=plausible_range(noise),
         class_names=class_names,
         margins=None if margins is None else margins.cpu().masked_fill(unseen, torch.nan),
         caveat=caveat(noise),
+        _others=suggested.int(),
     )
 
 

@@ -49,6 +49,8 @@ class MultiLabelAudit:
     caveat: str | None = None
     # Where each example stands in its file, if the dataset is only part of that file.
     _positions: Tensor | None = field(default=None, repr=False)
+    # The lines of earlier rounds' corrections.
+    _decisions: Sequence[Sequence[Any]] = field(default=(), repr=False)
 
     @classmethod
     def from_pairs(cls, audit: LabelAudit, num_labels: int) -> MultiLabelAudit:
@@ -102,7 +104,7 @@ class MultiLabelAudit:
         top: int = 200,
         notes: Sequence[str] = (),
     ) -> None:
-        """Write a report as one offline file.
+        """Write a report as one offline file, in which a reviewer can decide about each suspect.
 
         Args:
             path: Where to write it.
@@ -113,17 +115,15 @@ class MultiLabelAudit:
             top: How many suspects to list.
             notes: Sentences to print, such as what was read.
         """
-        from lightning_noisy.audit._report import list_suspects, write_page
+        from lightning_noisy.audit._report import write_page
+        from lightning_noisy.audit._review import review_of_tags
 
-        names, pairs = self._ids(ids), most_suspect(self.scores, self.flagged)[: check_count(top, "top", 0)]
-        suspects, given = list_suspects(self._columns(pairs, names), pairs[:, 0], show), self.labels == 1
-        for suspect, (row, label) in zip(suspects, pairs.tolist(), strict=True):
-            suspect["others"] = [self._name(other) for other in given[row].nonzero()[:, 0].tolist() if other != label]
+        review, given = review_of_tags(self, self._ids(ids), check_count(top, "top", 0), show), self.labels == 1
         spurious, missing = (self.flagged & given).sum(0), (self.flagged & ~given).sum(0)
         worst = (spurious + missing).argsort(descending=True, stable=True)[:_LISTED_LABELS]
         figures = (given.sum(0), spurious, missing, self.negative_rate, self.positive_rate)
         health = zip(map(self._name, worst.tolist()), *(values[worst].tolist() for values in figures), strict=True)
-        write_page(path, "pairs.html", self, suspects, facts, notes, title=title, health=health, ids=names)
+        write_page(path, "pairs.html", self, facts, notes, title=title, health=health, **review)
 
     def _name(self, label: int) -> str | int:
         return label if self.class_names is None else self.class_names[label]

@@ -59,10 +59,15 @@ class LabelAudit:
     accuracy: float | None = None
     accuracy_interval: tuple[float, float] | None = None
     _checked: Checked | None = field(default=None, repr=False)
+    # The likeliest class besides the label, flagged or not.
+    _others: Tensor | None = field(default=None, repr=False)
+    # How many labels a review has already changed, and on how many true labels a run has counted the rate.
+    _corrected: int = field(default=0, repr=False)
+    _counted: int = field(default=0, repr=False)
     # The rows that a run's model did not train on.
     _held_out: Tensor | None = field(default=None, repr=False)
     # The lines of earlier rounds' corrections, if they came from files.
-    _decisions: Sequence[Sequence[str]] | None = field(default=None, repr=False)
+    _decisions: Sequence[Sequence[Any]] | None = field(default=None, repr=False)
     # Where each example stands in its file, if the dataset is only part of that file.
     _positions: Tensor | None = field(default=None, repr=False)
     # What the report draws unless it is given other curves.
@@ -112,25 +117,25 @@ class LabelAudit:
         comparison: Mapping[str, Tensor] | None = None,
         notes: Sequence[str] = (),
     ) -> None:
-        """Write a report as one offline file, in which a reviewer can decide about each suspect.
+        """Write a report as one offline file, in which a reviewer can check labels.
 
         Args:
             path: Where to write it.
             show: From a dataset position to what to display: a PIL image, an image tensor or text.
             title: The heading.
             facts: More headline figures, by name.
-            top: How many suspects to list.
+            top: How many suspects to list. The spot check and the rows worth reviewing have as many, up to 100.
             curves: A value per epoch, by name. Names with "accuracy" share a chart, as do those with "loss".
             comparison: Two entries, the method and then its baseline: by name, a bool vector of the validation
                 rows that each got right. The report says whether the difference is within chance.
             notes: Sentences to print, such as what was read.
         """
-        from lightning_noisy.audit._report import class_sections, list_suspects, write_page
+        from lightning_noisy.audit._report import class_sections, write_page
 
-        rows = most_suspect(self.scores, self.flagged)[: check_count(top, "top", 0), 0]
-        suspects = list_suspects(self._columns(rows), rows, show)
-        sections = class_sections(self, rows, suspects, self._curves if curves is None else curves, comparison)
-        write_page(path, "report.html", self, suspects, facts, notes, title=title, **sections)
+        top, curves = check_count(top, "top", 0), self._curves if curves is None else curves
+        write_page(
+            path, "report.html", self, facts, notes, title=title, **class_sections(self, top, show, curves, comparison)
+        )
 
     def _name(self, label: int) -> str | int | None:
         if label == NO_LABEL:

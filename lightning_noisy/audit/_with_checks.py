@@ -24,32 +24,35 @@ def with_checks(audit: LabelAudit, seen: Tensor, checked: Checked, lesson: Lesso
     checked = checked.where(labels[checked.rows] != NO_LABEL)
     rows, truth, verified = checked
     wrong, labelled = truth != labels[rows], int((labels != NO_LABEL).sum())
-    audit, count = replace(audit, _checked=checked), int(audit.flagged.sum())
+    # The estimate and the flags so far leave out any checked rows that have no score.
+    unscored, share = int((wrong & ~seen[rows]).sum()), int(seen.sum()) / labelled
+    audit, count = replace(audit, _checked=checked), int(audit.flagged.sum()) + unscored
     if (rate := verified_rate(checked, labels, chance_wrong(audit.scores), seen)) is not None:
-        audit.noise_rate, audit.noise_interval, count = *rate, round(rate.value * labelled)
-        audit.caveat = misalignment(checked, labels)
-    elif (known := int(wrong.sum()) / labelled) > audit.noise_interval[0]:
-        audit.noise_rate = max(audit.noise_rate, known)
-        audit.noise_interval = known, max(audit.noise_interval[1], known)
-    scores, others = audit.scores.clone(), audit.suggested.clone()
+        audit.noise_rate, audit.noise_interval = rate
+        audit.caveat, count = misalignment(checked, labels), round(rate.value * labelled)
+    else:
+        estimates = (audit.noise_rate, *audit.noise_interval)
+        own, low, high = (max(share * value + unscored / labelled, int(wrong.sum()) / labelled) for value in estimates)
+        audit.noise_rate, audit.noise_interval = own, (low, high)
+    assert audit._others is not None
+    scores, others = audit.scores.clone(), audit._others.clone()
     if lesson is not None:
         scores, others = (
             suspicion(lesson.odds).masked_fill_(~seen, 0),
-            lesson.posterior.classes[:, 1].to(labels, copy=True),
+            lesson.posterior.classes[:, 1].to(others, copy=True),
         )
         if rate is not None:
             audit.transition_matrix = _transition(lesson.posterior, seen, len(audit.transition_matrix), rate.value)
-    elif rate is not None:
-        # Only the flagged rows have a suggestion.
-        count = min(count, int(audit.flagged.sum()))
     # The flags as they would be had the checked rows not been checked, which those can therefore judge.
     judged = highest(scores, min(count, int(seen.sum())))[rows] & verified
-    if judged.any():
+    if judged.any() and seen[rows[verified]].all():
         audit.precision, audit.precision_interval = estimate_share(wrong[judged])
-    scores[rows], others[rows] = 0, torch.where(truth >= 0, truth, NO_LABEL)
+    scores[rows], others[rows] = 0, torch.where(truth >= 0, truth, NO_LABEL).to(others)
     flagged = highest(scores, max(count - int(wrong.sum()), 0)) & (scores > 0)
     scores[rows], flagged[rows] = wrong.to(scores), wrong
-    return replace(audit, scores=scores, flagged=flagged, suggested=others.where(flagged, labels))
+    return replace(
+        audit, scores=scores, flagged=flagged, suggested=others.long().where(flagged, labels), _others=others
+    )
 
 
 def with_accuracy(audit: LabelAudit, rows: Tensor, predicted: Tensor) -> LabelAudit:

@@ -1,18 +1,21 @@
 """Training on a reviewer's decisions as they are, beside any robust method."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_noisy import NoisyClassifier, ObjectiveCallback, Run, Step
-from lightning_noisy.parts import NO_LABEL, check_range
+from lightning_noisy import NoisyClassifier, ObjectiveCallback, RobustTrainingCallback, Run, Step
+from lightning_noisy.parts import NO_LABEL, check_range, checked_weight
 
 
 class TrustCorrections(ObjectiveCallback):
-    """Train on the ``corrections`` of a :class:`FileDataModule` with plain cross-entropy, whatever the method.
+    """Train on the checked labels of a :class:`FileDataModule`, whatever the method, on this package's modules.
 
-    The method sees the reviewed rows as unlabelled, so it cannot drop, relabel or flag them. Without this
-    callback they are ordinary labels. It works on this package's modules.
+    If the data keeps its given labels, a :class:`RobustTrainingCallback` gets them as ``verified`` and ``reviewed``.
+    Any other method sees those rows as unlabelled, so it cannot drop, relabel or flag them, and they are trained on
+    with plain cross-entropy. Without this callback they are ordinary labels.
 
     To choose an epoch, monitor ``val_reviewed_accuracy``. It is ``val_accuracy`` blended with the accuracy on the
     reviewed rows, which noisy validation labels alone would outvote.
@@ -20,9 +23,12 @@ class TrustCorrections(ObjectiveCallback):
     Args:
         weight: How many unreviewed labels a reviewed one counts for. Default: from 2 when many are reviewed
             to 20 when few are, so that together they have about a tenth of the loss.
+            Giving one also chooses cross-entropy beside a :class:`RobustTrainingCallback`.
     """
 
     needs_ids = True
+    #: Whether the checked labels go to a :class:`RobustTrainingCallback`.
+    hands_over = False
 
     def __init__(self, weight: float | None = None) -> None:
         super().__init__()
@@ -30,20 +36,27 @@ class TrustCorrections(ObjectiveCallback):
         vars(self)["weight"] = self._asked = None if weight is None else check_range(weight, "weight", 1e-6)
 
     def setup_run(self, run: Run) -> None:
-        data = getattr(run.trainer, "datamodule", None)
-        if not isinstance(run.module, NoisyClassifier) or not getattr(data, "corrections", None):
+        data: Any = getattr(run.trainer, "datamodule", None)
+        if not isinstance(run.module, NoisyClassifier) or not getattr(data, "is_reviewed", False):
             raise ValueError(
-                "TrustCorrections needs NoisyClassifier or a subclass, fitted on a FileDataModule with corrections=. "
-                "Otherwise remove it."
+                "TrustCorrections needs NoisyClassifier or a subclass, fitted on a FileDataModule with corrections=, "
+                "verified= or reviewed=. Otherwise remove it."
             )
+        robust = any(isinstance(callback, RobustTrainingCallback) for callback in run.trainer.callbacks)
+        self.hands_over = robust and data.keep_given_labels and self._asked is None
+        if self.hands_over:
+            labels, verified = data.reviewed_labels, data.verified_rows
+            self.share_checked(labels.where(verified, NO_LABEL), labels.where(~verified, NO_LABEL))
 
     def begin_training(self, run: Run) -> None:
         self._module, self._labels = run.module, run.trainer.datamodule.reviewed_labels.to(run.device)
         self._share = float((self._labels != NO_LABEL).float().mean())
-        self._weight = self._asked or min(max(0.1 / max(self._share, 1e-9), 2), 20)
+        self._weight = self._asked or checked_weight(self._share)
         self._total = 1 - self._share + self._weight * self._share
 
     def finish_loss(self, step: Step, loss: Tensor) -> Tensor:
+        if self.hands_over:
+            return loss
         # A method that trains on mixtures has only guessed at the batch as it came, with no gradient.
         logits = (
             own.logits if own.logits.requires_grad else self._module.run_network(network, step.inputs)

@@ -81,6 +81,8 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading").add_argument
     add("--label", metavar="NAME", help="the column or array to train on (default: the obvious one, or y_train)")
     add("--true-label", metavar="NAME", help="a column or array of true labels, for scoring only")
+    add("--verified", metavar="NAME", help="one with the true labels of a random sample: it sets the rate, and trains")
+    add("--reviewed", metavar="NAME", help="one with the true labels of rows chosen in any other way: it trains")
     _add_reading_options(add)
     add("--ignore", action="append", metavar="NAME", help="a column to leave out; repeat it, or use commas")
     add("--label-separator", metavar="TEXT", help="what joins several labels in a cell, or none (default: found)")

@@ -27,18 +27,24 @@ class Roles:
     id: str | None = None
     inputs: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    checked: dict[str, str] = field(default_factory=dict)
 
 
 def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
     """Use the columns that the request names, and infer the others."""
     truth = request.true_label and table.named(request.true_label, "--true-label")
     asked, ignored = named_columns(table, request.inputs, "--input"), named_columns(table, request.ignore, "--ignore")
-    kinds = {name: kind_of(name, cells) for name, cells in table.columns.items() if name != split}
+    checked = {role: table.named(name, f"--{role}") for role, name in request.checked.items()}
+    kinds = {
+        name: kind_of(name, cells) for name, cells in table.columns.items() if name not in (split, *checked.values())
+    }
     if request.label:
         label = table.named(request.label, "--label")
     else:
         label = _label_column(table, {name: kinds[name] for name in kinds if name not in (truth, *asked, *ignored)})
-    if both := [name for name in asked if name in (label, truth, split)]:
+    if label in checked.values():
+        raise ValueError(f"{label} holds the given labels. --verified and --reviewed name a column of checked ones.")
+    if both := [name for name in asked if name in (label, truth, split, *checked.values())]:
         raise ValueError(f"--input {both[0]} is the column of the labels or the split, so it cannot be an input.")
     kinds = {name: kind for name, kind in kinds.items() if name not in (label, truth)}
     folder = picture_folder(table, request)
@@ -48,7 +54,7 @@ def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
         pathlike = name_key(name) in PATH_NAMES or any(re.search(r"[\\/]", cell) for cell in cells[:5])
         if kind not in ("empty", "pictures") and (pathlike or no_other_input or request.image_folder or name in asked):
             kinds[name] = "pictures" if Locator(folder, cells).share_found > 0.5 else kind
-    roles = Roles(label, truth, id_column(table, kinds))
+    roles = Roles(label, truth, id_column(table, kinds), checked=checked)
     if asked:
         roles.inputs = {name: _forced_kind(kinds[name], table.columns[name]) for name in asked}
         reasons = {name: "not in --input" for name in kinds if name not in asked}

@@ -1,78 +1,163 @@
-"""Applying a reviewer's ``corrections.csv``, as the report wrote it or a spreadsheet saved it again."""
+"""Applying a review: columns of checked labels, and ``corrections.csv`` as the report or a spreadsheet saved it."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import torch
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.audit._review import COLUMNS, SPOT_CHECK
 from lightning_noisy.data._cells import tidy
 from lightning_noisy.data._labels import class_key
-from lightning_noisy.data._source import Source, check_readable
+from lightning_noisy.data._source import OTHER_CLASS, Review, Source, check_readable
 from lightning_noisy.data._table import Table, listed, read_table
 
-_COLUMNS = ("index", "id", "given_label", "decision", "label")
+_NEEDED = ("index", "given_label", "decision", "label")
 _DECISIONS = {"accept": "accepted", "keep": "kept", "change": "changed", "drop": "dropped"}
 _OTHER_DATA = "These corrections belong to other data, or rows have been added, removed or sorted since the report."
+_BY_ID = "If only rows have moved, empty the cells of the column index: each decision then finds its row by its id."
 
 
-def apply_corrections(source: Source, paths: Sequence[Path], limited: bool) -> None:
-    """Change the source's labels and mark them as trusted. Later files win over earlier ones.
+def apply_review(source: Source, paths: Sequence[Path], limited: bool) -> None:
+    """Change the source's labels and mark them as trusted. Files win over columns, and later files over earlier ones.
 
     Args:
         source: Changed in place; its file is not.
         paths: The files of decisions.
         limited: Whether the source is only part of its file, so that a decision may be about a row that is not there.
     """
-    if source.multi_label:
-        raise ValueError("--corrections needs one label per row. With several, correct the table itself.")
-    rows = {index: row for row, index in enumerate(source.index.tolist())}
-    original, labels = source.train.labels.tolist(), source.train.labels.tolist()
-    find_class, trusted = cache(partial(_find_class, source.class_names)), torch.full((len(labels),), NO_LABEL)
+    labels = source.train.labels
+    none = torch.zeros_like(labels, dtype=torch.bool)
+    source.review = review = Review(labels.clone(), torch.full_like(labels, NO_LABEL), none, none.clone())
+    source.train.labels = labels.clone()
+    for role in sorted(source.checked):
+        _apply_column(source, review, role)
+    reader = _Corrections(source, review, limited)
     for path in paths:
+        reader.apply(path)
+    if not source.multi_label:
+        source.trusted = review.truth.masked_fill(review.truth == OTHER_CLASS, NO_LABEL)
+
+
+def _apply_column(source: Source, review: Review, role: str) -> None:
+    if source.multi_label:
+        raise ValueError(f"--{role} needs one label per row. With several, use --corrections.")
+    truth = source.checked[role]
+    if not (known := truth != NO_LABEL).any():
+        raise ValueError(f"The column of --{role} is empty in every training row. Fill in the checked ones.")
+    review.truth[known], review.verified[known] = truth[known], role == "verified"
+    source.train.labels[known] = truth.masked_fill(truth == OTHER_CLASS, NO_LABEL)[known]
+    changed = int((truth != review.given)[known].sum())
+    source.notes.append(f"{int(known.sum()):,} {role} labels, of which {changed:,} differ from the given ones.")
+    if unknown := int((truth == OTHER_CLASS).sum()):
+        source.notes.append(
+            f"{unknown:,} of those are not among the classes, so their rows count as wrong and are not trained on. "
+            "Check their spelling; to add a class, give some rows that label."
+        )
+
+
+class _Corrections:
+    """With several labels per row, a line is about one of them, its ``tag``, and the classes are 0 and 1."""
+
+    def __init__(self, source: Source, review: Review, limited: bool) -> None:
+        self._source, self._review, self._limited = source, review, limited
+        self._rows = {index: row for row, index in enumerate(source.index.tolist())}
+        self._in_data = review.given.clone()
+        self._names = ["0", "1"] if source.multi_label else source.class_names
+        self._find_class = cache(partial(_find_class, self._names))
+
+    def apply(self, path: Path) -> None:
         check_readable(path)
-        table = read_table(path, _COLUMNS)
-        decided: dict[int, int] = {}
+        table, source, review = read_table(path, COLUMNS[:5]), self._source, self._review
+        decided: dict[tuple[int, ...], int] = {}
         counts: Counter[str] = Counter()
-        for line, (index, name, given, decision, label) in enumerate(zip(*_columns(table), strict=True)):
-            where, decision = table.where(line), class_key(decision)
+        for line, cells in enumerate(zip(*_columns(table, source.multi_label), strict=True)):
+            index, name, given, decision, label, queue, tag = cells
+            where, decision, at_random = table.where(line), class_key(decision), class_key(queue) == SPOT_CHECK
             if not decision and not label:
                 continue
             if decision not in _DECISIONS:
                 raise ValueError(f"{where}: the decision is {decision!r}. Use {', '.join(_DECISIONS)}.")
-            position = _position(index, where)
-            if (row := rows.get(position)) is None:
-                if not limited:
-                    raise ValueError(f"{where}: the data has no training row {position}. {_OTHER_DATA}")
+            if (row := self._row(index, name, where)) is None:
                 counts["skipped for --limit"] += 1
+                review.lines[index or name, tag] = list(cells[: 6 + source.multi_label])
                 continue
-            own_id = source.ids[row] if source.ids else str(position)
-            if name and not _same(name, own_id):
-                raise ValueError(f"{where}: row {position} is {own_id!r} in the data, not {name!r}. {_OTHER_DATA}")
-            before, after = find_class(given), find_class(label or given * (decision == "keep"))
-            # The label may have been corrected already, in the data or by an earlier file.
-            if before not in (original[row], labels[row]) and (before is None or after != original[row]):
-                now = "has no label" if labels[row] == NO_LABEL else f"is {source.class_names[labels[row]]!r}"
-                raise ValueError(f"{where}: row {position} {now} in the data, not {given!r}. {_OTHER_DATA}")
-            if decision == "drop":
-                after = NO_LABEL
-            elif after is None or after == NO_LABEL:
-                raise ValueError(f"{where}: the label {label!r} is not one of {listed(source.class_names, 30)}.")
-            elif decision == "keep" and after != before:
-                raise ValueError(f"{where}: keep, but the label is {label!r} and was {given!r}. Write change.")
-            if decided.setdefault(row, after) != after:
-                raise ValueError(f"{where}: row {position} was decided differently further up. Remove one of the two.")
+            entry: tuple[int, ...] = (row, self._tag(tag, where)) if source.multi_label else (row,)
+            after = self._label(entry, given, decision, label, where)
+            if decided.setdefault(entry, after) != after:
+                raise ValueError(f"{where}: this row was decided differently further up. Remove one of the two.")
             counts[_DECISIONS[decision]] += 1
+            review.verified[entry] |= at_random
+            review.lines[entry] = self._line(entry, decision, after, queue)
         if not decided:
             raise ValueError(f"{path} has no decision about any training row of this data.")
-        for row, number in decided.items():
-            labels[row] = trusted[row] = number
+        for entry, number in decided.items():
+            source.train.labels[entry] = review.truth[entry] = number
+            review.corrected[entry] = True
         source.notes.append(f"Corrections from {path.name}: {', '.join(f'{n:,} {d}' for d, n in counts.items())}.")
-    source.train.labels, source.trusted = torch.tensor(labels), trusted
+
+    def _id(self, row: int) -> str:
+        return self._source.ids[row] if self._source.ids else self._source.content_id(row)
+
+    @cached_property
+    def _rows_by_id(self) -> dict[str, list[int]]:
+        rows: dict[str, list[int]] = {}
+        for row in range(len(self._rows)):
+            rows.setdefault(_id_key(self._id(row)), []).append(row)
+        return rows
+
+    def _row(self, index: str, name: str, where: str) -> int | None:
+        """``None`` if it may lie beyond the limit."""
+        if name and not index:
+            found = self._rows_by_id.get(_id_key(name), [])
+            if len(found) > 1 or not (found or self._limited):
+                raise ValueError(f"{where}: {len(found)} training rows have the id {name!r}. Remove this line.")
+            return found[0] if found else None
+        position, by_place = _position(index, where), not self._source.ids and class_key(name).isdecimal()
+        advice = _OTHER_DATA if by_place or not name else f"{_OTHER_DATA} {_BY_ID}"
+        if (row := self._rows.get(position)) is None:
+            if not self._limited:
+                raise ValueError(f"{where}: the data has no training row {position}. {advice}")
+        elif name and not _same(name, own := str(position) if by_place else self._id(row)):
+            raise ValueError(f"{where}: row {position} is {own!r} in the data, not {name!r}. {advice}")
+        return row
+
+    def _tag(self, cell: str, where: str) -> int:
+        if (tag := _find_class(self._source.class_names, cell)) is None or tag == NO_LABEL:
+            raise ValueError(f"{where}: the tag {cell!r} is not one of {listed(self._source.class_names, 30)}.")
+        return tag
+
+    def _label(self, entry: tuple[int, ...], given: str, decision: str, label: str, where: str) -> int:
+        before, after = self._find_class(given), self._find_class(label or given * (decision == "keep"))
+        original, now = int(self._in_data[entry]), int(self._source.train.labels[entry])
+        # An earlier file may have corrected the label already.
+        if before not in (original, now):
+            if before is None or after != original:
+                state = "has no label" if now == NO_LABEL else f"is {self._names[now]!r}"
+                position = int(self._source.index[entry[0]])
+                raise ValueError(f"{where}: row {position} {state} in the data, not {given!r}. {_OTHER_DATA}")
+            # It has been corrected in the data too. Its mistake still says how the unchecked labels err.
+            self._review.given[entry] = before
+        if decision == "drop":
+            return NO_LABEL
+        if after is None or after == NO_LABEL:
+            raise ValueError(f"{where}: the label {label!r} is not one of {listed(self._names, 30)}.")
+        if decision == "keep" and after != before:
+            raise ValueError(f"{where}: keep, but the label is {label!r} and was {given!r}. Write change.")
+        return after
+
+    def _line(self, entry: tuple[int, ...], decision: str, after: int, queue: str) -> list[object]:
+        """A decision as the next report hands it on: about the label as first given."""
+        given = int(self._review.given[entry])
+        decision = "drop" if after == NO_LABEL else "keep" if after == given else decision.replace("keep", "change")
+        given_name, name = ("" if number == NO_LABEL else self._names[number] for number in (given, after))
+        queue = SPOT_CHECK if self._review.verified[entry] else queue
+        tags = [self._source.class_names[tag] for tag in entry[1:]]
+        return [int(self._source.index[entry[0]]), self._id(entry[0]), given_name, decision, name, queue, *tags]
 
 
 def _find_class(names: Sequence[str], cell: str) -> int | None:
@@ -84,13 +169,18 @@ def _find_class(names: Sequence[str], cell: str) -> int | None:
     return found[0] if len(found) == 1 else None
 
 
-def _columns(table: Table) -> list[list[str]]:
-    if missing := [name for name in _COLUMNS if name != "id" and not table.find(name)]:
+def _columns(table: Table, has_tags: bool) -> list[list[str]]:
+    if missing := [name for name in _NEEDED + ("tag",) * has_tags if not table.find(name)]:
         raise ValueError(
             f"{table.path} has no column {listed(missing)}. --corrections takes the file that the report "
-            f"downloads, with the columns {','.join(_COLUMNS)}."
+            f"downloads, with the columns {','.join(COLUMNS + ('tag',) * has_tags)}."
         )
-    return [table.columns[found[0]] if (found := table.find(name)) else [""] * len(table.lines) for name in _COLUMNS]
+    empty = [""] * len(table.lines)
+    return [table.columns[found[0]] if (found := table.find(name)) else empty for name in (*COLUMNS, "tag")]
+
+
+def _id_key(name: str) -> str:
+    return class_key(tidy(name).removeprefix("'").replace("\\", "/"))
 
 
 def _position(cell: str, where: str) -> int:
@@ -102,9 +192,9 @@ def _position(cell: str, where: str) -> int:
 
 def _same(saved: str, own: str) -> bool:
     """Spreadsheets drop apostrophes and leading zeros, change the decimal mark, and round long numbers."""
-    saved, own = (tidy(text).removeprefix("'").replace("\\", "/") for text in (saved, own))
-    if class_key(saved) == class_key(own):
+    if _id_key(saved) == _id_key(own):
         return True
+    saved, own = (tidy(text).removeprefix("'") for text in (saved, own))
     try:
         a, b = (float(text.replace(",", ".")) for text in (saved, own))
     except ValueError:

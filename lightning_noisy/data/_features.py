@@ -48,10 +48,16 @@ class Inputs:
     def show(self, row: int) -> Any:
         """The row's picture or text, for the report."""
         if self.paths:
-            return open_picture(self.paths[row], 256)
-        values = [f"{name}: {column[row]:g}" for name, column in list(self.numbers.items())[:12]]
-        values += [f"{name}: {column[row]}" for name, column in list(self.categories.items())[:12]]
+            return open_picture(self.paths[row], 384)
+        values = [f"{name}: {column[row]:.10g}" for name, column in self.numbers.items()]
+        values += [f"{name}: {column[row]}" for name, column in self.categories.items()]
         return "\n".join(filter(None, [self.texts[row] if self.texts else "", ", ".join(values)]))
+
+    def content(self, row: int) -> bytes:
+        """The row's values, to the digits that a spreadsheet keeps when it saves them again."""
+        numbers = np.nan_to_num(np.array([column[row] for column in self.numbers.values()], "<f4"), nan=np.inf) + 0
+        cells = [column[row] for column in (*self.categories.values(), self.texts) if column]
+        return numbers.tobytes() + json.dumps(cells).encode()
 
     def digest(self, count: int) -> str:
         """A hash of the first rows."""

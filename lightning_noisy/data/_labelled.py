@@ -12,7 +12,7 @@ from lightning_noisy.data._table import Table, listed, read_table
 
 def read_labelled_table(path: Path, request: Request) -> Source:
     asked = [name for name in (request.label, request.true_label, *request.inputs, *request.ignore) if name]
-    table = read_table(path, asked, request.encoding)
+    table = read_table(path, [*asked, *request.checked.values()], request.encoding)
     split = _split_column(table, request)
     roles = choose_roles(table, request, split)
     separator = request.label_separator
@@ -22,7 +22,7 @@ def read_labelled_table(path: Path, request: Request) -> Source:
 
 
 def read_class_folders(root: Path, request: Request) -> Source:
-    if request.label or request.true_label or request.inputs or request.ignore:
+    if request.label or request.true_label or request.checked or request.inputs or request.ignore:
         raise ValueError(
             f"{root} is a folder, so it has no columns to name with --label and the like.{tables_in(root)}"
         )
@@ -69,6 +69,10 @@ def _source(table: Table, roles: Roles, split: str | None, separator: str | None
         features=features,
         digest=inputs.digest(len(train) + len(validation)),
         show=inputs.show,
+        content=inputs.content,
+        checked={
+            role: classes.encode(table.cells(name, train), f"Column {name!r}") for role, name in roles.checked.items()
+        },
         notes=[*roles.notes, *several, *table.notes, *classes.notes],
     )
 

@@ -118,6 +118,9 @@ def keep_positive(source: Source, name: str) -> None:
         rows.labels = torch.where(rows.labelled, rows.labels == number, NO_LABEL)
     if (truth := source.true_labels) is not None:
         source.true_labels = torch.where(truth != NO_LABEL, truth == number, NO_LABEL)
+    source.checked = {
+        role: torch.where(own != NO_LABEL, own == number, NO_LABEL) for role, own in source.checked.items()
+    }
     name = source.class_names[number]
     source.class_names = [source.class_names[1 - number] if len(keys) == 2 else f"not {name}", name]
     source.notes.append(f"Rows labelled {name} are positive; all the others count as {source.class_names[0]}.")

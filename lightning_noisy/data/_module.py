@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.callbacks._trust_corrections import TrustCorrections
 from lightning_noisy.core import Task
-from lightning_noisy.data._corrections import apply_corrections
+from lightning_noisy.data._corrections import apply_review
 from lightning_noisy.data._digits import read_digits
 from lightning_noisy.data._features import divisors
 from lightning_noisy.data._labelled import read_class_folders, read_labelled_table
@@ -81,6 +81,10 @@ class FileDataModule(LightningDataModule):
         encoder: A Hugging Face model, by name or folder, whose features replace the texts or pictures.
         image_folder: What the paths of pictures are relative to. Default: the table's folder.
         corrections: Files of a reviewer's decisions, from the report. See :class:`TrustCorrections`.
+        verified: A column or array of true labels, filled in for rows drawn at random.
+        reviewed: One that is filled in for rows chosen in any other way.
+        keep_given_labels: Hold out the same rows, with the same labels, as without the review, so that validation
+            compares across rounds; and let :class:`RobustTrainingCallback` see the labels that the review changed.
     """
 
     def __init__(
@@ -101,6 +105,9 @@ class FileDataModule(LightningDataModule):
         encoder: str | None = None,
         image_folder: str | None = None,
         corrections: list[str] | None = None,
+        verified: str | None = None,
+        reviewed: str | None = None,
+        keep_given_labels: bool = False,
     ) -> None:
         super().__init__()
         self.path, self.label, self.true_label, self.seed = str(path), label, true_label, seed
@@ -109,7 +116,9 @@ class FileDataModule(LightningDataModule):
         if (self.image_size or 0) > MAX_SIDE:
             raise ValueError(f"image_size must be at most {MAX_SIDE}, got {image_size}.")
         self.batch_size, self.corrections = check_count(batch_size, "batch_size"), as_list(corrections)
+        self.keep_given_labels = keep_given_labels
         self._request = Request(
+            checked={role: name for role, name in (("verified", verified), ("reviewed", reviewed)) if name},
             inputs=as_list(inputs),
             ignore=as_list(ignore),
             label_separator=label_separator,
@@ -157,8 +166,19 @@ class FileDataModule(LightningDataModule):
         return {"shape": list(inputs.shape[1:]), "mean": mean[0], "std": std, "features": features}
 
     @property
+    def is_reviewed(self) -> bool:
+        """Whether any label has been checked."""
+        return bool(self.corrections or self._request.checked)
+
+    @property
+    def verified_rows(self) -> Tensor:
+        """For each row of the training loader, whether it was checked as part of a random sample."""
+        review, known = self._source.review, self.reviewed_labels != NO_LABEL
+        return known if review is None or self._source.multi_label else known & review.verified[self._split[0]]
+
+    @property
     def reviewed_labels(self) -> Tensor:
-        """For each row of the training loader, the label that ``corrections`` settled, or ``-100``."""
+        """For each row of the training loader, the label that the review settled, or ``-100``."""
         trusted, fitted = self._source.trusted, self._split[0]
         return torch.full_like(fitted, NO_LABEL) if trusted is None else trusted[fitted]
 
@@ -170,14 +190,16 @@ class FileDataModule(LightningDataModule):
         trainer: Any = self.trainer
         running = trainer.callbacks if trainer and trainer.state.status == "running" else ()
         train, trusted = self._source.train, self._source.trusted
-        if trusted is not None and any(isinstance(callback, TrustCorrections) for callback in running):
-            # The method sees the reviewed rows as unlabelled.
-            train = Rows(train.inputs, train.labels.masked_fill(trusted != NO_LABEL, NO_LABEL))
+        trust = next((callback for callback in running if isinstance(callback, TrustCorrections)), None)
+        if trusted is not None and trust is not None:
+            # The method sees the reviewed rows as they were given if it can learn from that, and else as unlabelled.
+            shown = self._as_given.labels if trust.hands_over else torch.full_like(trusted, NO_LABEL)
+            train = Rows(train.inputs, shown.where(trusted != NO_LABEL, train.labels))
         return self._loader(train, self._split[0], shuffle=True)
 
     def val_dataloader(self) -> DataLoader[Any]:
         source = self._source
-        return self._loader(source.validation) if source.validation else self._loader(source.train, self._split[1])
+        return self._loader(source.validation) if source.validation else self._loader(self._as_given, self._split[1])
 
     def test_dataloader(self) -> DataLoader[Any]:
         if self._source.test is None:
@@ -193,7 +215,7 @@ class FileDataModule(LightningDataModule):
         chosen: dict[str, Any] = {name: getattr(self, name) for name in ("label", "true_label", "limit", "image_size")}
         request, path = replace(self._request, **chosen, device=device), Path(self.path).expanduser()
         if self.path == "digits":
-            if self.label or self.true_label or request.encoder or request.inputs:
+            if self.label or self.true_label or request.checked or request.encoder or request.inputs:
                 raise ValueError("The digits demo brings its own inputs and labels; leave out --label and the like.")
             source = read_digits(self.limit)
         else:
@@ -202,16 +224,26 @@ class FileDataModule(LightningDataModule):
             source = (read_class_folders if path.is_dir() else read_file)(path, request)
         if request.positive:
             keep_positive(source, request.positive)
-        if self.corrections:
-            apply_corrections(source, [Path(file).expanduser() for file in self.corrections], self.limit is not None)
+        if self.is_reviewed:
+            apply_review(source, [Path(file).expanduser() for file in self.corrections], self.limit is not None)
         return source
 
     @cached_property
+    def _as_given(self) -> Rows:
+        """The training rows, with the labels from before the review if those are kept and there are any."""
+        train, review = self._source.train, self._source.review
+        if review is None or not self.keep_given_labels:
+            return train
+        return Rows(train.inputs, review.given.where(review.given != NO_LABEL, train.labels))
+
+    @cached_property
     def _split(self) -> tuple[Tensor, Tensor]:
-        """The rows that are fitted, and those held out. Reviewed rows are fitted; unlabelled ones are in neither."""
+        """The rows that are fitted, and those held out. Unlabelled ones are in neither."""
         source = self._source
         labelled = source.train.labelled
         free = labelled if source.trusted is None else labelled & (source.trusted == NO_LABEL)
+        if self.keep_given_labels and source.review is not None:
+            free = Rows(source.train.inputs, source.review.given).labelled
         if (count := int(free.sum())) < _MIN_ROWS:
             kind = "labelled" if source.trusted is None else "labelled, unreviewed"
             raise ValueError(f"{self.path} has {count} {kind} training rows; at least {_MIN_ROWS} are needed.")

@@ -19,7 +19,7 @@ def read_npz(path: Path, request: Request) -> Source:
     if request.encoder or request.inputs or request.ignore:
         raise ValueError(f"--encoder, --input and --ignore are for tables and folders, and {path} holds arrays.")
     label, true_label = request.label or "y_train", request.true_label
-    label_arrays = [label, true_label] if true_label else [label]
+    label_arrays = list(filter(None, [label, true_label, *request.checked.values()]))
     arrays, names = _load(path, ["x_train", *label_arrays], ("x_test", "y_test", "class_names"))
     if ("x_test" in arrays) != ("y_test" in arrays):
         raise ValueError(f"{path} has only one of x_test and y_test. Save both or neither.")
@@ -62,6 +62,7 @@ def read_npz(path: Path, request: Request) -> Source:
         class_names,
         rows,
         true_labels=encoded[true_label][rows] if true_label else None,
+        checked={role: encoded[name][rows] for role, name in request.checked.items()},
         test=None if test_inputs is None else Rows(test_inputs, encoded["y_test"]),
         notes=notes,
     )

@@ -1,7 +1,8 @@
 """What every reader takes and returns, and the steps they share."""
 
+import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ class Request:
 
     label: str | None = None
     true_label: str | None = None
+    #: The column or array of ``"verified"`` labels, and that of ``"reviewed"`` ones.
+    checked: Mapping[str, str] = field(default_factory=dict)
     inputs: Sequence[str] = ()
     ignore: Sequence[str] = ()
     label_separator: str | None = None
@@ -49,6 +52,25 @@ class Rows:
 
 
 @dataclass
+class Review:
+    """By training row.
+
+    Attributes:
+        given: The labels before it.
+        truth: The checked labels, with ``OTHER_CLASS`` for one that is no class, and ``-100`` elsewhere.
+        verified: Whether the row was drawn at random.
+        corrected: Whether a file of corrections decided it.
+        lines: The last decision about each row in those files, to be handed on to the next round.
+    """
+
+    given: Tensor
+    truth: Tensor
+    verified: Tensor
+    corrected: Tensor
+    lines: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
+
+
+@dataclass
 class Source:
     """A dataset in memory.
 
@@ -57,7 +79,10 @@ class Source:
         features: How the inputs were made from the file, as tensors and builtins; ``None`` if they are its arrays.
         digest: Identifies the inputs where they are computed, and so may differ in rounding between machines.
         show: From a training row to its picture or text.
+        content: From a training row to the bytes of its inputs, if those differ from its tensor's.
+        checked: The labels of the request's checked columns.
         trusted: The labels that a reviewer has settled, and ``-100`` elsewhere.
+        review: What else is known of the review, if there was one.
         notes: What was read and how, for the user.
     """
 
@@ -71,12 +96,20 @@ class Source:
     features: dict[str, Any] | None = None
     digest: str | None = None
     show: Callable[[int], Any] | None = None
+    content: Callable[[int], bytes] | None = None
+    checked: dict[str, Tensor] = field(default_factory=dict)
     trusted: Tensor | None = None
+    review: Review | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def multi_label(self) -> bool:
         return self.train.labels.ndim == 2
+
+    def content_id(self, row: int) -> str:
+        """Names a row that has no id. Its letter stops a spreadsheet from taking it for a number."""
+        content = self.content(row) if self.content else self.train.inputs[row].contiguous().numpy().tobytes()
+        return "r" + hashlib.blake2s(content, digest_size=5).hexdigest()
 
 
 def check_readable(path: Path) -> None:

@@ -21,6 +21,7 @@ from lightning_noisy.parts._label_posterior import Beliefs, LabelPosterior
 from lightning_noisy.parts._mixing import MixMatch, StepGenerator, mixup
 from lightning_noisy.parts._progressive import ProgressiveBlocks
 from lightning_noisy.parts._selection_log import SelectionLog, aligned_labels
+from lightning_noisy.parts._teaching import checked_weight
 from lightning_noisy.parts._tracking import NoiseRate, NoiseTracker, RunningPredictions
 from lightning_noisy.parts._transition import TransitionEstimator
 from lightning_noisy.parts._weights import BestWeights, WeightAverage
@@ -53,6 +54,7 @@ __all__ = [
     "check_prior",
     "check_range",
     "check_rate",
+    "checked_weight",
     "class_table",
     "copy_weights",
     "evaluating",

@@ -12,6 +12,7 @@ from lightning_noisy.audit._with_checks import with_checks
 from lightning_noisy.core import ExampleTable, Run, Step, saved
 from lightning_noisy.core._tables import first_visits
 from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 
 
@@ -57,17 +58,21 @@ class ClassAuditor(CheckedTracker):
     def _audit_of(
         self, evidence: Evidence, seen: Tensor, margins: Tensor | None, class_names: Sequence[str] | None = None
     ) -> LabelAudit:
-        noise = self._noise
-        assert noise is not None
-        if evidence.probe is not None and not noise.weights[2] and (seen & (evidence.probe.confidence == 0)).any():
-            # These rows were not in the fit, which therefore has no weight for the network alone.
-            noise = replace(noise, weights=torch.cat([noise.weights[:2].cpu(), evidence.fit(seen).weights[2:]]))
+        noise = self._noise_for(evidence, seen)
         audit = audit_from_predictions(evidence, seen, noise, margins=margins, class_names=class_names)
         audit.caveat = self.caveat
         if (own := self._inherited) is not None:
             audit.noise_rate, audit.noise_interval = own["rate"], own["interval"]
             audit.transition_matrix = own["transition"].cpu()
         return audit
+
+    def _noise_for(self, evidence: Evidence, seen: Tensor) -> NoiseModel:
+        noise = self._noise
+        assert noise is not None
+        if evidence.probe is not None and not noise.weights[2] and (seen & (evidence.probe.confidence == 0)).any():
+            # These rows were not in the fit, which therefore has no weight for the network alone.
+            noise = replace(noise, weights=torch.cat([noise.weights[:2].cpu(), evidence.fit(seen).weights[2:]]))
+        return noise
 
     def _process(self, *columns: Tensor) -> None:
         super()._process(*columns)

@@ -79,4 +79,4 @@ class CheckedTracker(NoiseTracker):
     def _lesson(self) -> Lesson | None:
         if (checked := self._checked) is None or (noise := self._noise) is None or self._seen is None:
             return None
-        return teach(self._evidence, self._seen, noise, checked, self._probe and self._probe.taught)
+        return teach(self._evidence, self._seen, noise, checked, None if self._probe is None else self._probe.taught)

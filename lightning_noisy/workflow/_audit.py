@@ -3,17 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_noisy import LabelAudit, LabelAuditCallback, MultiLabelAudit, Run, saved
-from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._pairs import audit_pairs
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.selection import label_margin
+from lightning_noisy.workflow._reviewed import of_version_1, settle, with_review
 
 
 class WholeAudit(LabelAuditCallback):
@@ -32,9 +31,14 @@ class WholeAudit(LabelAuditCallback):
             self._record_held_out(*run.predict(dataset=self._data.val_dataloader().dataset), run.epoch)
 
     def of_all_rows(self) -> LabelAudit | MultiLabelAudit:
-        """The audit of every training row, in the file's order. Reviewed rows are never suspects."""
-        source = self._data._source
-        return replace(self._audit(), class_names=source.class_names, ids=source.ids, _positions=source.index)
+        """The audit of every training row, in the file's order. Corrected rows are never suspects."""
+        source, ids = self._data._source, self._data._source.ids
+        if ids is None and self._data.keep_given_labels and self._data.path != "digits":
+            ids = list(map(source.content_id, range(len(source.index))))
+        lines = [] if source.review is None else list(source.review.lines.values())
+        return replace(
+            self._audit(), class_names=source.class_names, ids=ids, _positions=source.index, _decisions=lines
+        )
 
     def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
         raise NotImplementedError
@@ -58,7 +62,11 @@ class _WholePairAudit(WholeAudit):
 
     def _audit(self) -> MultiLabelAudit:
         probs = self._in_file_order(self.auditor.probs.values, self._probs)
-        return audit_pairs(self._data._source.train.labels, probs, *self.auditor.rates)
+        audit, review = (
+            audit_pairs(self._data._source.train.labels, probs, *self.auditor.rates),
+            self._data._source.review,
+        )
+        return audit if review is None else settle(audit, review.corrected, audit.labels)
 
 
 class _WholeClassAudit(WholeAudit):
@@ -81,24 +89,19 @@ class _WholeClassAudit(WholeAudit):
             raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
         top, seen = self.tracker.trusted_predictions()
         whole = TopPredictions(*map(self._in_file_order, top, self._predictions or (None, None)))
-        seen = self._in_file_order(seen, source.train.labelled[self._data._split[1]])
+        seen = self._in_file_order(seen, self._data._as_given.labelled[self._data._split[1]])
         assert self.tracker.margins is not None
         margins = self._in_file_order(self.tracker.margins, self._margins)
-        audit = self.tracker._audit_of(Evidence(whole, self._probe(whole, seen), len(noise.bias)), seen, margins)
-        audit = replace(audit, _curves=self.result._curves)
-        if source.trusted is None:
+        evidence = Evidence(whole, self._probe(whole, seen), len(noise.bias))
+        audit = self.tracker._audit_of(evidence, seen, margins)
+        audit = replace(audit, _curves=self.result._curves, _held_out=self._data._split[1])
+        if source.review is None:
             return audit
-        # The estimate is of the rows that were not reviewed.
-        trusted = source.trusted != NO_LABEL
-        share = 1 - int(trusted.sum()) / int(source.train.labelled.sum())
-        return replace(
-            audit,
-            labels=torch.where(trusted, source.trusted, audit.labels),
-            suggested=torch.where(trusted, source.trusted, audit.suggested),
-            noise_rate=share * audit.noise_rate,
-            noise_interval=(share * audit.noise_interval[0], share * audit.noise_interval[1]),
-            transition_matrix=torch.eye(len(source.class_names)).lerp(audit.transition_matrix.float(), share),
-        )
+        if not self._data.keep_given_labels:
+            return of_version_1(audit, source)
+        reads_inputs = self.tracker._probe is not None and self.tracker._probe.reads_inputs
+        noise = self.tracker._noise_for(evidence, seen)
+        return with_review(audit, evidence, noise, source, source.train.inputs.flatten(1) if reads_inputs else None)
 
     def _probe(self, whole: TopPredictions, seen: Tensor) -> TopPredictions | None:
         """The fit's probe never met the held-out rows. If it read the inputs, one more does."""

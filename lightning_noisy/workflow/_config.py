@@ -30,7 +30,7 @@ def lightning_cli(args: Any, run: bool = True) -> LightningCLI:
 
 def data_arguments(settings: Settings) -> dict[str, Any]:
     """The arguments of ``FileDataModule``, with paths that hold from any working folder."""
-    names = ["label", "true_label", "limit", "batch_size", "seed"]
+    names = ["label", "true_label", "verified", "reviewed", "limit", "batch_size", "seed"]
     names += ["inputs", "ignore", "label_separator", "positive", "encoding"]
     arguments: dict[str, Any] = {"path": settings.data if settings.data == "digits" else _absolute(settings.data)}
     arguments |= {name: getattr(settings, name) for name in names}
@@ -51,7 +51,7 @@ def build_config(settings: Settings, recipe: Recipe, data: FileDataModule) -> di
         for name in ("model", "peer")[: 1 + recipe.two_networks]
     }
     callbacks = [recipe.callback] if recipe.callback else []
-    if settings.corrections:
+    if data.is_reviewed and data.task.single_label:
         callbacks.append(spec("data.TrustCorrections"))
     if recipe.keeps_best_epoch:
         mode = "min" if recipe.monitor == "val_loss" else "max"
@@ -60,7 +60,7 @@ def build_config(settings: Settings, recipe: Recipe, data: FileDataModule) -> di
     return {
         "seed_everything": settings.seed,
         "model": spec(recipe.module, **networks, num_classes=num_classes, optimizer=optimizer, **recipe.arguments),
-        "data": spec("data.FileDataModule", **data_arguments(settings)),
+        "data": spec("data.FileDataModule", **data_arguments(settings), keep_given_labels=data.keep_given_labels),
         "trainer": {"max_epochs": settings.epochs, "precision": settings.precision, "callbacks": callbacks},
     }
 

@@ -40,7 +40,7 @@ def make_trainer(settings: Settings, callbacks: list[Callback], files: AtomicChe
 
 
 def validation_rows(data: FileDataModule) -> Rows:
-    train, held_out = data._source.train, data._split[1]
+    train, held_out = data._as_given, data._split[1]
     return data._source.validation or Rows(train.inputs[held_out], train.labels[held_out])
 
 

@@ -14,7 +14,8 @@ from lightning_noisy._files import atomic_path, write_text
 from lightning_noisy.data._source import Source
 
 #: Of the folder's layout and ``run.json``. Every later release must open every earlier version.
-FOLDER_VERSION = 1
+#: A run of version 1 took reviewed rows out of the hold-out, and named rows with no id by their positions.
+FOLDER_VERSION = 2
 _OUTPUTS = ("model.ckpt", "issues.csv", "report.html", "metrics.json", "config.yaml", "last.ckpt", "baseline.ckpt")
 
 
@@ -30,6 +31,8 @@ def fingerprint(source: Source) -> str:
     """A hash of everything that training sees."""
     digest = hashlib.sha256(json.dumps(source.class_names).encode())
     tensors = [] if source.trusted is None else [source.trusted]
+    if (review := source.review) is not None and review.verified.any():
+        tensors.append(review.verified)
     for rows in filter(None, (source.train, source.validation)):
         tensors += [rows.labels] if source.digest else [rows.inputs, rows.labels]
     if source.digest:
@@ -40,15 +43,15 @@ def fingerprint(source: Source) -> str:
     return digest.hexdigest()
 
 
-def check_folder(folder: Path, settings: dict[str, Any]) -> None:
-    """Refuse a folder that holds results of anything but a run with these settings."""
+def check_folder(folder: Path, settings: dict[str, Any]) -> int:
+    """Refuse a folder that holds results of anything but a run with these settings. Returns its version."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"--out {folder} is a file. Give a folder.")
     record = folder / "run.json"
     if not record.exists():
         if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
             raise ValueError(f"{folder} already has {taken[0]}, which this run would overwrite. Choose another --out.")
-        return
+        return FOLDER_VERSION
     try:
         saved = json.loads(record.read_text(encoding="utf-8"))
         earlier = dict(saved["settings"])
@@ -64,11 +67,12 @@ def check_folder(folder: Path, settings: dict[str, Any]) -> None:
     ]
     if changes:
         raise ValueError(f"{folder} holds a different run ({'; '.join(changes)}). Choose another --out.")
+    return saved["format_version"]
 
 
-def claim_folder(folder: Path, settings: dict[str, Any]) -> None:
+def claim_folder(folder: Path, settings: dict[str, Any], version: int) -> None:
     """Record which run the folder belongs to."""
-    record = {"format_version": FOLDER_VERSION, "settings": settings}
+    record = {"format_version": version, "settings": settings}
     write_text(folder / "run.json", json.dumps(record, indent=2) + "\n")
 
 

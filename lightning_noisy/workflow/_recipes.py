@@ -93,5 +93,9 @@ def choose_recipe(method: str, data: FileDataModule) -> Recipe:
         raise ValueError(f"--method {method} needs {needs.format(len(data.class_names))}")
     if method in ("auto", "binary") and data._request.positive:
         return replace(METHODS["binary"], arguments={"noise": "positive-unlabelled"})
-    blended = data.corrections and recipe.monitor == "val_accuracy"
-    return replace(recipe, monitor="val_reviewed_accuracy") if blended else recipe
+    if not data.is_reviewed or recipe.monitor != "val_accuracy":
+        return recipe
+    if method == "auto" and data.keep_given_labels:
+        # The given labels of the held-out rows would choose an epoch from before the checked ones were learned.
+        return replace(recipe, keeps_best_epoch=False)
+    return replace(recipe, monitor="val_reviewed_accuracy")

@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,17 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._files import write_text
 from lightning_noisy.audit import LabelAudit, MultiLabelAudit
+from lightning_noisy.audit._summary import how_bad, how_sure, what_next
+from lightning_noisy.audit._with_checks import with_accuracy
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.workflow._fit import Fit, validation_rows
+from lightning_noisy.workflow._reviewed import beside_true_labels
 
-# The prefix in metrics.json, and the caption, of each baseline.
-_BASELINES = {
-    "ce": ("baseline_", "plain cross-entropy"),
-    "early-stopping": ("early_stopping_", "cross-entropy stopped early"),
-}
+# The prefix in metrics.json of each baseline.
+_BASELINES = {"ce": "baseline_", "early-stopping": "early_stopping_"}
+_NAMES = {"auto": "robust training", "ce": "ordinary training", "early-stopping": "ordinary training stopped early"}
 _CAPTIONS = {"f1": "micro-F1"}
-_LOOKS_CLEAN = (
-    "A low estimate means that the labels are consistent, not that they are right. Mistakes made by a rule, or "
-    "shared by most labellers, can only be found by checking a random sample."
-)
+_CONSISTENCY = "This is an estimate from consistency alone: a mistake that most labellers share does not show in it."
 
 
 @dataclass(frozen=True)
@@ -53,21 +51,24 @@ class Findings:
 
     def add_curve(self, name: str, fit: Fit) -> None:
         # Not the loss: against noisy labels, that of a good and confident model only grows.
-        self._curves[f"{name}, validation accuracy"] = list(fit.best_epoch.accuracies)
+        self._curves[f"{_NAMES.get(name, name)}, validation accuracy"] = list(fit.best_epoch.accuracies)
 
     def write(self, folder: Path, keep: bool = False) -> Result:
         """Write issues.csv, report.html and metrics.json, or ``keep`` them if all are there."""
-        audit, scores = self.audit, self._scores()
+        audit, scores = beside_true_labels(self._with_accuracy(), self.source.true_labels), self._scores()
         facts = {caption: f"{value:.1%}" for caption, value in scores.values() if caption}
         metrics = {"estimated_noise_rate": audit.noise_rate, "flagged": int(audit.flagged.sum())}
         metrics |= {name: value for name, (_, value) in scores.items()}
         headline = {caption: value for caption, value in facts.items() if not caption.startswith("Noisy validation")}
         page: dict[str, Any] = {"facts": facts, "notes": self.data.description.splitlines(), "show": self._show}
-        noise, caveats = f"{audit.noise_rate:.1%}", [_LOOKS_CLEAN if audit.noise_rate < 0.05 else None]
+        noise, words, measured = f"{audit.noise_rate:.1%}", [_CONSISTENCY, audit.caveat], {}
         if isinstance(audit, LabelAudit):
             page |= {"facts": headline, "curves": {**self._curves, **audit._curves}, "comparison": self._comparison()}
             noise += f" ({audit.noise_interval[0]:.0%} to {audit.noise_interval[1]:.0%})"
-            caveats.insert(0, audit.caveat)
+            words[0] = " ".join([how_bad(audit), how_sure(audit), what_next(audit)[0], "The report has the examples."])
+            metrics |= _checked_metrics(audit, self.audit.noise_rate)
+            if (span := audit.accuracy_interval) is not None:
+                measured["True accuracy, by held-out checks"] = f"{audit.accuracy:.1%} ({span[0]:.0%} to {span[1]:.0%})"
         if keep and all((folder / name).exists() for name in ("issues.csv", "report.html", "metrics.json")):
             metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
         else:
@@ -76,6 +77,7 @@ class Findings:
             write_text(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
         lines = {
             **(headline if self.source.test else facts),
+            **measured,
             "Estimated wrong labels": noise,
             "Labels to re-check": f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}",
             "Report": str(folder / "report.html"),
@@ -83,22 +85,22 @@ class Findings:
         }
         width = max(map(len, lines)) + 3
         summary = "\n".join(f"{caption + ':':<{width}}{value}" for caption, value in lines.items())
-        paragraphs = [summary, *(textwrap.fill(caveat, 100) for caveat in caveats if caveat)]
+        paragraphs = [summary, *(textwrap.fill(text, 100) for text in words if text)]
         return Result(folder, audit, metrics, "\n\n".join(paragraphs))
 
     def _scores(self) -> dict[str, tuple[str, float]]:
         """By its name in metrics.json, each figure's value, and its caption if it is shown."""
         source, scores = self.source, {}
         baselines = (name for name in _BASELINES if name in self.predictions and name != self.method)
-        methods = {self.method: ("", self.method)} | {name: _BASELINES[name] for name in baselines}
+        methods = {self.method: ""} | {name: _BASELINES[name] for name in baselines}
         parts = [("validation", "Noisy validation", validation_rows(self.data))]
         parts += [("test", "Test", source.test)] if source.test else []
         for part, title, rows in parts:
-            for method, (prefix, name) in methods.items():
+            for method, prefix in methods.items():
                 # A class that training never saw counts as a miss.
                 figures = self.data.task.summarise(self.predictions[method][part], rows.labels)
                 for place, (metric, value) in enumerate(figures.items()):
-                    caption = "" if place else f"{title} {_CAPTIONS.get(metric, metric)}, {name}"
+                    caption = "" if place else f"{title} {_CAPTIONS.get(metric, metric)}, {_NAMES.get(method, method)}"
                     scores[f"{prefix}{part}_{metric}"] = (caption, value)
         if (truth := source.true_labels) is not None:
             known = (truth != NO_LABEL) & (self.audit.labels != NO_LABEL)
@@ -115,11 +117,39 @@ class Findings:
         if self.method == "early-stopping" or "early-stopping" not in self.predictions:
             return None
         labels = validation_rows(self.data).labels
-        names = {self.method: self.method, "early-stopping": _BASELINES["early-stopping"][1]}
-        return {name: self.predictions[method]["validation"] == labels for method, name in names.items()}
+        both = (self.method, "early-stopping")
+        return {_NAMES.get(method, method): self.predictions[method]["validation"] == labels for method in both}
+
+    def _with_accuracy(self) -> Any:
+        if not isinstance(self.audit, LabelAudit) or self.source.validation is not None:
+            return self.audit
+        # As given, since a corrected label would be a guess that has seen the answer.
+        given = replace(self.audit, labels=self.data._as_given.labels)
+        audit = with_accuracy(given, self.data._split[1], self.predictions[self.method]["validation"])
+        return replace(audit, labels=self.audit.labels)
 
     def _show(self, row: int) -> Any:
         try:
             return self.source.show(row) if self.source.show else self.source.train.inputs[row]
         except OSError:
             return "(The picture can no longer be read.)"
+
+
+def _checked_metrics(audit: LabelAudit, unaided: float) -> dict[str, float]:
+    metrics = {"consistency_noise_rate": unaided} if audit._counted else {}
+    if audit._corrected:
+        metrics["corrected"] = audit._corrected
+    if audit.num_verified:
+        metrics |= {"verified": audit.num_verified, **_ends("estimated_noise_rate", audit.noise_interval)}
+    measures = (
+        ("flag_precision", audit.precision, audit.precision_interval),
+        ("true_accuracy", audit.accuracy, audit.accuracy_interval),
+    )
+    for name, value, interval in measures:
+        if value is not None and interval is not None:
+            metrics |= {name: value, **_ends(name, interval)}
+    return metrics
+
+
+def _ends(name: str, interval: tuple[float, float]) -> dict[str, float]:
+    return {f"{name}_low": interval[0], f"{name}_high": interval[1]}

@@ -57,8 +57,8 @@ class Job:
         self._say = say if is_first_process() else lambda text: None
         self.settings, self.folder = settings, Path(settings.out).expanduser()
         record = {name: getattr(settings, name) for name in _SETTINGS}
-        check_folder(self.folder, record)
-        self.data = FileDataModule(**data_arguments(settings))
+        version = check_folder(self.folder, record)
+        self.data = FileDataModule(**data_arguments(settings), keep_given_labels=version > 1)
         self.data._device = make_trainer(settings, []).strategy.root_device
         self._say(self.data.description)
         record["data"] = fingerprint(self.data._source)
@@ -69,7 +69,7 @@ class Job:
         if settings.baseline and self.baseline is None:
             self.baseline = Fit(settings, "early-stopping", self.data, self.folder / "baseline.ckpt")
         if is_first_process():
-            claim_folder(self.folder, record)
+            claim_folder(self.folder, record, version)
             write_text(self.folder / "config.yaml", yaml.safe_dump(self.fit.config, sort_keys=False))
 
     def run(self) -> Result | None:
@@ -103,7 +103,7 @@ class Job:
         if baseline is not None and baseline is not fit:
             baseline.train("cross-entropy, to compare")
             findings.predictions["ce"] = baseline.predictions()
-            findings.add_curve("cross-entropy", baseline)
+            findings.add_curve("ce", baseline)
         if baseline is not None and method != "early-stopping":
             baseline.restore_best_epoch()
             findings.predictions["early-stopping"] = baseline.predictions()

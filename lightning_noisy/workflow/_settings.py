@@ -41,6 +41,8 @@ class Settings:
     corrections: PathLike | Sequence[PathLike] | None = None
     label: str | None = None
     true_label: str | None = None
+    verified: str | None = None
+    reviewed: str | None = None
     inputs: list[str] | None = None
     ignore: list[str] | None = None
     encoding: str | None = None
