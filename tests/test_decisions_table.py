@@ -253,7 +253,7 @@ DECISIONS = {
     )
     | caught(
         by(audit.test_of_two_equally_disputed_labels_the_one_that_the_noise_explains_is_more_suspect),
-        posterior_under_t=edited("estimation._scores.score_labels", ".add_(doubt)", ".fill_(1)"),
+        posterior_under_t=edited("estimation._scores.score_labels", ".add_(doubt_of(noise))", ".fill_(1)"),
     )
     | caught(
         by(audit.test_a_network_cannot_hide_noise_that_the_probe_is_sure_of),

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._noise import caveat, plausible_range, share_to_flag
+from lightning_noisy.estimation._noise import caveat, certainty, plausible_range, share_to_flag
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._scores import score_labels
 
@@ -23,7 +23,7 @@ def audit_from_predictions(
     class_names: Sequence[str] | None = None,
 ) -> LabelAudit:
     """Score every label and flag the top of the ranking. Rows outside ``seen`` score 0."""
-    (scores, suggested), unseen = score_labels(evidence, noise), ~seen.cpu()
+    (scores, suggested, doubts), unseen = score_labels(evidence, noise), ~seen.cpu()
     flagged = highest(scores.masked_fill_(unseen, 0), round(share_to_flag(noise) * int(seen.count_nonzero())))
     labels = evidence.network.classes[:, 0].to("cpu", torch.long, copy=True).masked_fill_(unseen, NO_LABEL)
     return LabelAudit(
@@ -38,6 +38,8 @@ def audit_from_predictions(
         margins=None if margins is None else margins.cpu().masked_fill(unseen, torch.nan),
         caveat=caveat(noise),
         _others=suggested.int(),
+        # Where no noise is certain, the posterior's sureness says little.
+        _doubts=doubts + (1 - certainty(noise)) / 2,
     )
 
 

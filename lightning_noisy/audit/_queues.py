@@ -5,7 +5,6 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.estimation._checked import Checked
-from lightning_noisy.estimation._scores import chance_wrong
 
 # Held-out rows, which alone can vouch for a model, are drawn at about this multiple of their share.
 _HELD_OUT_PACE = 2.25
@@ -22,14 +21,14 @@ def spot_check(labels: Tensor, checked: Checked | None, held_out: Tensor | None,
 
 
 def worth_reviewing(
-    labels: Tensor, scores: Tensor, checked: Checked | None, held_out: Tensor | None, seed: int
+    labels: Tensor, doubts: Tensor, checked: Checked | None, held_out: Tensor | None, seed: int
 ) -> Tensor:
-    """Drawn in proportion to the standard deviation of being wrong. The most doubtful alone would all be alike."""
-    chances, open_rows = chance_wrong(scores.double()), labels != NO_LABEL
+    """Drawn in proportion to the square of the doubt about the class. The most doubtful alone would all be alike."""
+    open_rows = labels != NO_LABEL
     for rows in (None if checked is None else checked.rows, held_out):
         if rows is not None:
             open_rows[rows] = False
-    return _in_turn(-_uniform(len(labels), seed, 2).log() / (chances * (1 - chances) + 1e-12).sqrt(), open_rows)
+    return _in_turn(-_uniform(len(labels), seed, 2).log() / (doubts.double().square() + 1e-12), open_rows)
 
 
 def _uniform(size: int, seed: int, stream: int) -> Tensor:

@@ -61,6 +61,8 @@ class LabelAudit:
     _checked: Checked | None = field(default=None, repr=False)
     # The likeliest class besides the label, flagged or not.
     _others: Tensor | None = field(default=None, repr=False)
+    # The chance that the likeliest class is not the true one.
+    _doubts: Tensor | None = field(default=None, repr=False)
     # How many labels a review has already changed, and on how many true labels a run has counted the rate.
     _corrected: int = field(default=0, repr=False)
     _counted: int = field(default=0, repr=False)
@@ -89,7 +91,8 @@ class LabelAudit:
 
     def next_to_review(self, n: int, seed: int = 0) -> list[int]:
         """Unchecked rows whose review should help the model most, for ``reviewed=``: those in most doubt, varied."""
-        order = worth_reviewing(self.labels, self.scores, self._checked, self._held_out, seed)
+        doubts = 0.5 - (self.scores - 0.5).abs() if self._doubts is None else self._doubts
+        order = worth_reviewing(self.labels, doubts, self._checked, self._held_out, seed)
         return order[: check_count(n, "n", 0)].tolist()
 
     def to_frame(self) -> pd.DataFrame:

@@ -41,6 +41,7 @@ def with_checks(audit: LabelAudit, seen: Tensor, checked: Checked, lesson: Lesso
             suspicion(lesson.odds).masked_fill_(~seen, 0),
             lesson.posterior.classes[:, 1].to(others, copy=True),
         )
+        audit._doubts = 1 - lesson.posterior.confidence
         if rate is not None:
             audit.transition_matrix = _transition(lesson.posterior, seen, len(audit.transition_matrix), rate.value)
     # The flags as they would be had the checked rows not been checked, which those can therefore judge.

@@ -8,8 +8,8 @@ from lightning_noisy.estimation._noise import own_mistakes
 from lightning_noisy.estimation._posterior import NoiseModel
 
 
-def score_labels(evidence: Evidence, noise: NoiseModel) -> tuple[Tensor, Tensor]:
-    """Return how suspect each label is, from 0 to 1, and the likeliest other class, on the CPU.
+def score_labels(evidence: Evidence, noise: NoiseModel) -> tuple[Tensor, Tensor, Tensor]:
+    """On the CPU: how suspect each label is, the likeliest other class, and the chance that the best guess is wrong.
 
     The disputes that T does not explain may be wrong labels of a kind that it cannot describe. They are added to it as
     symmetric noise, so the less certain T is, the more the order is that of the label's plain probability.
@@ -19,11 +19,13 @@ def score_labels(evidence: Evidence, noise: NoiseModel) -> tuple[Tensor, Tensor]
     transition = torch.cat([noise.transition.cpu(), torch.full((1, count), noise.rate / (count - 1))])
     transition = transition.add_(doubt_of(noise)).log_()
     scores, others = torch.empty(size), torch.empty(size, dtype=torch.long)
+    doubts = torch.empty(size, dtype=torch.float16)
     for rows, part in evidence.chunks():
         joint = part.logits(noise.weights, noise.bias).add_(transition.take(part.classes * count + part.classes[0]))
         scores[rows] = suspicion(joint[1:].logsumexp(0) - joint[0])
         others[rows] = part.classes[1:].gather(0, joint[1:-1].max(0).indices[None])[0]
-    return scores, others
+        doubts[rows] = 1 - joint.softmax(0)[:-1].amax(0)
+    return scores, others, doubts
 
 
 def doubt_of(noise: NoiseModel) -> float:

@@ -22,10 +22,11 @@ from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 
 # The prior's standard deviations.
 _WEIGHT, _KEEP, _BIAS, _PAIR = 0.5, 1.5, 0.5, 1.0
-# Reviewed rows may have been chosen by their class, or for being wrong, so they get a bias and a keep of their own.
+# Choosing rows by their inputs, labels or scores leaves the model as it is. Choosing them by the answer does not, so
+# reviewed rows that look so chosen get a keep and a bias of their own, with this deviation.
 _CHOSEN = 3.0
-# A review that keeps fewer of its labels than this may list only the mistakes that it found.
-_FEW_KEPT = 0.25
+# The signs: so few labels kept, so much of one class, or classes this far in total variation from the labels' shares.
+_FEW_KEPT, _ONE_CLASS, _OTHER_SHARES = 0.25, 0.9, 0.6
 _LEAST_LOG, _FOLDS = -12.0, 5
 # These only bound the cost.
 _MOST_ROWS, _MOST_VALUES, _ITERATIONS = 2000, 1 << 21, 100
@@ -58,13 +59,13 @@ class _Rows(NamedTuple):
 class _Model:
     """Its parameters are one vector, in units of the prior's standard deviations from its centre."""
 
-    def __init__(self, rows: _Rows, fixes_only: bool, taught: bool = True) -> None:
+    def __init__(self, rows: _Rows, by_answer: bool, taught: bool = True) -> None:
         models, _, count = rows.scores.shape
         present = rows.labels.unique()
         # Labels that no checked row has share a last row of pairs, which stays 0.
         self._places = torch.full((count,), len(present)).index_copy_(0, present, torch.arange(len(present)))
         self._sizes = [models, 1, count, (len(present) + 1) * count, 1, count]
-        spreads = [taught * own for own in (_WEIGHT, _KEEP, _BIAS, _PAIR)] + [_CHOSEN if fixes_only else _BIAS, _CHOSEN]
+        spreads = [taught * own for own in (_WEIGHT, _KEEP, _BIAS, _PAIR)] + [by_answer * _CHOSEN] * 2
         self._spreads = torch.tensor(spreads, dtype=torch.float64).repeat_interleave(torch.tensor(self._sizes))
         self._centre = (torch.arange(len(self._spreads)) < 2).double()
 
@@ -120,11 +121,11 @@ def teach(evidence: Evidence, seen: Tensor, noise: NoiseModel, checked: Checked,
         return _Rows(scores.double(), labels.cpu(), torch.zeros(len(rows), dtype=torch.float64))
 
     taught, truth = read(checked.rows)._replace(reviewed=(~checked.verified).double()), checked.labels
-    fixes_only = float(taught.reviewed @ (truth == taught.labels).double()) < _FEW_KEPT * float(taught.reviewed.sum())
-    model = _Model(taught, fixes_only)
+    by_answer = _chosen_by_answer(taught.labels[~checked.verified], truth[~checked.verified], noise.label_shares.cpu())
+    model = _Model(taught, by_answer)
     point, held_out = model.fit(taught, truth), model.held_out(taught, truth)
     rivals = [_ordinary(taught, noise)]
-    if fixes_only:
+    if by_answer:
         rivals.append(
             rivals[0].lerp(_Model(taught, True, False).held_out(taught, truth).softmax(1), taught.reviewed[:, None])
         )
@@ -143,6 +144,16 @@ def teach(evidence: Evidence, seen: Tensor, noise: NoiseModel, checked: Checked,
         write(rows, model.logits(point, some), some.labels)
     write(checked.rows, held_out, taught.labels)
     return Lesson(top, odds, trust)
+
+
+def _chosen_by_answer(labels: Tensor, truth: Tensor, label_shares: Tensor) -> bool:
+    """As when a reviewer lists only the mistakes found, or only the examples of one class."""
+    if not len(truth):
+        return False
+    kept, shares = float((labels == truth).float().mean()), truth.bincount(minlength=len(label_shares)) / len(truth)
+    return kept < _FEW_KEPT or bool(
+        shares.max() > _ONE_CLASS or (shares - label_shares).abs().sum() > 2 * _OTHER_SHARES
+    )
 
 
 def _ordinary(rows: _Rows, noise: NoiseModel) -> Tensor:
