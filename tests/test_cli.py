@@ -86,7 +86,7 @@ def test_the_baseline_is_the_run_with_cross_entropy():
     auto, last, best = map(metrics_of, ("auto", "ce", "early-stopping"))
     assert auto["baseline_test_accuracy"] == last["test_accuracy"] == best["baseline_test_accuracy"]
     assert auto["early_stopping_test_accuracy"] == best["test_accuracy"] > last["test_accuracy"]
-    assert "cross-entropy stopped early" in Path("auto/report.html").read_text(encoding="utf-8")
+    assert "ordinary training stopped early" in Path("auto/report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow

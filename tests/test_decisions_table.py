@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 
 import test_binary as binary
+import test_checked as checked
 import test_curricula as curricula
 import test_decisions_audit as audit
 import test_label_correction as labels
@@ -234,6 +235,33 @@ DECISIONS = {
     | caught(
         by(robust.test_the_average_hardly_lags_in_a_short_run),
         short_average_at_first=edited("parts.WeightAverage._blend", "self._settling", "0"),
+    )
+    | caught(
+        by(checked.test_checked_rows_train_as_given_until_half_way_and_then_as_checked_with_more_weight),
+        checked_weight=replaced("parts._teaching.checked_weight", lambda share: 1),
+        evidence_first=edited("parts._teaching.Teaching.begin_if_due", "run.epoch < due", "False"),
+    )
+    | caught(
+        by(checked.test_the_other_rows_train_on_what_the_checked_ones_teach),
+        taught_posterior=replaced("estimation._teacher._lead", lambda *_: 0.0),
+        taught_features=skipped("parts._probing.taught_scores"),
+    )
+    | caught(
+        by(checked.test_with_no_features_checked_rows_still_teach_which_labels_stand_for_another_class),
+        taught_pairs=replaced("estimation._teacher._PAIR", 0.0),
+    )
+    | caught(
+        by(checked.test_verified_rows_of_clean_data_change_nothing),
+        only_if_it_proves_better=replaced("estimation._teacher._lead", lambda *_: 1.0),
+    )
+    | caught(
+        by(checked.test_the_evidence_is_not_revised_once_the_network_trains_on_checked_labels),
+        evidence_is_closed=edited("parts._teaching.Teaching._learn", "= True, tracker", "= False, tracker"),
+    )
+    | caught(
+        by(checked.test_a_review_chosen_by_its_answers_does_not_spoil_the_other_labels),
+        chosen_by_answer=replaced("estimation._teacher._chosen_by_answer", lambda *_: False),
+        ordinary_rate=replaced("estimation._teacher._FEWEST_VERIFIED", 0),
     ),
     ln.LabelAuditCallback: caught(
         by(audit.test_the_flags_are_the_labels_disputed_before_memorisation),

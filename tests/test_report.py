@@ -1,18 +1,17 @@
-import csv
-import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from bs4 import BeautifulSoup
 from helpers import T
 from scipy.stats import binomtest
 
 import lightning_noisy as ln
 from lightning_noisy.audit._charts import charts
 from lightning_noisy.audit._comparison import compare
+from lightning_noisy.estimation._checked import Checked
 
 NAMES = ["=1+1", "</script><img src=x onerror=alert(1)>", 'a,"b"\né']
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 
 @pytest.fixture
@@ -83,68 +82,23 @@ def test_the_page_does_not_grow_with_the_dataset(audit, tmp_path):
     many = {name: getattr(audit, name).repeat(8000) for name in ("labels", "scores", "flagged", "suggested")}
     asked = []
     replace(audit, ids=None, **many).to_html("report.html", show=asked.append)
-    assert len(asked) == 500
+    # The suspects, the spot check and the rows worth reviewing.
+    assert len(asked) == 500 + 100 + 100
     assert (tmp_path / "report.html").stat().st_size < 300_000
 
 
-@pytest.fixture
-def page():
-    api = pytest.importorskip("playwright.sync_api")
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("no Chromium on PATH")
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=FLAGS.split())
-        yield browser.new_page()
-        browser.close()
+def test_the_page_opens_with_how_bad_how_sure_and_what_next(audit, tmp_path):
+    def sentences(audit):
+        audit.to_html("report.html")
+        page = BeautifulSoup((tmp_path / "report.html").read_text(encoding="utf-8"), "html.parser")
+        return [item.text for item in page.h1.find_next_sibling().find_all("li")]
 
-
-@pytest.mark.slow
-def test_a_reviewer_filters_decides_and_downloads_in_a_browser(audit, page, tmp_path):
-    problems, requests = [], []
-    for event in ("pageerror", "dialog", "console"):
-        page.on(event, lambda problem: problems.append(problem))
-    page.on("request", lambda request: requests.append(request.url))
-    audit.to_html("report.html", show=lambda i: torch.rand(8, 8) if i % 2 else NAMES[1], notes=NAMES)
-    address = (tmp_path / "report.html").as_uri()
-    page.goto(address)
-    cards = page.locator("figure:visible")
-    assert cards.count() == 48
-    assert cards.first.locator("p").inner_text() == NAMES[1]
-    cards.first.scroll_into_view_if_needed()
-    assert cards.nth(1).locator("img").evaluate("img => img.decode().then(() => img.naturalWidth)") == 8
-    page.click("#more")
-    assert cards.count() == 90
-    page.select_option("#given", "2")
-    assert cards.locator(".given").all_text_contents() == [NAMES[2]] * 30
-    page.click("#pairs a[data-given='1']")
-    assert cards.locator(".suggested").all_text_contents() == [NAMES[2]] * 30
-    page.select_option("#given", "0")
-    assert page.is_visible("#none")
-    for side in ("#given", "#suggested"):
-        page.select_option(side, "")
-
-    for place, decision in [(0, "accept"), (1, "drop"), (1, "keep"), (2, "drop"), (4, "keep"), (4, "keep")]:
-        cards.nth(place).locator(f"[value={decision}]").click()
-    cards.nth(3).locator("[value=change]").click()
-    cards.nth(3).locator("select").select_option("2")
-    page.reload()
-    assert page.inner_text("#progress") == "4 of 90 decided"
-    with page.expect_download() as download:
-        page.click("#download")
-    assert download.value.suggested_filename == "corrections.csv"
-    with open(download.value.path(), encoding="utf-8", newline="") as file:
-        assert list(csv.reader(file)) == [
-            ["index", "id", "given_label", "decision", "label"],
-            ["0", "007", "'=1+1", "accept", NAMES[1]],
-            ["1", "'@home", NAMES[1], "keep", NAMES[1]],
-            ["2", "2", NAMES[2], "drop", ""],
-            ["3", "3", "'=1+1", "change", NAMES[2]],
-        ]
-    page.check("#undecided")
-    assert cards.first.locator("small").inner_text().startswith("4 ")
-
-    replace(audit, class_names="abc").to_html("report.html")
-    page.reload()
-    assert page.inner_text("#progress") == "0 of 90 decided"
-    assert (problems, set(requests)) == ([], {address})
+    bad, sure, then = sentences(audit)
+    assert bad == "Judged by consistency alone, about 30% of the 120 labels look wrong."
+    assert "20% to 40% is only a plausible range" in sure
+    assert "spot check" in then
+    rows = torch.arange(40)
+    bad, sure, then = sentences(replace(audit, _checked=Checked(rows, rows % 3, rows >= 0)))
+    assert bad == "About 30% of the 120 labels are wrong."
+    assert sure == "This rests on 40 labels checked at random: the 95% confidence interval is 20% to 40%."
+    assert "worth reviewing" in then

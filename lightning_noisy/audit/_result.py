@@ -36,7 +36,7 @@ class LabelAudit:
         margins: From a fit, each label's area under the margin before memorisation: its logit's mean lead over
             the best other. Low is suspect; NaN for an example that was not trained on.
         caveat: A few sentences if the predictions say too little about the noise rate, and otherwise ``None``.
-        precision: The share of the flags that are right, if any verified row would have been flagged.
+        precision: The share of the flags on unchecked rows that are right, if any verified row would have been flagged.
         precision_interval: Its 95% confidence interval.
         accuracy: The model's true accuracy, if there are verified rows that it never trained on: that of ``probs``,
             or of a run's model on its held-out rows.

@@ -14,6 +14,9 @@ from lightning_noisy.estimation._teacher import Lesson
 from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.noise._matrices import normalise_rows
 
+# A sample with many wrong labels makes the flags look precise, and also adds flags, which makes them less so.
+_ALSO_SETS_THE_COUNT = 1.6
+
 
 def with_checks(audit: LabelAudit, seen: Tensor, checked: Checked, lesson: Lesson | None) -> LabelAudit:
     """Verified rows set the rate and the number of flags, and all checked rows revise the ranking.
@@ -47,7 +50,7 @@ def with_checks(audit: LabelAudit, seen: Tensor, checked: Checked, lesson: Lesso
     # The flags as they would be had the checked rows not been checked, which those can therefore judge.
     judged = highest(scores, min(count, int(seen.sum())))[rows] & verified
     if judged.any() and seen[rows[verified]].all():
-        audit.precision, audit.precision_interval = estimate_share(wrong[judged])
+        audit.precision, audit.precision_interval = estimate_share(wrong[judged], cost=_ALSO_SETS_THE_COUNT)
     scores[rows], others[rows] = 0, torch.where(truth >= 0, truth, NO_LABEL).to(others)
     flagged = highest(scores, max(count - int(wrong.sum()), 0)) & (scores > 0)
     scores[rows], flagged[rows] = wrong.to(scores), wrong

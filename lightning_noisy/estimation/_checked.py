@@ -37,7 +37,11 @@ class Share(NamedTuple):
 
 
 def estimate_share(
-    outcomes: Tensor, guesses: Tensor | None = None, mean_guess: float = 0.0, population: float = math.inf
+    outcomes: Tensor,
+    guesses: Tensor | None = None,
+    mean_guess: float = 0.0,
+    population: float = math.inf,
+    cost: float = 1.0,
 ) -> Share:
     """From the bool outcomes of a random sample: Wilson's interval, about the regression estimate.
 
@@ -46,6 +50,7 @@ def estimate_share(
         guesses: Any prediction of them that has not seen them. The better it is, the larger the sample counts as.
         mean_guess: Its mean over the whole population.
         population: The number of rows that the sample was drawn from.
+        cost: What the variance is multiplied by, for a further source of error.
     """
     size, found = len(outcomes), int(outcomes.sum())
     value, unexplained = found / size, 1.0
@@ -58,7 +63,7 @@ def estimate_share(
             value += slope * (mean_guess - float(guesses.double().mean()))
     least, most = found / population, 1 - (size - found) / population
     value = min(max(value, least), most)
-    spread = _Z**2 * min(unexplained, 1.0) * (1 - size / population) / size
+    spread = cost * _Z**2 * min(unexplained, 1.0) * (1 - size / population) / size
     centre, half = value + spread / 2, math.sqrt(spread * value * (1 - value) + spread**2 / 4)
     low, high = (centre - half) / (1 + spread), (centre + half) / (1 + spread)
     return Share(value, (min(max(low, least), value), max(min(high, most), value)))

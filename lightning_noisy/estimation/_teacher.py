@@ -27,6 +27,8 @@ _WEIGHT, _KEEP, _BIAS, _PAIR = 0.5, 1.5, 0.5, 1.0
 _CHOSEN = 3.0
 # The signs: so few labels kept, so much of one class, or classes this far in total variation from the labels' shares.
 _FEW_KEPT, _ONE_CLASS, _OTHER_SHARES = 0.25, 0.9, 0.6
+# Such rows cannot tell how many of the others are wrong. This many verified ones can.
+_FEWEST_VERIFIED = 30
 _LEAST_LOG, _FOLDS = -12.0, 5
 # These only bound the cost.
 _MOST_ROWS, _MOST_VALUES, _ITERATIONS = 2000, 1 << 21, 100
@@ -96,6 +98,14 @@ class _Model:
             minimize(cost, np.zeros(len(self._centre)), jac=True, method="L-BFGS-B", options=options).x
         )
 
+    def at_the_ordinary_rate(self, point: Tensor, rows: _Rows) -> Tensor:
+        """With the keep moved until as many labels are wrong as under the ordinary posterior."""
+        usual, odds = (_odds_against(self.logits(own, rows), rows.labels) for own in (0 * point, point))
+        shift = 0.0
+        for halving in range(12):
+            shift += math.copysign(8 / 2**halving, float((odds - shift).sigmoid().sum() - usual.sigmoid().sum()))
+        return point.index_add(0, torch.tensor(self._sizes[:1]), point.new_tensor([shift / _KEEP]))
+
     def held_out(self, rows: _Rows, truth: Tensor) -> Tensor:
         logits, folds = torch.empty_like(rows.scores[0]), torch.arange(len(truth)) % _FOLDS
         for fold in range(min(_FOLDS, len(truth))):
@@ -135,15 +145,21 @@ def teach(evidence: Evidence, seen: Tensor, noise: NoiseModel, checked: Checked,
     odds = torch.empty(size)
 
     def write(rows: Tensor, logits: Tensor, labels: Tensor) -> None:
-        own, given = TopPredictions.from_dense(logits.softmax(1).float(), labels), labels[:, None]
+        own = TopPredictions.from_dense(logits.softmax(1).float(), labels)
         top.classes[rows], top.probs[rows] = own.classes.to(top.classes.dtype), own.probs
-        odds[rows] = (logits.scatter(1, given, -math.inf).logsumexp(1) - logits.gather(1, given)[:, 0]).float()
+        odds[rows] = _odds_against(logits, labels).float()
 
+    if by_answer and int(checked.verified.sum()) < _FEWEST_VERIFIED:
+        point = model.at_the_ordinary_rate(point, read(sample_of(seen.cpu().nonzero()[:, 0], min(_MOST_ROWS, chunk))))
     for rows in torch.arange(size).split(chunk):
         some = read(rows)
         write(rows, model.logits(point, some), some.labels)
     write(checked.rows, held_out, taught.labels)
     return Lesson(top, odds, trust)
+
+
+def _odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.scatter(1, labels[:, None], -math.inf).logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
 
 
 def _chosen_by_answer(labels: Tensor, truth: Tensor, label_shares: Tensor) -> bool:

@@ -1,0 +1,316 @@
+"""verified= and reviewed=: reading them, what they say about the noise, and training on them."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import close, loader, trainer, weights
+from scipy.stats import binomtest
+from scripts import clusters, planted, play, predicting
+from torch.utils.data import TensorDataset
+
+import lightning_noisy as ln
+from lightning_noisy.estimation._checked import estimate_share
+from lightning_noisy.estimation._taught_probe import _ridge
+from lightning_noisy.networks import MLP
+from lightning_noisy.noise import pair_flip_transition
+from lightning_noisy.testing import CHECKS, Subject
+
+NAMES = np.array(["ash", "beech", "cedar"])
+
+
+@cache
+def by_a_rule():
+    """Six clusters in three classes. A rule gives one of them, a sixth of the rows, the wrong class."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        cluster = torch.arange(900) % 6
+        return clusters(cluster), torch.where(cluster == 3, 1, cluster % 3), cluster % 3
+
+
+def at_random(truth, count, seed=0):
+    rows = torch.randperm(len(truth), generator=torch.Generator().manual_seed(seed))[:count]
+    return dict(zip(rows.tolist(), truth[rows].tolist(), strict=True))
+
+
+def out_of_sample(truth, error=0.15):
+    guesses = torch.where(torch.rand(len(truth)) < error, (truth + 2) % 3, truth)
+    return predicting(guesses, 0.6 + 0.39 * torch.rand(len(truth), 1))
+
+
+@pytest.mark.parametrize(("wrong", "size"), [(0, 20), (7, 50), (100, 100)])
+def test_with_no_guesses_the_interval_is_wilsons(wrong, size):
+    expected = binomtest(wrong, size).proportion_ci(method="wilson")
+    assert estimate_share(torch.arange(size) < wrong).interval == pytest.approx(tuple(expected), abs=1e-6)
+
+
+def test_checking_every_row_leaves_no_doubt():
+    assert estimate_share(torch.arange(50) < 10, torch.rand(50), 0.5, 50).interval == pytest.approx((0.2, 0.2))
+
+
+@pytest.mark.parametrize(
+    ("rate", "skill", "width"), [(0.3, 0.95, 0.7), (0.3, 0.5, 1), (0.3, 0.05, 1), (0.04, 0.99, 0.9)]
+)
+def test_the_interval_holds_the_truth_and_good_guesses_narrow_it(rate, skill, width):
+    wrong = torch.rand(20_000) < rate
+    guesses = torch.where(torch.rand(20_000) < skill, wrong, ~wrong).float()
+    samples = torch.randint(20_000, (1000, 100))
+    ours = torch.tensor(
+        [estimate_share(wrong[rows], guesses[rows], float(guesses.mean())).interval for rows in samples]
+    )
+    plain = torch.tensor([estimate_share(wrong[rows]).interval for rows in samples])
+    assert ((ours[:, 0] <= wrong.float().mean()) & (wrong.float().mean() <= ours[:, 1])).float().mean() > 0.93
+    assert ours.diff().mean() <= width * plain.diff().mean()
+
+
+def test_every_form_of_checked_labels_means_the_same():
+    inputs, given, truth = by_a_rule()
+    chosen, probs = at_random(truth, 40), out_of_sample(truth)
+    array = torch.full_like(truth, -100).index_put_((torch.tensor(list(chosen)),), torch.tensor(list(chosen.values())))
+    sparse = pd.Series(chosen).reindex(range(900))
+    forms = [
+        chosen,
+        pd.Series(chosen),
+        array,
+        array.numpy(),
+        array.tolist(),
+        sparse,
+        sparse.astype("Int64"),
+        sparse.to_numpy(),
+    ]
+    forms += [
+        {str(row): label for row, label in chosen.items()},
+        {row: truth[row] for row in torch.tensor(list(chosen))},
+    ]
+    audits = [ln.find_label_issues(given, probs, verified=form) for form in forms]
+    audits += [ln.find_label_issues(NAMES[given], probs, verified={row: NAMES[label] for row, label in chosen.items()})]
+    audits += [ln.find_label_issues(given + 1, probs, verified={row: label + 1 for row, label in chosen.items()})]
+    for audit in audits:
+        assert (audit.num_verified, audit.noise_interval) == (40, audits[0].noise_interval)
+        assert torch.equal(audit.scores, audits[0].scores)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"verified": {900: 0}}, "row 900.*0 to 899"),
+        ({"verified": {-1: 0}}, "row -1"),
+        ({"reviewed": {3: 3}}, "reviewed gives row 3 the label 3.*0 to 2"),
+        ({"verified": {3: "oak"}}, "'oak'.*class_names"),
+        ({"verified": {3: 0.5}}, "0.5, which is not a class"),
+        ({"verified": {"a.png": 0}}, "'a.png'.*positions"),
+        ({"verified": {3: [0, 1]}}, "one class for each row"),
+        ({"verified": [3, 4, 5]}, "3 entries.*900 rows"),
+        ({"verified": np.arange(900) < 5}, "is a mask"),
+        ({"verified": "gold.csv"}, "must be"),
+        ({"verified": pd.Series([0, 1], [4, 4])}, "both 0 and 1"),
+        ({"verified": pd.Series(0, range(900)[::-1])}, "to_numpy"),
+        ({"verified": {3: 0}, "reviewed": {3: 1}}, "different labels"),
+    ],
+)
+def test_bad_checked_labels_are_named(options, message):
+    _, given, truth = by_a_rule()
+    with pytest.raises((TypeError, ValueError), match=message):
+        ln.find_label_issues(given, out_of_sample(truth), **options)
+    with pytest.raises((TypeError, ValueError), match=message):
+        play(ln.RobustTrainingCallback(**options), [out_of_sample(truth)], given)
+
+
+def test_verified_labels_of_other_rows_are_noticed():
+    _, given, truth = by_a_rule()
+    shifted = {row: (label + row // 7) % 3 for row, label in at_random(truth, 90).items()}
+    with pytest.warns(UserWarning, match="unrelated rows"):
+        assert "unrelated rows" in ln.find_label_issues(given, out_of_sample(truth), verified=shifted).caveat
+    with pytest.warns(UserWarning, match="unrelated rows"):
+        play(ln.LabelAuditCallback(verified=shifted), [out_of_sample(truth)], given)
+
+
+def test_a_sample_finds_mistakes_that_follow_the_input():
+    inputs, given, truth = by_a_rule()
+    blind = ln.find_label_issues(given, features=inputs)
+    assert blind.noise_rate < 0.02
+    rows = blind.sample(100)
+    audit, wrong = ln.find_label_issues(given, features=inputs, verified={r: truth[r] for r in rows}), given != truth
+    assert audit.noise_interval[0] < 1 / 6 < audit.noise_interval[1]
+    assert audit.flagged.sum() == round(900 * audit.noise_rate)
+    assert wrong[audit.ranking[:150]].float().mean() > 0.95
+    assert torch.equal(audit.suggested[audit.flagged & wrong], truth[audit.flagged & wrong])
+    assert torch.equal(audit.scores[rows], wrong[rows].float())
+    assert audit.transition_matrix[0, 1] == pytest.approx(0.5, abs=0.15)
+    assert (audit.caveat, audit.accuracy) == (None, None)
+
+
+def test_reviewed_rows_revise_the_ranking_and_give_no_confidence_interval():
+    inputs, given, truth = by_a_rule()
+    blind = ln.find_label_issues(given, features=inputs)
+    audit = ln.find_label_issues(given, features=inputs, reviewed={r: truth[r] for r in blind.next_to_review(100)})
+    assert (given != truth)[audit.ranking[:150]].float().mean() > 0.95
+    assert (audit.num_verified, audit.precision) == (0, None)
+    assert audit.noise_interval[0] == pytest.approx(int((audit.scores == 1).sum()) / 900)
+
+
+def test_the_intervals_of_precision_and_accuracy_hold_the_truth():
+    truth, given = planted(pair_flip_transition(3, 0.3), 1500)
+    probs, held = out_of_sample(truth), torch.zeros(2)
+    for seed in range(15):
+        audit = ln.find_label_issues(given, probs, verified=(chosen := at_random(truth, 100, seed)))
+        flagged = audit.flagged.index_fill(0, torch.tensor(list(chosen)), False)
+        true = (given != truth)[flagged].float().mean(), (probs.argmax(1) == truth).float().mean()
+        spans = audit.precision_interval, audit.accuracy_interval
+        held += torch.tensor([low <= own <= high < low + 0.45 for own, (low, high) in zip(true, spans, strict=True)])
+    assert held.min() >= 13
+
+
+def test_the_ridge_scores_a_checked_row_without_it():
+    points, targets, rows = torch.randn(30, 4), torch.randn(12, 3), torch.arange(12)
+    changed = targets.index_fill(0, torch.tensor(5), 9.0)
+    close(_ridge(points, rows, changed)[5], _ridge(points, rows, targets)[5], 1e-4)
+    assert not torch.allclose(_ridge(points, rows, changed)[6], _ridge(points, rows, targets)[6])
+
+
+def test_the_queues():
+    truth, given = planted(pair_flip_transition(3, 0.3))
+    unsure = torch.arange(900) % 7 == 0
+    probs = torch.where(unsure[:, None], predicting(truth, 0.4), predicting(truth, 0.99))
+    first = ln.find_label_issues(given.index_fill(0, torch.arange(10), -100), probs)
+    assert first.sample(900)[:50] == first.sample(50) != first.sample(50, seed=1)
+    assert sorted(first.sample(9999)) == list(range(10, 900))
+    assert unsure[first.next_to_review(50)].float().mean() > 0.8
+    verified, reviewed = ({row: truth[row] for row in rows} for rows in (first.sample(50), first.sample(100)[50:]))
+    second = ln.find_label_issues(first.labels, probs, None, verified, reviewed)
+    assert second.sample(100) == first.sample(150)[50:]
+    assert not {*verified, *reviewed} & set(second.next_to_review(900))
+
+
+def fit(inputs, labels, *callbacks, epochs=12):
+    torch.manual_seed(0)
+    module = ln.NoisyClassifier(MLP(6, 3, 32), 3, optimizer=lambda parameters: torch.optim.Adam(parameters, 0.01))
+    trainer(*callbacks, max_epochs=epochs).fit(module, loader(TensorDataset(inputs, labels), 64))
+    return module
+
+
+def test_checked_labels_given_to_the_audit_teach_robust_training_a_rules_mistakes():
+    inputs, given, truth = by_a_rule()
+    robust, audit = ln.RobustTrainingCallback(), ln.LabelAuditCallback(verified=at_random(truth, 60))
+    assert (fit(inputs, given, robust, audit)(inputs).argmax(1) == truth).float().mean() > 0.98
+    for low, high in (robust.estimate.interval, audit.result.noise_interval):
+        assert 0.05 < low < 1 / 6 < high
+    assert audit.result.accuracy is None
+    (loaded := ln.LabelAuditCallback()).load_state_dict(copy.deepcopy(audit.state_dict()))
+    assert torch.equal(loaded.result.scores, audit.result.scores)
+
+
+def test_an_audit_with_checked_labels_still_only_watches():
+    inputs, given, truth = by_a_rule()
+    audited = fit(inputs, given, ln.LabelAuditCallback(verified=at_random(truth, 60)), epochs=3)
+    assert torch.equal(weights(audited), weights(fit(inputs, given, epochs=3)))
+
+
+def test_verified_rows_of_clean_data_change_nothing():
+    truth = torch.arange(900) % 3
+    inputs = clusters(truth, 3.0)
+    alone, checked = (fit(inputs, truth, ln.RobustTrainingCallback(verified=v)) for v in (None, at_random(truth, 100)))
+    close(weights(checked), weights(alone), 1e-4)
+
+
+def targets(options, labels, probs, inputs=None, epochs=6):
+    """Each epoch's weighted targets, and the last one's logs."""
+    played = play(ln.RobustTrainingCallback(average_weights=False, **options), [probs] * epochs, labels, inputs)
+    return [epoch.gradient for epoch in played], played[-1].logs
+
+
+def test_checked_rows_train_as_given_until_half_way_and_then_as_checked_with_more_weight():
+    labels = torch.arange(900) % 3
+    probs = predicting(labels, 0.9)
+    gradients, logs = targets({"reviewed": {0: 1, 1: 1}}, labels, probs)
+    close(gradients[2], probs - F.one_hot(labels))
+    expected = probs - F.one_hot(labels)
+    expected[0] = 20 * (probs[0] - torch.tensor([0, 1, 0]))
+    close(gradients[3], expected)
+    assert logs["robust/taught"] == 0
+
+
+def test_a_single_epoch_trains_on_the_checked_labels():
+    labels = torch.arange(900) % 3
+    (gradient,), _ = targets({"verified": {0: 1}}, labels, predicting(labels, 0.9), epochs=1)
+    assert gradient[0].argmin() == 1
+
+
+def test_the_other_rows_train_on_what_the_checked_ones_teach():
+    inputs, given, truth = by_a_rule()
+    probs = predicting(given, 0.9)
+    gradients, logs = targets({"verified": (chosen := at_random(truth, 100))}, given, probs, inputs)
+    others = (given != truth).index_fill(0, torch.tensor(list(chosen)), False)
+    assert logs["robust/taught"] == 1
+    assert (gradients[-1][others].argmin(1) == 0).all()
+
+
+@pytest.mark.filterwarnings("ignore:The verified labels match")
+def test_with_no_features_checked_rows_still_teach_which_labels_stand_for_another_class():
+    truth = torch.arange(900) % 3
+    given = torch.tensor([0, 2, 1])[truth]
+    gradients, _ = targets({"verified": at_random(truth, 100)}, given, predicting(given, 0.9))
+    assert torch.equal(gradients[-1].argmin(1)[truth > 0], truth[truth > 0])
+
+
+@pytest.mark.parametrize("listed", ["only the mistakes", "only one class"])
+def test_a_review_chosen_by_its_answers_does_not_spoil_the_other_labels(listed):
+    truth = torch.arange(1500) % 3
+    given = torch.where(torch.rand(1500) < 0.08, (truth + 1) % 3, truth)
+    inputs, probs = clusters(truth, 1.5), out_of_sample(truth, 0.35)
+    rows = (given != truth if listed == "only the mistakes" else truth == 0).nonzero()[:100, 0]
+    reviews = None, dict(zip(rows.tolist(), truth[rows], strict=True))
+    blind, audit = (ln.find_label_issues(given, probs, inputs, reviewed=own) for own in reviews)
+    others = (given == truth).index_fill(0, rows, False)
+    assert (audit.scores[others] > 0.5).float().mean() < (blind.scores[others] > 0.5).float().mean() + 0.01
+
+
+def test_the_evidence_is_not_revised_once_the_network_trains_on_checked_labels():
+    truth, given = planted(pair_flip_transition(3, 0.3))
+    robust = ln.RobustTrainingCallback(average_weights=False, verified=at_random(truth, 50))
+    play([robust, audit := ln.LabelAuditCallback()], [predicting(truth, 0.4 + k / 20) for k in range(10)], given)
+    assert 0 < robust._posterior.tracker.trusted_epoch == audit.tracker.trusted_epoch < 5
+
+
+def test_a_fit_that_stops_before_the_checked_labels_are_used_says_so():
+    inputs, given, truth = by_a_rule()
+    with pytest.warns(UserWarning, match="before RobustTrainingCallback began to train on the checked"):
+        trainer(ln.RobustTrainingCallback(verified={0: 0}), _Stop(), max_epochs=20).fit(
+            ln.NoisyClassifier(MLP(6, 3, 8), 3), loader(TensorDataset(inputs, given), 300)
+        )
+
+
+class _Stop(ln.ObjectiveCallback):
+    def end_epoch(self, run):
+        run.trainer.should_stop = True
+
+
+def test_checked_rows_that_have_no_label_are_reported():
+    labels = torch.arange(900) % 3
+    with pytest.warns(UserWarning, match="1 of the checked rows have no given label"):
+        targets({"reviewed": {0: 1, 1: 1}}, labels.index_fill(0, torch.tensor(0), -100), predicting(labels, 0.9))
+
+
+def test_two_callbacks_must_agree_about_them():
+    labels = torch.arange(900) % 3
+    script = [predicting(labels, 0.9)]
+    play(
+        [ln.RobustTrainingCallback(verified={0: 1}), audit := ln.LabelAuditCallback(verified=pd.Series({0: 1}))],
+        script,
+        labels,
+    )
+    assert audit.result.num_verified == 1
+    with pytest.raises(ValueError, match="different values of verified"):
+        play([ln.RobustTrainingCallback(verified={0: 1}), ln.LabelAuditCallback(verified={0: 2})], script, labels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ["resumes", "ranks_do_not_matter", "trainer_flags_work", "costs_little", "fits_in"])
+@pytest.mark.filterwarnings("ignore:.*checked (rows|labels)")
+def test_the_contract_holds_with_checked_labels(row):
+    checked = {"verified": dict.fromkeys(range(0, 32, 2), 1), "reviewed": {1: 0, 3: 1}}
+    CHECKS[row](Subject(ln.RobustTrainingCallback, checked))
