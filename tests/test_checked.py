@@ -68,7 +68,7 @@ def test_the_interval_holds_the_truth_and_good_guesses_narrow_it(rate, skill, wi
 
 
 def test_every_form_of_checked_labels_means_the_same():
-    inputs, given, truth = by_a_rule()
+    _inputs, given, truth = by_a_rule()
     chosen, probs = at_random(truth, 40), out_of_sample(truth)
     array = torch.full_like(truth, -100).index_put_((torch.tensor(list(chosen)),), torch.tensor(list(chosen.values())))
     sparse = pd.Series(chosen).reindex(range(900))
@@ -155,14 +155,16 @@ def test_reviewed_rows_revise_the_ranking_and_give_no_confidence_interval():
 
 def test_the_intervals_of_precision_and_accuracy_hold_the_truth():
     truth, given = planted(pair_flip_transition(3, 0.3), 1500)
-    probs, held = out_of_sample(truth), torch.zeros(2)
-    for seed in range(15):
+    probs, draws = out_of_sample(truth), []
+    for seed in range(60):
         audit = ln.find_label_issues(given, probs, verified=(chosen := at_random(truth, 100, seed)))
         flagged = audit.flagged.index_fill(0, torch.tensor(list(chosen)), False)
         true = (given != truth)[flagged].float().mean(), (probs.argmax(1) == truth).float().mean()
         spans = audit.precision_interval, audit.accuracy_interval
-        held += torch.tensor([low <= own <= high < low + 0.45 for own, (low, high) in zip(true, spans, strict=True)])
-    assert held.min() >= 13
+        draws.append([(low <= own <= high, high - low) for own, (low, high) in zip(true, spans, strict=True)])
+    held, widths = torch.tensor(draws).mean(0).T
+    assert held.min() >= 0.9
+    assert (widths < torch.tensor([0.42, 0.15])).all()
 
 
 def test_the_ridge_scores_a_checked_row_without_it():
@@ -277,7 +279,7 @@ def test_the_evidence_is_not_revised_once_the_network_trains_on_checked_labels()
 
 
 def test_a_fit_that_stops_before_the_checked_labels_are_used_says_so():
-    inputs, given, truth = by_a_rule()
+    inputs, given, _truth = by_a_rule()
     with pytest.warns(UserWarning, match="before RobustTrainingCallback began to train on the checked"):
         trainer(ln.RobustTrainingCallback(verified={0: 0}), _Stop(), max_epochs=20).fit(
             ln.NoisyClassifier(MLP(6, 3, 8), 3), loader(TensorDataset(inputs, given), 300)
