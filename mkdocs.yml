@@ -50,6 +50,7 @@ nav:
       - command-line.md
       - inputs.md
       - audit.md
+      - review.md
       - own-loop.md
       - cluster.md
       - checkpoints.md

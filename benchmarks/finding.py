@@ -78,13 +78,13 @@ def compare(data: Data, seed: int, with_features: bool) -> dict[str, dict[str, f
         found = figures(audit.flagged.numpy(), audit.scores.numpy())
         return {**found, "seconds": seconds, **{name: 100 * rate for name, rate in rates.items()}}
 
-    def single_fit() -> ln.LabelAudit:
+    def single_fit(*others: Callback) -> ln.LabelAudit:
         audit = ln.LabelAuditCallback()
-        fit(data, slice(None), audit, StopEarly(data))
+        fit(data, slice(None), audit, *others, StopEarly(data))
         return audit.result
 
     torch.manual_seed(seed)
-    results = {"fit": ours(single_fit)}
+    results = {"fit": ours(single_fit), "robust": ours(partial(single_fit, ln.RobustTrainingCallback()))}
     start, probs = time.process_time(), np.empty((len(labels), data.num_classes), np.float32)
     for fitted, left_out in StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(labels, labels):
         stop = StopEarly(data, data.x[left_out])
@@ -160,10 +160,10 @@ def rate_table() -> str:
 
 
 def function_table() -> str:
-    methods = ("cleanlab", "probs", "features", "both")
+    methods = ("cleanlab", "fit", "robust", "probs", "features", "both")
     rows = [[name, *(" / ".join(cell(values(name, m, f)) for f in ("f1", "ap")) for m in methods)] for name in SEEDS]
     rows = [[text.replace("- / -", "-") for text in row] for row in rows]
-    return table(["Data", "cleanlab", "`probs`", "`features`", "Both"], rows)
+    return table(["Data", "cleanlab", "Plain fit", "Robust fit", "`probs`", "`features`", "Both"], rows)
 
 
 def cost_table() -> str:

@@ -83,6 +83,8 @@ def fine_tuning_table() -> str:
     return table(header, ([epochs, *(cell([run[name]]) for name in figures)] for epochs, run in runs.items()))
 
 
+TABLES = {"fine-tuning": fine_tuning_table}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)

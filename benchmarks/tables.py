@@ -127,7 +127,17 @@ TABLES = {
 }
 
 if __name__ == "__main__":
-    for script in ("finding", "real_files", "transition", "natarajan", "multi_label", "speed", "scale"):
+    for script in (
+        "finding",
+        "real_files",
+        "transition",
+        "natarajan",
+        "multi_label",
+        "speed",
+        "scale",
+        "fine_tuning",
+        "review",
+    ):
         TABLES |= importlib.import_module(script).TABLES
     TABLES |= judge.TABLES
     page = HERE.parent / "docs" / "benchmarks.md"
