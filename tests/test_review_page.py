@@ -263,3 +263,14 @@ def test_checked_labels_from_python_are_handed_on(page):
     ln.find_label_issues(labels, torch.eye(3)[labels] * 0.7 + 0.1, None, {0: 0}, {1: 2}).to_html("report.html")
     lines = download(enter(page, "report.html"))
     assert lines[1:] == [["0", "0", "0", "keep", "0", "spot check"], ["1", "1", "1", "change", "2", ""]]
+
+
+def test_the_spot_check_hides_ids_that_name_the_label_unless_there_is_nothing_else_to_see(report):
+    names = ["cat", "dog", "owl"]
+    ids = [f"{names[label]}/{row}.jpg" for row, label in enumerate(report.audit.labels.tolist())]
+    own = replace(report.audit, class_names=names, ids=ids)
+    for show, visible in ((lambda i: torch.rand(8, 8), False), (None, True)):
+        page = report(own, show=show)
+        page.click("button[data-queue='spot check']")
+        press(page, "2")
+        assert (".jpg" in page.inner_html("#stage"), page.inner_text("#last")) == (visible, "Last: dog")

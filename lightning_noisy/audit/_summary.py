@@ -9,13 +9,14 @@ _FEW = 0.05
 
 def how_bad(audit: LabelAudit) -> str:
     total = int((audit.labels != NO_LABEL).sum())
-    share = f"{percent(audit.noise_rate)} of the {total:,} labels"
+    amount = "under 0.1%" if audit.noise_rate < 0.001 else f"about {percent(audit.noise_rate)}"
+    share = f"{amount} of the {total:,} labels"
     if audit._corrected:
         before = percent(audit.noise_rate + audit._corrected / total)
         share += f" ({before} before {audit._corrected:,} were corrected)"
     if audit.num_verified or audit._counted:
-        return f"About {share} are wrong."
-    return f"Judged by consistency alone, about {share} look wrong."
+        return f"{share.capitalize()} are wrong."
+    return f"Judged by consistency alone, {share} look wrong."
 
 
 def how_sure(audit: LabelAudit) -> str:

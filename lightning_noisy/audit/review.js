@@ -10,6 +10,8 @@ const cards = [...byId("cards").children];
 const search = byId("search");
 const classKeys = names.length > KEYS.length ? [] : names.every((name) => /^\d$/.test(name)) ? names : [...KEYS];
 const classButtons = [];
+// Ids such as cat/17.jpg would give the spot check away.
+const idsTell = rows.filter((row) => row.id.toLowerCase().includes(names[row.given].toLowerCase())).length > 0.8 * rows.length;
 // Every decision in turn, as { place, queue, label }. A label of null drops the row.
 let log = [];
 // The queue and its filters. They live in the address, so that Back restores them.
@@ -88,7 +90,8 @@ function drawClasses() {
   const shown = matchingClasses().shown.slice(0, KEYS.length);
   for (const label of shown.filter((label) => !classButtons[label])) {
     const button = (classButtons[label] = Object.assign(document.createElement("button"), { title: names[label] }));
-    if (classKeys[label]) button.append(Object.assign(document.createElement("kbd"), { textContent: classKeys[label] }));
+    const hint = classKeys !== names && classKeys[label];
+    if (hint) button.append(Object.assign(document.createElement("kbd"), { textContent: hint }));
     button.append(names[label]);
     button.dataset.label = label;
     button.onclick = once(() => decide(label));
@@ -108,7 +111,7 @@ function drawStage(made) {
   byId("example").replaceChildren(...parts);
   byId("example").scrollTop = 0;
   const caption = cards[current].querySelector(blind ? ".id" : "figcaption").cloneNode(true);
-  byId("caption").replaceChildren(blind ? "Which class is this? " : "", caption);
+  byId("caption").replaceChildren(blind ? "Which class is this?" : "", blind && idsTell && parts.length ? "" : caption);
   if (made.has(current)) byId("caption").append(`Decided: ${describe(made.get(current))}`);
   for (const id of ["accept", "keep", "skip"]) byId(id).hidden = blind;
   byId("accept").disabled = rows[current].suggested === rows[current].given;
@@ -133,8 +136,8 @@ function draw() {
   Object.assign(byId("bar"), { max: places.length || 1, value: done });
   byId("progress").textContent = `${done} of ${places.length} decided`;
   const last = log.at(-1);
-  const answer = last && (last.queue === SPOT && last.label !== null ? names[last.label] : describe(last));
-  byId("last").textContent = last ? `Last: ${rows[last.place].id}, ${answer}` : "";
+  const recalled = last && (last.queue === SPOT ? (names[last.label] ?? "dropped") : `${rows[last.place].id}, ${describe(last)}`);
+  byId("last").textContent = last ? `Last: ${recalled}` : "";
   byId("filters").hidden = view.queue !== "suspects";
   byId("undo").disabled = !log.length;
   byId("download").disabled = !log.length && !earlier.length;
