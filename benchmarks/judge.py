@@ -1,6 +1,6 @@
 """Robust training and the audit on generated problems, worst cases first.
 
-    python benchmarks/judge.py DATA [--first 30000] [--count 200] [--results FILE]
+    python benchmarks/judge.py DATA [--first 40000] [--count 200] [--results FILE]
 
 Each problem is fitted twice in a ``TrainingLoop``: with cross-entropy, which the audit watches, and with
 ``RobustTrainingCallback``. The gain is over cross-entropy's last epoch or its best on held-out noisy rows, whichever
@@ -153,7 +153,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--fashion", type=Path, default=FASHION)
-    parser.add_argument("--first", type=int, default=30_000)
+    parser.add_argument("--first", type=int, default=40_000)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--results", type=Path, default=RESULTS)
     options = parser.parse_args()

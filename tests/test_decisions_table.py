@@ -194,6 +194,15 @@ DECISIONS = {
         ),
     )
     | caught(
+        by(robust.test_a_believed_class_is_held_as_far_as_its_labels_make_up_the_disputed, every=11),
+        holding_a_believed_class=edited("observe", "self._caution * leaning", "self._caution * self._doubted"),
+        by_its_share=edited("parts.LabelPosterior._tabulate", "self._scale) * share", "self._scale) * share.ceil()"),
+    )
+    | caught(
+        by(probing.test_the_estimate_takes_in_the_rows_that_a_sampler_draws_late),
+        latecomers=edited("parts._probing.FeatureProbe.update", "last or ", ""),
+    )
+    | caught(
         by(robust.test_a_network_that_gets_worse_has_stalled_whatever_it_seems_to_gain),
         harm=edited("parts._withheld.WithheldLabels._has_stalled", "return harmed or", "return"),
     )

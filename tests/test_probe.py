@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import T, UserModule, close, loader, trainer
 from scripts import clusters, planted
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Sampler, TensorDataset, WeightedRandomSampler
 
 import lightning_noisy as ln
 from lightning_noisy.estimation import TopPredictions
@@ -121,6 +121,28 @@ def test_examples_that_come_after_the_first_epoch_are_probed_too_and_the_feature
     trainer(audit, max_epochs=8).fit(UserModule(), data)
     assert audit.tracker._probe.predictions.confidence.count_nonzero() >= 895
     assert audit.state_dict()["parts"]["tracker"]["parts"]["probe"]["parts"]["table"]["values"]["rows"] is None
+
+
+def test_the_estimate_takes_in_the_rows_that_a_sampler_draws_late():
+    class WrongOnesFirst(Sampler):
+        epoch = 0
+
+        def __len__(self):
+            return 1800
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(early.argsort()[: 450 * 2**self.epoch].repeat(4 >> self.epoch).tolist())
+
+    (clean, noisy), audit = planted(T, 1800), ln.LabelAuditCallback()
+    wrong = (noisy != clean) & (torch.arange(1800) % 2 == 0)
+    noisy, early = noisy.where(wrong, clean), torch.rand(1800) * (1 - 0.6 * wrong)
+    data = DataLoader(TensorDataset(clusters(clean), noisy), 90, sampler=WrongOnesFirst())
+    trainer(audit, max_epochs=3).fit(UserModule(), data)
+    assert audit.result.noise_rate == pytest.approx(wrong.float().mean().item(), abs=0.02)
+    assert audit.result.noise_interval[0] < audit.result.noise_rate
 
 
 def test_two_callbacks_share_one_probe(monkeypatch):

@@ -109,10 +109,10 @@ def test_clean_labels_that_only_the_network_can_learn_are_left_alone():
     assert audit.result.caveat or audit.result.noise_rate < 0.1
 
 
-def unsure_play(late, count=4):
+def unsure_play(late, count=4, labels=None):
     """Only the least sure fifth is disputed, so no noise is certain. ``late`` takes over from the third epoch."""
     rows = torch.arange(3000)
-    labels, confidence = rows % 3, torch.linspace(0.99, 0.4, 3000)[:, None]
+    labels, confidence = rows % 3 if labels is None else labels, torch.linspace(0.99, 0.4, 3000)[:, None]
     early, fitted = predicting((labels + (rows >= 2400)) % 3, confidence), predicting(labels, confidence.clamp_min(0.9))
     script = [early, early, *[lambda epochs: late(early, fitted, withheld_in(epochs[1])[:, None])] * count]
     return (labels, script, *robust_play(script, labels))
@@ -228,6 +228,25 @@ def test_the_labels_of_a_class_that_is_not_predicted_are_believed():
     assert robust.correction > 0.5
     assert "hardly ever predicts class 2" in robust.estimate.caveat
     close((probs - epochs[2].gradient)[noisy == 2, 2].min(), 1)
+
+
+@pytest.mark.parametrize(("every", "held"), [(3, 1.0), (11, 0.45)])
+def test_a_believed_class_is_held_as_far_as_its_labels_make_up_the_disputed(every, held, monkeypatch):
+    monkeypatch.setattr("lightning_noisy.parts._label_posterior.unlearned_classes", lambda _: torch.arange(3) == 2)
+    rows = torch.arange(3000)
+    labels, script, robust, _ = unsure_play(only_memorises, labels=(rows % 2).where(rows % every > 0, 2))
+    robust.observe(step := step_of(script[0].log(), labels))
+    prior = robust._posterior.beliefs(step, robust._recent).prior
+    trained = (labels == 2) & ~robust._posterior.withheld(step)
+    close((1 - robust.target(step)[trained, 2]).sum() / (1 - prior[trained, 2]).sum(), 0.9 * held, 0.03)
+
+
+def test_the_closing_message_tells_what_it_did_and_not_what_it_would_do_next(monkeypatch):
+    said, (clean, noisy) = [], planted(PAIRS)
+    monkeypatch.setattr("lightning_noisy.callbacks._robust_training.rank_zero_info", said.append)
+    for epochs in (2, 3):
+        assert robust_play([predicting(clean, 0.7)] * epochs, noisy)[0].correction == 1
+    assert ["It corrected for them" in line for line in said] == [False, True]
 
 
 def test_a_shift_of_the_predictions_towards_one_class_is_undone():

@@ -74,6 +74,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         self._recent = self._doubted = torch.empty(0)
         self._target: Tensor | None = None
         self._weights: Tensor | None = None
+        # In any epoch of this fit, since the end of one may take back what it did.
+        self._has_corrected = self._has_held = False
 
     @property
     def estimate(self) -> NoiseEstimate | None:
@@ -85,13 +87,16 @@ class RobustTrainingCallback(ObjectiveCallback):
         """Classes that are hardly predicted. Their labels are taken at face value until they are."""
         return self._posterior.unlearned
 
+    def prepare(self, run: Run) -> None:
+        self._has_corrected = self._has_held = False
+
     def observe(self, step: Step) -> None:
         self._recent, self._target, self._weights = self._posterior.record(step), None, None
         target, emphasis, withheld = None, None, self._posterior.withheld(step)
         if self.correction or self._caution or self._elr_weight:
-            prior, target, self._doubted = self._posterior.beliefs(step, self._recent)
+            prior, target, self._doubted, leaning = self._posterior.beliefs(step, self._recent)
             if self._caution:
-                target.lerp_(prior, (self._caution * self._doubted).to(prior.dtype)[:, None])
+                target.lerp_(prior, (self._caution * leaning).to(prior.dtype)[:, None])
         if (teaching := self._posterior.teaching).began:
             given = as_distribution(step.labels, step.probs) if target is None else target
             target, emphasis, free = teaching.apply(step, given)
@@ -122,6 +127,8 @@ class RobustTrainingCallback(ObjectiveCallback):
 
     def end_epoch(self, run: Run) -> None:
         posterior = self._posterior
+        self._has_corrected |= self.correction > 0
+        self._has_held |= self._caution + self._elr_weight > 0
         posterior.update(run)
         if (rates := posterior.tracker.rates) is None:
             return
@@ -154,9 +161,9 @@ class RobustTrainingCallback(ObjectiveCallback):
             action = "The first epoch only gathers evidence, so it corrected none."
         elif self._posterior.teaching.trust:
             action = "It corrected for them as the checked labels taught it."
-        elif self.correction:
+        elif self._has_corrected:
             action = "It corrected for them."
-        elif self._caution or self._elr_weight:
+        elif self._has_held:
             action = "It corrected none, but held back the memorising of the disputed ones."
         rank_zero_info(
             f"{name}: about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}). {action} "

@@ -31,11 +31,13 @@ class Beliefs(NamedTuple):
         prior: ``[B, C]``, before the label is read.
         posterior: ``[B, C]``, after it.
         doubted: ``[B]``, from 0 to 1: how far the label may be overruled. It is 0 for a class not yet learned.
+        leaning: ``[B]``: how far the target may lean on the prior. It is more where a class is held unlearned.
     """
 
     prior: Tensor
     posterior: Tensor
     doubted: Tensor
+    leaning: Tensor
 
 
 class _PriorTracker(CheckedTracker):
@@ -74,7 +76,7 @@ class LabelPosterior(Part):
         #: What the fit's checked labels change.
         self.teaching = Teaching().saved_as("teaching")
         self._tables: tuple[Tensor, Tensor] | None = None
-        self._scale = 0.0
+        self._scale, self._leaning = 0.0, torch.empty(0)
 
     @property
     def certainty(self) -> float:
@@ -154,7 +156,8 @@ class LabelPosterior(Part):
             fixed, likelihoods = self._tables[0].index_select(0, step.ids), self._tables[1].index_select(0, kinds)
         prior = torch.add(fixed, (recent + _FLOOR).log_(), alpha=self._weights[1]).softmax(1)
         posterior = (prior + _FLOOR).mul_(likelihoods)
-        return Beliefs(prior, posterior.div_(posterior.sum(1, keepdim=True)), self._doubted.index_select(0, kinds))
+        posterior.div_(posterior.sum(1, keepdim=True))
+        return Beliefs(prior, posterior, self._doubted.index_select(0, kinds), self._leaning.index_select(0, kinds))
 
     def update(self, run: Run) -> None:
         """Revise the beliefs with the epoch that has just ended."""
@@ -217,7 +220,12 @@ class LabelPosterior(Part):
     def _tabulate(self, noise: NoiseModel) -> None:
         assert self._doubted is not None
         rows, kinds, self._tables = len(self._recent.values.probs), len(self._doubted), None
-        self._scale = certainty(noise)
+        self._scale, self._leaning = certainty(noise), self._doubted
+        if self.stalled and not self._num_tags:
+            # A stall is evidence about a class as far as its labels make up the disputed. Were only the other rows
+            # held, this class would take them over.
+            share = (noise.label_shares / max(noise.disagreement, _FLOOR)).clamp_max(1)
+            self._leaning = torch.maximum(self._doubted, (1 - self._scale) * share)
         if max(rows, kinds) * len(noise.bias) <= _TABLE_VALUES:
             numbers = torch.arange(max(rows, kinds), device=noise.bias.device)
             self._tables = self._fixed_logits(numbers[:rows]), self._likelihoods(numbers[:kinds])

@@ -14,7 +14,7 @@ from lightning_noisy.estimation._probe import can_probe, probe
 from lightning_noisy.estimation._taught_probe import taught_scores
 from lightning_noisy.estimation._top_predictions import TopPredictions
 
-# The probe is fitted at the end of these epochs if examples have arrived since, as under a sampler, and then no more.
+# The probe is fitted after these epochs, or an earlier last one, if examples have arrived since, as under a sampler.
 _EPOCHS = (1, 2, 4, 8)
 # A picture or a recording of more values than this says little until a network has read it.
 _MOST_INPUTS = 1024
@@ -91,10 +91,10 @@ class FeatureProbe(Part):
             stored = self._table.read(step)
             self._table.write(step, torch.cat([view.float() for view in used], 1).where(stored.isnan(), stored))
 
-    def update(self, labels: Tensor, seen: Tensor, num_classes: int, checked: Checked | None = None) -> bool:
+    def update(self, labels: Tensor, seen: Tensor, num_classes: int, checked: Checked | None, last: bool) -> bool:
         """At an epoch's end. Returns whether the predictions have changed."""
         self._epochs += 1
-        if self._done or self._widths is None or self._epochs not in _EPOCHS:
+        if self._done or self._widths is None or not (last or self._epochs in _EPOCHS):
             return False
         values, earlier = self._table.values, self.predictions
         rows = (seen & ~values[:, 0].isnan()).nonzero()[:, 0]

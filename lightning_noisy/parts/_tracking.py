@@ -179,23 +179,32 @@ class NoiseTracker(Buffered):
         """
         learning = self._meet_echo(learning) if self._echoing else learning
         running, seen = self._running.values, self._visits.values > 0
-        probed = self._probe is not None and self._probe.update(running.labels, seen, self._num_classes, self._checked)
+        probed = self._probe is not None and self._probe.update(
+            running.labels, seen, self._num_classes, self._checked, self._is_last_epoch
+        )
         if not seen.any() or (self._complete and not probed):
             return
         if probed and self._seen is not None and (earlier := self._noise) is not None:
             if self._inherited is not None and self._probe is not None and earlier.rate < self._probe_support:
                 # The stored predictions hide noise that the probe is sure of, so it takes their place.
                 self._predictions, self._inherited = self._probe._predictions, None
-            self._keep(self._evidence.fit(self._seen), earlier.support)
+            # Those that a sampler draws first are not typical, so the estimate must take in the latecomers.
+            self._admit(running, seen)
+            noise = self._evidence.fit(seen)
+            self._keep(noise, earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0))
         if not self.settled:
             self._disputed += (int((running.disagrees & seen).count_nonzero()) / int(seen.count_nonzero()),)
             if len(self._disputed) >= _GROWTH * self._looked or self._is_last_epoch:
                 self._look(running, seen, learning)
+        self._admit(running, seen)
+        self._complete = self.settled and bool(seen.all())
+
+    def _admit(self, running: TopPredictions, seen: Tensor) -> None:
+        """Examples met for the first time since the trusted epoch cannot have been memorised yet."""
         assert self._seen is not None
-        # Examples met for the first time since the trusted epoch cannot have been memorised yet.
         pairs = zip(self._predictions or running, running, strict=True)
         self._predictions = [torch.where(self._seen[:, None], old, new) for old, new in pairs]
-        self._seen, self._complete = seen, self.settled and bool(seen.all())
+        self._seen = seen
 
     @property
     def _noise(self) -> NoiseModel | None:
