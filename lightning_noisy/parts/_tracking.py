@@ -185,19 +185,27 @@ class NoiseTracker(Buffered):
         if not seen.any() or (self._complete and not probed):
             return
         if probed and self._seen is not None and (earlier := self._noise) is not None:
-            if self._inherited is not None and self._probe is not None and earlier.rate < self._probe_support:
-                # The stored predictions hide noise that the probe is sure of, so it takes their place.
-                self._predictions, self._inherited = self._probe._predictions, None
-            # Those that a sampler draws first are not typical, so the estimate must take in the latecomers.
-            self._admit(running, seen)
-            noise = self._evidence.fit(seen)
-            self._keep(noise, earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0))
+            self._refit(earlier, running, seen)
         if not self.settled:
             self._disputed += (int((running.disagrees & seen).count_nonzero()) / int(seen.count_nonzero()),)
             if len(self._disputed) >= _GROWTH * self._looked or self._is_last_epoch:
                 self._look(running, seen, learning)
         self._admit(running, seen)
         self._complete = self.settled and bool(seen.all())
+
+    def _refit(self, earlier: NoiseModel, running: TopPredictions, seen: Tensor) -> None:
+        """With a new probe. The rows that a sampler draws first are not typical, so the latecomers count too."""
+        assert self._probe is not None
+        self._admit(running, seen)
+        noise = self._evidence.fit(seen)
+        if (noise if self._inherited is None else earlier).rate < self._probe_support:
+            # The stored predictions hide noise that the probe is sure of, so it takes their place.
+            probe, network = self._probe.predictions, self.trusted_predictions()[0]
+            assert probe is not None
+            probed, self._inherited = probe.confidence[:, None] > 0, None
+            self._predictions = [new.to(old).where(probed, old) for new, old in zip(probe, network, strict=True)]
+            noise = self._evidence.fit(seen)
+        self._keep(noise, earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0))
 
     def _admit(self, running: TopPredictions, seen: Tensor) -> None:
         """Examples met for the first time since the trusted epoch cannot have been memorised yet."""
