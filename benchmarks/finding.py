@@ -155,7 +155,7 @@ def single_fit_table() -> str:
 
 def rate_table() -> str:
     columns = [("fit", figure) for figure in ("true", "rate", "low", "high", "flagged")] + [("cleanlab", "flagged")]
-    header = ["Data", "Wrong labels", "Estimate", "Interval from", "to", "Flagged", "Flagged by cleanlab"]
+    header = ["Data", "Wrong labels", "Estimate", "Range from", "to", "Flagged", "Flagged by cleanlab"]
     return table(header, [[name, *(cell(values(name, *column)) for column in columns)] for name in SEEDS])
 
 
