@@ -310,7 +310,7 @@ def test_labels_per_token_are_refused_with_no_advice_that_would_destroy_them(fla
 def test_the_shared_arguments_show_in_the_signature_and_arrive(method):
     shared = {"unpack": tuple, "logits": "head", "classification_term": F.cross_entropy, "ids": 2, "num_examples": 9}
     assert shared.keys() <= inspect.signature(method).parameters.keys()
-    assert method(*[F.cross_entropy][: method is ln.RobustLossCallback], **shared)._options == shared
+    assert method(*[F.cross_entropy][: method is ln.RobustLossCallback], **shared)._options.items() >= shared.items()
 
 
 @pytest.mark.parametrize("name", ["log_softmax", "soft", "focal", "one logit", "tags"])

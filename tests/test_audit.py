@@ -167,7 +167,8 @@ def test_html_is_offline_and_text_stays_text(result, tmp_path):
     parser.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert not {"iframe", "object", "link"} & {tag for tag, _ in tags}
     assert [attributes["src"][:15] for _, attributes in tags if "src" in attributes] == ["data:image/png;"]
-    assert {"<script>x</script>", "<iframe>", "30.0%"} <= {part.strip() for part in text}
+    assert {"<script>x</script>", "<iframe>"} <= {part.strip() for part in text}
+    assert "about 30% of the 3 labels" in "".join(text)
     assert [tag for tag, _ in tags].count("script") == 2
 
 

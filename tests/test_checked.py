@@ -14,8 +14,9 @@ from scripts import clusters, planted, play, predicting
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
-from lightning_noisy.estimation._checked import estimate_share
+from lightning_noisy.estimation._checked import Checked, estimate_share
 from lightning_noisy.estimation._taught_probe import _ridge
+from lightning_noisy.estimation._vetting import vet
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import pair_flip_transition
 from lightning_noisy.testing import CHECKS, Subject
@@ -120,13 +121,59 @@ def test_bad_checked_labels_are_named(options, message):
         play(ln.RobustTrainingCallback(**options), [out_of_sample(truth)], given)
 
 
-def test_verified_labels_of_other_rows_are_noticed():
-    _, given, truth = by_a_rule()
-    shifted = {row: (label + row // 7) % 3 for row, label in at_random(truth, 90).items()}
-    with pytest.warns(UserWarning, match="unrelated rows"):
-        assert "unrelated rows" in ln.find_label_issues(given, out_of_sample(truth), verified=shifted).caveat
-    with pytest.warns(UserWarning, match="unrelated rows"):
-        play(ln.LabelAuditCallback(verified=shifted), [out_of_sample(truth)], given)
+def slipped(slip):
+    """Given labels, a model's probabilities, and 100 checked labels with a slip that people make."""
+    truth = torch.randint(3, (1500,))
+    given, chosen = truth.where(torch.rand(1500) > 0.25, (truth + 1) % 3), at_random(truth[:-1], 100)
+    if slip == "mended in the data":
+        given[list(chosen)] = truth[list(chosen)]
+    chosen = {
+        "off by one": {row + 1: label for row, label in chosen.items()},
+        "misnumbered": {row: (label + 2) % 3 for row, label in chosen.items()},
+        "only the mistakes": {row: label for row, label in chosen.items() if label != given[row]},
+    }.get(slip, chosen)
+    return given, out_of_sample(truth, 0.03), chosen
+
+
+@pytest.mark.parametrize(
+    ("slip", "kind", "message"),
+    [
+        ("off by one", "verified", "unrelated rows"),
+        ("off by one", "reviewed", "unrelated rows"),
+        ("misnumbered", "verified", "unrelated rows"),
+        ("only the mistakes", "verified", "also those whose label was right"),
+        ("mended in the data", "verified", "put the given ones back"),
+    ],
+)
+def test_checked_labels_with_a_slip_are_named_and_spoil_neither_the_rate_nor_the_other_rows(slip, kind, message):
+    given, probs, chosen = slipped(slip)
+    blind, others = ln.find_label_issues(given, probs), torch.tensor(sorted({*range(1500)} - {*chosen}))
+    with pytest.warns(UserWarning, match=message):
+        found = ln.find_label_issues(given, probs, **{kind: chosen})
+    with pytest.warns(UserWarning, match=message):
+        play(
+            [robust := ln.RobustTrainingCallback(**{kind: chosen}), own := ln.LabelAuditCallback()], [probs] * 4, given
+        )
+    for audit in (found, own.result):
+        assert (audit.caveat.count(message), audit.num_verified) == (1, 0)
+        assert audit.noise_rate == pytest.approx(blind.noise_rate, abs=0.02)
+        assert blind.flagged[others][audit.flagged[others]].float().mean() > 0.95
+    assert message in robust.estimate.caveat
+    if "unrelated" in message:
+        assert robust._posterior.teaching.trust == 0
+        assert torch.equal(found.scores[others], blind.scores[others])
+
+
+@pytest.mark.parametrize(
+    ("classes", "rate", "error", "size"), [(2, 0.35, 0.3, 20), (3, 0.02, 0.02, 100), (3, 0.5, 0.4, 30)]
+)
+def test_honest_samples_of_poor_labels_raise_hardly_any_alarm(classes, rate, error, size):
+    truth = torch.randint(classes, (2000,))
+    given, guess = (truth.where(torch.rand(2000) > share, (truth + 1) % classes) for share in (rate, error))
+    chances, others = 0.02 + 0.9 * (guess != given), guess.where(guess != given, (given + 1) % classes)
+    samples = (torch.randperm(2000)[:size].sort().values for _ in range(200))
+    every = torch.ones(2000, dtype=torch.bool)
+    assert sum(bool(vet(Checked(r, truth[r], every[r]), given, chances, others, every).warning) for r in samples) <= 4
 
 
 def test_a_sample_finds_mistakes_that_follow_the_input():
@@ -249,14 +296,18 @@ def test_the_other_rows_train_on_what_the_checked_ones_teach():
     others = (given != truth).index_fill(0, torch.tensor(list(chosen)), False)
     assert logs["robust/taught"] == 1
     assert (gradients[-1][others].argmin(1) == 0).all()
+    # Only the features tell them from the rows that rightly have their label.
+    assert (probs - gradients[-1] * 10 / 9)[others, 0].mean() > 0.8
 
 
-@pytest.mark.filterwarnings("ignore:The verified labels match")
 def test_with_no_features_checked_rows_still_teach_which_labels_stand_for_another_class():
-    truth = torch.arange(900) % 3
-    given = torch.tensor([0, 2, 1])[truth]
-    gradients, _ = targets({"verified": at_random(truth, 100)}, given, predicting(given, 0.9))
-    assert torch.equal(gradients[-1].argmin(1)[truth > 0], truth[truth > 0])
+    truth = torch.arange(1000) % 5
+    given = torch.tensor([0, 2, 1, 4, 3])[truth].where(torch.arange(1000) % 15 < 10, truth)
+    probs = 0.02 + 0.9 * F.one_hot(given).double()
+    gradients, _ = targets({"verified": (chosen := at_random(truth, 200))}, given, probs)
+    swapped = (given != truth).index_fill(0, torch.tensor(list(chosen)), False)
+    assert torch.equal(gradients[-1].argmin(1)[swapped], truth[swapped])
+    assert (gradients[-1][swapped] < 0).sum(1).max() == 1
 
 
 @pytest.mark.parametrize("listed", ["only the mistakes", "only one class"])

@@ -260,6 +260,15 @@ DECISIONS = {
         taught_pairs=replaced("estimation._teacher._PAIR", 0.0),
     )
     | caught(
+        by(checked.test_checked_labels_with_a_slip_are_named_and_spoil_neither_the_rate_nor_the_other_rows),
+        unrelated_labels=replaced("estimation._vetting._are_unrelated", lambda *_: False),
+        lopsided_sample=replaced("estimation._vetting._divergence", lambda *_: 0.0),
+    )
+    | caught(
+        by(robust.test_a_network_on_a_plateau_has_not_stalled),
+        plateau=edited("parts._withheld.WithheldLabels._has_stalled", " or apparent[-1] < 0", ""),
+    )
+    | caught(
         by(checked.test_verified_rows_of_clean_data_change_nothing),
         only_if_it_proves_better=replaced("estimation._teacher._lead", lambda *_: 1.0),
     )

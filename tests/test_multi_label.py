@@ -167,7 +167,7 @@ def test_the_audits_files_list_each_observed_pair_and_keep_text_as_text():
     assert first[:5] + first[6:] == ["0", "'@a", "'=<b>", "0", "1", "True"]
     audit.to_html("report.html", ids=ids, show=lambda row: f"<script>{row}")
     page = Path("report.html").read_text(encoding="utf-8")
-    assert page.count("<figure>") == 1 and "&lt;script&gt;0" in page and "=&lt;b&gt;" in page and "=<b>" not in page
+    assert page.count("<figure ") == 1 and "&lt;script&gt;0" in page and "=&lt;b&gt;" in page and "=<b>" not in page
     with pytest.raises(ValueError, match="Got 2 ids for 4 examples"):
         audit.to_csv("issues.csv", ids=ids[:2])
 

@@ -274,3 +274,12 @@ def test_the_spot_check_hides_ids_that_name_the_label_unless_there_is_nothing_el
         page.click("button[data-queue='spot check']")
         press(page, "2")
         assert (".jpg" in page.inner_html("#stage"), page.inner_text("#last")) == (visible, "Last: dog")
+
+
+def test_space_does_not_repeat_a_click_and_a_finished_list_counts_its_changes(report):
+    page = report(top=3)
+    page.click("#accept")
+    press(page, ["Space", "Enter"])
+    assert page.inner_text("#progress") == "1 of 3 decided"
+    press(page, "kd")
+    assert "you changed 1." in page.inner_text("#finished")

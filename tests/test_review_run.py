@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.workflow import Settings, run
@@ -130,3 +131,28 @@ def test_a_spot_check_that_was_also_mended_in_the_data_still_counts_its_mistakes
     apart, mended = (json.loads(Path(out, "metrics.json").read_text()) for out in ("apart", "mended"))
     assert apart == mended
     assert apart["estimated_noise_rate"] == pytest.approx((~SAMPLE & (TRUTH != GIVEN)).mean(), abs=0.05)
+
+
+def test_corrections_that_outnumber_the_estimate_do_not_clear_the_other_rows(table):
+    rows = np.arange(600)
+    table.assign(label=np.where(rows % 30 == 0, "cedar", GIVEN)).to_csv("data.csv", index=False)
+    first = run_on("first", ignore=["gold"]).audit
+    lines = corrections(np.flatnonzero((TRUTH != GIVEN) & (rows < 300)))
+    lines = pd.concat([lines, corrections(rows[1:300:6]), corrections(rows[2:300:6])])
+    lines.assign(decision="accept").to_csv("corrections.csv", index=False)
+    second = run_on(corrections=["corrections.csv"], ignore=["gold"]).audit
+    assert second.noise_rate == pytest.approx(first.noise_rate, abs=0.01) and first.noise_rate > 0.025
+    assert second.flagged.sum() >= 15 and (second.suggested != second.labels)[second.flagged].all()
+    assert "Every suggestion was accepted" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_a_picture_that_was_moved_to_its_corrected_folder_is_found_by_its_id():
+    for number in range(12):
+        (path := Path("pictures", "dog" if number % 2 or not number else "cat", f"{number}.png")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("L", (8, 8), 20 * number).save(path)
+    Path("corrections.csv").write_text("index,id,given_label,decision,label\n,cat/0.png,cat,change,dog\n")
+    source = FileDataModule("pictures", corrections=["corrections.csv"])._source
+    row = source.ids.index("dog/0.png")
+    assert (source.review.given[row], source.review.truth[row]) == (0, 1)

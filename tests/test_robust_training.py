@@ -145,6 +145,22 @@ def test_a_network_that_gets_worse_has_stalled_whatever_it_seems_to_gain():
     assert not stalled([800, 790, 790, 790, 790])
 
 
+def test_a_network_on_a_plateau_has_not_stalled():
+    part = WithheldLabels()
+    for right in (540, 500, 500, 500, 500):
+        disputes = torch.stack([torch.arange(1000) >= 700, torch.arange(1000) >= right])
+        part.measure(disputes, disputes)
+    assert (part.stalled, part.is_behind) == (False, True)
+
+
+def test_it_warns_if_it_held_a_network_that_ends_behind_the_probe(monkeypatch, recwarn):
+    unsure_play(only_memorises)
+    assert not recwarn
+    monkeypatch.setattr(WithheldLabels, "is_behind", True)
+    with pytest.warns(UserWarning, match="plain training may be much better"):
+        unsure_play(only_memorises)
+
+
 def test_a_held_network_does_not_talk_the_estimate_down(monkeypatch):
     labels, script, *_ = unsure_play(only_memorises, 0)
     monkeypatch.setattr(LabelPosterior, "holding", property(lambda self: float(len(self.tracker._disputed) > 1)))

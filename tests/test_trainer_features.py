@@ -90,8 +90,8 @@ def test_frozen_layers_take_no_part_in_the_backward_pass():
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true", "64-true"])
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.__name__)
 def test_true_precisions_learn_as_float32_does(method, precision):
-    def accuracy(**flags):
-        fit = Subject(method, **OPTIONS.get(method.__name__, {})).build(Problem(size=600, batch_size=100))
+    def accuracy(seed, **flags):
+        fit = Subject(method, **OPTIONS.get(method.__name__, {})).build(Problem(size=600, batch_size=100), seed=seed)
         if not isinstance(fit.module, ln.NoisyClassifier):
             # Here the callbacks run inside training_step, where Lightning has changed the default dtype.
             fit.module = ln.NoisyClassifier(fit.module.model, 4, optimizer=fit.module.optimizer)
@@ -100,7 +100,8 @@ def test_true_precisions_learn_as_float32_does(method, precision):
         return fit.accuracy
 
     # Co-teaching+ learns from so few rows that rounding, like a new seed, moves it by several points either way.
-    assert accuracy(precision=precision) > accuracy() - (0.07 if method is ln.CoTeachingPlusModule else 0.03)
+    seeds, slack = (range(6), 0.07) if method is ln.CoTeachingPlusModule else ([0], 0.03)
+    assert sum(accuracy(seed, precision=precision) - accuracy(seed) for seed in seeds) / len(seeds) > -slack
     assert torch.get_default_dtype() == torch.float32
 
 

@@ -88,9 +88,11 @@ def number_checks(
                 known = f"is not one of {list(by_name)!r:.80}" if by_name else "is not a class number"
                 raise ValueError(f"{name} gives row {row} the label {label!r}, which {known}. List it in class_names=.")
             if not 0 <= number < num_classes:
+                remedy = f"Mark a row that was not checked with {NO_LABEL}."
+                if str(label) in by_name:
+                    remedy = f"A number is a class's position. To give classes by name, write them as text: '{label}'."
                 raise ValueError(
-                    f"{name} gives row {row} the label {label!r}, and the classes are 0 to {num_classes - 1}. "
-                    f"Mark a row that was not checked with {NO_LABEL}."
+                    f"{name} gives row {row} the label {label!r}, and the classes are 0 to {num_classes - 1}. {remedy}"
                 )
             if found.get(row, (number,))[0] != number:
                 raise ValueError(f"verified and reviewed give row {row} different labels. Keep one.")

@@ -122,8 +122,8 @@ def _revise(
     if evidence.probe is not None:
         taught = taught_scores(read_rows(features, rows).cpu(), rows, evidence.probe, checked, evidence.num_classes)
     audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught))
-    if audit.num_verified and audit.caveat:
-        warnings.warn(audit.caveat, stacklevel=3)
+    if audit._warning:
+        warnings.warn(audit._warning, stacklevel=3)
     if probs is None:
         return audit
     return with_accuracy(audit, rows, torch.cat([part.argmax(1).cpu() for _, part in row_chunks(probs)])[rows])

@@ -8,10 +8,11 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._build import highest
 from lightning_noisy.audit._result import LabelAudit
-from lightning_noisy.estimation._checked import Checked, estimate_share, misalignment, verified_rate
+from lightning_noisy.estimation._checked import Checked, estimate_share, verified_rate
 from lightning_noisy.estimation._scores import chance_wrong, suspicion
 from lightning_noisy.estimation._teacher import Lesson
 from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._vetting import vet
 from lightning_noisy.noise._matrices import normalise_rows
 
 # A sample with many wrong labels makes the flags look precise, and also adds flags, which makes them less so.
@@ -23,20 +24,22 @@ def with_checks(audit: LabelAudit, seen: Tensor, checked: Checked, lesson: Lesso
 
     ``seen`` marks the rows that the audit has scored.
     """
-    labels, seen = audit.labels, seen.cpu()
-    checked = checked.where(labels[checked.rows] != NO_LABEL)
+    assert audit._others is not None
+    labels, seen, chances = audit.labels, seen.cpu(), chance_wrong(audit.scores)
+    checked, _, warning = vet(checked, labels, chances, audit._others, seen)
     rows, truth, verified = checked
     wrong, labelled = truth != labels[rows], int((labels != NO_LABEL).sum())
     # The estimate and the flags so far leave out any checked rows that have no score.
     unscored, share = int((wrong & ~seen[rows]).sum()), int(seen.sum()) / labelled
-    audit, count = replace(audit, _checked=checked), int(audit.flagged.sum()) + unscored
-    if (rate := verified_rate(checked, labels, chance_wrong(audit.scores), seen)) is not None:
+    audit, count = replace(audit, _checked=checked, _warning=warning), int(audit.flagged.sum()) + unscored
+    if (rate := verified_rate(checked, labels, chances, seen)) is not None:
         audit.noise_rate, audit.noise_interval = rate
-        audit.caveat, count = misalignment(checked, labels), round(rate.value * labelled)
+        audit.caveat, count = None, round(rate.value * labelled)
     else:
         estimates = (audit.noise_rate, *audit.noise_interval)
         own, low, high = (max(share * value + unscored / labelled, int(wrong.sum()) / labelled) for value in estimates)
         audit.noise_rate, audit.noise_interval = own, (low, high)
+    audit.caveat = " ".join(filter(None, [warning, audit.caveat])) or None
     assert audit._others is not None
     scores, others = audit.scores.clone(), audit._others.clone()
     if lesson is not None:

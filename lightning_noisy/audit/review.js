@@ -59,7 +59,8 @@ function decide(label) {
   save();
   current = nextOpen(current);
   search.value = "";
-  search.blur();
+  // Space or Enter would press the same button again, for the next example.
+  document.activeElement?.blur();
   draw();
 }
 
@@ -143,6 +144,8 @@ function draw() {
   byId("download").disabled = !log.length && !earlier.length;
   byId("more").hidden = shown.length <= limit;
   byId("none").hidden = places.length > 0;
+  const differing = places.filter((place) => made.has(place) && ![null, rows[place].given].includes(made.get(place).label));
+  byId("differing").textContent = differing.length;
   byId("finished").hidden = !places.length || current !== undefined;
   drawStage(made);
 }

@@ -169,6 +169,12 @@ class RobustTrainingCallback(ObjectiveCallback):
             f"{name}: about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}). {action} "
             f"{tracker.caveat or ''}".strip()
         )
+        acted = (self._has_corrected or self._has_held) and not self._posterior.teaching.trust
+        if acted and self.correction < 1 and self._posterior.is_behind:
+            run.warn(
+                f"{name} restrained the network although the noise is not certain, and it ended behind a simple model "
+                "of its inputs. If it was still learning, plain training may be much better: compare the two."
+            )
         if run.checked is not None and not self._posterior.teaching.began and not run.fast_dev_run:
             run.warn(
                 f"The fit ended after {run.epoch + 1} of {run.planned_epochs} planned epochs, before {name} began to "

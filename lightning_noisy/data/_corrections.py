@@ -18,6 +18,7 @@ from lightning_noisy.data._table import Table, listed, read_table
 
 _NEEDED = ("index", "given_label", "decision", "label")
 _DECISIONS = {"accept": "accepted", "keep": "kept", "change": "changed", "drop": "dropped"}
+_SUSPICIOUSLY_MANY = 100
 _OTHER_DATA = "These corrections belong to other data, or rows have been added, removed or sorted since the report."
 _BY_ID = "If only rows have moved, empty the cells of the column index: each decision then finds its row by its id."
 
@@ -82,7 +83,7 @@ class _Corrections:
                 continue
             if decision not in _DECISIONS:
                 raise ValueError(f"{where}: the decision is {decision!r}. Use {', '.join(_DECISIONS)}.")
-            if (row := self._row(index, name, where)) is None:
+            if (row := self._row(index, name, _refiled(name, given, label), where)) is None:
                 counts["skipped for --limit"] += 1
                 review.lines[index or name, tag] = list(cells[: 6 + source.multi_label])
                 continue
@@ -99,6 +100,11 @@ class _Corrections:
             source.train.labels[entry] = review.truth[entry] = number
             review.corrected[entry] = True
         source.notes.append(f"Corrections from {path.name}: {', '.join(f'{n:,} {d}' for d, n in counts.items())}.")
+        if counts["accepted"] == counts.total() >= _SUSPICIOUSLY_MANY:
+            source.notes.append(
+                "Every suggestion was accepted. They are the model's guesses: if accepted unread, they teach it its own "
+                "mistakes and hide them from the estimate. A spot check will show."
+            )
 
     def _id(self, row: int) -> str:
         return self._source.ids[row] if self._source.ids else self._source.content_id(row)
@@ -110,10 +116,10 @@ class _Corrections:
             rows.setdefault(_id_key(self._id(row)), []).append(row)
         return rows
 
-    def _row(self, index: str, name: str, where: str) -> int | None:
+    def _row(self, index: str, name: str, refiled: str, where: str) -> int | None:
         """``None`` if it may lie beyond the limit."""
         if name and not index:
-            found = self._rows_by_id.get(_id_key(name), [])
+            found = self._rows_by_id.get(_id_key(name)) or self._rows_by_id.get(_id_key(refiled), [])
             if len(found) > 1 or not (found or self._limited):
                 raise ValueError(f"{where}: {len(found)} training rows have the id {name!r}. Remove this line.")
             return found[0] if found else None
@@ -181,6 +187,12 @@ def _columns(table: Table, has_tags: bool) -> list[list[str]]:
 
 def _id_key(name: str) -> str:
     return class_key(tidy(name).removeprefix("'").replace("\\", "/"))
+
+
+def _refiled(name: str, given: str, label: str) -> str:
+    """The id of a picture that has been moved into the folder of its corrected class."""
+    *folders, file = name.replace("\\", "/").split("/")
+    return "/".join([*(label if _id_key(folder) == _id_key(given) else folder for folder in folders), file])
 
 
 def _position(cell: str, where: str) -> int:

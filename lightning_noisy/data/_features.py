@@ -51,7 +51,7 @@ class Inputs:
             return open_picture(self.paths[row], 384)
         values = [f"{name}: {column[row]:.10g}" for name, column in self.numbers.items()]
         values += [f"{name}: {column[row]}" for name, column in self.categories.items()]
-        return "\n".join(filter(None, [self.texts[row] if self.texts else "", ", ".join(values)]))
+        return "\n".join(filter(None, [self.texts[row] if self.texts else "", *values]))
 
     def content(self, row: int) -> bytes:
         """The row's values, to the digits that a spreadsheet keeps when it saves them again."""

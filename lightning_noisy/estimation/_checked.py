@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 _Z = 1.959964
@@ -76,21 +75,3 @@ def verified_rate(checked: Checked, labels: Tensor, chances: Tensor, seen: Tenso
         return None
     guesses = chances[rows] if seen[rows].all() else None
     return estimate_share(truth != labels[rows], guesses, float(chances[seen].mean()), int((labels >= 0).sum()))
-
-
-def misalignment(checked: Checked, labels: Tensor) -> str | None:
-    """A warning if the verified labels agree with the given ones little more than shuffled ones would."""
-    rows, truth, _ = checked.where(checked.verified & (labels[checked.rows] >= 0))
-    if len(rows) < 20:
-        return None
-    given = labels[rows].long()
-    agreement = float((truth == given).double().mean())
-    counts = given.bincount(minlength=max(int(truth.max()), 0) + 1)
-    chance = float(torch.where(truth >= 0, counts[truth.clamp_min(0)], 0).double().mean()) / len(rows)
-    if agreement > min(chance + 2 * math.sqrt(chance * (1 - chance) / len(rows)), 0.8):
-        return None
-    return (
-        f"The verified labels match {agreement:.0%} of the given ones, and unrelated rows would match {chance:.0%}. "
-        "Check that their rows are positions in the training dataset, counted after any split or shuffle, and that "
-        "their classes are numbered as its labels are."
-    )

@@ -30,7 +30,8 @@ def taught_scores(features: Tensor, rows: Tensor, probe: TopPredictions, checked
     ridge = _standard(_ridge(points, checked.rows, truth - truth.mean(0)))[None]
     evidence, every = Evidence(probe.rows(rows), None, count), torch.ones(len(rows), dtype=torch.bool)
     lesson = teach(evidence, every, evidence.fit(every, PROBE_ANCHORS), checked, ridge)
-    assert lesson is not None
+    if lesson is None:
+        return None
     beliefs = lesson.posterior.to_dense(count).index_copy_(0, checked.rows, truth)
     scores = torch.cat([ridge, torch.stack([_standard(own) for own in gaussian_scores(points, beliefs)])])
     return torch.zeros(len(scores), size, count, dtype=torch.float16).index_copy_(1, rows, scores.half())

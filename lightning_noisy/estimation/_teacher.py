@@ -17,16 +17,17 @@ from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Evidence, sample_of
 from lightning_noisy.estimation._noise import certainty, ramp
 from lightning_noisy.estimation._posterior import NoiseModel
-from lightning_noisy.estimation._scores import doubt_of
+from lightning_noisy.estimation._scores import chance_wrong, doubt_of, score_labels
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
+from lightning_noisy.estimation._vetting import FEW_KEPT, vet
 
 # The prior's standard deviations.
 _WEIGHT, _KEEP, _BIAS, _PAIR = 0.5, 1.5, 0.5, 1.0
 # Choosing rows by their inputs, labels or scores leaves the model as it is. Choosing them by the answer does not, so
 # reviewed rows that look so chosen get a keep and a bias of their own, with this deviation.
 _CHOSEN = 3.0
-# The signs: so few labels kept, so much of one class, or classes this far in total variation from the labels' shares.
-_FEW_KEPT, _ONE_CLASS, _OTHER_SHARES = 0.25, 0.9, 0.6
+# The signs: few labels kept, so much of one class, or classes this far in total variation from the labels' shares.
+_ONE_CLASS, _OTHER_SHARES = 0.9, 0.6
 # Such rows cannot tell how many of the others are wrong. This many verified ones can.
 _FEWEST_VERIFIED = 30
 _LEAST_LOG, _FOLDS = -12.0, 5
@@ -115,9 +116,12 @@ class _Model:
 
 
 def teach(evidence: Evidence, seen: Tensor, noise: NoiseModel, checked: Checked, more: Tensor | None) -> Lesson | None:
-    """On the CPU; ``None`` if no checked row has evidence. ``more`` holds ``[K, n, C]`` further scores."""
+    """On the CPU; ``None`` if no checked row can teach. ``more`` holds ``[K, n, C]`` further scores."""
     count, size = evidence.num_classes, len(seen)
-    checked = checked.where(seen.cpu()[checked.rows] & (checked.labels >= 0))
+    scores, others, _ = score_labels(evidence, noise)
+    given = evidence.network.labels.masked_fill(~seen, -1).cpu()
+    checked = vet(checked, given, chance_wrong(scores), others, seen.cpu()).teaching
+    checked = checked.where(checked.labels >= 0)
     if not len(checked.rows):
         return None
     chunk = max(_MOST_VALUES // count, 1)
@@ -167,9 +171,7 @@ def _chosen_by_answer(labels: Tensor, truth: Tensor, label_shares: Tensor) -> bo
     if not len(truth):
         return False
     kept, shares = float((labels == truth).float().mean()), truth.bincount(minlength=len(label_shares)) / len(truth)
-    return kept < _FEW_KEPT or bool(
-        shares.max() > _ONE_CLASS or (shares - label_shares).abs().sum() > 2 * _OTHER_SHARES
-    )
+    return kept < FEW_KEPT or bool(shares.max() > _ONE_CLASS or (shares - label_shares).abs().sum() > 2 * _OTHER_SHARES)
 
 
 def _ordinary(rows: _Rows, noise: NoiseModel) -> Tensor:

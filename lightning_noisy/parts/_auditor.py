@@ -60,7 +60,7 @@ class ClassAuditor(CheckedTracker):
     ) -> LabelAudit:
         noise = self._noise_for(evidence, seen)
         audit = audit_from_predictions(evidence, seen, noise, margins=margins, class_names=class_names)
-        audit.caveat = self.caveat
+        audit.caveat = super(CheckedTracker, self).caveat
         if (own := self._inherited) is not None:
             audit.noise_rate, audit.noise_interval = own["rate"], own["interval"]
             audit.transition_matrix = own["transition"].cpu()

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core import Run, saved
-from lightning_noisy.estimation._checked import Checked, Share, misalignment, verified_rate
+from lightning_noisy.estimation._checked import Checked, Share, verified_rate
 from lightning_noisy.estimation._noise import NoiseEstimate
 from lightning_noisy.estimation._scores import chance_wrong, score_labels
 from lightning_noisy.estimation._teacher import Lesson, teach
+from lightning_noisy.estimation._vetting import vet
 from lightning_noisy.parts._tracking import NoiseTracker
 
 
@@ -21,23 +22,22 @@ class CheckedTracker(NoiseTracker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._measured: tuple[Any, int, Share | None] = (None, 0, None)
+        self._measured: tuple[Any, int, tuple[Share | None, str | None]] | None = None
 
     @property
     def estimate(self) -> NoiseEstimate | None:
-        if (estimate := super().estimate) is None or (rate := self._verified_rate) is None:
+        if (estimate := super().estimate) is None or (rate := self._verdict[0]) is None:
             return estimate
         return replace(estimate, rate=rate.value, interval=rate.interval, caveat=self.caveat)
 
     @property
     def rates(self) -> tuple[float, float, float] | None:
-        return super().rates if (own := self._verified_rate) is None else (own.interval[0], own.value, own.interval[1])
+        return super().rates if (own := self._verdict[0]) is None else (own.interval[0], own.value, own.interval[1])
 
     @property
     def caveat(self) -> str | None:
-        if (checked := self._checked) is None or self._verified_rate is None:
-            return super().caveat
-        return misalignment(checked, self._labels)
+        rate, warning = self._verdict
+        return " ".join(filter(None, [warning, super().caveat if rate is None else None])) or None
 
     def begin_training(self, run: Run) -> None:
         super().begin_training(run)
@@ -52,11 +52,11 @@ class CheckedTracker(NoiseTracker):
             return
         if unmet := int((self._labels[checked.rows] == NO_LABEL).sum()):
             run.warn(f"{unmet:,} of the checked rows have no given label or were never drawn, so they were not used.")
-        if warning := misalignment(checked, self._labels):
+        if warning := self._verdict[1]:
             run.warn(warning)
 
     def _read_checked(self, run: Run) -> None:
-        self._checked_columns, self._measured = None if run.checked is None else list(run.checked), (None, 0, None)
+        self._checked_columns, self._measured = None if run.checked is None else list(run.checked), None
 
     @property
     def _checked(self) -> Checked | None:
@@ -68,12 +68,15 @@ class CheckedTracker(NoiseTracker):
         return top.labels.masked_fill(~seen, NO_LABEL).cpu()
 
     @property
-    def _verified_rate(self) -> Share | None:
+    def _verdict(self) -> tuple[Share | None, str | None]:
+        """The verified rate, and a warning about the checked labels."""
         if (checked := self._checked) is None or (noise := self._noise) is None or self._seen is None:
-            return None
-        if (count := int(self._seen.sum())) != self._measured[1] or self._measured[0] is not self._fitted:
-            chances = chance_wrong(score_labels(self._evidence, noise)[0])
-            self._measured = self._fitted, count, verified_rate(checked, self._labels, chances, self._seen.cpu())
+            return None, None
+        seen = self._seen.cpu()
+        if self._measured is None or self._measured[0] is not self._fitted or self._measured[1] != int(seen.sum()):
+            (scores, others, _), labels = score_labels(self._evidence, noise), self._labels
+            checked, _, warning = vet(checked, labels, chances := chance_wrong(scores), others, seen)
+            self._measured = self._fitted, int(seen.sum()), (verified_rate(checked, labels, chances, seen), warning)
         return self._measured[2]
 
     def _lesson(self) -> Lesson | None:

@@ -104,6 +104,11 @@ class LabelPosterior(Part):
         return self._withheld.outgrown
 
     @property
+    def is_behind(self) -> bool:
+        """Whether the network is, on the withheld labels, a worse model than the probe."""
+        return self._withheld.is_behind
+
+    @property
     def label_counts(self) -> Tensor:
         """Of the examples met so far."""
         top, seen = self.tracker.trusted_predictions()

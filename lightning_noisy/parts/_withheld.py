@@ -31,6 +31,11 @@ class WithheldLabels(Part):
     # Its lead over the probe on the withheld labels and on the trained ones, from the second epoch on.
     _leads: tuple[tuple[float, float], ...] = saved("both_leads", ())
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the probe fits more of the withheld labels than the network now does."""
+        return bool(self._leads) and self._leads[-1][0] < 0
+
     def holds(self, ids: Tensor) -> Tensor:
         return (ids + 1) * _GOLDEN % _PERIOD < int(self.share * _PERIOD)
 
@@ -51,7 +56,8 @@ class WithheldLabels(Part):
     def _has_stalled(self, error: float) -> bool:
         """Over the run's second half it got worse on the withheld labels, or gained under half of what it seemed to."""
         (real, apparent), half = zip(*self._leads, strict=True), (len(self._leads) + 1) // 2 - 2
-        if half < 0:
+        # One that fits its own labels less well than the probe predicts them has yet to start, as on a plateau.
+        if half < 0 or apparent[-1] < 0:
             return False
         harmed = real.index(max(real)) <= half and real[-1] + error < max(real)
         return harmed or real[-1] - real[half] + error < (apparent[-1] - apparent[half]) / 2

@@ -9,12 +9,14 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit import LabelAudit, MultiLabelAudit
+from lightning_noisy.audit._build import highest
 from lightning_noisy.audit._summary import percent
 from lightning_noisy.audit._with_checks import with_checks
 from lightning_noisy.data._source import Source
 from lightning_noisy.estimation._checked import Checked, estimate_share
 from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.estimation._scores import chance_wrong
 from lightning_noisy.estimation._taught_probe import taught_scores
 from lightning_noisy.estimation._teacher import teach
 
@@ -38,11 +40,21 @@ def with_review(
         taught = taught_scores(inputs[probed], probed, evidence.probe, checked, evidence.num_classes)
     noise = NoiseModel(**tree_map_only(Tensor, Tensor.cpu, vars(noise)))
     audit = replace(audit, labels=labels, scores=audit.scores * seen, flagged=audit.flagged & seen)
+    blind, chances = (audit.noise_rate, audit.noise_interval[1]), chance_wrong(audit.scores) * seen
     audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught))
     corrected = int((review.corrected & (labels != NO_LABEL) & (review.truth != labels)).sum())
     mended = corrected / int((labels != NO_LABEL).sum())
     rate, low, high = (max(value - mended, 0.0) for value in (audit.noise_rate, *audit.noise_interval))
     audit = settle(audit, review.corrected, review.truth)
+    if not audit.num_verified:
+        # A review may find more mistakes than were estimated in all. The other rows are no cleaner for that.
+        left = float(chances[~review.corrected].sum() / chances.sum().clamp_min(1e-9))
+        rate, high = max(rate, left * blind[0]), max(high, left * blind[1], rate)
+        audit.flagged = audit.flagged | (
+            more := highest(audit.scores, round(rate * int(seen.sum()))) & (audit.scores > 0)
+        )
+        assert audit._others is not None
+        audit.suggested = audit._others.long().where(more, audit.suggested)
     return replace(audit, noise_rate=rate, noise_interval=(low, high), _corrected=corrected)
 
 
