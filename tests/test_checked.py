@@ -307,7 +307,7 @@ def test_with_no_features_checked_rows_still_teach_which_labels_stand_for_anothe
     gradients, _ = targets({"verified": (chosen := at_random(truth, 200))}, given, probs)
     swapped = (given != truth).index_fill(0, torch.tensor(list(chosen)), False)
     assert torch.equal(gradients[-1].argmin(1)[swapped], truth[swapped])
-    assert (gradients[-1][swapped] < 0).sum(1).max() == 1
+    assert (probs - gradients[-1]).gather(1, truth[:, None])[swapped].mean() > 0.5
 
 
 @pytest.mark.parametrize("listed", ["only the mistakes", "only one class"])

@@ -220,7 +220,7 @@ def test_once_it_memorises_the_target_leans_on_the_prior():
         torch.manual_seed(0)
         clean, noisy, robust, _ = memorised_play(memorises, 2.5, strength=0)
         robust.observe(step := step_of(predicting(clean, 0.7).log(), noisy))
-        prior, posterior, _ = robust._posterior.beliefs(step, robust._recent)
+        prior, posterior, *_ = robust._posterior.beliefs(step, robust._recent)
         kept = ~robust._posterior.withheld(step)
         return float((robust.target(step) - prior)[kept].abs().sum() / (posterior - prior)[kept].abs().sum())
 

@@ -102,8 +102,8 @@ class _Corrections:
         source.notes.append(f"Corrections from {path.name}: {', '.join(f'{n:,} {d}' for d, n in counts.items())}.")
         if counts["accepted"] == counts.total() >= _SUSPICIOUSLY_MANY:
             source.notes.append(
-                "Every suggestion was accepted. They are the model's guesses: if accepted unread, they teach it its own "
-                "mistakes and hide them from the estimate. A spot check will show."
+                "Every suggestion was accepted. They are the model's guesses: if accepted unread, they teach it its "
+                "own mistakes and hide them from the estimate. A spot check will show."
             )
 
     def _id(self, row: int) -> str:
