@@ -1,6 +1,7 @@
 """The benchmark's datasets, by name: ``source-labels[-variant...]``, such as ``fashion-sym50``."""
 
 import gzip
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -110,16 +111,21 @@ def read_archive(path: Path) -> dict[str, Tensor]:
 
 @cache
 def read_texts(path: Path) -> dict[str, Tensor]:
-    """TF-IDF of words and word pairs, reduced to 256 dimensions."""
     table = pd.read_csv(path)
     train, test = (table[table.split == split] for split in ("train", "test"))
-    words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
-    reduce = make_pipeline(words, TruncatedSVD(256, random_state=0)).fit(train.text)
-    x, x_test = (torch.tensor(reduce.transform(rows.text)).float() for rows in (train, test))
-    mean, names = x.mean(0), pd.Index(sorted(set(train.true_label)))
+    names = pd.Index(sorted(set(train.true_label)))
     labels = {"y_noisy": train.label, "y_train": train.true_label, "y_test": test.true_label}
-    arrays = {"x_train": (x - mean) / (x - mean).std(), "x_test": (x_test - mean) / (x - mean).std()}
+    arrays = dict(zip(("x_train", "x_test"), text_features(train.text, test.text), strict=True))
     return arrays | {key: torch.tensor(names.get_indexer(column)) for key, column in labels.items()}
+
+
+def text_features(train: Iterable[str], test: Iterable[str]) -> tuple[Tensor, Tensor]:
+    """TF-IDF of words and word pairs, reduced to 256 dimensions."""
+    words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
+    reduce = make_pipeline(words, TruncatedSVD(256, random_state=0)).fit(train)
+    x, x_test = (torch.tensor(reduce.transform(texts)).float() for texts in (train, test))
+    mean = x.mean(0)
+    return (x - mean) / (x - mean).std(), (x_test - mean) / (x - mean).std()
 
 
 def read_fashion(folder: Path) -> dict[str, Tensor]:

@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from lightning_noisy._lightning._callback import ObjectiveCallback
     from lightning_noisy._lightning._module import NoisyClassifier
     from lightning_noisy._loop import TrainingLoop
-    from lightning_noisy.audit import LabelAudit, MultiLabelAudit, find_label_issues
+    from lightning_noisy.audit import CrowdAudit, LabelAudit, MultiLabelAudit, aggregate_labels, find_label_issues
     from lightning_noisy.callbacks._audit import LabelAuditCallback
+    from lightning_noisy.callbacks._crowd import CrowdCallback
     from lightning_noisy.callbacks._elr import ELRCallback
     from lightning_noisy.callbacks._joint_optimization import JointOptimizationCallback
     from lightning_noisy.callbacks._loss_correction import DualTCallback, LossCorrectionCallback
@@ -42,8 +43,9 @@ _NAMES = {
     "_lightning._callback": "ObjectiveCallback",
     "_lightning._module": "NoisyClassifier",
     "_loop": "TrainingLoop",
-    "audit": "LabelAudit MultiLabelAudit find_label_issues",
+    "audit": "CrowdAudit LabelAudit MultiLabelAudit aggregate_labels find_label_issues",
     "callbacks._audit": "LabelAuditCallback",
+    "callbacks._crowd": "CrowdCallback",
     "callbacks._elr": "ELRCallback",
     "callbacks._joint_optimization": "JointOptimizationCallback",
     "callbacks._loss_correction": "DualTCallback LossCorrectionCallback",

@@ -161,7 +161,7 @@ def test_checked_labels_with_a_slip_are_named_and_spoil_neither_the_rate_nor_the
         assert blind.flagged[others][audit.flagged[others]].float().mean() > 0.95
     assert message in robust.estimate.caveat
     if "unrelated" in message:
-        assert robust._posterior.teaching.trust == 0
+        assert robust.posterior.teaching.trust == 0
         assert torch.equal(found.scores[others], blind.scores[others])
 
 
@@ -327,7 +327,7 @@ def test_the_evidence_is_not_revised_once_the_network_trains_on_checked_labels()
     truth, given = planted(pair_flip_transition(3, 0.3))
     robust = ln.RobustTrainingCallback(average_weights=False, verified=at_random(truth, 50))
     play([robust, audit := ln.LabelAuditCallback()], [predicting(truth, 0.4 + k / 20) for k in range(10)], given)
-    assert 0 < robust._posterior.tracker.trusted_epoch == audit.tracker.trusted_epoch < 5
+    assert 0 < robust.posterior.tracker.trusted_epoch == audit.tracker.trusted_epoch < 5
 
 
 def test_a_fit_that_stops_before_the_checked_labels_are_used_says_so():

@@ -151,7 +151,7 @@ DECISIONS = {
         by(robust.test_under_clear_noise_it_trains_on_the_posterior_of_the_recent_predictions),
         target=ignored("target"),
         recent_predictions=replaced("parts._label_posterior._RECENT_RATE", 1.0),
-        likelihood_of_the_label=edited("parts.LabelPosterior.beliefs", ".mul_(likelihoods)", ""),
+        likelihood_of_the_label=edited("parts.LabelPosterior.beliefs", ".mul_(self._of_step(step, likelihoods))", ""),
     )
     | caught(
         by(robust.test_a_probe_of_the_inputs_corrects_labels_that_the_network_knows_nothing_of),

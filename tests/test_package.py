@@ -11,7 +11,19 @@ import lightning_noisy
 
 ROOT = Path(lightning_noisy.__file__).parent
 LAYERS = [
-    *("_checks", "_files", "networks", "augment", "noise", "theory", "losses", "selection", "estimation", "metrics"),
+    *(
+        "_checks",
+        "_files",
+        "_spelling",
+        "networks",
+        "augment",
+        "noise",
+        "theory",
+        "losses",
+        "selection",
+        "estimation",
+        "metrics",
+    ),
     *("audit", "core", "tasks", "parts", "_lightning", "_loop", "callbacks", "modules", "data", "workflow", "cli"),
     *("testing", "__main__"),
 ]
@@ -82,7 +94,7 @@ def test_nothing_is_loaded_before_it_is_needed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/extending.md", "docs/audit.md", "docs/review.md", "docs/own-loop.md"]
+    "page", ["README.md", "docs/extending.md", "docs/audit.md", "docs/review.md", "docs/crowds.md", "docs/own-loop.md"]
 )
 def test_the_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(encoding="utf-8"), re.S)

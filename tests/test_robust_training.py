@@ -168,9 +168,9 @@ def test_a_held_network_does_not_talk_the_estimate_down(monkeypatch):
     sure = predicting(script[0].argmax(1), 0.999)
     robust, audit = ln.RobustTrainingCallback(average_weights=False), ln.LabelAuditCallback()
     play([robust, audit], [*script, *[sure] * 12], labels)
-    assert robust._posterior.tracker.trusted_epoch > audit.tracker.trusted_epoch
+    assert robust.posterior.tracker.trusted_epoch > audit.tracker.trusted_epoch
     assert robust.estimate.rate == pytest.approx(audit.result.noise_rate, abs=0.01)
-    assert robust._posterior.tracker._noise.rate > robust.estimate.rate + 0.02
+    assert robust.posterior.tracker._noise.rate > robust.estimate.rate + 0.02
 
 
 def withheld_in(epoch):
@@ -220,8 +220,8 @@ def test_once_it_memorises_the_target_leans_on_the_prior():
         torch.manual_seed(0)
         clean, noisy, robust, _ = memorised_play(memorises, 2.5, strength=0)
         robust.observe(step := step_of(predicting(clean, 0.7).log(), noisy))
-        prior, posterior, *_ = robust._posterior.beliefs(step, robust._recent)
-        kept = ~robust._posterior.withheld(step)
+        prior, posterior, *_ = robust.posterior.beliefs(step, robust._recent)
+        kept = ~robust.posterior.withheld(step)
         return float((robust.target(step) - prior)[kept].abs().sum() / (posterior - prior)[kept].abs().sum())
 
     close([label_share(False), label_share(True)], [1, 0.1], 0.03)
@@ -252,8 +252,8 @@ def test_a_believed_class_is_held_as_far_as_its_labels_make_up_the_disputed(ever
     rows = torch.arange(3000)
     labels, script, robust, _ = unsure_play(only_memorises, labels=(rows % 2).where(rows % every > 0, 2))
     robust.observe(step := step_of(script[0].log(), labels))
-    prior = robust._posterior.beliefs(step, robust._recent).prior
-    trained = (labels == 2) & ~robust._posterior.withheld(step)
+    prior = robust.posterior.beliefs(step, robust._recent).prior
+    trained = (labels == 2) & ~robust.posterior.withheld(step)
     close((1 - robust.target(step)[trained, 2]).sum() / (1 - prior[trained, 2]).sum(), 0.9 * held, 0.03)
 
 

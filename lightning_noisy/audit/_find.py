@@ -83,23 +83,30 @@ def find_label_issues(
         raise ValueError(f"Only {labelled} of the {len(labels):,} examples have a label; an audit needs more.")
     checked = _number_checks(verified, reviewed, given, labels, num_classes, names)
 
+    probe = None if features is None else probe_of_rows(features, labels, seen, num_classes)
+    evidence, noise = weigh(labels, probs, features, probe, num_classes, neighbours)
+    del labels
+    audit = replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids)
+    return audit if checked is None else _revise(audit, evidence, noise, checked, probs, features)
+
+
+def weigh(
+    labels: Tensor, probs: Any, features: Any, probe: TopPredictions | None, num_classes: int, neighbours: int | None
+) -> tuple[Evidence, NoiseModel]:
+    """The predictions in compact form, and the noise of the labels under them."""
+    seen = labels != NO_LABEL
     top = TopPredictions(*(torch.zeros(len(labels), WIDTH, dtype=dtype) for dtype in (torch.int16, torch.float32)))
     for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
         likeliest = TopPredictions.from_dense(part, labels[rows].clamp_min(0).long())
         top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
-    evidence = Evidence(
-        top, None if features is None else probe_of_rows(features, labels, seen, num_classes), num_classes
-    )
-    del labels
-    sample = sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
+    evidence, sample = Evidence(top, probe, num_classes), sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
     noise = evidence.fit(seen)
-    if probs is None and evidence.probe is not None:
-        noise = replace(noise, support=witnessed_rate(evidence.probe.rows(seen), num_classes))
+    if probs is None and probe is not None:
+        noise = replace(noise, support=witnessed_rate(probe.rows(seen), num_classes))
     elif features is None and _rules_out_labels(top.rows(sample)):
         noise = replace(noise, support=0.0)
     _warn_if_at_chance(top.rows(sample), num_classes)
-    audit = replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids)
-    return audit if checked is None else _revise(audit, evidence, noise, checked, probs, features)
+    return evidence, noise
 
 
 def _number_checks(
@@ -168,5 +175,5 @@ def _warn_if_at_chance(top: TopPredictions, num_classes: int) -> None:
         warnings.warn(
             f"The predictions match {agreement:.1%} of the labels, and guessing would match {chance:.1%}, so the audit "
             "means little. Check that the rows line up, and that the columns of probs are in the classes' order.",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -8,12 +8,14 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
+import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._files import write_text
 from lightning_noisy.audit._charts import charts
 from lightning_noisy.audit._comparison import compare
+from lightning_noisy.audit._crowd_audit import CrowdAudit
 from lightning_noisy.audit._pairs import MultiLabelAudit
 from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.audit._review import Show, review_of_classes
@@ -22,6 +24,7 @@ from lightning_noisy.audit._summary import how_bad, how_sure, percent, what_next
 _MATRIX_CLASSES = 20
 _LISTED_CLASSES = 100
 _PAIRS = 10
+_LISTED_WORKERS, _TO_ASK = 200, 50
 
 
 def write_page(
@@ -77,6 +80,21 @@ def class_sections(
         # Only these get a link.
         "listed": {key for row in suspects for key in (row["given"], (row["given"], row["suggested"]))},
         "is_taught": audit._checked is not None,
+        "crowd": _crowd(audit) if isinstance(audit, CrowdAudit) else None,
+    }
+
+
+def _crowd(audit: CrowdAudit) -> dict[str, Any]:
+    workers, unanswered = audit.workers, int((audit.consensus == NO_LABEL).sum())
+    worst = ((1 - workers.accuracy.fillna(0)) * workers.answers).to_numpy().argsort()[::-1][:_LISTED_WORKERS]
+    columns = audit._columns(torch.tensor(audit.next_to_ask(unanswered + _TO_ASK)[unanswered:], dtype=torch.long))
+    return {
+        "answers": int(workers.answers.sum()),
+        "count": len(workers),
+        "changed": int(((audit.consensus != audit.labels) & (audit.labels != NO_LABEL)).sum()),
+        "unanswered": unanswered,
+        "workers": list(workers.iloc[worst].itertuples()),
+        "ask": list(zip(*(columns[key] for key in ("id", "answers", "consensus", "confidence")), strict=True)),
     }
 
 

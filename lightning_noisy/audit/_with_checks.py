@@ -1,6 +1,7 @@
 """An audit, revised by checked labels."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +16,12 @@ from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.estimation._vetting import vet
 from lightning_noisy.noise._matrices import normalise_rows
 
+Audit = TypeVar("Audit", bound=LabelAudit)
 # A sample with many wrong labels makes the flags look precise, and also adds flags, which makes them less so.
 _ALSO_SETS_THE_COUNT = 1.6
 
 
-def with_checks(audit: LabelAudit, seen: Tensor, checked: Checked, lesson: Lesson | None) -> LabelAudit:
+def with_checks(audit: Audit, seen: Tensor, checked: Checked, lesson: Lesson | None) -> Audit:
     """Verified rows set the rate and the number of flags, and all checked rows revise the ranking.
 
     ``seen`` marks the rows that the audit has scored.
@@ -49,7 +51,7 @@ def with_checks(audit: LabelAudit, seen: Tensor, checked: Checked, lesson: Lesso
         )
         audit._doubts = 1 - lesson.posterior.confidence
         if rate is not None:
-            audit.transition_matrix = _transition(lesson.posterior, seen, len(audit.transition_matrix), rate.value)
+            audit.transition_matrix = transition_of(lesson.posterior, seen, len(audit.transition_matrix), rate.value)
     # The flags as they would be had the checked rows not been checked, which those can therefore judge.
     judged = highest(scores, min(count, int(seen.sum())))[rows] & verified
     if judged.any() and seen[rows[verified]].all():
@@ -74,8 +76,8 @@ def with_accuracy(audit: LabelAudit, rows: Tensor, predicted: Tensor) -> LabelAu
     return replace(audit, accuracy=share.value, accuracy_interval=share.interval)
 
 
-def _transition(posterior: TopPredictions, seen: Tensor, count: int, rate: float) -> Tensor:
-    """From the expected joint counts, with their mistakes scaled to the verified rate."""
+def transition_of(posterior: TopPredictions, seen: Tensor, count: int, rate: float) -> Tensor:
+    """From the expected joint counts, with their mistakes scaled to the rate."""
     classes, probs = posterior.rows(seen)
     pairs = classes.long() * count + classes[:, :1]
     joint = torch.zeros(count * count).index_add_(0, pairs.flatten(), probs.flatten()).view(count, count)

@@ -68,7 +68,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         )
         self.strength = check_range(strength, "strength")
         self.share_checked(verified, reviewed)
-        self._posterior = LabelPosterior().saved_as("posterior")
+        #: What it believes of each example. A subclass may put its own in its place.
+        self.posterior = LabelPosterior().saved_as("posterior")
         self._balance = ClassBalance().saved_as("balance")
         self._average = WeightAverage(2, average_weights, settling=8000).saved_as("average")
         self._recent = self._doubted = torch.empty(0)
@@ -80,30 +81,30 @@ class RobustTrainingCallback(ObjectiveCallback):
     @property
     def estimate(self) -> NoiseEstimate | None:
         """The noise rate with its range and caveat, and T; ``None`` before the first epoch has ended."""
-        return self._posterior.tracker.estimate
+        return self.posterior.tracker.estimate
 
     @property
     def classes_at_risk(self) -> list[int]:
         """Classes that are hardly predicted. Their labels are taken at face value until they are."""
-        return self._posterior.unlearned
+        return self.posterior.unlearned
 
     def prepare(self, run: Run) -> None:
         self._has_corrected = self._has_held = False
 
     def observe(self, step: Step) -> None:
-        self._recent, self._target, self._weights = self._posterior.record(step), None, None
-        target, emphasis, withheld = None, None, self._posterior.withheld(step)
-        if self.correction or self._caution or self._elr_weight:
-            prior, target, self._doubted, leaning = self._posterior.beliefs(step, self._recent)
-            if self._caution:
-                target.lerp_(prior, (self._caution * leaning).to(prior.dtype)[:, None])
-        if (teaching := self._posterior.teaching).began:
+        valid, step = step.valid, self.posterior.relabel(step)
+        self._recent, self._target, self._weights = self.posterior.record(step), None, None
+        target, emphasis, withheld = self._believed(step), None, self.posterior.withheld(step)
+        if (teaching := self.posterior.teaching).began:
             given = as_distribution(step.labels, step.probs) if target is None else target
             target, emphasis, free = teaching.apply(step, given)
             withheld = None if withheld is None else withheld & (free > 0)
             self._doubted = self._doubted * free if self._elr_weight else self._doubted
         if target is not None:
             self._target, self._weights = self._balance.apply(step, target)
+        if step.valid is not valid:
+            emphasis = step.valid if emphasis is None else step.valid * emphasis
+            self._doubted = self._doubted * step.valid if self._elr_weight else self._doubted
         if emphasis is not None:
             self._weights = emphasis if self._weights is None else emphasis * self._weights
         if withheld is not None:
@@ -126,7 +127,7 @@ class RobustTrainingCallback(ObjectiveCallback):
         return self._elr_weight * self._doubted * apart.clamp_min(1e-4).log()
 
     def end_epoch(self, run: Run) -> None:
-        posterior = self._posterior
+        posterior = self.posterior
         self._has_corrected |= self.correction > 0
         self._has_held |= self._caution + self._elr_weight > 0
         posterior.update(run)
@@ -149,33 +150,20 @@ class RobustTrainingCallback(ObjectiveCallback):
         run.log("robust/classes_at_risk", len(self.classes_at_risk))
 
     def end_training(self, run: Run) -> None:
-        name, tracker = type(self).__name__, self._posterior.tracker
+        name, tracker = type(self).__name__, self.posterior.tracker
         if run.mixed_share:
             say = run.warn if tracker.rates is None else rank_zero_info
             say(f"{name} left {run.mixed_share:.0%} of the rows as they were, being too mixed to trace.")
         if tracker.rates is None:
             return
-        low, rate, high = tracker.rates
-        action = "It saw too little evidence of noise to correct any."
-        if run.epoch == 0:
-            action = "The first epoch only gathers evidence, so it corrected none."
-        elif self._posterior.teaching.trust:
-            action = "It corrected for them as the checked labels taught it."
-        elif self._has_corrected:
-            action = "It corrected for them."
-        elif self._has_held:
-            action = "It corrected none, but held back the memorising of the disputed ones."
-        rank_zero_info(
-            f"{name}: about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}). {action} "
-            f"{tracker.caveat or ''}".strip()
-        )
-        acted = (self._has_corrected or self._has_held) and not self._posterior.teaching.trust
-        if acted and self.correction < 1 and self._posterior.is_behind:
+        rank_zero_info(f"{name}: {self.posterior.description or self._summary(run, tracker.rates)}")
+        acted = (self._has_corrected or self._has_held) and not self.posterior.teaching.trust
+        if acted and self.correction < 1 and self.posterior.is_behind:
             run.warn(
                 f"{name} restrained the network although the noise is not certain, and it ended behind a simple model "
                 "of its inputs. If it was still learning, plain training may be much better: compare the two."
             )
-        if run.checked is not None and not self._posterior.teaching.began and not run.fast_dev_run:
+        if run.checked is not None and not self.posterior.teaching.began and not run.fast_dev_run:
             run.warn(
                 f"The fit ended after {run.epoch + 1} of {run.planned_epochs} planned epochs, before {name} began to "
                 "train on the checked labels. Let it run for over half of max_epochs, or lower that."
@@ -185,3 +173,24 @@ class RobustTrainingCallback(ObjectiveCallback):
                 f"The model hardly ever predicts class {str(self.classes_at_risk[:10])[1:-1]}, so training is "
                 "starving it. Check those labels, add examples or weight the class."
             )
+
+    def _believed(self, step: Step) -> Tensor | None:
+        """The target before any checked label is read; ``None`` while the labels stand."""
+        if not (self.correction or self._caution or self._elr_weight):
+            return self.posterior.standing(step, self._recent)
+        prior, target, self._doubted, leaning = self.posterior.beliefs(step, self._recent)
+        return target.lerp_(prior, (self._caution * leaning).to(prior.dtype)[:, None]) if self._caution else target
+
+    def _summary(self, run: Run, rates: tuple[float, float, float]) -> str:
+        low, rate, high = rates
+        action = "It saw too little evidence of noise to correct any."
+        if run.epoch == 0:
+            action = "The first epoch only gathers evidence, so it corrected none."
+        elif self.posterior.teaching.trust:
+            action = "It corrected for them as the checked labels taught it."
+        elif self._has_corrected:
+            action = "It corrected for them."
+        elif self._has_held:
+            action = "It corrected none, but held back the memorising of the disputed ones."
+        caveat = self.posterior.tracker.caveat or ""
+        return f"about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}). {action} {caveat}".strip()

@@ -83,6 +83,9 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--true-label", metavar="NAME", help="a column or array of true labels, for scoring only")
     add("--verified", metavar="NAME", help="one with the true labels of a random sample: it sets the rate, and trains")
     add("--reviewed", metavar="NAME", help="one with the true labels of rows chosen in any other way: it trains")
+    where = "annotators' columns, the column of who answered, a file of answers, or none (default: found)"
+    add("--answers", action="append", metavar="NAME", help=where)
+    add("--rules", action="store_true", help="the answers are the votes of labelling rules")
     _add_reading_options(add)
     add("--ignore", action="append", metavar="NAME", help="a column to leave out; repeat it, or use commas")
     add("--label-separator", metavar="TEXT", help="what joins several labels in a cell, or none (default: found)")

@@ -45,8 +45,7 @@ class Composition:
             return None
         if run.num_tags > 1 or not run.task.single_label:
             raise ValueError("verified= and reviewed= need one class per example. With tags, correct the labels.")
-        names = self.option("class_names") or getattr(getattr(run.trainer, "datamodule", None), "class_names", None)
-        return number_checks(verified, reviewed, run.num_examples, num_classes, names)
+        return number_checks(verified, reviewed, run.num_examples, num_classes, run.class_names)
 
     def listeners(self) -> list[Part]:
         """All that get hooks, each once. A method that another merely holds is that one's to call."""

@@ -6,6 +6,7 @@ A training loop calls the public methods of :class:`Engine` in the order in whic
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,7 @@ class Engine:
         self.run, self.composition = run, Composition(callbacks, run)
         self.methods = self.composition.methods
         run._unpack = self.composition.option("unpack")
+        run._class_names = partial(self.composition.option, "class_names")
         self.examples = Examples(run, self.composition)
         self.batch: Batch | None = None
         self.effects: PhaseEffects | None = None

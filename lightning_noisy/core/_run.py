@@ -97,6 +97,7 @@ class Run:
     _processes_on_node: int = 1
     _forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext
     _to_device: Callable[[Any], Any] = lambda batch: batch
+    _class_names: Callable[[], Sequence[str] | None] = lambda: None
     _unpack: Unpack | None = None
     _ids: ExampleIds = field(default_factory=ExampleIds)
     # What one method has worked out at this epoch's end, and another need not.
@@ -105,6 +106,11 @@ class Run:
 
     def __post_init__(self) -> None:
         self._ranks = Ranks(self.rank, self.world_size, self.device)
+
+    @property
+    def class_names(self) -> Sequence[str] | None:
+        """Those given to any method, or else those of the data module."""
+        return self._class_names() or getattr(getattr(self.trainer, "datamodule", None), "class_names", None)
 
     @property
     def source_rows(self) -> Tensor | None:

@@ -1,7 +1,6 @@
 """What a single cell looks like."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 PICTURE_SUFFIXES = (
@@ -15,16 +14,6 @@ _DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?[ -][^\W\d]{3,9}\.?[ -]\d{2,4}"
     r"|[^\W\d]{3,9}\.? \d\d?, \d{4})([ T]\d\d?:\d\d.{0,20})?"
 )
-
-
-def tidy(text: str) -> str:
-    """One form for text that looks the same: composed accents, single spaces, nothing invisible."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
-
-
-def name_key(name: str) -> str:
-    """Column names match whatever their case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]+", "", tidy(name).casefold())
 
 
 def name_words(name: str) -> set[str]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_noisy.data._cells import name_key, name_words, sample
+from lightning_noisy._spelling import class_key, name_key
+from lightning_noisy.data._cells import name_words, sample
 from lightning_noisy.data._header import LABEL_NAMES, PATH_NAMES, TEXT_NAMES
 from lightning_noisy.data._kinds import kind_of
-from lightning_noisy.data._labels import class_key
 from lightning_noisy.data._leaks import is_another_label, sampled_keys
 from lightning_noisy.data._numbers import is_missing, is_number
 from lightning_noisy.data._paths import Locator
@@ -113,7 +113,7 @@ def _label_column(table: Table, kinds: dict[str, str]) -> str:
         )
     raise ValueError(
         f"Cannot tell which column of {table.path} holds the labels. Pass --label with one of: "
-        f"{listed(candidates or table.columns, 40)}."
+        f"{listed(candidates or table.columns, 40)}. If each is an annotator's, list them in --answers."
     )
 
 

@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._spelling import class_key, tidy
 from lightning_noisy.audit._review import COLUMNS, SPOT_CHECK
-from lightning_noisy.data._cells import tidy
-from lightning_noisy.data._labels import class_key
 from lightning_noisy.data._source import OTHER_CLASS, Review, Source, check_readable
 from lightning_noisy.data._table import Table, listed, read_table
 

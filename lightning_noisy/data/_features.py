@@ -16,10 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_noisy.data._cells import tidy
+from lightning_noisy._spelling import class_key, tidy
 from lightning_noisy.data._columns import picture_folder
 from lightning_noisy.data._encoders import describe_encoder, encode_pictures, encode_texts
-from lightning_noisy.data._labels import class_key
 from lightning_noisy.data._numbers import decimal_mark, is_ambiguous, parse_numbers
 from lightning_noisy.data._paths import Locator
 from lightning_noisy.data._pictures import for_each_picture, load_pictures, open_picture, usual_size

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from lightning_noisy.data._cells import count_words, looks_like_picture, name_key
+from lightning_noisy._spelling import name_key
+from lightning_noisy.data._cells import count_words, looks_like_picture
 from lightning_noisy.data._numbers import is_missing, is_number
 
 #: A row's last line in the file, and its cells.

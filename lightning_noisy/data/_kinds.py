@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from lightning_noisy.data._cells import count_words, looks_like_date, looks_like_picture, name_key, name_words, sample
+from lightning_noisy._spelling import name_key
+from lightning_noisy.data._cells import count_words, looks_like_date, looks_like_picture, name_words, sample
 from lightning_noisy.data._header import TEXT_NAMES
 from lightning_noisy.data._numbers import is_missing, is_number
 

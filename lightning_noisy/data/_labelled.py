@@ -1,11 +1,16 @@
 """A table or a folder of class folders, as a dataset."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from lightning_noisy._spelling import class_key
+from lightning_noisy.data._answer_tables import find_answers
+from lightning_noisy.data._answers import MAJORITY, TableAnswers
 from lightning_noisy.data._columns import Roles, choose_roles
 from lightning_noisy.data._features import fit_features, make_features, parse_inputs
 from lightning_noisy.data._folders import SPLITS, list_folder, tables_in
-from lightning_noisy.data._labels import Classes, class_key, find_label_separator
+from lightning_noisy.data._kinds import kind_of
+from lightning_noisy.data._labels import Classes, find_label_separator
 from lightning_noisy.data._source import Request, Rows, Source, check_class_count, check_classes, limit_rows
 from lightning_noisy.data._table import Table, listed, read_table
 
@@ -14,11 +19,31 @@ def read_labelled_table(path: Path, request: Request) -> Source:
     asked = [name for name in (request.label, request.true_label, *request.inputs, *request.ignore) if name]
     table = read_table(path, [*asked, *request.checked.values()], request.encoding)
     split = _split_column(table, request)
+    known = [request.true_label, *request.checked.values()]
+    if found := find_answers(table, request, [split or "", *table.find(*filter(None, known))]):
+        return _with_answers(TableAnswers(found, request), request)
+    if request.rules:
+        raise ValueError(
+            f"--rules is given, and {path} has no columns named like lf_1 or rule_1. List them in --answers."
+        )
     roles = choose_roles(table, request, split)
     separator = request.label_separator
     if separator is None:
         separator = find_label_separator(table.columns[roles.label], f"Column {roles.label} of {path}")
     return _source(table, roles, split, None if separator == "none" else separator, request)
+
+
+def _with_answers(answers: TableAnswers, request: Request) -> Source:
+    table, request = answers.table, replace(request, label=MAJORITY)
+    if all(kind_of(name, cells) == "ids" for name, cells in table.columns.items() if name != MAJORITY):
+        raise ValueError(
+            f"{table.path} has answers, but no inputs to train on. Run on a table of the items with their texts, "
+            f"pictures or features, and add --answers {table.path}. For a consensus alone, use aggregate_labels."
+        )
+    split = _split_column(table, request)
+    roles = choose_roles(table, request, split)
+    roles.notes[:0] = answers.notes
+    return _source(table, roles, split, None, request, answers)
 
 
 def read_class_folders(root: Path, request: Request) -> Source:
@@ -35,22 +60,30 @@ def read_class_folders(root: Path, request: Request) -> Source:
     return _source(table, Roles("label", None, "path", inputs, [note]), "split", None, request)
 
 
-def _source(table: Table, roles: Roles, split: str | None, separator: str | None, request: Request) -> Source:
+def _source(
+    table: Table,
+    roles: Roles,
+    split: str | None,
+    separator: str | None,
+    request: Request,
+    answers: TableAnswers | None = None,
+) -> Source:
     label, truth, groups = roles.label, roles.true_label, _split_rows(table, split)
     where = str(table.path) if table.path.is_dir() else f"Column {label!r}"
     if request.positive:
         table.columns[label] = [cell or f"not {request.positive}" for cell in table.columns[label]]
-    classes = Classes(table.cells(label, groups["train"]), separator)
+    classes = Classes(answers.cells(groups["train"]) if answers else table.cells(label, groups["train"]), separator)
     check_class_count(classes.names, where)
     everything = classes.encode(table.cells(label, groups["train"]), where)
     kept = limit_rows(everything, request.limit)
     check_classes(classes.names, everything[kept], where)
     train = [groups["train"][row] for row in kept.tolist()]
-    answers = {row: table.columns[truth or label][row] or table.columns[label][row] for row in groups["test"]}
-    test = [row for row, answer in answers.items() if answer]
+    annotations = None if answers is None else answers.numbered(train, classes)
+    truths = {row: table.columns[truth or label][row] or table.columns[label][row] for row in groups["test"]}
+    test = [row for row, cell in truths.items() if cell]
     validation = [row for row in groups["validation"] if table.columns[label][row]]
     validation_labels = classes.encode(table.cells(label, validation), where)
-    test_labels = classes.encode([answers[row] for row in test], f"Column {truth!r}" if truth else where)
+    test_labels = classes.encode([truths[row] for row in test], f"Column {truth!r}" if truth else where)
     true_labels = classes.encode(table.cells(truth, train), f"Column {truth!r}") if truth else None
 
     inputs = parse_inputs(table, roles.inputs, train + validation + test, request)
@@ -59,7 +92,7 @@ def _source(table: Table, roles: Roles, split: str | None, separator: str | None
     ids = inputs.picture_column or roles.id
     several = [f"Cells hold several labels, separated by {separator!r}."] * bool(separator)
     return Source(
-        Rows(parts[0], everything[kept]),
+        Rows(parts[0], everything[kept] if annotations is None else annotations.answers.majority.clone()),
         classes.names,
         kept.new_tensor(train),
         ids=table.cells(ids, train) if ids else None,
@@ -73,6 +106,7 @@ def _source(table: Table, roles: Roles, split: str | None, separator: str | None
         checked={
             role: classes.encode(table.cells(name, train), f"Column {name!r}") for role, name in roles.checked.items()
         },
+        annotations=annotations,
         notes=[*roles.notes, *several, *table.notes, *classes.notes],
     )
 

@@ -1,30 +1,15 @@
 """Turning labels as people write them into class numbers."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.data._cells import tidy
+from lightning_noisy._spelling import WHOLE_NUMBER, class_key, tidy
 from lightning_noisy.data._source import OTHER_CLASS, Source
-
-_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(?:[.,]0{1,2})?")
-_EXPONENT = re.compile(r"[+-]?\d(\.\d+)?[eE][+-]0\d")
-
-
-@lru_cache(4096)
-def class_key(label: str) -> str:
-    """The normalised label, equal for all spellings of one class."""
-    label = unicodedata.normalize("NFKC", tidy(label)).replace("−", "-")
-    if _EXPONENT.fullmatch(label) and float(label).is_integer():
-        return str(int(float(label)))
-    label = label.removesuffix(".") or label
-    return match[1].removeprefix("+") if (match := _WHOLE_NUMBER.fullmatch(label)) else label.casefold()
 
 
 def split_labels(cell: str, separator: str) -> list[str]:
@@ -42,7 +27,7 @@ def find_label_separator(cells: Sequence[str], where: str) -> str | None:
         return "," if any(len(split_labels(cell, ",")) > 1 for cell in counts) else None
     for separator in ";|,":
         groups = {cell: set(map(class_key, split_labels(cell, separator))) for cell in counts}
-        joined = [cell for cell, keys in groups.items() if len(keys) > 1 and not _WHOLE_NUMBER.fullmatch(cell)]
+        joined = [cell for cell, keys in groups.items() if len(keys) > 1 and not WHOLE_NUMBER.fullmatch(cell)]
         sets_with_key = Counter(key for keys in set(map(frozenset, groups.values())) for key in keys)
         parts = {key for cell in joined for key in groups[cell]}
         if not joined or 2 * sum(sets_with_key[key] > 1 for key in parts) <= len(parts):
@@ -66,8 +51,8 @@ class Classes:
         spellings: dict[str, Counter[str]] = {}
         for label, count in Counter(labels).items():
             if key := class_key(label):
-                spellings.setdefault(key, Counter())[key if _WHOLE_NUMBER.fullmatch(key) else tidy(label)] += count
-        words = [key for key in spellings if not _WHOLE_NUMBER.fullmatch(key)]
+                spellings.setdefault(key, Counter())[key if WHOLE_NUMBER.fullmatch(key) else tidy(label)] += count
+        words = [key for key in spellings if not WHOLE_NUMBER.fullmatch(key)]
         totals = Counter({key: counts.total() for key, counts in spellings.items()})
         if words and len(spellings) > 2 and 10 * sum(totals[key] for key in words) < totals.total():
             raise ValueError(

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from lightning_noisy.data._cells import name_key, name_words
+from lightning_noisy._spelling import class_key, name_key
+from lightning_noisy.data._cells import name_words
 from lightning_noisy.data._header import TEXT_NAMES
-from lightning_noisy.data._labels import class_key
 from lightning_noisy.data._numbers import is_number
 
 _LABEL_WORDS = {"label", "labels", "truth", "groundtruth", "gt", "annotator", "annotation", "rater", "labeler"}

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
@@ -83,6 +84,10 @@ class FileDataModule(LightningDataModule):
         corrections: Files of a reviewer's decisions, from the report. See :class:`TrustCorrections`.
         verified: A column or array of true labels, filled in for rows drawn at random.
         reviewed: One that is filled in for rows chosen in any other way.
+        answers: Where a table has several annotators' answers: ``"auto"`` to find them; the columns, one for each
+            annotator; the one column that says who answered; or a file of answers. The labels are then their majority,
+            and :class:`CrowdCallback` takes all of them from :attr:`answers`.
+        rules: Whether those are the votes of labelling rules.
         keep_given_labels: Hold out the same rows, with the same labels, as without the review, so that validation
             compares across rounds; and let :class:`RobustTrainingCallback` see the labels that the review changed.
     """
@@ -108,6 +113,8 @@ class FileDataModule(LightningDataModule):
         verified: str | None = None,
         reviewed: str | None = None,
         keep_given_labels: bool = False,
+        answers: list[str] | None = None,
+        rules: bool = False,
     ) -> None:
         super().__init__()
         self.path, self.label, self.true_label, self.seed = str(path), label, true_label, seed
@@ -119,6 +126,8 @@ class FileDataModule(LightningDataModule):
         self.keep_given_labels = keep_given_labels
         self._request = Request(
             checked={role: name for role, name in (("verified", verified), ("reviewed", reviewed)) if name},
+            answers=as_list(answers),
+            rules=rules,
             inputs=as_list(inputs),
             ignore=as_list(ignore),
             label_separator=label_separator,
@@ -164,6 +173,19 @@ class FileDataModule(LightningDataModule):
         std = divisors(features, std[0])
         std = torch.where(std <= 1e-7 * mean[0].abs(), 1, std)
         return {"shape": list(inputs.shape[1:]), "mean": mean[0], "std": std, "features": features}
+
+    @property
+    def answers(self) -> dict[str, Any] | None:
+        """The columns task, worker and label of the answers about the training loader's rows, if there are any."""
+        if (own := self._source.annotations) is None:
+            return None
+        fitted, answers = self._split[0], own.answers
+        tasks = torch.full((answers.size,), -1).index_copy_(0, fitted, torch.arange(len(fitted)))
+        tasks = tasks.numpy()[answers.rows[answers.item]]
+        names = np.array(own.workers, object)[answers.worker], np.array(self.class_names, object)[answers.label]
+        return {
+            name: column[tasks >= 0] for name, column in zip(("task", "worker", "label"), (tasks, *names), strict=True)
+        }
 
     @property
     def is_reviewed(self) -> bool:
@@ -222,6 +244,8 @@ class FileDataModule(LightningDataModule):
             check_readable(path)
             read_file = read_npz if path.suffix.lower() == ".npz" else read_labelled_table
             source = (read_class_folders if path.is_dir() else read_file)(path, request)
+        if source.annotations is None and (request.rules or set(request.answers) - {"auto", "none"}):
+            raise ValueError(f"--answers and --rules need a table of the items, and {self.path} is not one.")
         if request.positive:
             keep_positive(source, request.positive)
         if self.is_reviewed:

@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.estimation._answers import Answers
 
 MAX_CLASSES = 20_000
 # A true or test label that no training row carries: known, but impossible to predict.
@@ -25,6 +26,8 @@ class Request:
     true_label: str | None = None
     #: The column or array of ``"verified"`` labels, and that of ``"reviewed"`` ones.
     checked: Mapping[str, str] = field(default_factory=dict)
+    answers: Sequence[str] = ()
+    rules: bool = False
     inputs: Sequence[str] = ()
     ignore: Sequence[str] = ()
     label_separator: str | None = None
@@ -70,6 +73,14 @@ class Review:
     lines: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
 
 
+class Annotations(NamedTuple):
+    """Several annotators' answers about the training rows, their names, and whether they are rules."""
+
+    answers: Answers
+    workers: list[str]
+    rules: bool
+
+
 @dataclass
 class Source:
     """A dataset in memory.
@@ -83,6 +94,7 @@ class Source:
         checked: The labels of the request's checked columns.
         trusted: The labels that a reviewer has settled, and ``-100`` elsewhere.
         review: What else is known of the review, if there was one.
+        annotations: If there are any, the training labels are their majority.
         notes: What was read and how, for the user.
     """
 
@@ -100,6 +112,7 @@ class Source:
     checked: dict[str, Tensor] = field(default_factory=dict)
     trusted: Tensor | None = None
     review: Review | None = None
+    annotations: Annotations | None = None
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -10,7 +10,8 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from lightning_noisy.data._cells import looks_like_picture, name_key, tidy
+from lightning_noisy._spelling import name_key, tidy
+from lightning_noisy.data._cells import looks_like_picture
 from lightning_noisy.data._decode import read_text
 from lightning_noisy.data._header import Row, filled, find_header
 from lightning_noisy.data._numbers import decimal_mark

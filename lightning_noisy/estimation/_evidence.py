@@ -20,6 +20,13 @@ NETWORK_ANCHORS, PROBE_ANCHORS = 0.997, 0.98
 _CHUNK = 1 << 15
 
 
+class Calibration(NamedTuple):
+    """What turns predictions into a prior: the ``weights`` and ``bias`` of a :class:`NoiseModel`."""
+
+    weights: Tensor
+    bias: Tensor
+
+
 class Evidence(NamedTuple):
     """Predictions of each example.
 
@@ -48,7 +55,7 @@ class Evidence(NamedTuple):
             anchors = PROBE_ANCHORS if by_probe else NETWORK_ANCHORS
         return replace(fit_noise(Candidates.of(*sample, torch.float64), self.num_classes, anchors), by_probe=by_probe)
 
-    def log_prior(self, noise: NoiseModel) -> Tensor:
+    def log_prior(self, noise: NoiseModel | Calibration) -> Tensor:
         """``[n, C]`` logits, with no wait for the device."""
         network = log_probabilities(self.network, self.num_classes)
         if self.probe is None:

@@ -5,7 +5,7 @@ model of the other four. That model is refitted a few times on its own rows' pos
 predictions go on agreeing with more of their labels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,12 +54,19 @@ def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredi
     return _with_neighbours(gaussian, points, labels).rows(order.argsort())
 
 
-def probe_of_rows(features: Any, labels: Tensor, seen: Tensor, num_classes: int) -> TopPredictions | None:
+#: In place of :func:`probe`: from the descriptions of some rows, those rows and their labels.
+OtherProbe = Callable[[list[Tensor], Tensor, Tensor], TopPredictions]
+
+
+def probe_of_rows(
+    features: Any, labels: Tensor, seen: Tensor, num_classes: int, other: OtherProbe | None = None
+) -> TopPredictions | None:
     """Of the ``seen`` rows of any matrix, and all 0 for the others; ``None`` if there can be no probe."""
     rows = seen.nonzero()[:, 0]
     if not can_probe(len(rows), features.shape[1], num_classes):
         return None
-    top = probe([read_rows(features, rows).cpu()], labels[rows].long(), num_classes)
+    views, given = [read_rows(features, rows).cpu()], labels[rows].long()
+    top = probe(views, given, num_classes) if other is None else other(views, rows, given)
     return TopPredictions(*(own.new_zeros(len(seen), WIDTH).index_copy_(0, rows, own) for own in top))
 
 

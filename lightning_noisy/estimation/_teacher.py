@@ -6,6 +6,7 @@ and 0 for all else, this is the ordinary posterior, and a Gaussian prior is cent
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -115,8 +116,18 @@ class _Model:
         return logits
 
 
-def teach(evidence: Evidence, seen: Tensor, noise: NoiseModel, checked: Checked, more: Tensor | None) -> Lesson | None:
-    """On the CPU; ``None`` if no checked row can teach. ``more`` holds ``[K, n, C]`` further scores."""
+def teach(
+    evidence: Evidence,
+    seen: Tensor,
+    noise: NoiseModel,
+    checked: Checked,
+    more: Tensor | None,
+    crowd: Callable[[Tensor], Tensor] | None = None,
+) -> Lesson | None:
+    """On the CPU; ``None`` if no checked row can teach.
+
+    ``more`` holds ``[K, n, C]`` further scores. ``crowd`` gives some rows' first two, if they have several answers.
+    """
     count, size = evidence.num_classes, len(seen)
     scores, others, _ = score_labels(evidence, noise)
     given = evidence.network.labels.masked_fill(~seen, -1).cpu()
@@ -131,6 +142,7 @@ def teach(evidence: Evidence, seen: Tensor, noise: NoiseModel, checked: Checked,
         own = evidence.rows(rows.to(seen.device))
         prior, labels = own.log_prior(noise).log_softmax(1).clamp_min(_LEAST_LOG), own.network.labels
         scores = torch.stack([prior, (noise.likelihoods(labels) + doubt_of(noise)).log()]).cpu()
+        scores = scores if crowd is None else crowd(rows).clamp_min(_LEAST_LOG)
         scores = scores if more is None else torch.cat([scores, more[:, rows.to(more.device)].cpu()])
         return _Rows(scores.double(), labels.cpu(), torch.zeros(len(rows), dtype=torch.float64))
 
@@ -138,7 +150,7 @@ def teach(evidence: Evidence, seen: Tensor, noise: NoiseModel, checked: Checked,
     by_answer = _chosen_by_answer(taught.labels[~checked.verified], truth[~checked.verified], noise.label_shares.cpu())
     model = _Model(taught, by_answer)
     point, held_out = model.fit(taught, truth), model.held_out(taught, truth)
-    rivals = [_ordinary(taught, noise)]
+    rivals = [_ordinary(taught, noise) if crowd is None else taught.scores[:2].sum(0).softmax(1)]
     if by_answer:
         rivals.append(
             rivals[0].lerp(_Model(taught, True, False).held_out(taught, truth).softmax(1), taught.reviewed[:, None])

@@ -1,5 +1,6 @@
 """A noise tracker that also reads the fit's checked labels."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,8 @@ class CheckedTracker(NoiseTracker):
     def __init__(self) -> None:
         super().__init__()
         self._measured: tuple[Any, int, tuple[Share | None, str | None]] | None = None
+        # If each label is a consensus: gives the fit to all the answers.
+        self._crowd: Callable[[], Any] | None = None
 
     @property
     def estimate(self) -> NoiseEstimate | None:
@@ -82,4 +85,5 @@ class CheckedTracker(NoiseTracker):
     def _lesson(self) -> Lesson | None:
         if (checked := self._checked) is None or (noise := self._noise) is None or self._seen is None:
             return None
-        return teach(self._evidence, self._seen, noise, checked, None if self._probe is None else self._probe.taught)
+        taught, crowd = None if self._probe is None else self._probe.taught, self._crowd and self._crowd().scores
+        return teach(self._evidence, self._seen, noise, checked, taught, crowd)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation._candidates import log_probabilities
-from lightning_noisy.estimation._evidence import sample_of
+from lightning_noisy.estimation._evidence import Calibration, sample_of
 from lightning_noisy.estimation._noise import certainty, ramp, unlearned_classes
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.parts._checked_tracker import CheckedTracker
@@ -141,6 +141,19 @@ class LabelPosterior(Part):
         self.teaching.begin_if_due(run, self.tracker)
         run._echoing = self._echoes
 
+    @property
+    def description(self) -> str | None:
+        """For the log, if the noise of the labels is not what there is to say."""
+        return None
+
+    def relabel(self, step: Step) -> Step:
+        """The step whose labels are the evidence. Give the other methods that one."""
+        return step
+
+    def standing(self, step: Step, recent: Tensor) -> Tensor | None:
+        """``[B, C]``: the target while no noise is certain; ``None`` for the labels."""
+        return None
+
     def record(self, step: Step) -> Tensor:
         """Note a step, and return the ``[B, C]`` recent predictions of its examples."""
         self.tracker.record(step)
@@ -160,7 +173,7 @@ class LabelPosterior(Part):
         else:
             fixed, likelihoods = self._tables[0].index_select(0, step.ids), self._tables[1].index_select(0, kinds)
         prior = torch.add(fixed, (recent + _FLOOR).log_(), alpha=self._weights[1]).softmax(1)
-        posterior = (prior + _FLOOR).mul_(likelihoods)
+        posterior = (prior + _FLOOR).mul_(self._of_step(step, likelihoods))
         posterior.div_(posterior.sum(1, keepdim=True))
         return Beliefs(prior, posterior, self._doubted.index_select(0, kinds), self._leaning.index_select(0, kinds))
 
@@ -187,18 +200,31 @@ class LabelPosterior(Part):
         return lead > error
 
     def _revise(self, noise: NoiseModel, measure: bool) -> None:
-        trained, self._weights = self._sample(withheld=False), (1.0, 0.0) if noise.by_probe else (0.0, 1.0)
-        logits = self._logits(trained, noise)
-        shares = noise.label_shares.lerp(noise.shares, certainty(noise)).cpu().double()
+        trained, (self._weights, shares) = self._sample(withheld=False), self._expected(noise)
+        logits, shares = self._logits(trained, noise), shares.cpu().double()
         if measure and len(held := self._sample(withheld=True)):
             self._withheld.measure(self._disputes(held), self._disputes(trained))
             own, labels = self._logits(held, noise), self._recent.values.classes[held, 0].long()
             own[1] += _aligning_bias(logits[1], shares)
-            self._weights = likeliest_weights(own, noise.likelihoods(labels).cpu().double(), self._weights)
+            self._weights = self._weigh(own, held, noise.likelihoods(labels))
         bias = _aligning_bias(self._weights[0] * logits[0] + self._weights[1] * logits[1], shares)
         self._bias = bias.float().to(noise.bias.device)
         self._doubted = self._doubted_tags() if self._num_tags else (~unlearned_classes(noise)).float()
         self._tabulate(noise)
+
+    def _expected(self, noise: NoiseModel) -> tuple[tuple[float, ...], Tensor]:
+        """The weights, until withheld labels say otherwise, and the classes' shares."""
+        return (1.0, 0.0) if noise.by_probe else (0.0, 1.0), noise.label_shares.lerp(noise.shares, certainty(noise))
+
+    def _weigh(self, logits: Tensor, rows: Tensor, likelihoods: Tensor) -> tuple[float, ...]:
+        return likeliest_weights(logits, likelihoods.cpu().double(), self._weights)
+
+    def _trusted_logits(self, rows: Tensor, noise: NoiseModel | Calibration) -> Tensor:
+        return self.tracker._evidence.rows(rows).log_prior(noise)
+
+    def _of_step(self, step: Step, likelihoods: Tensor) -> Tensor:
+        """From the likelihoods of the step's labels, those of all its evidence."""
+        return likelihoods
 
     def _sample(self, withheld: bool) -> Tensor:
         rows = self.tracker.trusted_predictions()[1].nonzero()[:, 0]
@@ -207,7 +233,7 @@ class LabelPosterior(Part):
 
     def _logits(self, rows: Tensor, noise: NoiseModel) -> Tensor:
         recent = log_probabilities(self._recent.values.rows(rows), len(noise.bias)).exp_().add_(_FLOOR).log_()
-        return torch.stack([self.tracker._evidence.rows(rows).log_prior(noise), recent]).cpu().double()
+        return torch.stack([self._trusted_logits(rows, noise), recent]).cpu().double()
 
     def _disputes(self, rows: Tensor) -> Tensor:
         network, probe = self._recent.values.rows(rows).disagrees, self.tracker._evidence.probe
@@ -238,7 +264,7 @@ class LabelPosterior(Part):
     def _fixed_logits(self, rows: Tensor) -> Tensor:
         noise = self.tracker._noise
         assert noise is not None and self._bias is not None
-        return self._bias.add(self.tracker._evidence.rows(rows).log_prior(noise), alpha=self._weights[0])
+        return self._bias.add(self._trusted_logits(rows, noise), alpha=self._weights[0])
 
     def _likelihoods(self, kinds: Tensor) -> Tensor:
         noise = self.tracker._noise

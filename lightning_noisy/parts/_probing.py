@@ -10,7 +10,7 @@ from lightning_noisy.core._network import LayerHook
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._noise import witnessed_rate
-from lightning_noisy.estimation._probe import can_probe, probe
+from lightning_noisy.estimation._probe import OtherProbe, can_probe, probe
 from lightning_noisy.estimation._taught_probe import taught_scores
 from lightning_noisy.estimation._top_predictions import TopPredictions
 
@@ -53,6 +53,8 @@ class FeatureProbe(Part):
         self._features: Tensor | None = None
         self._shared: dict[str, Any] = {}
         self._size, self._trained = 0, False
+        #: Takes the usual probe's place.
+        self.other: OtherProbe | None = None
 
     @property
     def predictions(self) -> TopPredictions | None:
@@ -73,7 +75,7 @@ class FeatureProbe(Part):
         self._done = run.num_tags > 1
 
     def begin_step(self, run: Run) -> None:
-        self._shared = run._shared
+        self._shared = run._shared if self.other is None else {}
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
             self._hook.attach(layer for layer in run.module.modules() if isinstance(layer, nn.Linear))
 
@@ -101,7 +103,7 @@ class FeatureProbe(Part):
         grown = len(rows) > (0 if earlier is None else int(earlier.confidence.count_nonzero()))
         if changed := grown and can_probe(len(rows), values.shape[1], num_classes):
             values = values if len(rows) == len(values) else values[rows]
-            top, least = self._probed(values, labels[rows], num_classes)
+            top, least = self._probed(values, rows, labels[rows], num_classes)
             # An untrained network's features are a weak model, whose mistakes would pass for noise.
             self.least_rate = least if self.reads_inputs else 0.0
             self._predictions = [
@@ -119,11 +121,11 @@ class FeatureProbe(Part):
             self._table._reset()
         return changed
 
-    def _probed(self, values: Tensor, labels: Tensor, num_classes: int) -> tuple[TopPredictions, float]:
+    def _probed(self, values: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> tuple[TopPredictions, float]:
         given, result = self._shared.get("probe", ((), None))
         if not given or not (torch.equal(given[0], values) and torch.equal(given[1], labels)):
             views = [view for view in values.cpu().split(self._widths, 1) if view.shape[1]]
-            top = probe(views, labels.cpu(), num_classes)
+            top = self.other(views, rows.cpu(), labels.cpu()) if self.other else probe(views, labels.cpu(), num_classes)
             result = top, witnessed_rate(top, num_classes)
             self._shared["probe"] = (values, labels), result
             self._shared.pop("taught", None)

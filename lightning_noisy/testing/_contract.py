@@ -187,7 +187,9 @@ def fits_in(subject: Subject) -> None:
     require(not fit.trainer.optimizers[0]._optimizer_step_pre_hooks, "A hook is left on the optimiser.")
 
     sizes = {"in_features": FEATURES, "num_classes": problem.num_classes, "hidden": subject.hidden}
-    arguments = subject.arguments if subject.yaml_arguments is None else subject.yaml_arguments
+    arguments = subject.answers(problem) | (
+        subject.arguments if subject.yaml_arguments is None else subject.yaml_arguments
+    )
     networks = {
         name: {"class_path": "lightning_noisy.networks.MLP", "init_args": dict(sizes)} for name in subject.network_names
     }

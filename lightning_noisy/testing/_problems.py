@@ -40,6 +40,13 @@ class Problem:
         noisy = corrupt_labels(clean, transition / transition.sum(1, keepdim=True), seed=seed)
         return inputs.to(self.dtype), noisy, clean
 
+    def answers(self) -> list[list[int]]:
+        """Of three annotators about the training rows. The first gave the labels; the others miss a row in three."""
+        _, noisy, clean = self.draw(self.size, 1)
+        transition, rows = symmetric_transition(self.num_classes, self.noise_rate), torch.arange(self.size)
+        others = [corrupt_labels(clean, transition, seed=500 + own).where(rows % 3 != own, -100) for own in (0, 1)]
+        return torch.stack([noisy, *others], 1).tolist()
+
     def loader(self, trainer: Trainer, validation: bool = False) -> DataLoader[Any]:
         """Batches in an order that depends on neither the random state nor the number of ranks."""
         dataset = TensorDataset(*self.draw(*((self.size // 5 | 1, 2) if validation else (self.size, 1)))[:2])

@@ -12,7 +12,14 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_noisy import BinaryNoisyClassifier, MultiLabelNoisyClassifier, NoisyClassifier, ObjectiveCallback, Step
+from lightning_noisy import (
+    BinaryNoisyClassifier,
+    CrowdCallback,
+    MultiLabelNoisyClassifier,
+    NoisyClassifier,
+    ObjectiveCallback,
+    Step,
+)
 from lightning_noisy.core._method import DECISIONS
 from lightning_noisy.networks import MLP
 from lightning_noisy.testing._problems import FEATURES, BinaryProblem, MultiLabelProblem, Problem
@@ -152,7 +159,7 @@ class Subject:
         problem = self.adapt(problem)
         torch.manual_seed(seed)
         networks = {name: self.network(problem) for name in self.network_names}
-        arguments = copy.deepcopy(self.arguments)
+        arguments = self.answers(problem) | copy.deepcopy(self.arguments)
         if self.is_module:
             module = self.method(
                 **networks, num_classes=problem.num_classes, optimizer=optimizer, **options, **arguments
@@ -160,6 +167,10 @@ class Subject:
             return Fit(module.to(problem.dtype), module, problem)
         module = PlainModule(networks["model"], optimizer, **options)
         return Fit(module.to(problem.dtype), self.method(**arguments), problem)
+
+    def answers(self, problem: Problem) -> dict[str, Any]:
+        """The argument of a method that learns from several annotators."""
+        return {"answers": problem.answers()} if issubclass(self.method, CrowdCallback) else {}
 
     def network(self, problem: Problem) -> MLP:
         return MLP(FEATURES, problem.num_classes, self.hidden)

@@ -12,6 +12,7 @@ from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.selection import label_margin
+from lightning_noisy.workflow._crowd import of_answers
 from lightning_noisy.workflow._reviewed import of_version_1, settle, with_review
 
 
@@ -93,15 +94,17 @@ class _WholeClassAudit(WholeAudit):
         assert self.tracker.margins is not None
         margins = self._in_file_order(self.tracker.margins, self._margins)
         evidence = Evidence(whole, self._probe(whole, seen), len(noise.bias))
-        audit = self.tracker._audit_of(evidence, seen, margins)
+        audit, noise = self.tracker._audit_of(evidence, seen, margins), self.tracker._noise_for(evidence, seen)
+        reads_inputs = self.tracker._probe is not None and self.tracker._probe.reads_inputs
+        inputs, scores = source.train.inputs.flatten(1) if reads_inputs else None, None
+        if source.annotations is not None:
+            audit, scores = of_answers(source, evidence, noise, inputs)
         audit = replace(audit, _curves=self.result._curves, _held_out=self._data._split[1])
         if source.review is None:
             return audit
         if not self._data.keep_given_labels:
             return of_version_1(audit, source)
-        reads_inputs = self.tracker._probe is not None and self.tracker._probe.reads_inputs
-        noise = self.tracker._noise_for(evidence, seen)
-        return with_review(audit, evidence, noise, source, source.train.inputs.flatten(1) if reads_inputs else None)
+        return with_review(audit, evidence, noise, source, inputs, scores)
 
     def _probe(self, whole: TopPredictions, seen: Tensor) -> TopPredictions | None:
         """The fit's probe never met the held-out rows. If it read the inputs, one more does."""

@@ -31,11 +31,14 @@ def lightning_cli(args: Any, run: bool = True) -> LightningCLI:
 def data_arguments(settings: Settings) -> dict[str, Any]:
     """The arguments of ``FileDataModule``, with paths that hold from any working folder."""
     names = ["label", "true_label", "verified", "reviewed", "limit", "batch_size", "seed"]
-    names += ["inputs", "ignore", "label_separator", "positive", "encoding"]
+    names += ["inputs", "ignore", "label_separator", "positive", "encoding", "rules"]
     arguments: dict[str, Any] = {"path": settings.data if settings.data == "digits" else _absolute(settings.data)}
     arguments |= {name: getattr(settings, name) for name in names}
     is_folder = settings.encoder and Path(settings.encoder).expanduser().is_dir()
     return arguments | {
+        "answers": [
+            _absolute(own) if Path(own).expanduser().is_file() else own for own in settings.answers or ["auto"]
+        ],
         "image_size": settings.image_size or (224 if settings.pretrained else None),
         "encoder": _absolute(settings.encoder) if settings.encoder and is_folder else settings.encoder,
         "image_folder": settings.image_folder and _absolute(settings.image_folder),

@@ -17,6 +17,7 @@ from lightning_noisy.data._source import Source
 #: A run of version 1 took reviewed rows out of the hold-out, and named rows with no id by their positions.
 FOLDER_VERSION = 2
 _OUTPUTS = ("model.ckpt", "issues.csv", "report.html", "metrics.json", "config.yaml", "last.ckpt", "baseline.ckpt")
+WORKERS_FILE = "reliability.csv"
 
 
 def check_version(saved: Mapping[str, Any], newest: int, what: Path) -> None:
@@ -33,6 +34,9 @@ def fingerprint(source: Source) -> str:
     tensors = [] if source.trusted is None else [source.trusted]
     if (review := source.review) is not None and review.verified.any():
         tensors.append(review.verified)
+    if (own := source.annotations) is not None:
+        tensors += [*map(torch.from_numpy, (own.answers.item, own.answers.worker, own.answers.label))]
+        tensors.append(torch.tensor([own.rules]))
     for rows in filter(None, (source.train, source.validation)):
         tensors += [rows.labels] if source.digest else [rows.inputs, rows.labels]
     if source.digest:
@@ -49,7 +53,7 @@ def check_folder(folder: Path, settings: dict[str, Any]) -> int:
         raise ValueError(f"--out {folder} is a file. Give a folder.")
     record = folder / "run.json"
     if not record.exists():
-        if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
+        if taken := [name for name in (*_OUTPUTS, WORKERS_FILE) if (folder / name).exists()]:
             raise ValueError(f"{folder} already has {taken[0]}, which this run would overwrite. Choose another --out.")
         return FOLDER_VERSION
     try:

@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._files import write_text
-from lightning_noisy.audit import LabelAudit, MultiLabelAudit
+from lightning_noisy._files import write_csv, write_text
+from lightning_noisy.audit import CrowdAudit, LabelAudit, MultiLabelAudit
 from lightning_noisy.audit._summary import how_bad, how_sure, what_next
 from lightning_noisy.audit._with_checks import with_accuracy
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.workflow._fit import Fit, validation_rows
+from lightning_noisy.workflow._folder import WORKERS_FILE
 from lightning_noisy.workflow._reviewed import beside_true_labels
 
 # The prefix in metrics.json of each baseline.
@@ -69,6 +70,12 @@ class Findings:
             metrics |= _checked_metrics(audit, self.audit.noise_rate)
             if (span := audit.accuracy_interval) is not None:
                 measured["True accuracy, by held-out checks"] = f"{audit.accuracy:.1%} ({span[0]:.0%} to {span[1]:.0%})"
+        if isinstance(audit, CrowdAudit):
+            workers, doubted = audit.workers.reset_index(), int((audit.workers.verdict != "").sum())
+            write_csv(folder / WORKERS_FILE, [workers.astype(object).fillna("").to_dict("list")])
+            metrics |= {"annotators": len(workers), "doubted_annotators": doubted}
+            poor = f"{doubted:,} no better than guessing; " * bool(doubted)
+            measured["Rules" if audit.rules else "Annotators"] = f"{len(workers):,}; {poor}see {folder / WORKERS_FILE}"
         if keep and all((folder / name).exists() for name in ("issues.csv", "report.html", "metrics.json")):
             metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
         else:

@@ -1,5 +1,6 @@
 """A run's audit after a review, and beside true labels."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -26,7 +27,12 @@ _SLACK = 0.05
 
 
 def with_review(
-    audit: LabelAudit, evidence: Evidence, noise: NoiseModel, source: Source, inputs: Tensor | None
+    audit: LabelAudit,
+    evidence: Evidence,
+    noise: NoiseModel,
+    source: Source,
+    inputs: Tensor | None,
+    crowd: Callable[[Tensor], Tensor] | None = None,
 ) -> LabelAudit:
     """Checked columns leave the audit about the given labels. Corrections have changed theirs, which are then right."""
     review = source.review
@@ -41,7 +47,7 @@ def with_review(
     noise = NoiseModel(**tree_map_only(Tensor, Tensor.cpu, vars(noise)))
     audit = replace(audit, labels=labels, scores=audit.scores * seen, flagged=audit.flagged & seen)
     blind, chances = (audit.noise_rate, audit.noise_interval[1]), chance_wrong(audit.scores) * seen
-    audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught))
+    audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught, crowd))
     corrected = int((review.corrected & (labels != NO_LABEL) & (review.truth != labels)).sum())
     mended = corrected / int((labels != NO_LABEL).sum())
     rate, low, high = (max(value - mended, 0.0) for value in (audit.noise_rate, *audit.noise_interval))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -58,6 +59,9 @@ class Job:
         self.settings, self.folder = settings, Path(settings.out).expanduser()
         record = {name: getattr(settings, name) for name in _SETTINGS}
         version = check_folder(self.folder, record)
+        if version == 1:
+            # That release took each line of a table for an example.
+            self.settings = settings = replace(settings, answers=["none"])
         self.data = FileDataModule(**data_arguments(settings), keep_given_labels=version > 1)
         self.data._device = make_trainer(settings, []).strategy.root_device
         self._say(self.data.description)

@@ -43,6 +43,8 @@ class Settings:
     true_label: str | None = None
     verified: str | None = None
     reviewed: str | None = None
+    answers: list[str] | None = None
+    rules: bool = False
     inputs: list[str] | None = None
     ignore: list[str] | None = None
     encoding: str | None = None
@@ -92,6 +94,7 @@ class Settings:
         for name in ("data", "out"):
             as_path(getattr(self, name), name)
         self.inputs, self.ignore = as_list(self.inputs) or None, as_list(self.ignore) or None
+        self.answers = as_list(self.answers) or None
         for field in fields(self):
             value = getattr(self, field.name)
             value = value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,35 @@
+"""One form for the spellings of a name."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+#: What the columns of a long table go by.
+ITEM_NAMES = ("task", "taskid", "item", "itemid", "exampleid", "row", "hitid")
+WORKER_NAMES = tuple(
+    name + suffix
+    for name in ("worker", "annotator", "rater", "labeler", "labeller", "coder")
+    for suffix in ("", "id", "name")
+)
+WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(?:[.,]0{1,2})?")
+_EXPONENT = re.compile(r"[+-]?\d(\.\d+)?[eE][+-]0\d")
+
+
+def tidy(text: str) -> str:
+    """One form for text that looks the same: composed accents, single spaces, nothing invisible."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
+
+
+def name_key(name: str) -> str:
+    """Column names match whatever their case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "", tidy(name).casefold())
+
+
+@lru_cache(4096)
+def class_key(label: str) -> str:
+    """The normalised label, equal for all spellings of one class."""
+    label = unicodedata.normalize("NFKC", tidy(label)).replace("−", "-")
+    if _EXPONENT.fullmatch(label) and float(label).is_integer():
+        return str(int(float(label)))
+    label = label.removesuffix(".") or label
+    return match[1].removeprefix("+") if (match := WHOLE_NUMBER.fullmatch(label)) else label.casefold()

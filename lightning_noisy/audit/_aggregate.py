@@ -1,0 +1,106 @@
+"""A consensus from several annotators' answers or from rules' votes, with no training."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lightning_noisy._checks import NO_LABEL, check_choice
+from lightning_noisy.audit._checked_input import number_checks, read_checks
+from lightning_noisy.audit._crowd_audit import CrowdAudit, checked_crowd_audit
+from lightning_noisy.audit._find import weigh
+from lightning_noisy.estimation._crowd import METHODS, Crowd
+from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.estimation._probe import probe_of_rows
+from lightning_noisy.estimation._rows import as_matrix, read_rows
+from lightning_noisy.estimation._taught_probe import taught_scores
+from lightning_noisy.estimation._teacher import teach
+
+
+def aggregate_labels(
+    answers: Any,
+    probs: Any = None,
+    features: Any = None,
+    rules: bool = False,
+    *,
+    method: str = "auto",
+    verified: Any = None,
+    reviewed: Any = None,
+    class_names: Sequence[Any] | None = None,
+    items: Any = None,
+) -> CrowdAudit:
+    """Find each item's likeliest class, and how reliable each annotator or rule is.
+
+    Args:
+        answers: A DataFrame with the columns ``task``, ``worker`` and ``label``, or a ``[rows, workers]`` table with
+            NaN or ``-100`` for no answer. Tasks are rows, counted from 0; or names, which then come in sorted order.
+        probs: ``[n, C]`` probabilities from a model that did not train on the row, as from cross-validation.
+        features: ``[n, d]`` embeddings or measurements.
+        rules: Whether the workers are labelling rules, which fire on some rows and whose silence says something. ``-1``
+            is then silence too. Models that answer for every row are annotators.
+        method: ``"auto"``; or, from the answers alone, ``"majority"`` or plain ``"dawid-skene"``.
+        verified: True labels of rows drawn at random, as for :func:`find_label_issues`. They judge the annotators,
+            and give the majority's noise rate and ``consensus_accuracy`` 95% confidence intervals.
+        reviewed: True labels of rows chosen in any other way.
+        class_names: The classes, in order. By default whole numbers are their own, and names are sorted.
+        items: The task of each row, if tasks are names and the rows have an order of their own, as in ``probs``.
+
+    >>> result = aggregate_labels([["cat", "cat", "dog"], ["dog", "dog", None], ["cat", None, "cat"], [None] * 3])
+    >>> result.class_names, result.consensus.tolist(), result.next_to_ask(2)
+    (['cat', 'dog'], [0, 1, 0, -100], [3, 0])
+    """
+    from lightning_noisy.audit._answers_input import read_answers
+
+    check_choice(method, "method", METHODS)
+    if method != "auto" and (probs is not None or features is not None):
+        raise ValueError(f"method={method!r} reads the answers alone. Leave out probs and features, or use 'auto'.")
+    if method == "dawid-skene" and rules:
+        raise ValueError("Dawid-Skene ignores a rule's silence, and gives every row one class. Use method='auto'.")
+    given = read_answers(answers, rules, items, class_names)
+    if class_names is None and set(map(str, given.labels)) <= set(map(str, getattr(probs, "columns", ()))):
+        class_names = list(probs.columns)
+    probs = None if probs is None else as_matrix(probs, "probs")
+    features = None if features is None else as_matrix(features, "features")
+    size = next((own.shape[0] for own in (probs, features) if own is not None), given.extent)
+    for name, values in (("probs", probs), ("features", features)):
+        if values is not None:
+            replace(given, length=given.length or size).check_fits(values.shape[0], name)
+    numbered, roster = given.number(size, None if probs is None else probs.shape[1], class_names)
+    # Checked labels are written as the answers are.
+    numbers = {str(own) for own in given.labels if isinstance(own, int)}
+    by_name, tasks = bool(numbers) and numbers <= set(roster.classes or ()), None if given.placed else given.names
+    both = read_checks(_by_row(verified, tasks), "verified"), read_checks(_by_row(reviewed, tasks), "reviewed")
+    checked = number_checks(*both, size, numbered.num_classes, roster.classes, by_name)
+    del given
+
+    alone = Crowd.of(numbered, bool(rules), method=method)
+    crowd, lesson = alone.taught(checked), None
+    if probs is not None or features is not None:
+        labels, count = alone.consensus, numbered.num_classes
+        seen, own = labels != NO_LABEL, crowd.probe if crowd.judges_itself else None
+        probe = None if features is None else probe_of_rows(features, labels, seen, count, own)
+        # Beside this probe, the neighbours' votes would only add the mistakes that neighbours share.
+        if probe is not None and own is not None and probs is None:
+            evidence = Evidence(probe, None, count)
+            noise = evidence.fit(seen)
+        else:
+            evidence, noise = weigh(labels, probs, None if probe and own else features, probe, count, None)
+        crowd = crowd.given(evidence, noise)
+        if checked is not None:
+            rows = seen.nonzero()[:, 0]
+            taught = probe and taught_scores(read_rows(features, rows).cpu(), rows, probe, checked, count)
+            lesson = teach(evidence, seen, noise, checked, taught, crowd.scores if crowd.judges_itself else None)
+    audit = checked_crowd_audit(crowd, roster, lesson, checked)
+    if audit._warning:
+        warnings.warn(audit._warning, stacklevel=2)
+    return audit
+
+
+def _by_row(checks: Any, names: Sequence[Any] | None) -> Any:
+    """Where the tasks are names, checked labels may go by them."""
+    if names is None or not (isinstance(checks, Mapping) or hasattr(checks, "iloc")):
+        return checks
+    rows, pairs = {name: row for row, name in enumerate(names)}, list(checks.items())
+    if unknown := [task for task, _ in pairs if task not in rows]:
+        raise ValueError(f"The checked labels have the task {unknown[0]!r}, and no answer does. Key them by task.")
+    return {rows[task]: label for task, label in pairs}

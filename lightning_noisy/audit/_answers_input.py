@@ -1,0 +1,273 @@
+"""Reading ``answers``: a long table of task, worker and label, or a table with a column for each annotator."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._spelling import ITEM_NAMES, WHOLE_NUMBER, WORKER_NAMES, class_key, name_key, tidy
+from lightning_noisy.audit._classes import normalise_label, number_classes
+from lightning_noisy.estimation._answers import Answers
+
+_LONG = {"task": ITEM_NAMES, "worker": (*WORKER_NAMES, "rule"), "label": ("label", "answer", "vote")}
+_FORMS = (
+    "a DataFrame with the columns task, worker and label, or a [rows, workers] table with NaN or "
+    f"{NO_LABEL} for no answer"
+)
+
+
+class Roster(NamedTuple):
+    """What the numbers in a set of answers stand for. Classes and rows that have no names are ``None``."""
+
+    workers: list[Any]
+    classes: list[str] | None
+    rows: Sequence[Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class GivenAnswers:
+    """Before the dataset and its classes are known.
+
+    Attributes:
+        row: For each answer.
+        worker: For each answer, a place in ``workers``.
+        label: For each answer, a place in ``labels``.
+        length: How many rows there are, if the table says.
+        names: Of the rows.
+        placed: Whether the rows are positions in a dataset. If not, they are the tasks in sorted order.
+    """
+
+    row: np.ndarray
+    worker: np.ndarray
+    label: np.ndarray
+    workers: list[Any]
+    labels: list[int | str]
+    length: int | None = None
+    names: Sequence[Any] | None = None
+    placed: bool = True
+
+    @property
+    def extent(self) -> int:
+        return self.length or int(self.row.max()) + 1
+
+    def check_fits(self, size: int, what: str) -> None:
+        """Refuse answers that are not about these ``size`` rows."""
+        if not self.placed:
+            assert self.names is not None
+            raise ValueError(
+                f"The answers have tasks such as {self.names[0]!r}, which are not positions in {what}. Pass items=, "
+                "the task of each row, in order."
+            )
+        if self.length not in (None, size):
+            raise ValueError(
+                f"The answers are for {self.length:,} rows, and there are {size:,} in {what}. Give the table, or "
+                "items=, a row for each, also for those with no answer."
+            )
+        if self.extent > size:
+            raise ValueError(
+                f"The answers have task {self.extent - 1}, and the rows of {what} are 0 to {size - 1}. Count tasks "
+                "from 0, and leave out those of other splits; or pass items=, the task of each row."
+            )
+
+    def of_rows(self, rows: np.ndarray) -> "GivenAnswers":
+        """For a dataset that has these of the rows, in this order."""
+        indices = np.argsort(self.row, kind="stable")
+        starts, stops = (np.searchsorted(self.row[indices], rows, side) for side in ("left", "right"))
+        row = np.repeat(np.arange(len(rows)), stops - starts)
+        kept = indices[np.arange(len(row)) + (stops - (stops - starts).cumsum())[row]]
+        if not len(kept):
+            raise ValueError("None of the training rows has an answer. Check that the answers are about this dataset.")
+        names = rows.tolist() if self.names is None else [self.names[own] for own in rows]
+        return replace(self, row=row, worker=self.worker[kept], label=self.label[kept], length=len(rows), names=names)
+
+    def number(self, size: int, width: int | None, class_names: Sequence[Any] | None) -> tuple[Answers, Roster]:
+        """``width`` is the number of classes, if a network or its predictions set it."""
+        spelt = {class_key(str(name)): name for name in (() if class_names is None else class_names)}
+        labels = [spelt.get(class_key(own), own) if isinstance(own, str) else own for own in self.labels]
+        fits = all(isinstance(own, int) and 0 <= own < (width or 0) for own in labels)
+        if width and not spelt and not fits and len(labels) != width:
+            raise ValueError(
+                f"The answers have {len(labels):,} different labels ({sorted(labels, key=str)!r:.80}), and the "
+                f"model has {width:,} classes. List those in order in class_names=, and mark no answer by NaN."
+            )
+        if len(labels) == 1 and not (width or spelt):
+            raise ValueError(f"Every answer is {labels[0]!r}. If there are other classes, list them in class_names=.")
+        numbers, count, names = number_classes(np.array(labels, object), width, class_names)
+        answers = Answers.of(self.row, self.worker, numbers.numpy()[self.label], size, len(self.workers), count)
+        return answers, Roster(self.workers, names, self.names)
+
+
+def read_answers(value: Any, rules: bool, items: Any = None, class_names: Sequence[Any] | None = None) -> GivenAnswers:
+    if not isinstance(rules, bool | np.bool_):
+        raise TypeError(f"rules must be True or False, got {rules!r:.60}.")
+    table = _as_frame(value)
+    long = _long_columns(table)
+    task: Any
+    task, workers, label = _from_wide(table) if long is None else (table[name] for name in long)
+    # Snorkel writes -1 for a rule's silence.
+    silent = rules and "-1" not in map(str, () if class_names is None else class_names)
+    label, labels = _merge(label, "label", lambda own: None if silent and own == -1 else own)
+    if long is None and -1 in labels and 0 in labels and class_names is None:
+        raise ValueError(
+            f"The answers hold -1. If it means no answer, write {NO_LABEL}; if it is a class, list it in class_names=."
+        )
+    if not (given := label >= 0).all():
+        task, workers, label = task[given], workers[given], label[given]
+    if not len(label):
+        raise ValueError(f"answers holds no answer. Give {_FORMS}.")
+    if long is None:
+        index = None if table.index.equals(pd.RangeIndex(len(table))) else table.index.tolist()
+        names = index if items is None else _item_index(items).tolist()
+        if names is not None and len(names) != len(table):
+            raise ValueError(f"items has {len(names):,} names, and the table of answers {len(table):,} rows.")
+        _check_columns(table, workers, label, class_names)
+        return GivenAnswers(task, workers, label, table.columns.tolist(), labels, len(table), names)
+    worker, names = _merge(workers, "worker")
+    if (missing := (worker < 0) | task.isna().to_numpy()).any():
+        raise ValueError(
+            f"{int(missing.sum()):,} answers have no task or no worker, such as that at {task.index[missing][0]!r}. "
+            "Fill them in, if need be with one name for all unknown workers."
+        )
+    row, length, tasks, placed = _rows(task, items)
+    return _without_repeats(GivenAnswers(row, worker, label, names, labels, length, tasks, placed))
+
+
+def _as_frame(value: Any) -> pd.DataFrame:
+    if isinstance(value, pd.DataFrame):
+        return value
+    if isinstance(value, Mapping):
+        return pd.DataFrame(dict(value))
+    if isinstance(value, str | os.PathLike) or value is None:
+        raise TypeError(f"answers must be {_FORMS}; got {value!r:.60}. Read a file with pandas.read_csv.")
+    if isinstance(value, Tensor):
+        value = (value.double() if value.is_floating_point() else value).detach().cpu().numpy()
+    if (
+        isinstance(value, np.ma.MaskedArray)
+        or np.ndim(value := np.asarray(value, getattr(value, "dtype", object))) == 2
+    ):
+        return pd.DataFrame(value)
+    raise ValueError(f"answers must be {_FORMS}; got shape {value.shape}. Give rows of equal length.")
+
+
+def _long_columns(table: pd.DataFrame) -> list[Any] | None:
+    if table.columns.has_duplicates:
+        raise ValueError(f"answers has two columns named {table.columns[table.columns.duplicated()][0]!r}. Rename one.")
+    keys = {name_key(str(column)): column for column in table.columns}
+    found = {role: next((keys[name] for name in names if name in keys), None) for role, names in _LONG.items()}
+    if None not in found.values():
+        return list(found.values())
+    if found["task"] is not None or sum(column is not None for column in found.values()) > 1:
+        lacking = " and ".join(role for role, column in found.items() if column is None)
+        raise ValueError(
+            f"answers has the columns {table.columns.tolist()!r:.100}, but no {lacking}. Rename them to task, worker "
+            "and label; or, with a column for each annotator, leave out all other columns."
+        )
+    return None
+
+
+def _from_wide(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, Any]:
+    if table.empty:
+        raise ValueError(f"answers holds no answer. Give {_FORMS}.")
+    values = table.to_numpy(None if all(isinstance(kind, np.dtype) for kind in table.dtypes) else object)
+    given = pd.notna(values)
+    if values.dtype.kind in "if":
+        given &= values != NO_LABEL
+    row, worker = given.nonzero()
+    return row, worker, values[given]
+
+
+def _merge(values: Any, what: str, read: Callable[[Any], Any] = lambda own: own) -> tuple[np.ndarray, list[Any]]:
+    """Number the different values, with -1 for none. Spellings of one name count as the commonest."""
+    try:
+        codes, distinct = pd.factorize(values)
+    except TypeError:
+        raise TypeError(
+            f"Each {what} must be one string or whole number. Give every answer a row of its own."
+        ) from None
+    spellings: dict[Any, Counter[Any]] = {}
+    keys = []
+    for value, count in zip(distinct.tolist(), np.bincount(codes + 1, minlength=1)[1:].tolist(), strict=True):
+        key = own = normalise_label(value) if what == "label" else value
+        if isinstance(own, str):
+            key, own = class_key(own) or None, tidy(own)
+            if what == "label" and key and WHOLE_NUMBER.fullmatch(key):
+                key = own = normalise_label(int(key))
+        keys.append(read(key))
+        if keys[-1] is not None:
+            spellings.setdefault(key, Counter())[own] += count
+    order = sorted(spellings, key=lambda key: (isinstance(key, str), key))
+    places = {key: place for place, key in enumerate(order)}
+    if merged := [list(own) for own in spellings.values() if len(own) > 1]:
+        warnings.warn(
+            f"Took the spellings {merged[0]!r:.80} for one {what}, as in {len(merged):,} cases.", stacklevel=4
+        )
+    numbers = np.array([*(places.get(key, -1) for key in keys), -1], np.int32)
+    return numbers[codes], [spellings[key].most_common(1)[0][0] for key in order]
+
+
+def _check_columns(table: pd.DataFrame, worker: np.ndarray, label: np.ndarray, class_names: Any) -> None:
+    """A full column of values that no other has holds ids or texts, as in a long table with unknown headings."""
+    count, width = int(label.max()) + 1, len(table.columns)
+    if class_names is not None or width == 1 or count <= 20:
+        return
+    owners, values = np.divmod(np.unique(worker.astype(np.int64) * count + label), count)
+    alone = np.bincount(owners, np.bincount(values)[values] == 1, width)
+    if alone.max() > 0.4 * count and np.count_nonzero(worker == alone.argmax()) == len(table):
+        raise ValueError(
+            f"The column {table.columns[alone.argmax()]!r} of answers has {alone.max():,.0f} values that no other "
+            f"has, so it does not look like an annotator's. Give {_FORMS}; or list the classes in class_names=."
+        )
+
+
+def _item_index(items: Any) -> pd.Index:
+    index = pd.Index(items.tolist() if hasattr(items, "tolist") else list(items))
+    if index.has_duplicates:
+        raise ValueError(f"items has {index[index.duplicated()][0]!r} twice. Give each row a name of its own.")
+    return index
+
+
+def _rows(task: pd.Series, items: Any) -> tuple[np.ndarray, int | None, Sequence[Any] | None, bool]:
+    codes, distinct = pd.factorize(task)
+    distinct = pd.Index(np.asarray(distinct))
+    if items is not None:
+        index = _item_index(items)
+        places = index.get_indexer(distinct)
+        if (places < 0).any() and not (texts := index.astype(str).str.strip()).has_duplicates:
+            places = texts.get_indexer(distinct.astype(str).str.strip())
+        if len(unknown := distinct[places < 0]):
+            raise ValueError(
+                f"{len(unknown):,} tasks of the answers are not among items, such as {unknown.tolist()[0]!r}. Correct "
+                "them, or leave them out: answers[answers.task.isin(items)]."
+            )
+        return places.astype(np.int32)[codes], len(index), index.tolist(), True
+    is_whole = distinct.dtype.kind in "iu" or (distinct.dtype.kind == "f" and (distinct % 1 == 0).all())
+    # Past this, whole numbers are ids, and would make a dataset that is nearly all empty.
+    if is_whole and distinct.min() >= 0 and distinct.max() < max(100 * len(distinct), 100_000):
+        return distinct.to_numpy(np.int32)[codes], None, None, True
+    places, names = pd.factorize(
+        distinct if distinct.dtype.kind in "iuf" else distinct.astype(str).str.strip(), sort=True
+    )
+    return places.astype(np.int32)[codes], len(names), names.tolist(), False
+
+
+def _without_repeats(given: GivenAnswers) -> GivenAnswers:
+    keys = given.row.astype(np.int64) * len(given.workers) + given.worker
+    order = keys.argsort(kind="stable")
+    keys = keys[order]
+    if not len(again := np.flatnonzero(keys[1:] == keys[:-1])):
+        return given
+    earlier, changed = order[again], np.count_nonzero(given.label[order[again]] != given.label[order[again + 1]])
+    warnings.warn(
+        f"{len(again):,} answers repeat a worker's earlier one to the same task, {changed:,} of them with another "
+        "label. Only the last counts.",
+        stacklevel=4,
+    )
+    row, worker, label = (np.delete(own, earlier) for own in (given.row, given.worker, given.label))
+    return replace(given, row=row, worker=worker, label=label)

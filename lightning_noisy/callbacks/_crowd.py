@@ -1,0 +1,64 @@
+"""Training on every annotator's answer, or on labelling rules (docs/crowds.md)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_noisy import CrowdAudit, RobustTrainingCallback
+from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.losses import LossFunction
+from lightning_noisy.parts import CrowdPosterior
+
+
+class CrowdCallback(RobustTrainingCallback):
+    """Learn the model and the annotators' reliability together. Use it in place of :class:`RobustTrainingCallback`.
+
+    Answers are looked up by example, so the module and its batches stay as they are. A batch's own labels may be one
+    answer, the majority or a placeholder. Rows with no answer, or whose own label is ``-100``, are not trained on.
+
+    Args:
+        answers: As for :func:`aggregate_labels`. A task is a position in the training dataset; or, if the answers
+            reach beyond a ``Subset``, in the dataset beneath it. Default: the ``answers`` of the data module.
+        rules: Whether the workers are labelling rules.
+        class_names: The classes in the order of the network's outputs, if the answers are names. Default: sorted.
+        items: The task of each row, if tasks are names.
+        strength: This and the arguments after it are those of :class:`RobustTrainingCallback`.
+    """
+
+    takes_tags = False
+    posterior: CrowdPosterior
+
+    def __init__(
+        self,
+        answers: Any = None,
+        rules: bool = False,
+        *,
+        class_names: Sequence[str] | None = None,
+        items: Any = None,
+        strength: float = 3.0,
+        average_weights: bool = True,
+        verified: Any = None,
+        reviewed: Any = None,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
+    ) -> None:
+        super().__init__(
+            strength=strength,
+            average_weights=average_weights,
+            unpack=unpack,
+            logits=logits,
+            classification_term=classification_term,
+            ids=ids,
+            num_examples=num_examples,
+        )
+        self.share_checked(verified, reviewed, None if class_names is None else [str(name) for name in class_names])
+        self.posterior = CrowdPosterior(answers, rules, class_names, items).saved_as("posterior")
+
+    @property
+    def result(self) -> CrowdAudit:
+        """The consensus and the annotators' record so far, for the rows of the training dataset."""
+        if (result := self.posterior.result) is None:
+            raise RuntimeError("There is no result yet: fit first, or call aggregate_labels for the answers alone.")
+        return result

@@ -1,0 +1,61 @@
+"""What labelling rules say by firing, and by staying silent.
+
+Rules of one class either exclude or repeat each other, so a model that takes them for independent finds those
+patterns and not the classes. Here a rule's precision is judged only by the other rules and by how often it fires.
+"""
+
+import numpy as np
+from scipy import sparse
+
+from lightning_noisy.estimation._answers import Answers, Model, log_odds, support_of
+
+# A rule is expected to be this precise, unless it would then cover more than this part of its class.
+_PRECISION, _RECALL = 0.9, 0.6
+# That expectation counts for so many votes, and this share of the rule's own, which meet only a few kinds of row.
+_PULL, _PULL_PER_VOTE = 10.0, 0.3
+# A class is taken to be as large as its rules are many, and only a little as they are broad.
+_BREADTH = 0.25
+# The weight of a class's silence, and the most of the class that its rules are ever taken to reach.
+_SILENCE, _REACH = 0.5, 0.9
+# What a checked row counts for, beside a vote that only other rules can judge.
+_CHECKED = 10.0
+_ROUNDS, _STEPS = 6, 10
+
+
+def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
+    """No prior judges a rule: a model of the inputs learns its votes, right or wrong."""
+    count, size, label = answers.num_classes, len(answers.rows), answers.cells[1]
+    # A rule that names several classes is a rule for each.
+    pairs, rule = np.unique(answers.worker.astype(np.int64) * count + answers.label, return_inverse=True)
+    names, fired = pairs % count, np.bincount(rule)
+    shares = np.bincount(names, fired**_BREADTH, count) + 0.1
+    shares = _PULL * shares / shares.sum() + np.bincount(truth[truth >= 0], minlength=count) / _CHECKED
+    shares /= shares.sum()
+    chance, known = shares[names], (truth >= 0)[answers.item]
+    least = chance + 0.05 * chance * (1 - chance)
+    expected = np.maximum(np.minimum(_PRECISION + (1 - _PRECISION) * chance, _RECALL * chance * size / fired), least)
+    most = np.clip(chance * size / fired, least, 0.999)
+    pull, worth = _PULL + _PULL_PER_VOTE * fired, 1 / _copies(answers, rule, fired)
+    weights = np.where(known, _CHECKED, 1.0)
+    votes, precision = np.bincount(rule, weights), expected
+    for _ in range(_ROUNDS):
+        lift = log_odds(precision) - log_odds(chance)
+        lifts = np.bincount(answers.cell, (worth * lift)[rule])
+        right = answers.chances(lifts, shares[label])[0]
+        support = support_of(answers, log_odds(right)[answers.cell] - lift[rule], shares, truth)
+        ratios = np.exp(support)
+        for _ in range(_STEPS):
+            odds = (precision / (1 - precision))[rule] * ratios
+            hits = np.bincount(rule, weights * odds / (1 + odds))
+            precision = ((hits + pull * expected) / (votes + pull)).clip(least, most)
+    reached, missed = (np.bincount(label, own, count) / size for own in (right, 1 - right))
+    found, strayed = np.minimum(reached / shares, _REACH), np.minimum(missed / (1 - shares), _REACH)
+    silence = _SILENCE * np.minimum(np.log((1 - found) / (1 - strayed)), 0)
+    return Model(answers.by_cell(lifts - silence[label]), silence, shares, support)
+
+
+def _copies(answers: Answers, rule: np.ndarray, fired: np.ndarray) -> np.ndarray:
+    """How many rules say the same as each: the sum of its squared Jaccard indices, 1 of which is with itself."""
+    cast = sparse.csr_array((np.ones(len(rule), np.float32), (answers.cell, rule)))
+    both = (cast.T @ cast).tocoo()
+    return np.bincount(both.row, (both.data / (fired[both.row] + fired[both.col] - both.data)) ** 2)
