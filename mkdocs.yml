@@ -51,6 +51,7 @@ nav:
       - inputs.md
       - audit.md
       - review.md
+      - crowds.md
       - own-loop.md
       - cluster.md
       - checkpoints.md

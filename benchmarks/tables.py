@@ -137,6 +137,7 @@ if __name__ == "__main__":
         "scale",
         "fine_tuning",
         "review",
+        "crowds",
     ):
         TABLES |= importlib.import_module(script).TABLES
     TABLES |= judge.TABLES

@@ -195,7 +195,7 @@ DECISIONS = {
     )
     | caught(
         by(robust.test_a_believed_class_is_held_as_far_as_its_labels_make_up_the_disputed, every=11),
-        holding_a_believed_class=edited("observe", "self._caution * leaning", "self._caution * self._doubted"),
+        holding_a_believed_class=edited("_believed", "self._caution * leaning", "self._caution * self._doubted"),
         by_its_share=edited("parts.LabelPosterior._tabulate", "self._scale) * share", "self._scale) * share.ceil()"),
     )
     | caught(
