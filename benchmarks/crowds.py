@@ -55,10 +55,11 @@ print(time.perf_counter() - start, next(line.split()[1] for line in open("/proc/
 
 def crowd_kit(name: str, answers: pd.DataFrame) -> Tensor:
     from crowdkit import aggregation
+    from sklearn.base import BaseEstimator
 
-    # Some lack what today's scikit-learn asks of an estimator, but only where fit_predict checks that they are fitted.
-    model = getattr(aggregation, name)().fit(answers.copy())
-    labels = model.labels_ if getattr(model, "labels_", None) is not None else model.predict(answers)
+    # Some lack what today's scikit-learn asks of an estimator.
+    kind = type(name, (getattr(aggregation, name),), {"__sklearn_tags__": BaseEstimator.__sklearn_tags__})
+    labels = kind().fit_predict(answers.copy())
     return torch.tensor(labels.sort_index().to_numpy(int))
 
 

@@ -5,12 +5,17 @@ import unicodedata
 from functools import lru_cache
 
 #: What the columns of a long table go by.
-ITEM_NAMES = ("task", "taskid", "item", "itemid", "exampleid", "row", "hitid")
+ITEM_NAMES = ("task", "taskid", "item", "itemid", "exampleid", "row", "unitid", "hitid")
 WORKER_NAMES = tuple(
     name + suffix
     for name in ("worker", "annotator", "rater", "labeler", "labeller", "coder")
     for suffix in ("", "id", "name")
 )
+#: What people write for no answer. None may be one of an annotator's choices, so it and -1 count only for a rule.
+NO_ANSWER = frozenset(
+    {"", "na", "n/a", "n.a", "#n/a", "nan", "<na>", "null", "?", "-", "--", "–", "—", "abstain", "-100"}
+)
+SILENCE = NO_ANSWER | {"none", "-1"}
 WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(?:[.,]0{1,2})?")
 _EXPONENT = re.compile(r"[+-]?\d(\.\d+)?[eE][+-]0\d")
 

@@ -57,6 +57,7 @@ class Case:
 
 CASES = {
     "robust": Case(ln.RobustTrainingCallback, problem=LARGER, stop=18, epochs=22, audited=True),
+    "crowd": Case(ln.CrowdCallback, stop=3, audited=True),
     "audit": Case(ln.LabelAuditCallback, stop=3),
     "robust-loss": Case(ln.RobustLossCallback, {"loss": GCELoss(), "warmup_epochs": 2}),
     "elr": Case(ln.ELRCallback),

@@ -17,6 +17,7 @@ from lightning_noisy.testing._resume import _SeedEachEpoch
 STORED = Path(__file__).parent / "stored" / "1"
 # From the stored predictions, by the present recipe.
 WORKED_OUT_AGAIN = {"RobustTrainingCallback": ["/memory/likelihoods", "/memory/pulls"]}
+RELEASED = [method for method in METHODS if method.__name__ != "CrowdCallback"]
 RUN = ["run", "clusters.npz", "--out", "run", "--epochs", "4"]
 
 
@@ -33,7 +34,7 @@ def tensors(saved, path=""):
         yield path, saved
 
 
-@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.__name__)
+@pytest.mark.parametrize("method", RELEASED, ids=lambda method: method.__name__)
 def test_a_stored_checkpoint_opens_whole_and_resumes(method):
     path, fit = STORED / f"{method.__name__}.ckpt", build(method)
     checkpoint = torch.load(path, weights_only=True)

@@ -6,8 +6,10 @@ A target is an attribute of the method, or a dotted path within the package.
 import inspect
 import pkgutil
 
+import test_aggregate as aggregate
 import test_binary as binary
 import test_checked as checked
+import test_crowd_callback as crowd
 import test_curricula as curricula
 import test_decisions_audit as audit
 import test_label_correction as labels
@@ -141,6 +143,61 @@ DECISIONS = {
     ln.NoisyClassifier: caught(
         by(robust.test_a_module_trains_on_the_loss_it_is_given),
         given_loss=edited("_training_objective", "base_loss(self.loss)", "base_loss()"),
+    ),
+    ln.CrowdCallback: caught(
+        by(crowd.test_the_first_epoch_trains_on_the_posterior_of_the_answers_alone),
+        target=ignored("target"),
+        soft_consensus=altered("parts.CrowdPosterior._without_prior", lambda own: (own > 0.5).float()),
+    )
+    | caught(
+        by(crowd.test_later_targets_join_the_answers_to_what_the_inputs_say),
+        prior=replaced("parts._crowd_posterior._WEIGHTS", (0.0, 0.0)),
+        likelihood=replaced("parts.CrowdPosterior._of_step", lambda _, step, own: torch.ones_like(own)),
+    )
+    | caught(
+        by(crowd.test_the_model_tells_two_annotators_apart_where_they_cannot),
+        refitting_the_annotators=edited("estimation._crowd.Crowd.given", "if self.rules:", "if True:"),
+    )
+    | caught(
+        by(crowd.test_a_single_answer_counts_for_what_its_annotator_is_worth),
+        single_answers=edited("parts.CrowdPosterior._of_step", "self._scale", "0"),
+    )
+    | caught(by(crowd.test_a_row_with_no_answer_is_not_trained_on), weight=ignored("weight"))
+    | caught(by(crowd.test_it_is_regularised_as_robust_training_is), penalty=ignored("penalty"))
+    | caught(
+        by(aggregate.test_annotators_with_few_answers_are_pulled_toward_the_crowd),
+        pull=replaced("estimation._annotators._toward_the_crowd", lambda counts: counts + 1e-6),
+    )
+    | caught(
+        by(aggregate.test_many_answers_count_for_less_than_independent_ones),
+        correlation=replaced("estimation._annotators._CORRELATION", 0),
+    )
+    | caught(
+        by(aggregate.test_the_prior_does_not_starve_a_class_that_the_crowd_overlooks),
+        even_shares=edited("estimation._crowd.Crowd._evened", "1 - shrinkage", "1"),
+    )
+    | caught(
+        by(aggregate.test_weak_features_do_not_overrule_single_answers_that_are_right),
+        weak_prior=replaced("estimation._crowd._LEAST_SURE", 1.0),
+    )
+    | caught(
+        by(aggregate.test_a_broad_rule_gives_way_to_narrow_ones),
+        breadth=edited("estimation._crowd.fit_rules", "pull, worth =", "expected[:] = most[:] = 0.9; pull, worth ="),
+    )
+    | caught(
+        by(aggregate.test_a_rules_silence_counts_against_its_class), silence=replaced("estimation._rules._SILENCE", 0)
+    )
+    | caught(
+        by(aggregate.test_copies_of_a_rule_share_one_vote),
+        copies=altered("estimation._rules._copies", lambda own: 0 * own + 1),
+    )
+    | caught(
+        by(aggregate.test_a_rule_that_the_others_contradict_loses_their_trust),
+        precision=replaced("estimation._rules._STEPS", 0),
+    )
+    | caught(
+        by(aggregate.test_a_class_with_few_rules_gets_the_share_that_their_votes_show),
+        revised_shares=replaced("estimation._rules._revised", lambda _, lifts, prior: prior / prior.sum()),
     ),
     ln.RobustLossCallback: caught(
         by(robust.test_a_robust_loss_takes_over_after_its_warm_up),

@@ -86,7 +86,7 @@ def test_a_shared_default_or_key_is_refused():
 @pytest.mark.parametrize("name", CASES)
 def test_built_in_methods_declare_every_key_and_miss_none(name):
     case = CASES[name]
-    method, checkpoint = case.build().method, torch.load(STORED / "1/active" / f"{name}.ckpt", weights_only=True)
+    method, checkpoint = case.build().method, torch.load(min(STORED.glob(f"*/active/{name}.ckpt")), weights_only=True)
     load_method(method, checkpoint.get("lightning_noisy") or checkpoint["callbacks"][method.state_key])
     state = save_method(method)
     assert not any(part.memory for part in method._walk() if not isinstance(part, ln.Tally))

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_noisy._checks import NO_LABEL, check_choice
 from lightning_noisy.audit._checked_input import number_checks, read_checks
-from lightning_noisy.audit._crowd_audit import CrowdAudit, checked_crowd_audit
+from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, CrowdAudit, checked_crowd_audit
 from lightning_noisy.audit._find import weigh
 from lightning_noisy.estimation._crowd import METHODS, Crowd
 from lightning_noisy.estimation._evidence import Evidence
@@ -91,8 +91,8 @@ def aggregate_labels(
             taught = probe and taught_scores(read_rows(features, rows).cpu(), rows, probe, checked, count)
             lesson = teach(evidence, seen, noise, checked, taught, crowd.scores if crowd.judges_itself else None)
     audit = checked_crowd_audit(crowd, roster, lesson, checked)
-    if audit._warning:
-        warnings.warn(audit._warning, stacklevel=2)
+    for warning in filter(None, [TAKEN_FOR_RULES * (crowd.rules and not rules), audit._warning]):
+        warnings.warn(warning, stacklevel=2)
     return audit
 
 

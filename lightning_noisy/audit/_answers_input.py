@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,16 @@ import pandas as pd
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import ITEM_NAMES, WHOLE_NUMBER, WORKER_NAMES, class_key, name_key, tidy
+from lightning_noisy._spelling import (
+    ITEM_NAMES,
+    NO_ANSWER,
+    SILENCE,
+    WHOLE_NUMBER,
+    WORKER_NAMES,
+    class_key,
+    name_key,
+    tidy,
+)
 from lightning_noisy.audit._classes import normalise_label, number_classes
 from lightning_noisy.estimation._answers import Answers
 
@@ -70,9 +79,9 @@ class GivenAnswers:
                 f"The answers are for {self.length:,} rows, and there are {size:,} in {what}. Give the table, or "
                 "items=, a row for each, also for those with no answer."
             )
-        if self.extent > size:
+        if (last := int(self.row.max())) >= size:
             raise ValueError(
-                f"The answers have task {self.extent - 1}, and the rows of {what} are 0 to {size - 1}. Count tasks "
+                f"The answers have task {last}, and the rows of {what} are 0 to {size - 1}. Count tasks "
                 "from 0, and leave out those of other splits; or pass items=, the task of each row."
             )
 
@@ -111,24 +120,20 @@ def read_answers(value: Any, rules: bool, items: Any = None, class_names: Sequen
     long = _long_columns(table)
     task: Any
     task, workers, label = _from_wide(table) if long is None else (table[name] for name in long)
-    # Snorkel writes -1 for a rule's silence.
-    silent = rules and "-1" not in map(str, () if class_names is None else class_names)
-    label, labels = _merge(label, "label", lambda own: None if silent and own == -1 else own)
-    if long is None and -1 in labels and 0 in labels and class_names is None:
+    classes = {class_key(str(name)) for name in (() if class_names is None else class_names)}
+    label, labels = _merge(label, "label", (SILENCE if rules else NO_ANSWER) - classes)
+    if -1 in labels and 0 in labels and class_names is None:
         raise ValueError(
-            f"The answers hold -1. If it means no answer, write {NO_LABEL}; if it is a class, list it in class_names=."
+            f"The answers hold -1. If it means no answer, write {NO_LABEL}, or pass rules=True for labelling rules. If "
+            "it is a class, list it in class_names=."
         )
     if not (given := label >= 0).all():
         task, workers, label = task[given], workers[given], label[given]
     if not len(label):
         raise ValueError(f"answers holds no answer. Give {_FORMS}.")
     if long is None:
-        index = None if table.index.equals(pd.RangeIndex(len(table))) else table.index.tolist()
-        names = index if items is None else _item_index(items).tolist()
-        if names is not None and len(names) != len(table):
-            raise ValueError(f"items has {len(names):,} names, and the table of answers {len(table):,} rows.")
         _check_columns(table, workers, label, class_names)
-        return GivenAnswers(task, workers, label, table.columns.tolist(), labels, len(table), names)
+        return _placed(GivenAnswers(task, workers, label, table.columns.tolist(), labels, len(table)), table, items)
     worker, names = _merge(workers, "worker")
     if (missing := (worker < 0) | task.isna().to_numpy()).any():
         raise ValueError(
@@ -137,6 +142,22 @@ def read_answers(value: Any, rules: bool, items: Any = None, class_names: Sequen
         )
     row, length, tasks, placed = _rows(task, items)
     return _without_repeats(GivenAnswers(row, worker, label, names, labels, length, tasks, placed))
+
+
+def _placed(given: GivenAnswers, table: pd.DataFrame, items: Any) -> GivenAnswers:
+    """A wide table's rows are the dataset's, unless its index names them."""
+    index = table.index
+    is_named = index.inferred_type == "string" and index.is_unique
+    if items is not None and is_named:
+        row, length, names, _ = _rows(index.to_series(), items)
+        return replace(given, row=row[given.row], length=length, names=names)
+    if items is not None and len(items) != len(table):
+        raise ValueError(f"items has {len(items):,} names, and the table of answers {len(table):,} rows.")
+    if items is None and index.equals(pd.RangeIndex(len(table))):
+        return given
+    # pivot, which gives the columns a name, sorts the rows.
+    placed = not (is_named and index.is_monotonic_increasing and table.columns.name is not None)
+    return replace(given, names=(index if items is None else _item_index(items)).tolist(), placed=placed)
 
 
 def _as_frame(value: Any) -> pd.DataFrame:
@@ -166,7 +187,7 @@ def _long_columns(table: pd.DataFrame) -> list[Any] | None:
     if found["task"] is not None or sum(column is not None for column in found.values()) > 1:
         lacking = " and ".join(role for role, column in found.items() if column is None)
         raise ValueError(
-            f"answers has the columns {table.columns.tolist()!r:.100}, but no {lacking}. Rename them to task, worker "
+            f"answers has columns such as {table.columns.tolist()[:6]}, but no {lacking}. Rename them to task, worker "
             "and label; or, with a column for each annotator, leave out all other columns."
         )
     return None
@@ -183,7 +204,7 @@ def _from_wide(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, Any]:
     return row, worker, values[given]
 
 
-def _merge(values: Any, what: str, read: Callable[[Any], Any] = lambda own: own) -> tuple[np.ndarray, list[Any]]:
+def _merge(values: Any, what: str, blanks: Collection[str] = ()) -> tuple[np.ndarray, list[Any]]:
     """Number the different values, with -1 for none. Spellings of one name count as the commonest."""
     try:
         codes, distinct = pd.factorize(values)
@@ -199,7 +220,9 @@ def _merge(values: Any, what: str, read: Callable[[Any], Any] = lambda own: own)
             key, own = class_key(own) or None, tidy(own)
             if what == "label" and key and WHOLE_NUMBER.fullmatch(key):
                 key = own = normalise_label(int(key))
-        keys.append(read(key))
+        if str(key) in blanks and key != -1:
+            warnings.warn(f"Took {own!r} for no answer. If it is a class, list it in class_names=.", stacklevel=4)
+        keys.append(None if str(key) in blanks else key)
         if keys[-1] is not None:
             spellings.setdefault(key, Counter())[own] += count
     order = sorted(spellings, key=lambda key: (isinstance(key, str), key))

@@ -35,6 +35,13 @@ _ALONE = (
     "Hardly any item has a second answer, so the answers alone say nothing about which are wrong. Give probs= or "
     "features=, train with CrowdCallback, or have some items answered again."
 )
+#: Also a warning.
+UNRELATED = (
+    "The inputs predict the answers no better than chance. Either they say little about the classes, or the answers "
+    "are about other rows: check that each task or id names its own row, counted from 0 and after any split or sorting."
+)
+TAKEN_FOR_RULES = "Each worker gives only one class, so they were taken for labelling rules. Pass rules=True."
+_TWO = "Two annotators cannot be told apart by their answers alone: where they differ, either may be the one at fault."
 _RULES = (
     "Rules can judge each other only where they overlap, so their accuracies and the noise rate are rough. A hundred "
     "labels checked at random make both much surer."
@@ -46,7 +53,8 @@ class CrowdAudit(LabelAudit):
     """A consensus and the annotators' record, and an audit of the majority vote, which is its ``labels``.
 
     Attributes:
-        consensus: The likeliest class of each row; ``-100`` for a row with no answer. A checked label stands as it is.
+        consensus: The likeliest class of each row, as a place in ``class_names`` if there are any;
+            ``-100`` for a row with no answer. A checked label stands as it is.
         confidence: Its probability. Mistakes that annotators share make this too high.
         num_answers: For each row.
         workers: A row for each annotator or rule: its ``answers``; its ``accuracy``, from ``low`` to ``high``; a
@@ -64,6 +72,7 @@ class CrowdAudit(LabelAudit):
     rules: bool = False
     consensus_accuracy: float | None = None
     consensus_accuracy_interval: tuple[float, float] | None = None
+    _answers: Answers = field(repr=False)
     _dense: Tensor | None = field(default=None, repr=False)
     _top: TopPredictions = field(repr=False)
 
@@ -84,6 +93,18 @@ class CrowdAudit(LabelAudit):
         if self._checked is not None:
             order = order[~torch.isin(order, self._checked.rows)]
         return order[: check_count(n, "n", 0)].tolist()
+
+    def _who_said(self, row: int) -> str:
+        """Each label given to a row, and by whom."""
+        answers, item = self._answers, np.searchsorted(self._answers.rows, row)
+        own = slice(*np.searchsorted(answers.item, np.array([item, item + 1], np.int32)))
+        said: dict[int, list[str]] = {}
+        for worker, label in zip(answers.worker[own], answers.label[own], strict=True) if self.num_answers[row] else ():
+            said.setdefault(int(label), []).append(str(self.workers.index[worker]))
+        return "; ".join(
+            f"{self._name(label)}: {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
+            for label, names in sorted(said.items(), key=lambda pair: -len(pair[1]))
+        )
 
     def _columns(self, rows: Tensor) -> dict[str, list[Any]]:
         return super()._columns(rows) | {
@@ -127,7 +148,7 @@ def audit_crowd(
         noise_interval=interval,
         class_names=roster.classes,
         ids=None if roster.rows is None else [str(name) for name in roster.rows],
-        caveat=remark,
+        caveat=" ".join(filter(None, [UNRELATED * crowd.unrelated, remark])) or None,
         consensus=consensus,
         confidence=confidence,
         num_answers=num_answers,
@@ -135,6 +156,7 @@ def audit_crowd(
         rules=crowd.rules,
         _others=others,
         _doubts=1 - confidence,
+        _answers=answers,
         _dense=dense,
         _top=top,
     )
@@ -180,7 +202,7 @@ def _noise(crowd: Crowd, rate: float, consensus: Tensor) -> tuple[float, tuple[f
     disputed = float((consensus.numpy()[answers.rows].astype("int32")[answers.item] != answers.label).mean())
     error = sampling_error(rate, len(answers.rows))
     interval = max((1 - _TOO_HIGH) * rate - error, 0.0), min(rate + _TOO_LOW * max(disputed, rate) + error, 1.0)
-    return rate, interval, rate, _RULES if crowd.rules else None
+    return rate, interval, rate, _RULES if crowd.rules else _TWO if crowd.is_a_pair else None
 
 
 def _settled(audit: CrowdAudit, checked: Checked) -> CrowdAudit:

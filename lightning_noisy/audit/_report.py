@@ -80,21 +80,24 @@ def class_sections(
         # Only these get a link.
         "listed": {key for row in suspects for key in (row["given"], (row["given"], row["suggested"]))},
         "is_taught": audit._checked is not None,
-        "crowd": _crowd(audit) if isinstance(audit, CrowdAudit) else None,
+        "crowd": _crowd(audit, show) if isinstance(audit, CrowdAudit) else None,
     }
 
 
-def _crowd(audit: CrowdAudit) -> dict[str, Any]:
+def _crowd(audit: CrowdAudit, show: Show) -> dict[str, Any]:
     workers, unanswered = audit.workers, int((audit.consensus == NO_LABEL).sum())
     worst = ((1 - workers.accuracy.fillna(0)) * workers.answers).to_numpy().argsort()[::-1][:_LISTED_WORKERS]
-    columns = audit._columns(torch.tensor(audit.next_to_ask(unanswered + _TO_ASK)[unanswered:], dtype=torch.long))
+    rows = [row for row in audit.next_to_ask(unanswered + _TO_ASK)[unanswered:] if audit.confidence[row] < 0.9]
+    columns = audit._columns(torch.tensor(rows, dtype=torch.long))
+    columns["text"] = [own[:200] if isinstance(own := show and show(row), str) else "" for row in rows]
     return {
         "answers": int(workers.answers.sum()),
         "count": len(workers),
         "changed": int(((audit.consensus != audit.labels) & (audit.labels != NO_LABEL)).sum()),
+        "left": 1 - float(audit.confidence[audit.consensus != NO_LABEL].mean()),
         "unanswered": unanswered,
         "workers": list(workers.iloc[worst].itertuples()),
-        "ask": list(zip(*(columns[key] for key in ("id", "answers", "consensus", "confidence")), strict=True)),
+        "ask": list(zip(*(columns[key] for key in ("id", "text", "answers", "consensus", "confidence")), strict=True)),
     }
 
 

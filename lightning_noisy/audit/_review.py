@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._files import escape_formula
+from lightning_noisy.audit._crowd_audit import CrowdAudit
 from lightning_noisy.audit._examples import display
 from lightning_noisy.audit._pairs import MultiLabelAudit
 from lightning_noisy.audit._result import LabelAudit, most_suspect
@@ -34,6 +35,8 @@ def review_of_classes(audit: LabelAudit, pairs: Sequence[tuple[int, int, int]], 
     # Rows worth reviewing are in doubt, flagged or not, so each comes with the likeliest other class.
     suggested = audit.suggested if audit._others is None else audit.suggested.where(audit.flagged, audit._others)
     examples = _examples(replace(audit, suggested=suggested)._columns(rows), rows, show)
+    if isinstance(audit, CrowdAudit):
+        examples = [own | {"said": audit._who_said(row)} for own, row in zip(examples, places, strict=True)]
     listed = [{"given": int(audit.labels[row]), "suggested": int(suggested[row])} for row in places]
     names = [str(audit._name(c)) for c in range(len(audit.transition_matrix))]
     earlier = _checked_as_decisions(audit) if audit._decisions is None else audit._decisions

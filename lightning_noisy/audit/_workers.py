@@ -48,6 +48,9 @@ def _of_annotators(crowd: Crowd, truth: np.ndarray, totals: np.ndarray) -> tuple
     verdicts[judged & (high < 0.8 * chance)] = "contrary"
     verdicts[judged & _is_constant(crowd, truth, totals)] = "constant"
     low = np.maximum(low - _SHARED * (1 - np.average(accuracy, weights=totals)) * unchecked, 0)
+    if crowd.is_a_pair:
+        # One may be always right, and the other only where they agree.
+        low, high = np.minimum(low, max(1 - 2 * answers.dissent, 0) * (1 - _SHARED / 2)), np.ones(count)
     if not crowd.judges_itself and crowd.evidence is None:
         blind = unchecked == 1
         accuracy[blind], low[blind], high[blind] = np.nan, 0, 1

@@ -6,17 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import class_key, tidy
-from lightning_noisy.data._answer_tables import Found
+from lightning_noisy._spelling import NO_ANSWER, SILENCE, class_key, tidy
+from lightning_noisy.data._answer_rows import Found
 from lightning_noisy.data._labels import Classes, find_label_separator
-from lightning_noisy.data._numbers import is_missing
 from lightning_noisy.data._source import Annotations, Request
 from lightning_noisy.data._table import Table, listed
 from lightning_noisy.estimation._answers import Answers
 
-MAJORITY = "the majority"
-_SILENCE = {"-1", "abstain", "none"}
+MAJORITY = "the answers"
 
 
 class TableAnswers:
@@ -26,9 +23,9 @@ class TableAnswers:
         path, self.rules = found.table.path, found.rules or request.rules
         if request.positive:
             raise ValueError(f"--positive needs one label per row, and {path} has answers. Pass --answers none.")
-        blank = {cell for cell in set(found.cells) if self._is_no_answer(class_key(cell))}
+        blank = {cell for cell in set(found.cells) if class_key(cell) in (SILENCE if self.rules else NO_ANSWER)}
         keys = {class_key(cell) for cell in set(found.cells) - blank}
-        if {"-1", "0"} <= keys and len(found.cells) > len(set(found.rows)) and "column" in found.form:
+        if {"-1", "0"} <= keys:
             found.table.notes.append("Took -1 for a class. If it means no answer, empty those cells, or pass --rules.")
         if request.label_separator != "none" and (
             request.label_separator or find_label_separator(found.cells, str(path))
@@ -67,11 +64,7 @@ class TableAnswers:
         row, worker = np.array([(place, workers[key]) for place, key in own]).T
         labels = classes.encode(self.cells(rows), "The answers").numpy()
         answers = Answers.of(row, worker, labels, len(rows), len(workers), len(classes.names))
-        return Annotations(answers, [self._names[key] for key in workers], self.rules)
-
-    def _is_no_answer(self, key: str) -> bool:
-        # To an annotator, None may be one of the choices.
-        return key == str(NO_LABEL) or (is_missing(key) and key != "none") or (self.rules and key in _SILENCE)
+        return Annotations(answers, [self._names[key] for key in workers], self.rules or answers.like_rules)
 
     def _with_majority(self, table: Table) -> Table:
         votes: list[Counter[str]] = [Counter() for _ in table.lines]

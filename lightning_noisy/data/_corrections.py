@@ -139,8 +139,8 @@ class _Corrections:
     def _label(self, entry: tuple[int, ...], given: str, decision: str, label: str, where: str) -> int:
         before, after = self._find_class(given), self._find_class(label or given * (decision == "keep"))
         original, now = int(self._in_data[entry]), int(self._source.train.labels[entry])
-        # An earlier file may have corrected the label already.
-        if before not in (original, now):
+        # An earlier file may have corrected the label already, and a majority changes with the answers.
+        if before not in (original, now) and (self._source.annotations is None or before is None):
             if before is None or after != original:
                 state = "has no label" if now == NO_LABEL else f"is {self._names[now]!r}"
                 position = int(self._source.index[entry[0]])

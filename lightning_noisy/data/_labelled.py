@@ -27,6 +27,16 @@ def read_labelled_table(path: Path, request: Request) -> Source:
             f"--rules is given, and {path} has no columns named like lf_1 or rule_1. List them in --answers."
         )
     roles = choose_roles(table, request, split)
+    contents = [table.columns[name] for name, kind in roles.inputs.items() if kind in ("text", "pictures")]
+    if (
+        list(request.answers) == ["auto"]
+        and contents
+        and len(set(zip(*contents, strict=True))) < 0.6 * len(table.lines)
+    ):
+        roles.notes.append(
+            "Most inputs occur on several lines. If those are several annotators' answers, pass --answers with the "
+            "column that says who answered."
+        )
     separator = request.label_separator
     if separator is None:
         separator = find_label_separator(table.columns[roles.label], f"Column {roles.label} of {path}")
@@ -79,6 +89,8 @@ def _source(
     check_classes(classes.names, everything[kept], where)
     train = [groups["train"][row] for row in kept.tolist()]
     annotations = None if answers is None else answers.numbered(train, classes)
+    if answers and annotations and annotations.rules and not answers.rules:
+        roles.notes.append("Each gives only one class, so they were taken for labelling rules.")
     truths = {row: table.columns[truth or label][row] or table.columns[label][row] for row in groups["test"]}
     test = [row for row, cell in truths.items() if cell]
     validation = [row for row in groups["validation"] if table.columns[label][row]]

@@ -40,7 +40,7 @@ class Table:
 
     def named(self, name: str, flag: str) -> str:
         """The column that the user asked for."""
-        if found := [name] if name in self.columns else self.find(name):
+        if found := [name] if name in self.columns else self.find(name) or self.find(name.removeprefix("Input.")):
             return found[0]
         raise ValueError(f"{self.path} has no column {name!r}. Pass {flag} with one of: {listed(self.columns, 40)}.")
 

@@ -39,7 +39,8 @@ def read_unlabelled(
         if looks_like_picture(path.name):
             table = Table(path, {"path": [path.name]}, [1])
         else:
-            table = read_table(path, [*kinds, *request.inputs], request.encoding, lines_too=len(kinds) == 1)
+            asked = [*kinds, *(f"Input.{name}" for name in kinds), *request.inputs]
+            table = read_table(path, asked, request.encoding, lines_too=len(kinds) == 1)
         names = _match(table, kinds, request)
         found = {name: kind_of(name, cells) for name, cells in table.columns.items() if name not in names}
         column = names[0] if "pictures" in features else next(iter(table.find("id")), id_column(table, found))
@@ -58,7 +59,7 @@ def _match(table: Table, kinds: Mapping[str, str], request: Request) -> list[str
         if len(names := named_columns(table, request.inputs, "--input")) != len(kinds):
             raise ValueError(f"--input must name a column for each of these, in this order: {listed(kinds, 40)}.")
         return names
-    found = {name: [name] if name in table.columns else table.find(name) for name in kinds}
+    found = {name: [name] if name in table.columns else table.find(name, f"Input.{name}") for name in kinds}
     if len(kinds) == 1 and not all(found.values()):
         ((name, kind),) = kinds.items()
         alike = [other for other, cells in table.columns.items() if kind_of(other, cells) == kind]

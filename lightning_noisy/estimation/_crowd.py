@@ -29,6 +29,8 @@ _ROUNDS, _STEPS, _SAMPLE_ROWS = 4, 15, 4096
 _BESIDE_RULES = 1.5
 # What is left of a prior that shows no certain noise: enough to rank the labels.
 _LEAST_SURE = 0.1
+# Cohen's kappa up to which predictions are at chance, and that which memorising alone may give a network's.
+_CHANCE, _MEMORISED = 0.08, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,7 @@ class Crowd:
         truth = np.full(answers.size, NO_LABEL)
         if checked is not None:
             truth[checked.rows.numpy()] = checked.labels.numpy()
-        truth = truth[answers.rows]
+        truth, rules = truth[answers.rows], rules or (method == "auto" and answers.like_rules)
         if method == "majority" or not (rules or answers.overlap):
             model = _count_votes(answers, truth)
         elif rules:
@@ -68,6 +70,21 @@ class Crowd:
     def judges_itself(self) -> bool:
         """If not, there is in effect one label for each item, and only predictions can dispute it."""
         return self.rules or self.answers.overlap
+
+    @property
+    def is_a_pair(self) -> bool:
+        """Whether two annotators have only each other to be judged by."""
+        return self.answers.num_workers == 2 and self.evidence is None and not (self.truth >= 0).any()
+
+    @property
+    def unrelated(self) -> bool:
+        """Whether no prediction matches the labels beyond chance, but for a network's that may have memorised some."""
+        if self.evidence is None:
+            return False
+        evidence = self.evidence.rows(self._sample())
+        if evidence.probe is None:
+            return _is_at_chance(evidence.network, _CHANCE)
+        return _is_at_chance(evidence.probe, _CHANCE) and _is_at_chance(evidence.network, _MEMORISED)
 
     def given(self, evidence: Evidence, noise: NoiseModel | None = None, most: float = math.inf) -> "Crowd":
         """With predictions, which list the majority or the consensus first. ``noise`` is needed for single labels.
@@ -224,6 +241,15 @@ class Crowd:
         sure = min(sure, 0.5) if caveat(noise) else sure
         calibration = Calibration(sure * noise.weights, noise.shares.clamp_min(1e-9).log().lerp(noise.bias, sure))
         return replace(crowd, calibration=calibration, model=Model(answers.by_cell(lifts), 0 * shares, shares, support))
+
+
+def _is_at_chance(top: TopPredictions, kappa: float) -> bool:
+    top = top.rows(top.confidence > 0)
+    if (size := len(top.probs)) < 50:
+        return False
+    shares = [own.bincount(minlength=int(top.classes.max()) + 1) / size for own in (top.predicted, top.labels)]
+    chance = float(shares[0] @ shares[1])
+    return 1 - float(top.disagrees.float().mean()) <= chance + kappa * (1 - chance)
 
 
 def _count_votes(answers: Answers, truth: np.ndarray) -> Model:

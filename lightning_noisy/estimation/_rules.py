@@ -24,7 +24,7 @@ _ROUNDS, _STEPS = 6, 10
 
 def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
     """No prior judges a rule: a model of the inputs learns its votes, right or wrong."""
-    count, size, label = answers.num_classes, len(answers.rows), answers.cells[1]
+    count, size, label = answers.num_classes, answers.size, answers.cells[1]
     # A rule that names several classes is a rule for each.
     pairs, rule = np.unique(answers.worker.astype(np.int64) * count + answers.label, return_inverse=True)
     names, fired = pairs % count, np.bincount(rule)
@@ -51,7 +51,18 @@ def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
     reached, missed = (np.bincount(label, own, count) / size for own in (right, 1 - right))
     found, strayed = np.minimum(reached / shares, _REACH), np.minimum(missed / (1 - shares), _REACH)
     silence = _SILENCE * np.minimum(np.log((1 - found) / (1 - strayed)), 0)
-    return Model(answers.by_cell(lifts - silence[label]), silence, shares, support)
+    lifts -= silence[label]
+    return Model(answers.by_cell(lifts), silence, _revised(answers, lifts, shares * np.exp(silence)), support)
+
+
+def _revised(answers: Answers, lifts: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """The classes' mean posterior. One such step mends a poor guess at the shares; more would follow a broad rule."""
+    (item, label, starts), prior = answers.cells, prior / prior.sum()
+    right, rest = answers.chances(lifts, prior[label])
+    # The classes that no vote names share the rest by their prior.
+    spare = rest / np.maximum(1 - np.add.reduceat(prior[label], starts), 1e-12)
+    mass = np.bincount(label, right - prior[label] * spare[item], len(prior)) + prior * spare.sum()
+    return (mass.clip(0) + 1) / (mass.clip(0) + 1).sum()
 
 
 def _copies(answers: Answers, rule: np.ndarray, fired: np.ndarray) -> np.ndarray:

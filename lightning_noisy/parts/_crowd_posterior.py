@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit._crowd_audit import CrowdAudit, checked_crowd_audit
+from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, UNRELATED, CrowdAudit, checked_crowd_audit
 from lightning_noisy.core import Run, Step, saved
 from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._crowd import Crowd
@@ -22,6 +22,10 @@ from lightning_noisy.parts._own_labels import OwnLabels
 
 # Of the trusted predictions, calibrated on the answers, and of the recent ones.
 _WEIGHTS = (1.0, 0.25)
+_AMBIGUOUS = (
+    "The training dataset is a Subset, and the tasks were taken for positions in it. If they are rows of the dataset "
+    "beneath it, pass items=range(len(that dataset)). If not, items=range(len(the subset)) says so."
+)
 
 
 class CrowdPosterior(LabelPosterior):
@@ -38,6 +42,7 @@ class CrowdPosterior(LabelPosterior):
     _table: list[Tensor] | None = saved("table")
     _shares: Tensor | None = saved("shares")
     _calibration: list[Tensor] | None = saved("calibration")
+    _unrelated: bool = saved("unrelated", False)
     # What the table was fitted to: the trusted epoch, and the rows seen and probed.
     _fitted_to: tuple[int, ...] = saved("fitted_to", ())
 
@@ -45,7 +50,7 @@ class CrowdPosterior(LabelPosterior):
         super().__init__()
         self._reading = rules, items, class_names
         self._own_labels = OwnLabels().saved_as("own_labels")
-        self._given = None if answers is None else self._read(answers)
+        self._given: Any = None if answers is None else self._read(answers)
         self._is_given = answers is not None
         self._numbered: tuple[Any, Crowd, Any] | None = None
         self._crowd: Crowd | None = None
@@ -97,7 +102,16 @@ class CrowdPosterior(LabelPosterior):
         self._digest = self._digest_of_answers()
         self._attach(run)
         self._store(self._taught, run.device)
+        if self._alone[0].rules and not self._reading[0]:
+            run.warn(TAKEN_FOR_RULES)
+        given, rows = self._given, run.source_rows
+        if rows is not None and given.extent < len(rows) and not rows.equal(torch.arange(len(rows))):
+            run.warn(_AMBIGUOUS)
         super().prepare(run)
+
+    def end_training(self, run: Run) -> None:
+        if self._unrelated and not run.fast_dev_run:
+            run.warn(UNRELATED)
 
     def relabel(self, step: Step) -> Step:
         """The step with the consensus for its labels. A row with no answer is not valid."""
@@ -194,6 +208,7 @@ class CrowdPosterior(LabelPosterior):
             [torch.cat(classes).to(device), torch.cat(probs).to(device)],
             crowd.shares.to(device),
         )
+        self._unrelated = crowd.unrelated
         self._calibration = None if crowd.calibration is None else [part.to(device) for part in crowd.calibration]
 
     def _of_answers(self, rows: Tensor) -> Tensor:

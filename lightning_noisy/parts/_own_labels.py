@@ -36,6 +36,11 @@ class OwnLabels(Part):
             return
         self._compared, own = True, self._labels.values.cpu().long()
         both, count = (own >= 0) & (majority >= 0), run.num_classes
+        if not both.any() and not run.fast_dev_run and not run.mixed_share:
+            raise ValueError(
+                "No row with an answer was trained on: a loss ignores rows whose own label is -100. Give the rows that "
+                "have answers any class, such as 0."
+            )
         own, theirs = own[both], majority[both]
         if len(own) < _FEWEST or bool((own == own[0]).all()):
             return
