@@ -73,7 +73,9 @@ def crowdlab(data: CrowdData, seed: int) -> Tensor:
     folds = StratifiedKFold(5, shuffle=True, random_state=seed)
     probs = cross_val_predict(model, data.x.numpy(), data.majority.numpy(), cv=folds, method="predict_proba")
     wide = data.answers.pivot(index="task", columns="worker", values="label")
-    quality = get_label_quality_multiannotator(wide, probs, return_detailed_quality=False, return_annotator_stats=False)
+    quality = get_label_quality_multiannotator(
+        wide, probs, verbose=False, return_detailed_quality=False, return_annotator_stats=False
+    )
     return torch.tensor(quality["label_quality"]["consensus_label"].to_numpy(int))
 
 

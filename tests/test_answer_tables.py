@@ -137,6 +137,8 @@ def test_rows_that_share_one_text_and_differ_in_another_are_different_items():
 def test_ids_that_start_again_are_told_apart_by_their_texts():
     table = ANSWERS.assign(item=ANSWERS.item % 60, text=[f"this is sentence number {own}" for own in ANSWERS.item])
     assert len(read(table)._source.index) == 120
+    slip = table.assign(item=ANSWERS.item, text=table.text.mask(table.index == 1, "this was typed another way"))
+    assert "differs within an item, as on line 3" in read(slip).description
     assert "pass --answers" in read(table.rename(columns={"annotator": "username"})).description
 
 
@@ -153,6 +155,7 @@ def test_corrections_still_hold_when_the_majority_has_changed():
     [
         (ANSWERS, {}, "no inputs to train on.*--answers data.csv"),
         (ITEMS[1:], {"answers": ANSWERS}, "line 2: item '500' is not in the column item"),
+        (ITEMS, {"answers": ANSWERS.drop(columns="label")}, "lacks a column"),
         (ITEMS.drop(columns="item"), {"answers": ANSWERS}, "Cannot tell which row"),
         (LONG.assign(item=LONG.item.astype(str).mask(LONG.index == 4, "")), {}, "line 6: the answer has no item"),
         (LONG.assign(split=np.where(LONG.index == 1, "test", "train")), {}, "line 3: this item is also in another"),

@@ -68,10 +68,10 @@ def _item_columns(table: Table, free: list[str], workers: list[str], is_sure: bo
         if columns in named:
             # Ids may start again in each batch.
             both = [*dict.fromkeys(columns + contents)]
-            return both if 1.02 * items < distinct(both) < distinct(both, workers) / 1.05 else columns
+            return both if 1.25 * items < distinct(both) < distinct(both, workers) / 1.05 else columns
         # Another id may be that of a group of items, such as a patient's or a document's.
         inputs = contents or [name for name in free if kinds[name] in ("numbers", "categories")]
-        steady = sum(distinct([*columns, name]) <= 1.02 * items for name in inputs)
+        steady = sum(distinct([*columns, name]) <= 1.02 * items + 2 for name in inputs)
         if pairs > 1.05 * items and steady >= len(inputs) / (1 if contents else 2):
             return columns
     return []
@@ -97,7 +97,7 @@ def collapsed(table: Table, item: list[str], worker: str, cells: list[str], used
         differing = [row for row, leader in enumerate(leaders) if own[row] and own[row] != value[leader]]
         if differing and name_key(name) == "split":
             raise ValueError(f"{table.where(differing[0])}: this item is also in another split. Give it one.")
-        if 50 * len(differing) > repeats:
+        if len(differing) > max(repeats / 50, 2):
             varying.append(name)
             continue
         if differing:

@@ -53,9 +53,10 @@ def _joined(table: Table, path: Path, request: Request) -> Found:
     if found is None and worker is not None and label is not None:
         form = f"a row for each answer ({other}; {worker}; {label})"
         found = Found(own, list(range(len(own.lines))), own.columns[worker], own.columns[label], form, worker == "rule")
-    found = found or in_columns(own, [column for column in own.columns if column != other and not table.find(column)])
+    elif found is None and worker is None and label is None:
+        found = in_columns(own, [column for column in own.columns if column != other and not table.find(column)])
     if found is None:
-        raise ValueError(f"{path} has no answers. It needs the columns worker and label, or one for each annotator.")
+        raise ValueError(f"{path} lacks a column. It needs the columns worker and label, or one for each annotator.")
     places, keys = {cell: row for row, cell in enumerate(table.columns[name])}, theirs[other]
     if unknown := [row for row in found.rows if keys[row] not in places]:
         raise ValueError(

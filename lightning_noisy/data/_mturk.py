@@ -30,8 +30,9 @@ def from_mturk(table: Table, request: Request) -> Found | None:
     kept = {name: own for name, own in table.columns.items() if name in (item, worker) or name_key(name) == "split"}
     # An item that was posted again has another HITId.
     first: dict[tuple[str, ...], str] = {}
+    same: dict[str, str] = {}
     hits = zip(zip(*(inputs or kept).values(), strict=True), kept[item], strict=True)
-    kept[item] = [first.setdefault(values, hit) for values, hit in hits]
+    kept[item] = [same.setdefault(hit, first.setdefault(values, hit)) for values, hit in hits]
     if again := len(set(table.columns[item])) - len(set(kept[item])):
         notes.append(f"Merged {again:,} HITs into earlier ones with the same inputs.")
     return collapsed(replace(table, columns=inputs | kept, notes=notes), [item], worker, cells, [], "MTurk's results")
