@@ -14,6 +14,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory
@@ -83,7 +84,9 @@ def answers_alone(name: str, data: CrowdData, seed: int) -> dict[str, Any]:
     result, theirs = ln.aggregate_labels(data.answers), {}
     # On CIFAR-10N the slow ones take hours, and its annotators cannot be told apart anyway.
     for rival in AGGREGATORS[: 3 if name == "cifar" else None if data.num_classes == 2 else -1]:
-        theirs[rival] = data.wrong(crowd_kit(rival, data.answers))
+        # MMSR finds no skills on Product.
+        with suppress(ValueError):
+            theirs[rival] = data.wrong(crowd_kit(rival, data.answers))
     right = (data.answers.label == data.true.numpy()[data.answers.task]).groupby(data.answers.worker).mean()
     held = right.between(result.workers.low, result.workers.high)[result.workers.answers >= 20]
     figures = {"ours": data.wrong(result.consensus), "theirs": theirs, "held": round(float(held.mean()), 3)}

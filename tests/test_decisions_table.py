@@ -251,6 +251,10 @@ DECISIONS = {
         ),
     )
     | caught(
+        by(robust.test_the_regulariser_lets_go_of_a_held_network_that_is_surer_than_it_is_right),
+        letting_go=replaced("callbacks._robust_training._TOO_SURE", (1.0, 2.0)),
+    )
+    | caught(
         by(robust.test_a_believed_class_is_held_as_far_as_its_labels_make_up_the_disputed, every=11),
         holding_a_believed_class=edited("_believed", "self._caution * leaning", "self._caution * self._doubted"),
         by_its_share=edited("parts.LabelPosterior._tabulate", "self._scale) * share", "self._scale) * share.ceil()"),

@@ -24,6 +24,8 @@ from lightning_noisy.parts import ClassBalance, LabelPosterior, WeightAverage, c
 _CAUTION, _MOST_CAUTION = 4.0, 0.9
 # The memorised share at which the regulariser is fully on, and what is left of it where it may do harm.
 _ALARM, _GENTLE = 0.04, 0.2
+# The overconfidence over which it fades, where no noise is certain.
+_TOO_SURE = (0.1, 0.15)
 
 
 class RobustTrainingCallback(ObjectiveCallback):
@@ -138,7 +140,9 @@ class RobustTrainingCallback(ObjectiveCallback):
         self._caution = min(_CAUTION * posterior.memorised, _MOST_CAUTION * sure) + _MOST_CAUTION * posterior.holding
         # The regulariser holds on to the network's early mistakes too, which costs one that is still learning.
         alarm = ramp(posterior.memorised, 0, _ALARM) * (1 - (1 - _GENTLE) * posterior.outgrown)
-        self._elr_weight = self.strength * max(sure**2 * alarm, _GENTLE * posterior.stalled * (1 - sure))
+        # It also sharpens the predictions without end, which is false confidence where classes overlap.
+        room = 1 - ramp(posterior.overconfidence, *_TOO_SURE) if posterior.stalled else 0.0
+        self._elr_weight = self.strength * max(sure**2 * alarm, _GENTLE * room * (1 - sure))
         self._balance.update(posterior.label_counts)
         for name, value in zip(("noise_rate_low", "noise_rate", "noise_rate_high"), rates, strict=True):
             run.log(f"robust/{name}", value)

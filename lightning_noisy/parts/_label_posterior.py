@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._evidence import Calibration, sample_of
-from lightning_noisy.estimation._noise import certainty, ramp, unlearned_classes
+from lightning_noisy.estimation._noise import certainty, least_rate, ramp, unlearned_classes
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 from lightning_noisy.parts._teaching import Teaching
@@ -97,6 +97,14 @@ class LabelPosterior(Part):
     def holding(self) -> float:
         """From 0 to 1, how far a network that only memorises should be held, though the noise is not certain."""
         return self.stalled * (1 - self.certainty) * ramp(self.memorised, 0, _HELD)
+
+    @property
+    def overconfidence(self) -> float:
+        """How much surer the network is on the withheld rows than it is right, beyond what the certain noise explains."""
+        if (noise := self.tracker._noise) is None or not len(rows := self._sample(withheld=True)):
+            return 0.0
+        recent = self._recent.values.rows(rows)
+        return float((recent.confidence - 1 + recent.disagrees.float()).mean()) - least_rate(noise)
 
     @property
     def outgrown(self) -> float:
