@@ -135,9 +135,9 @@ def test_with_no_certain_noise_it_holds_a_network_only_once_that_has_stalled(lat
 
 def test_the_regulariser_lets_go_of_a_held_network_that_is_surer_than_it_is_right():
     def certain(early, fitted, withheld):
-        return F.normalize(only_memorises(early, fitted, withheld) ** 30 + 1e-4, p=1)
+        return predicting(only_memorises(early, fitted, withheld).argmax(1), 0.999)
 
-    *_, robust, _ = unsure_play(certain, 8)
+    *_, robust, _ = unsure_play(certain, 12)
     assert robust.posterior.overconfidence > 0.15
     assert (robust._caution, robust._elr_weight) == (0.9, 0)
 
