@@ -44,7 +44,7 @@ TAKEN_FOR_RULES = "Each worker gives only one class, so they were taken for labe
 _TWO = "Two annotators cannot be told apart by their answers alone: where they differ, either may be the one at fault."
 _RULES = (
     "Rules can judge each other only where they overlap, so their accuracies and the noise rate are rough. A hundred "
-    "labels checked at random make both much surer."
+    "labels checked at random make both surer."
 )
 
 

@@ -156,6 +156,8 @@ def teach(
             rivals[0].lerp(_Model(taught, True, False).held_out(taught, truth).softmax(1), taught.reviewed[:, None])
         )
     trust = min(_lead(held_out.softmax(1), rival, truth) for rival in rivals)
+    # The checked labels have taught a crowd's posterior already, and the mean of the two is steadier than this one.
+    trust *= 1 if crowd is None else 0.5
 
     top = TopPredictions(torch.empty(size, WIDTH, dtype=evidence.network.classes.dtype), torch.empty(size, WIDTH))
     odds = torch.empty(size)
