@@ -102,5 +102,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
         package = import_revision(options.revision, Path(scratch))
-        rows = [measure(name, package, options.repeats) for name in options.methods]
+        rows = [measure(name, package, options.repeats) for name in options.methods if hasattr(package, name)]
     print(table(["Method", "Time, now over then", "Files then", "Files now"], rows))
