@@ -100,7 +100,7 @@ class LabelPosterior(Part):
 
     @property
     def overconfidence(self) -> float:
-        """How much surer the network is on the withheld rows than it is right, beyond what the certain noise explains."""
+        """How much surer the network is on the withheld rows than it is right, less the certain noise."""
         if (noise := self.tracker._noise) is None or not len(rows := self._sample(withheld=True)):
             return 0.0
         recent = self._recent.values.rows(rows)
