@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_noisy._checks import check_choice
 
-__all__ = ["MLP", "CifarResNet", "SmallCNN", "TorchvisionNetwork"]
+__all__ = ["MLP", "CifarResNet", "SmallCNN", "TorchvisionNetwork", "UNet"]
 
 
 class MLP(nn.Module):
@@ -62,6 +62,36 @@ class SmallCNN(nn.Module):
             right, down = shifts
             inputs = F.pad(inputs, (right, -right, down, -down))
         return self.head(self.body(inputs.contiguous(memory_format=torch.channels_last)))
+
+
+class UNet(nn.Module):
+    """A small U-Net (Ronneberger et al., 2015), from pictures of any size to ``[B, C, H, W]`` logits.
+
+    Args:
+        channels: Of the pictures.
+        num_classes: Of the masks.
+        width: The channels at full size. They double at each of the ``depth`` halvings.
+    """
+
+    def __init__(self, channels: int, num_classes: int, width: int = 16, depth: int = 3) -> None:
+        super().__init__()
+        widths = [width * 2**level for level in range(depth + 1)]
+        self.down = nn.ModuleList(map(_convolve, [channels, *widths], widths))
+        self.up = nn.ModuleList(_convolve(3 * own, own) for own in reversed(widths[:-1]))
+        self.head = nn.Conv2d(width, num_classes, 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values, skipped = inputs.contiguous(memory_format=torch.channels_last), list[Tensor]()
+        for block in self.down:
+            values = block(F.max_pool2d(values, 2, ceil_mode=True) if skipped else values)
+            skipped.append(values)
+        for block, beside in zip(self.up, reversed(skipped[:-1]), strict=True):
+            values = block(torch.cat([F.interpolate(values, beside.shape[2:]), beside], 1))
+        return self.head(values)
+
+
+def _convolve(before: int, after: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.ReLU())
 
 
 class TorchvisionNetwork(nn.Module):

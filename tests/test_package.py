@@ -15,6 +15,7 @@ LAYERS = [
         "_checks",
         "_files",
         "_spelling",
+        "_tags",
         "networks",
         "augment",
         "noise",

@@ -7,6 +7,7 @@ from lightning_noisy.noise._corrupt import (
     realised_noise_rate,
 )
 from lightning_noisy.noise._dataset import NoisyDataset
+from lightning_noisy.noise._masks import dilate_objects, drop_objects, erode_objects, swap_objects
 from lightning_noisy.noise._matrices import (
     CIFAR10_CLASS_MAP,
     MNIST_CLASS_MAP,
@@ -19,6 +20,7 @@ from lightning_noisy.noise._matrices import (
     positive_unlabelled_transition,
     symmetric_transition,
 )
+from lightning_noisy.noise._spans import drop_spans, retype_spans, shift_spans
 
 __all__ = [
     "CIFAR10_CLASS_MAP",
@@ -31,9 +33,16 @@ __all__ = [
     "corrupt_labels",
     "corrupt_multilabel",
     "count_transition",
+    "dilate_objects",
+    "drop_objects",
+    "drop_spans",
+    "erode_objects",
     "group_cycle_transition",
     "pair_flip_transition",
     "positive_unlabelled_transition",
     "realised_noise_rate",
+    "retype_spans",
+    "shift_spans",
+    "swap_objects",
     "symmetric_transition",
 ]
