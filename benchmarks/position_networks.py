@@ -48,7 +48,9 @@ def probabilities(model: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
     for start in range(0, len(inputs), 32):
         batch = inputs[start : start + 32]
         logits = model(pad_sequence(batch, True))
-        found += [own[: len(x)] for own, x in zip(logits, batch, strict=True)] if logits.ndim == 3 else logits.movedim(1, -1)
+        found += (
+            [own[: len(x)] for own, x in zip(logits, batch, strict=True)] if logits.ndim == 3 else logits.movedim(1, -1)
+        )
     model.train(was_training)
     return [own.softmax(-1) for own in found]
 

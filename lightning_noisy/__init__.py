@@ -8,7 +8,14 @@ if TYPE_CHECKING:
     from lightning_noisy._lightning._callback import ObjectiveCallback
     from lightning_noisy._lightning._module import NoisyClassifier
     from lightning_noisy._loop import TrainingLoop
-    from lightning_noisy.audit import CrowdAudit, LabelAudit, MultiLabelAudit, aggregate_labels, find_label_issues
+    from lightning_noisy.audit import (
+        CrowdAudit,
+        LabelAudit,
+        MultiLabelAudit,
+        PositionAudit,
+        aggregate_labels,
+        find_label_issues,
+    )
     from lightning_noisy.callbacks._audit import LabelAuditCallback
     from lightning_noisy.callbacks._crowd import CrowdCallback
     from lightning_noisy.callbacks._elr import ELRCallback
@@ -43,7 +50,7 @@ _NAMES = {
     "_lightning._callback": "ObjectiveCallback",
     "_lightning._module": "NoisyClassifier",
     "_loop": "TrainingLoop",
-    "audit": "CrowdAudit LabelAudit MultiLabelAudit aggregate_labels find_label_issues",
+    "audit": "CrowdAudit LabelAudit MultiLabelAudit PositionAudit aggregate_labels find_label_issues",
     "callbacks._audit": "LabelAuditCallback",
     "callbacks._crowd": "CrowdCallback",
     "callbacks._elr": "ELRCallback",

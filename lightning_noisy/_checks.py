@@ -117,7 +117,7 @@ def _remedy(labels: Tensor) -> str:
         return "For several labels per example, use MultiLabelNoisyClassifier, or the callbacks on your own module."
     if labels.ndim == 2 and not whole:
         return "For soft or mixed targets, attach the callbacks to your own LightningModule."
-    return "Labels per token or pixel are not supported."
+    return "For labels per token or pixel, use NoisyClassifier, or the callbacks on your own module."
 
 
 def check_labels(labels: Any, num_classes: int | None, name: str = "labels") -> Tensor:

@@ -21,6 +21,7 @@ from lightning_noisy.core._loaders import set_sampler_epoch
 from lightning_noisy.core._network import find_logits
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.tasks import MulticlassTask
+from lightning_noisy.tasks._positions import task_for
 
 _END = object()
 
@@ -36,7 +37,7 @@ class TrainingLoop:
         epochs: The length of the fit.
         loss: ``nn.CrossEntropyLoss`` with class weights or smoothing, or a function from ``(logits, target)`` to one
             loss per example. Default: the task's.
-        task: What a label is; see ``lightning_noisy.tasks``. Default: one class per example.
+        task: What a label is; see ``lightning_noisy.tasks``. Default: one class per example, token or pixel.
 
     Attributes:
         logs: What the callbacks logged at the end of the last epoch.
@@ -139,7 +140,9 @@ class TrainingLoop:
             run.is_last_batch = ahead is _END or run.batch_index + 1 == run.num_batches
             self._batch = run._to_device(batch)
             self._engine.begin_step(self._epoch)
-            self._engine.read_batch(self._batch, *split_batch(self._batch, run._unpack))
+            inputs, labels = split_batch(self._batch, run._unpack)
+            run.task = task_for(run.task, labels, ignore_index=self._ignore_index)
+            self._engine.read_batch(self._batch, inputs, labels)
             yield self._batch
             self._end_step()
             batch, run.batch_index = next(batches, _END) if ahead is None else ahead, run.batch_index + 1

@@ -114,7 +114,9 @@ class Adapter(Callback):
         run.batch_index, run.is_last_batch = batch_idx, trainer.is_last_batch
         self.engine.begin_step(trainer.current_epoch)
         if self._ours:
-            self.engine.read_batch(batch, *split_batch(batch, run._unpack))
+            inputs, labels = split_batch(batch, run._unpack)
+            run.task = module._task_for(labels)
+            self.engine.read_batch(batch, inputs, labels)
         elif self._capture is not None:
             self._capture.begin_step(batch)
 

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import as_labels, as_tensor
+from lightning_noisy._checks import NO_LABEL, as_labels, as_tensor
 from lightning_noisy._lightning._calls import LossCall
-from lightning_noisy._lightning._discovery import is_distribution
+from lightning_noisy._lightning._discovery import fits_grid, is_distribution
 from lightning_noisy.core import Run, Step
 from lightning_noisy.core._batches import PASS_UNPACK
+from lightning_noisy.core._positions import class_axis, without_channel
 from lightning_noisy.losses import as_distribution, pick
 
 # Mixup sends about half of the gradients to another label. A loss of the label alone sends none.
@@ -28,6 +29,8 @@ class ByHand:
     def call(self, logits: Tensor, given: Any) -> LossCall:
         """As if ``logits`` had been scored against the batch's labels by torch's own loss."""
         labels = as_tensor(given, "The batch's labels").to(logits.device)
+        if fits_grid(logits, labels):
+            return _over_positions(logits, without_channel(labels))
         matrix = labels.shape == logits.shape and logits.numel() > len(logits)
         if self._yes_no is None:
             self._yes_no = logits.numel() == len(logits) or (matrix and not is_distribution(labels))
@@ -54,7 +57,8 @@ class ByHand:
         """
 
         def hook(own: Tensor) -> Tensor | None:
-            gradient = (torch.stack([-own.flatten(), own.flatten()], 1) if call.yes_no else own).to(step.probs.dtype)
+            gradient = torch.stack([-own.flatten(), own.flatten()], 1) if call.yes_no else call.rows(own)
+            gradient = gradient.to(step.probs.dtype)
             plain = step.probs - as_distribution(step.labels, step.probs)
             (lowest, raised), missing = gradient.min(1), -pick(plain, step.labels)
             # Any loss of the label's probability has the gradient of cross-entropy, times a weight for each row.
@@ -88,3 +92,13 @@ class ByHand:
                 "cannot tell what to replace. Pass classification_term=, that part of your loss as a function of "
                 "(logits, labels). LabelAuditCallback alone needs no argument."
             )
+
+
+def _over_positions(logits: Tensor, labels: Tensor) -> LossCall:
+    axis = class_axis(logits.shape, tuple(labels.shape))
+    if axis is None or logits.shape[axis] == 1:
+        return LossCall("scores", logits, logits, labels.reshape(logits.shape).float())
+    # A number that is no class can only be the loss's own mark for a position with no label.
+    classes = labels.flatten().long()
+    classes = classes.where((classes >= 0) & (classes < logits.shape[axis]), NO_LABEL)
+    return LossCall("logits", logits, logits, classes, axis=axis)

@@ -36,12 +36,14 @@ class Origin(NamedTuple):
         shape: If that was made by choosing rows of another tensor, the other's shape.
         indices: The choices, in order.
         time: When the first of them was made.
+        of_labels: Whether the other tensor held labels, not logits.
     """
 
     tensor: Tensor
     shape: torch.Size | None = None
     indices: tuple[Any, ...] = ()
     time: int = 0
+    of_labels: bool = False
 
 
 @dataclass(eq=False)
@@ -54,6 +56,7 @@ class LossCall:
         node: Its result's node in the autograd graph.
         time: When it was made, or its rows were chosen.
         version: Of ``source``, which tells whether that has since been changed in place.
+        axis: That of the classes in ``input``, if it has more than two.
         slope: In the backward pass, the gradient of the whole loss with respect to its result.
     """
 
@@ -71,6 +74,7 @@ class LossCall:
     time: int = 0
     version: int = 0
     slope: Tensor | None = None
+    axis: int = 1
 
     @property
     def yes_no(self) -> bool:
@@ -81,11 +85,30 @@ class LossCall:
         """Whether the target is a class number for each row."""
         return self.target is not None and not self.target.is_floating_point() and not self.yes_no
 
+    @property
+    def scores_mask(self) -> bool:
+        """Whether the yes-or-no entries are tokens or pixels, and not an example's tags."""
+        shape = self.source.shape if self.chosen is None or self.chosen.shape is None else self.chosen.shape
+        return self.yes_no and (self.input.ndim > 2 or (len(shape) > 3 and shape[1] == 1 < shape[1:].numel()))
+
+    @property
+    def has_grid(self) -> bool:
+        """Whether the call's own shapes show tokens or pixels."""
+        return self.scores_mask or self.input.ndim > 2
+
+    @property
+    def num_rows(self) -> int:
+        return self.input.numel() // (1 if self.yes_no else self.input.shape[self.axis])
+
+    def rows(self, values: Tensor) -> Tensor:
+        """Values for each class, shaped as the input, as ``[rows, classes]``."""
+        return values if values.ndim <= 2 else values.movedim(self.axis, -1).flatten(0, -2)
+
     def logits(self, values: Tensor) -> Tensor:
         """Values shaped as the input, as ``[rows, classes]`` logits. Each yes-or-no entry is a row of two."""
         values = full_precision(values)
         if not self.yes_no:
-            return values
+            return self.rows(values)
         scores = values.logit(1e-7) if self.form == "probabilities" else values
         return F.pad(scores.reshape(-1, 1), (1, 0))
 
@@ -93,6 +116,8 @@ class LossCall:
         """From a gradient with respect to :meth:`logits`."""
         if self.yes_no:
             gradient = gradient[:, 1]
+        elif self.input.ndim > 2:
+            gradient = gradient.reshape(self.input.movedim(self.axis, -1).shape).movedim(-1, self.axis)
         if self.form == "probabilities":
             probs = full_precision(self.input.detach()).flatten().clamp(1e-7, 1 - 1e-7)
             gradient = gradient / (probs * (1 - probs))
@@ -110,7 +135,7 @@ class LossCall:
         """``[rows, classes]``: the factor on each ``-log p`` in the whole loss, apart from class weights."""
         slope = logits.new_ones(()) if self.slope is None else self.slope.to(logits.dtype)
         if self.target is None:
-            return -slope
+            return -self.rows(slope)
         total: Any = len(logits)
         if self.yes_no:
             yes = self.target.detach().reshape(-1, 1).to(logits.dtype)
@@ -118,11 +143,9 @@ class LossCall:
             if self.weight is not None:
                 weights = weights * self.weight.detach().expand(self.input.shape).reshape(-1, 1)
         else:
-            labelled = self.target != self.ignore_index
-            given = self.target * labelled if self.hard else self.target.detach().to(logits.dtype)
-            weights = (1 - self.label_smoothing) * as_distribution(given, logits) + self.label_smoothing / logits.shape[
-                1
-            ]
+            labelled, smoothing = self.target != self.ignore_index, self.label_smoothing
+            given = self.target * labelled if self.hard else self.rows(self.target.detach()).to(logits.dtype)
+            weights = (1 - smoothing) * as_distribution(given, logits) + smoothing / logits.shape[1]
             if self.hard:
                 weights = weights * labelled[:, None]
                 total = (labelled if self.weight is None else labelled * self.weight[given]).sum().clamp_min(1e-12)
@@ -136,7 +159,6 @@ class LossCallRecorder(TorchFunctionMode):
         calls: Those of the step so far.
         labels: The batch's labels, rows of which may be chosen by number.
         time: A clock that its owner advances.
-        met_positions: Whether a loss has been taken over tokens or pixels, which is not recorded.
         met_compiler: Whether compiled code has been run while it, or the hook that starts it, was on.
         checks: Whether to check the labels, which waits for the device, and to follow what is computed from them.
     """
@@ -146,7 +168,7 @@ class LossCallRecorder(TorchFunctionMode):
         self.calls: list[LossCall] = []
         self.labels: Any = None
         self.time = 0
-        self.checks = self.met_compiler = self.met_positions = False
+        self.checks = self.met_compiler = False
         self._origins: dict[int, tuple[Tensor, Origin]] = {}
         self._from_labels: dict[int, Tensor] = {}
         self._entered: list[Any] = []
@@ -227,20 +249,21 @@ class LossCallRecorder(TorchFunctionMode):
         values, target, form = given["input"], given["target"], _FORMS[func]
         options = {k: given[k] for k in ("weight", "pos_weight", "label_smoothing", "ignore_index") if k in given}
         own, theirs = self._origin(values), self._origin(target)
-        call = LossCall(form, values, own.tensor, target, theirs if theirs.indices else own, **options)
-        if self.checks and call.hard and values.ndim == 2:
-            check_labels(
-                torch.where(target == call.ignore_index, NO_LABEL, target), values.shape[1], "The batch's labels"
-            )
+        chosen = theirs._replace(of_labels=True) if theirs.indices else own
+        call = LossCall(form, values, own.tensor, target, chosen, **options)
+        if call.hard and values.ndim > 2:
+            call.target = target.flatten().long()
+        if self.checks and call.hard and call.target is not None and values.ndim > 1:
+            labels = torch.where(call.target == call.ignore_index, NO_LABEL, call.target)
+            check_labels(labels, values.shape[1], "The batch's labels")
         result = func(**given)
         # The old arguments size_average and reduce override reduction.
         summed = given.get("size_average") is False or (
             given.get("reduction") == "sum" and not given.get("size_average")
         )
         call.reduction = "none" if result.ndim else "sum" if summed else "mean"
-        if values.ndim == 2 or (call.yes_no and values.ndim < 2):
+        if values.ndim > 1 or call.yes_no:
             self._add(call, result)
-        self.met_positions |= values.ndim > 2
         return result
 
     def _add(self, call: LossCall, result: Tensor) -> None:

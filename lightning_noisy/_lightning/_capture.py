@@ -146,7 +146,7 @@ class LossCapture:
         alone = loss is not None and editor.is_alone(loss, call)
         if self._compiled.measures and self._can_be_hidden(call, alone):
             self._compiled.measure = partial(Term.measured, call, editor.unit(), alone)
-        logits = call.input if alone or loss is None else call.logits(call.input.detach()).requires_grad_()
+        logits = call.rows(call.input) if alone or loss is None else call.logits(call.input.detach()).requires_grad_()
         step = self._reader.step(call, logits, call.target, base, call.ignore_index)
         if loss is not None and alone:
             editor.add(loss, step, Term(base, alone=True))
@@ -198,16 +198,18 @@ class LossCapture:
         call = self._by_hand.call(logits, given)
         assert call.target is not None
         self._reader.lay_out([call])
-        given = call.target if call.hard else given
+        given = call.target if call.hard and not call.has_grid else given
         if self._stated is not None:
-            term = self._stated_term = self._stated_term or Term.stated(self._stated, logits, given, call.hard)
+            term = self._stated_term = self._stated_term or Term.stated(
+                self._stated, logits, given, call.hard, call.has_grid
+            )
         swaps = term is None and self._swaps and loss is not None
         values = call.logits(logits.detach()).requires_grad_() if swaps else call.logits(logits)
         labels = call.target if call.hard else self._reader.own_labels([call], call.label_weights(values), term is None)
         base, ignored = (BaseLoss(), NO_LABEL) if term is None else (term.base, term.ignore_index)
         step = self._reader.step(call, values, labels, base, ignored)
         if loss is not None and self._edits and not swaps:
-            self._editor.add(loss, step, term, (step.logits if call.hard else logits, given))
+            self._editor.add(loss, step, term, (step.logits if call.hard and not call.has_grid else logits, given))
         elif loss is not None and self._watcher.head is None and self._stated is None:
             self._row_weights = (lambda: self._by_hand.weights) if self._is_first_step else None
             self._by_hand.watch(call, step, self._editor.summed_gradient(step, loss) if swaps else None)

@@ -8,10 +8,14 @@ from torch import Tensor, nn
 
 from lightning_noisy._lightning._calls import LossCall, reaches
 from lightning_noisy.core._batches import tensors_in
+from lightning_noisy.core._positions import class_axis, without_channel
 from lightning_noisy.losses import full_precision
 
 #: The calls that score one output. There are several under mixup.
 Group = list[LossCall]
+
+_KEEPS_LOGITS = ("LogSoftmax", "ToCopy", "View", "Squeeze", "Unsqueeze", "Clone", "Alias")
+_KEEPS_POSITIONS = ("Permute", "Transpose", "UnsafeView", "ReshapeAlias")
 
 
 class Output(NamedTuple):
@@ -40,8 +44,10 @@ class Head(NamedTuple):
 
 
 def _kind(call: LossCall) -> tuple[bool, tuple[int, ...]]:
-    # Recorded inputs have two dimensions at most, and a single column is as good as none.
+    # A single column is as good as none. The number of positions may change from step to step.
     shape = call.input.shape
+    if call.has_grid:
+        return call.yes_no, (0,) if call.yes_no else (0, shape[1])
     return call.yes_no, (shape[1],) if len(shape) > 1 and shape[1] > 1 else ()
 
 
@@ -63,13 +69,15 @@ def group_calls(calls: Sequence[LossCall]) -> list[Group]:
 
 def is_sound(call: LossCall) -> bool:
     """``nll_loss`` of anything but log-probabilities is some other loss."""
-    return call.form != "log-probabilities" or is_distribution(call.input.detach().exp())
+    return call.form != "log-probabilities" or is_distribution(call.rows(call.input.detach()).exp())
 
 
 def scores_labels(call: LossCall, labels: Any) -> bool:
     """Whether the call's target is these labels, or the rows of them that it chose."""
     if call.target is None or not isinstance(labels, Tensor):
         return False
+    if call.chosen is not None and call.chosen.shape is not None and call.chosen.shape.numel() == labels.numel():
+        labels = labels.reshape(call.chosen.shape)
     if call.chosen is not None and call.chosen.shape is not None and labels.shape[:1] == call.chosen.shape[:1]:
         for index in call.chosen.indices:
             is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
@@ -95,7 +103,7 @@ def rank(group: Group, batch: Any, labels: Any) -> int:
 def is_whole_loss_in_pieces(groups: Sequence[Group], labels: Tensor | None) -> bool:
     """Whether yes-or-no calls only build another loss: one for each column of tags, or one-hot rows of a class."""
     call = groups[0][0]
-    if labels is None or call.target is None or not all(group[0].yes_no for group in groups):
+    if labels is None or call.target is None or not all(own[0].yes_no and not own[0].has_grid for own in groups):
         return False
     if len(groups) > 1:
         return labels.shape == (call.input.numel(), len(groups)) and len({g[0].time for g in groups}) == 1
@@ -113,24 +121,32 @@ def is_mixture(group: Group, batch: Any) -> bool:
 
 def output_of(call: LossCall, outputs: Sequence[Output], root: nn.Module) -> Output | None:
     """The outermost submodule's output that holds the logits that the call scored."""
-    same = [output for output in outputs if _same_logits(call.input, output.tensor)]
+    same = [output for output in outputs if _same_logits(call, output.tensor)]
     return _outermost(same, root)
 
 
-def guess_output(outputs: Sequence[Output], root: nn.Module, rows: int, loss: Tensor | None) -> Output | None:
-    """For a loss written by hand: the last output that has a row for each example and is no probability."""
-    return _outermost(
-        [
-            output
-            for output in outputs
-            if len(output.tensor) == rows
-            and not is_distribution(output.tensor)
-            and output.tensor.grad_fn is not None
-            and not output.tensor.grad_fn.name().startswith("Sigmoid")
-            and (loss is None or reaches(loss.grad_fn, output.tensor.grad_fn))
-        ],
-        root,
-    )
+def guess_output(
+    outputs: Sequence[Output], root: nn.Module, rows: int, labels: Tensor | None, loss: Tensor | None
+) -> Output | None:
+    """For a loss written by hand: the last output that is no probability, with a row for each example or position."""
+    usable = [
+        output
+        for output in outputs
+        if len(output.tensor) == rows
+        and not is_distribution(output.tensor)
+        and output.tensor.grad_fn is not None
+        and not output.tensor.grad_fn.name().startswith(("Sigmoid", "Softmax")[: 1 + (output.tensor.ndim > 2)])
+        and (loss is None or reaches(loss.grad_fn, output.tensor.grad_fn))
+    ]
+    return _outermost([own for own in usable if own.tensor.ndim <= 2 or fits_grid(own.tensor, labels)], root)
+
+
+def fits_grid(logits: Tensor, labels: Tensor | None) -> bool:
+    """Whether the labels have a class for each position of the logits."""
+    if labels is None or labels.ndim < 2 or labels.numel() == len(labels) or logits.ndim < 3:
+        return False
+    grid = tuple(without_channel(labels).shape)
+    return logits.shape == grid or class_axis(logits.shape, grid) is not None
 
 
 def is_distribution(values: Tensor) -> bool:
@@ -145,14 +161,17 @@ def _outermost(outputs: list[Output], root: nn.Module) -> Output | None:
     return max(last, key=lambda output: output.tensor.grad_fn._sequence_nr(), default=None)  # type: ignore[union-attr]
 
 
-def _same_logits(scored: Tensor, output: Tensor) -> bool:
-    """Whether the first is the second, or the second after ``log_softmax``, a cast or a view."""
+def _same_logits(call: LossCall, output: Tensor) -> bool:
+    """Whether the call scored this output, or the output after ``log_softmax``, a cast or a view."""
     # Equal values are not enough: a learned temperature starts at 1.
+    scored = call.input
     node: Any = scored.grad_fn
     while node is not None and node is not output.grad_fn:
-        if not node.name().startswith(("LogSoftmax", "ToCopy", "View", "Squeeze", "Unsqueeze", "Clone", "Alias")):
+        if not node.name().startswith(_KEEPS_LOGITS + _KEEPS_POSITIONS * (output.ndim > 2)):
             return False
         node = node.next_functions[0][0]
+    if node is not None and output.ndim > 2:
+        return scored.numel() == output.numel()
     if node is None or scored.shape != output.shape or scored.ndim != 2:
         return False
     tolerance = 8 * max(torch.finfo(scored.dtype).eps, torch.finfo(output.dtype).eps)

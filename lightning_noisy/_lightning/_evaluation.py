@@ -8,6 +8,9 @@ from torch import Tensor
 from lightning_noisy.core._ranks import Ranks, rows_before_padding
 from lightning_noisy.core._task import Scores
 
+# Begins the name of each class's part in a mean over the classes that occur.
+_MEAN = "mean_iou/"
+
 
 class Evaluation:
     """Sums each metric's numerator and denominator, for each loader."""
@@ -33,6 +36,11 @@ class Evaluation:
         means = {}
         for loader, (names, sums) in sorted(self._sums.items()):
             suffix = f"/dataloader_idx_{loader}" if len(self._remaining) > 1 else ""
+            parts: dict[str, list[float]] = {}
             for name, (total, count) in zip(names, self._ranks.sum(sums).view(-1, 2).tolist(), strict=True):
-                means[f"{prefix}_{name}{suffix}"] = total / max(count, 1)
+                if name.startswith(_MEAN):
+                    parts.setdefault(name.partition("/")[0], []).extend([total / count] if count else [])
+                else:
+                    means[f"{prefix}_{name}{suffix}"] = total / max(count, 1)
+            means |= {f"{prefix}_{name}{suffix}": sum(own) / max(len(own), 1) for name, own in parts.items()}
         return means

@@ -28,6 +28,7 @@ from lightning_noisy.core._network import call_network, plain_precision
 from lightning_noisy.core._task import Scores
 from lightning_noisy.losses import LossFunction, full_precision
 from lightning_noisy.tasks import MulticlassTask
+from lightning_noisy.tasks._positions import task_for
 
 OptimizerCallable = Callable[[Iterable], Optimizer]
 SchedulerCallable = Callable[[Optimizer], LRScheduler]
@@ -52,7 +53,8 @@ class NoisyClassifier(Returnable, LightningModule):
     """A classifier that trains on the one objective; alone, that is plain cross-entropy.
 
     Subclass it and override :meth:`compute_loss`. It logs ``train_loss``, ``val_loss``, ``val_accuracy``,
-    ``test_loss`` and ``test_accuracy`` once per epoch.
+    ``test_loss`` and ``test_accuracy`` once per epoch. With labels per token or pixel each of them is a row of the
+    step, and ``val_mean_iou`` and ``test_mean_iou`` are logged too.
 
     Args:
         model: From inputs to logits, or to something with ``.logits``.
@@ -267,7 +269,9 @@ class NoisyClassifier(Returnable, LightningModule):
         # Outside a fit the class or the arguments may differ on purpose, so a difference is only a warning.
         if _STATE_KEY in checkpoint:
             load_method(self, checkpoint[_STATE_KEY], strict=is_fitting(self) and self.strict_loading)
-        if checkpoint.get(_TASK_KEY, own := type(self.label_task).__name__) != own:
+        own = type(self.label_task).__name__
+        # The default task gives way to that for positions by itself.
+        if (stored := checkpoint.get(_TASK_KEY, own)) != own and (stored, own) != ("PositionTask", "MulticlassTask"):
             warnings.warn(
                 f"The checkpoint's labels were read by {checkpoint[_TASK_KEY]}, and this module has {own}. Set its "
                 "label_task again, or do that in a subclass's constructor.",
@@ -280,7 +284,12 @@ class NoisyClassifier(Returnable, LightningModule):
     def _split(self, batch: Any) -> tuple[Any, Tensor]:
         adapter = find_adapter(self.trainer)
         inputs, labels = split_batch(batch, self._options["unpack"] if adapter is None else adapter.run._unpack)
-        return inputs, self.label_task.read_labels(labels, "The batch's labels")
+        return inputs, self._task_for(labels).read_labels(labels, "The batch's labels")
+
+    def _task_for(self, labels: Any) -> Task:
+        ignore_index = getattr(self.loss, "ignore_index", NO_LABEL)
+        self.label_task = task_for(self.label_task, labels, self.num_classes, ignore_index)
+        return self.label_task
 
     @torch.compiler.disable
     def _add_scores(self, logits: list[Tensor], labels: Tensor, inputs: Any, loader: int, stage: str) -> None:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_structure
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._lightning._calls import LossCall
 from lightning_noisy._lightning._discovery import Group, rank, scores_labels
+from lightning_noisy._lightning._grids import Grids
 from lightning_noisy._lightning._mixtures import Mixtures
 from lightning_noisy.core import BaseLoss, Step
 from lightning_noisy.core._batches import try_split
@@ -30,7 +31,7 @@ class StepReader:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._examples, self._run, self._mixtures = engine, engine.examples, engine.run, Mixtures()
         self._laid_out = self._repeated = False
-        self._nodes = 0
+        self._nodes, self._grids = 0, Grids()
         self.whole: Any = None
         self.batch: Any = None
         self.labels: Tensor | None = None
@@ -61,6 +62,8 @@ class StepReader:
             parts = self._parts()
             ranks = [(rank(group, part, try_split(part)[1]), part is self.batch) for part in parts]
             chosen = ranks.index(max(ranks))
+        if self._lay_out_positions(call, chosen):
+            return
         if count_examples(examples.loaders[chosen]) == 1 and not run._ids.stated:
             self._nodes = len(call.input) if call.chosen is None or call.chosen.shape is None else call.chosen.shape[0]
         tags = _count_tags(call)
@@ -70,6 +73,34 @@ class StepReader:
         self._repeated = run._batch_has_labels and self.labels is not None and self.labels.numel() == len(self.labels)
         if call.yes_no and tags == 1:
             run.task = BinaryTask()
+
+    def _lay_out_positions(self, call: LossCall, chosen: int) -> bool:
+        """Whether the call scores tokens or pixels."""
+        examples, earlier = self._examples, self._examples.chosen
+        examples.chosen = chosen
+        self.begin_step(self.whole)
+        # Several views of each example repeat its one label, and a graph's nodes are examples of their own.
+        repeats = self.labels is not None and self.labels.numel() == len(self.labels)
+        is_plain = (repeats and scores_labels(call, self.labels)) or count_examples(examples.loaders[chosen]) == 1
+        positions = None if is_plain and not call.has_grid else self._grids.find(call, self.labels, self._length())
+        examples.chosen = earlier
+        if positions is None and not call.has_grid:
+            return False
+        if positions is None:
+            raise ValueError(
+                f"The loss scores tokens or pixels of shape {tuple(call.input.shape)}, and the sampler drew "
+                f"{self._length()} examples. Cut patches in the dataset, so that each is an example; or put the "
+                "number of each one's example in the batch, and pass ids=, its key or position."
+            )
+        if call.yes_no and call.input.shape[1:2] > (1,) and call.input.ndim > 3 and call.source.ndim == call.input.ndim:
+            raise ValueError(
+                f"The loss scores {call.input.shape[1]} yes-or-no masks for each picture, and the callbacks need one "
+                "class for each pixel. If the masks never overlap, score them with cross-entropy and a class for the "
+                "background; otherwise give each a head of its own, and callbacks with logits=."
+            )
+        examples.lay_out(chosen, 1, 0)
+        self._engine.use_positions()
+        return True
 
     def check_row_weights(self, weights: Tensor) -> None:
         """In the first step, when no row is yet harder than another: warn if their weights follow their classes."""
@@ -94,24 +125,35 @@ class StepReader:
     def own_labels(self, group: Group, weights: Tensor, trace: bool = True) -> Tensor:
         """Each row's own label under a soft target. Without ``trace``, a mixture counts as its largest part."""
         call, draw = group[0], self._examples.draw
+        if self._run.per_position and not call.hard:
+            return self._mixtures.labels(weights, None, None, 1)
         unmixed: Any = self.labels
         if draw is not None and self._run._unpack is None:
             unmixed = try_split(draw.collated.batch)[1] if draw.collated.labels is None else draw.collated.labels
-        usable = trace and call.chosen is None and hasattr(unmixed, "ndim")
+        usable = trace and call.chosen is None and hasattr(unmixed, "ndim") and not self._run.per_position
         first, tags = call.target if call.hard else None, (usable and self._run.num_tags) or 1
         return self._mixtures.labels(weights, unmixed if usable else None, first, tags)
 
     def step(
         self, call: LossCall, logits: Tensor, labels: Tensor, base: BaseLoss, ignore_index: int = NO_LABEL
     ) -> Step:
-        self._engine.batch = Batch(self._inputs, labels.long(), self._rows(call))
+        if self._run.per_position and (positions := self._grids.find(call, self.labels, self._length())) is not None:
+            self._engine.read_positions(self._with_ids, self._inputs, labels.long(), positions)
+        else:
+            self._engine.batch = Batch(self._inputs, labels.long(), self._rows(call))
         return self._engine.make_step([logits], base, ignore_index, [call.source])
+
+    @property
+    def _with_ids(self) -> Any:
+        return self.whole if self._run._ids.stated else self.batch
+
+    def _length(self) -> int | None:
+        return self._run._ids.length(self._examples.draw, self._with_ids)
 
     def _rows(self, call: LossCall) -> Rows:
         """Those of ``call.logits``."""
         device, tags, chosen = self._run.device, self._run.num_tags or 1, call.chosen
-        batch = self.whole if self._run._ids.stated else self.batch
-        length = self._nodes or self._run._ids.length(self._examples.draw, batch)
+        batch, length = self._with_ids, self._nodes or self._length()
 
         def examples(size: int, reason: str | None = None) -> Rows:
             rows = (
@@ -137,7 +179,9 @@ class StepReader:
         reason = f"the loss scores {size} rows where the sampler drew {length} examples"
         pieces = "scoring a batch in several pieces is not supported"
         if size > length:
-            return examples(size, f"{reason}, and neither joined batches nor labels per token or pixel are supported")
+            return examples(
+                size, f"{reason}. Joined batches are not supported; labels per token or pixel are, if padded"
+            )
         return examples(
             size,
             f"{reason}, as if the collate function changed the number of rows; {pieces}",

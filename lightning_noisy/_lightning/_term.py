@@ -48,13 +48,13 @@ class Term:
         return cls(base, float(slopes.sum()), False, call.ignore_index)
 
     @classmethod
-    def stated(cls, function: LossFunction, logits: Tensor, labels: Tensor, hard: bool) -> Self:
+    def stated(cls, function: LossFunction, logits: Tensor, labels: Tensor, hard: bool, has_grid: bool = False) -> Self:
         """Build the term from the ``classification_term`` argument."""
         if hard and isinstance(function, nn.CrossEntropyLoss):
             weights = None if function.weight is None else function.weight.to(logits.device)
             base = BaseLoss(None, weights, function.label_smoothing, function.reduction == "mean")
             return cls(base, 1.0, function.reduction == "sum", function.ignore_index)
-        if hard and function(logits.detach(), labels).ndim:
+        if hard and not has_grid and function(logits.detach(), labels).ndim:
             return cls(BaseLoss(function))
         return cls(whole=function)
 

@@ -14,6 +14,7 @@ from lightning_noisy._lightning._discovery import (
     Group,
     Head,
     Output,
+    fits_grid,
     group_calls,
     guess_output,
     is_mixture,
@@ -44,7 +45,7 @@ class StepWatcher:
     def __init__(self, run: Run, name: str | None) -> None:
         self._run, self._name = run, name
         self.recorder, self._hook = LossCallRecorder(), LayerHook(self._on_output)
-        self.found = self.whole = self._armed = False
+        self.found = self.whole = self._armed = self._place_has_grid = False
         self.head: Head | None = None
         self._place: tuple[nn.Module, int] | None = None
         self._named: nn.Module | None = None
@@ -117,6 +118,7 @@ class StepWatcher:
 
     def search(self, groups: list[Group], batch: Any, labels: Any, loss: Tensor | None) -> Group | None:
         """Choose the loss to follow, or else the output."""
+        groups = _of_one_kind(groups, batch, labels)
         ranks = [rank(group, batch, labels) for group in groups]
         group = groups[ranks.index(max(ranks))] if groups and max(ranks) >= 0 else None
         outputs, root = self._numbered_outputs(), self._run.module
@@ -132,21 +134,28 @@ class StepWatcher:
             rivals = [own for own in ranks if own > 1 or own == max(ranks) == 1]
             if (count := len(rivals)) > 1 and not (self._run._unpack and rivals.count(3) == 1):
                 self._report_heads(count, group[0], outputs)
-        elif self.recorder.met_positions and self._name is None:
-            raise ValueError("training_step's loss has labels per token or pixel, which are not supported.")
         else:
             rows = len(labels) if labels is not None else len(next(tensors_in(batch), ()))
-            if (output := guess_output(outputs, root, rows, loss)) is None:
+            if (output := guess_output(outputs, root, rows, labels, loss)) is None:
                 raise ValueError(
                     f"training_step calls none of torch's losses on [batch, classes] logits, and no submodule"
                     f"{f' named {self._name!r}' if self._name else ''} returned any for {rows} rows. Pass logits=, the "
-                    "name of the submodule that gives them. Labels per token or pixel are not supported."
+                    "name of the submodule that gives them; with labels per token or pixel, unpack= may be needed too."
                 )
             self.trigger = output.layer
         if output is not None:
             self._place, self._count = output[:2], sum(other.layer is output.layer for other in outputs)
+            self._place_has_grid = output.tensor.ndim > 2
         self.found = True
         return group
+
+    def _may_hold_positions(self, output: Tensor) -> bool:
+        """Keeping a wide layer's output would cost memory, so only the last two that fit the labels are kept."""
+        if not self.found and (fits := self._named is not None or fits_grid(output, self.recorder.labels)):
+            wide = [own for own in self._outputs if own[1].ndim > 2]
+            self._outputs = [own for own in self._outputs if own[1].ndim <= 2 or own is wide[-1] or self._named]
+            return fits
+        return self.found and self._place_has_grid
 
     def _numbered_outputs(self) -> list[Output]:
         counts: dict[nn.Module, int] = {}
@@ -178,7 +187,19 @@ class StepWatcher:
             self.recorder.time = len(self._returned)
         logits = find_logits(output)
         for tensor in tensors_in(output) if logits is None else [logits]:
-            if tensor.ndim in (1, 2) and tensor.requires_grad:
+            if tensor.requires_grad and (tensor.ndim in (1, 2) or (tensor.ndim and self._may_hold_positions(tensor))):
                 self._outputs.append((layer, tensor))
         if not compiling and layer is self.trigger:
             self.recorder.start()
+
+
+def _of_one_kind(groups: list[Group], batch: Any, labels: Any) -> list[Group]:
+    """A loss over positions beside one that classifies the examples is an auxiliary term, as a reconstruction is."""
+    plain = [group for group in groups if not group[0].has_grid]
+    if any(rank(group, batch, labels) >= 2 for group in plain):
+        return plain
+    return [group for group in groups if not group[0].has_grid or _has_classes(group[0]) or not plain]
+
+
+def _has_classes(call: LossCall) -> bool:
+    return call.hard or (call.target is not None and bool(((call.target == 0) | (call.target == 1)).all()))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._classes import normalise_label
+from lightning_noisy.audit._position_checks import Marks
 from lightning_noisy.estimation._checked import Checked
 
 _FORMS = f"{{row: label}}, a pandas Series indexed by row, or an array with {NO_LABEL} for the other rows"
@@ -24,7 +25,7 @@ class GivenChecks(NamedTuple):
         unordered: That of a Series whose index is out of order. At the dataset's length it has two meanings.
     """
 
-    entries: tuple[tuple[int, int | str], ...]
+    entries: tuple[tuple[int, int | str | Marks], ...]
     length: int | None = None
     unordered: int | None = None
 
@@ -40,6 +41,9 @@ def read_checks(value: Any, name: str) -> GivenChecks | None:
         unordered = None if value.index.is_monotonic_increasing else len(value)
     else:
         values = value.detach().cpu().numpy() if isinstance(value, Tensor) else value
+        if isinstance(values, list | tuple) or np.ndim(values) > 1:
+            # An entry may be a sentence's tags or a mask.
+            values = np.fromiter(values, object, len(values))
         values = values if isinstance(values, np.ndarray) else np.asarray(values, object)
         if values.ndim != 1:
             raise TypeError(f"{name} must be {_FORMS}; got {value!r:.60}.")
@@ -47,7 +51,7 @@ def read_checks(value: Any, name: str) -> GivenChecks | None:
         pairs, length = list(zip(rows.tolist(), values[rows].tolist(), strict=True)), len(values)
         if values.dtype == bool and length:
             raise TypeError(f"{name} is a mask, and must hold the true labels: np.where(mask, labels, {NO_LABEL}).")
-    entries: dict[int, int | str] = {}
+    entries: dict[int, int | str | Marks] = {}
     for key, own in pairs:
         if (label := _label(own, name)) is not None and entries.setdefault(row := _row(key, name), label) != label:
             raise ValueError(f"{name} gives row {row} both {entries[row]!r} and {label!r}. Keep one.")
@@ -70,19 +74,14 @@ def number_checks(
     for name, given in (("reviewed", reviewed), ("verified", verified)):
         if given is None:
             continue
-        if given.length not in (None, size):
-            raise ValueError(f"{name} has {given.length:,} entries, and the dataset {size:,} rows. Give {_FORMS}.")
-        if given.unordered == size:
-            raise ValueError(
-                f"{name} has an entry for every row, but its index is not in order. Pass {name}.to_numpy() if it is in "
-                f"the dataset's order, or {name}.sort_index() if the index holds the rows."
-            )
+        _check_rows(given, name, size)
         for row, label in given.entries:
-            if not 0 <= row < size:
-                raise ValueError(
-                    f"{name} has row {row}, and the dataset's are 0 to {size - 1}. Rows are positions in the training "
-                    "dataset, counted after any split."
+            if isinstance(label, Marks) and label.shape == (1,):
+                label = (
+                    label.values[0] if isinstance(label.values, tuple) else int(np.frombuffer(label.values, "i4")[0])
                 )
+            if isinstance(label, Marks):
+                raise TypeError(f"{name} must hold one class for each row, as {_FORMS}; row {row} has {label.shape}.")
             number = by_name.get(str(label)) if isinstance(label, str) or numbers_are_names else label
             if number is None:
                 known = f"is not one of {list(by_name)!r:.80}" if by_name else "is not a class number"
@@ -103,10 +102,49 @@ def number_checks(
     return Checked(torch.tensor(rows), *(torch.tensor([found[row][part] for row in rows]) for part in (0, 1)))
 
 
-def _label(value: Any, name: str) -> int | str | None:
-    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+def number_position_checks(
+    verified: GivenChecks | None, reviewed: GivenChecks | None, size: int, num_classes: int, names: Sequence[str] | None
+) -> tuple[list[int], list[Tensor], list[bool]]:
+    """With labels per token or pixel: the checked rows, their labels, and which were drawn at random."""
+    found: dict[int, tuple[Tensor, bool]] = {}
+    for name, given in (("reviewed", reviewed), ("verified", verified)):
+        if given is None:
+            continue
+        _check_rows(given, name, size)
+        for row, marks in given.entries:
+            if not isinstance(marks, Marks):
+                raise TypeError(
+                    f"{name} gives row {row} the one label {marks!r}, and the labels are per token or pixel. Give a "
+                    "list of its true tags, or its true mask."
+                )
+            labels = marks.numbers(num_classes, names, f"{name} gives row {row}")
+            if row in found and not torch.equal(found[row][0], labels):
+                raise ValueError(f"verified and reviewed give row {row} different labels. Keep one.")
+            found[row] = labels, name == "verified"
+    rows = sorted(found)
+    return rows, [found[row][0] for row in rows], [found[row][1] for row in rows]
+
+
+def _check_rows(given: GivenChecks, name: str, size: int) -> None:
+    if given.length not in (None, size):
+        raise ValueError(f"{name} has {given.length:,} entries, and the dataset {size:,} rows. Give {_FORMS}.")
+    if given.unordered == size:
+        raise ValueError(
+            f"{name} has an entry for every row, but its index is not in order. Pass {name}.to_numpy() if it is in "
+            f"the dataset's order, or {name}.sort_index() if the index holds the rows."
+        )
+    for row, _ in given.entries:
+        if not 0 <= row < size:
+            raise ValueError(
+                f"{name} has row {row}, and the dataset's are 0 to {size - 1}. Rows are positions in the training "
+                "dataset, counted after any split."
+            )
+
+
+def _label(value: Any, name: str) -> int | str | Marks | None:
+    value = value.item() if isinstance(value, Tensor) and not value.ndim else value
     if not isinstance(value, str | bytes) and np.ndim(value):
-        raise TypeError(f"{name} must hold one class for each row, got {value!r:.60}.")
+        return Marks.read(value, name)
     try:
         return normalise_label(value)
     except ValueError:

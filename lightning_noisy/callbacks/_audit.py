@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_noisy import LabelAudit, MultiLabelAudit, ObjectiveCallback, Run, Step, saved
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import NO_LABEL, ClassAuditor
+from lightning_noisy.parts import NO_LABEL, ClassAuditor, PositionAuditor
 from lightning_noisy.tasks import PairAuditor
 
 _MIXED = (
@@ -38,6 +38,8 @@ class LabelAuditCallback(ObjectiveCallback):
         verified: True labels of rows drawn at random, as by ``result.sample``: ``{row: label}``, a Series indexed by
             row, or an array with -100 elsewhere. The rate then has a 95% confidence interval.
         reviewed: True labels of rows chosen in any other way. They revise the ranking, and not the rate.
+        background: With labels per token or pixel, the class of what is not marked. Default: a label that most
+            positions have. ``verified`` and ``reviewed`` then hold a list of tags, or a mask, for each row.
         ids: As for :class:`ObjectiveCallback`; or a list of your own names, for the column ``id``: one for each row
             of the training dataset, or of the dataset that it is a ``Subset`` of. Default: that row's number.
         unpack: This and the other arguments are those of :class:`ObjectiveCallback`.
@@ -55,6 +57,7 @@ class LabelAuditCallback(ObjectiveCallback):
         class_names: Sequence[str] | None = None,
         verified: Any = None,
         reviewed: Any = None,
+        background: int | str | None = None,
         unpack: Unpack | None = None,
         logits: str | None = None,
         classification_term: LossFunction | None = None,
@@ -73,8 +76,10 @@ class LabelAuditCallback(ObjectiveCallback):
         )
         self.class_names = None if class_names is None else [str(name) for name in class_names]
         self.share_checked(verified, reviewed, self.class_names)
+        self.share_missing(background)
+        self._positions = PositionAuditor().saved_as("positions")
         #: What gathers the audit. The task chooses it.
-        self.auditor: Any = ClassAuditor().saved_as("tracker")
+        self.auditor: Any = ClassAuditor().saved_as("tracker").only_for("examples")
         self._cached: tuple[Any, Any] = (None, None)
 
     @property
@@ -84,16 +89,17 @@ class LabelAuditCallback(ObjectiveCallback):
 
     @property
     def result(self) -> LabelAudit:
-        """The audit so far, a :class:`MultiLabelAudit` for tags. It is also there after ``load_state_dict``."""
-        if (audit := self.auditor.result(self.class_names)) is None:
+        """The audit so far, also after ``load_state_dict``.
+
+        For tags it is a :class:`MultiLabelAudit`, and for labels per token or pixel a :class:`PositionAudit`.
+        """
+        if (audit := self._in_use.result(self.class_names)) is None:
             if self._mixed_share:
                 raise RuntimeError("There is no audit: every row was too mixed to stand for its example.")
             raise RuntimeError("There is no audit yet: fit for at least one epoch first.")
         if audit is not self._cached[0]:
-            self._cached = (
-                audit,
-                self._for_the_user(audit) if isinstance(audit, LabelAudit | MultiLabelAudit) else audit,
-            )
+            own = self._for_the_user(audit) if isinstance(audit, LabelAudit | MultiLabelAudit) else audit
+            self._cached = audit, replace(audit, ids=self._ids(len(audit.scores))) if self.per_position else own
         return self._cached[1]
 
     def setup_run(self, run: Run) -> None:
@@ -119,18 +125,26 @@ class LabelAuditCallback(ObjectiveCallback):
         self._ids(run.num_examples // (run.num_tags or 1))
 
     def observe(self, step: Step) -> None:
-        self.auditor.record(step)
+        self._in_use.record(step)
 
     def end_epoch(self, run: Run) -> None:
-        self.auditor.update()
         self._mixed_share, self._source_rows = run.mixed_share or self._mixed_share, run.source_rows
+        if self.per_position:
+            if (noise := self._positions.tracker.noise) is not None:
+                run.log("audit/noise_rate", noise.rate)
+            return
+        self.auditor.update()
         if (rates := self.tracker.rates) is not None:
             run.log("audit/noise_rate", rates[1])
+
+    @property
+    def _in_use(self) -> Any:
+        return self._positions if self.per_position else self.auditor
 
     def _use(self, own: Any) -> None:
         auditor = ClassAuditor().saved_as("tracker") if own is None else own.saved_as("auditor")
         if type(auditor) is not type(self.auditor):
-            self.auditor = auditor
+            self.auditor = auditor.only_for("examples")
 
     def _for_the_user(self, audit: Any) -> Any:
         mixed = _MIXED.format(1 - self._mixed_share, (audit.labels == NO_LABEL).float().mean()) * bool(

@@ -9,6 +9,7 @@ Departures from the papers:
 - T comes from the logits of the warm-up's own steps, as they stood before memorisation, so no validation
   set and no pass is needed. ``forward_fn`` asks for the papers' pass.
 - By default it is counted among the surest predictions, which is steadier than one anchor for each class.
+- With labels per token or pixel, a warm-up is too short to learn the small classes, so T is estimated anew each epoch.
 """
 
 import math
@@ -30,7 +31,14 @@ from lightning_noisy.losses import (
     mix_with_identity,
 )
 from lightning_noisy.noise import check_transition
-from lightning_noisy.parts import TransitionEstimator, check_choice, check_count, check_range, check_rate
+from lightning_noisy.parts import (
+    PositionTracker,
+    TransitionEstimator,
+    check_choice,
+    check_count,
+    check_range,
+    check_rate,
+)
 
 
 class LossCorrectionCallback(ObjectiveCallback):
@@ -92,7 +100,8 @@ class LossCorrectionCallback(ObjectiveCallback):
         if self._given is not None and correction == "backward":
             invert_transition(self._given, mixing)
         records = self._given is None and forward_fn is None and estimator != "hoc"
-        self._tracker = NoiseTracker(features=False).saved_as("tracker") if records else None
+        self._tracker = NoiseTracker(features=False).saved_as("tracker").only_for("examples") if records else None
+        self._positions = PositionTracker().saved_as("positions") if self._given is None else None
         self._labels = Tally().saved_as("labels")
 
     @property
@@ -122,17 +131,24 @@ class LossCorrectionCallback(ObjectiveCallback):
     def prepare(self, run: Run) -> None:
         if self._given is not None:
             self._adopt(check_transition(self._given, run.num_classes), self.mixing, run)
+        elif self.per_position and (self.estimator != "counts" or self._tracker is None):
+            raise ValueError(
+                f"{type(self).__name__} estimates T in a way that needs one label per example, and these are per token "
+                "or pixel. Use LossCorrectionCallback with no estimator= or forward_fn=, or with transition=."
+            )
         else:
             self._estimator.check(run.module, run.num_classes)
 
     def observe(self, step: Step) -> None:
-        if self.phase.name == "warm-up" and self._tracker is not None:
+        if self.per_position and self._positions is not None:
+            self._positions.record(step)
+        elif self.phase.name == "warm-up" and self._tracker is not None:
             self._tracker.record(step)
         if self._impossible_labels:
             self._labels.add("counts", step.count_by_class(step.labels))
 
     def end_epoch(self, run: Run) -> None:
-        if self.phase.name == "warm-up" and self._tracker is not None:
+        if self.phase.name == "warm-up" and self._tracker is not None and not self.per_position:
             self._tracker.update()
         for counts in self._labels.take().values():
             if occurring := [label for label in self._impossible_labels if counts[label]]:
@@ -142,6 +158,8 @@ class LossCorrectionCallback(ObjectiveCallback):
                 )
 
     def begin_epoch(self, run: Run) -> None:
+        if self.phase.name != "warm-up" and self.per_position and self._positions is not None:
+            self._adopt(self._positions.transition, self._safe_mixing(self._positions.transition, run), run)
         if self.phase.name == "warm-up" or self.transition_matrix is not None:
             return
         if self._tracker is None:

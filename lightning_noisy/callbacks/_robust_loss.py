@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from lightning_noisy import ObjectiveCallback, Run, Step
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import check_count
+from lightning_noisy.parts import SmallClassWatch, check_count
 
 
 class RobustLossCallback(ObjectiveCallback):
@@ -37,6 +37,8 @@ class RobustLossCallback(ObjectiveCallback):
         if isinstance(loss, type) or not callable(loss):
             raise TypeError(f"loss must be a function or an instance, such as GCELoss(); got {loss!r}.")
         self.function, self.warmup_epochs = loss, check_count(warmup_epochs, "warmup_epochs", 0)
+        remedy = "A robust loss is slow to learn a small class: raise warmup_epochs, or weight the class in your loss."
+        self._small_classes = SmallClassWatch(remedy).saved_as("small_classes")
 
     @property
     def state_key(self) -> str:

@@ -6,8 +6,11 @@
 4. Keep the balance between classes that the user's weights or sampler were meant to give.
 5. Given checked labels, train on them and on the posterior that they teach, as far as that proves better.
 6. Average the weights along the way.
+
+With labels per token or pixel, :class:`PositionTargets` takes the place of the first five.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +21,7 @@ from lightning_noisy import ObjectiveCallback, Run, Step, saved
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.estimation import NoiseEstimate, ramp
 from lightning_noisy.losses import LossFunction, as_distribution
-from lightning_noisy.parts import ClassBalance, LabelPosterior, WeightAverage, check_range
+from lightning_noisy.parts import ClassBalance, LabelPosterior, PositionTargets, WeightAverage, check_range
 
 # The prior's share of the target per share of labels memorised, and its limit.
 _CAUTION, _MOST_CAUTION = 4.0, 0.9
@@ -41,6 +44,10 @@ class RobustTrainingCallback(ObjectiveCallback):
         verified: True labels of rows drawn at random: ``{row: label}``, a Series indexed by row, or an array with
             -100 elsewhere. Leave the given labels in the dataset as they are, since their mistakes are what is learned.
         reviewed: True labels of rows chosen in any other way. They serve training, and not the estimate.
+        background: With labels per token or pixel, the class of what is not marked. Default: a label that most
+            positions have. ``verified`` and ``reviewed`` then hold a list of tags, or a mask, for each row.
+        missing_rate: The share of the other classes' positions that were left unmarked, or one share for each class.
+            Default: counted in the verified examples, or else estimated.
         unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
@@ -59,6 +66,8 @@ class RobustTrainingCallback(ObjectiveCallback):
         average_weights: bool = True,
         verified: Any = None,
         reviewed: Any = None,
+        background: int | str | None = None,
+        missing_rate: float | Sequence[float] | None = None,
         unpack: Unpack | None = None,
         logits: str | None = None,
         classification_term: LossFunction | None = None,
@@ -70,9 +79,11 @@ class RobustTrainingCallback(ObjectiveCallback):
         )
         self.strength = check_range(strength, "strength")
         self.share_checked(verified, reviewed)
+        self.share_missing(background, missing_rate)
+        self._positions = PositionTargets().saved_as("positions")
         #: What it believes of each example. A subclass may put its own in its place.
-        self.posterior = LabelPosterior().saved_as("posterior")
-        self._balance = ClassBalance().saved_as("balance")
+        self.posterior = LabelPosterior().saved_as("posterior").only_for("examples")
+        self._balance = ClassBalance().saved_as("balance").only_for("examples")
         self._average = WeightAverage(2, average_weights, settling=8000).saved_as("average")
         self._recent = self._doubted = torch.empty(0)
         self._target: Tensor | None = None
@@ -83,17 +94,25 @@ class RobustTrainingCallback(ObjectiveCallback):
     @property
     def estimate(self) -> NoiseEstimate | None:
         """The noise rate with its range and caveat, and T; ``None`` before the first epoch has ended."""
-        return self.posterior.tracker.estimate
+        return (self._positions if self.per_position else self.posterior).tracker.estimate
+
+    @property
+    def missing_rate(self) -> float | None:
+        """With labels per token or pixel and a background: the share of the other classes that is left unmarked."""
+        return self._positions.tracker.missing_rate
 
     @property
     def classes_at_risk(self) -> list[int]:
         """Classes that are hardly predicted. Their labels are taken at face value until they are."""
-        return self.posterior.unlearned
+        return self._positions.tracker.unlearned if self.per_position else self.posterior.unlearned
 
     def prepare(self, run: Run) -> None:
         self._has_corrected = self._has_held = False
 
     def observe(self, step: Step) -> None:
+        if self.per_position:
+            self._target, self._weights = self._positions.record(step)
+            return
         valid, step = step.valid, self.posterior.relabel(step)
         self._recent, self._target, self._weights = self.posterior.record(step), None, None
         target, emphasis, withheld = self._believed(step), None, self.posterior.withheld(step)
@@ -129,6 +148,9 @@ class RobustTrainingCallback(ObjectiveCallback):
         return self._elr_weight * self._doubted * apart.clamp_min(1e-4).log()
 
     def end_epoch(self, run: Run) -> None:
+        if self.per_position:
+            self._log_positions(run)
+            return
         posterior = self.posterior
         self._has_corrected |= self.correction > 0
         self._has_held |= self._caution + self._elr_weight > 0
@@ -154,6 +176,25 @@ class RobustTrainingCallback(ObjectiveCallback):
         run.log("robust/classes_at_risk", len(self.classes_at_risk))
 
     def end_training(self, run: Run) -> None:
+        if not self.per_position:
+            self._report(run)
+        elif (estimate := self.estimate) is not None:
+            rank_zero_info(f"{type(self).__name__}: {self._positions.tracker.describe(estimate)}")
+        if self.classes_at_risk and not run.fast_dev_run:
+            run.warn(
+                f"The model hardly ever predicts class {str(self.classes_at_risk[:10])[1:-1]}, so training is "
+                "starving it. Check those labels, add examples or weight the class."
+            )
+
+    def _log_positions(self, run: Run) -> None:
+        if (estimate := self.estimate) is not None:
+            self.correction = 1.0
+            run.log("robust/noise_rate", estimate.rate)
+            run.log("robust/noise_rate_low", estimate.interval[0])
+            run.log("robust/noise_rate_high", estimate.interval[1])
+            run.log("robust/classes_at_risk", len(self.classes_at_risk))
+
+    def _report(self, run: Run) -> None:
         name, tracker = type(self).__name__, self.posterior.tracker
         if run.mixed_share:
             say = run.warn if tracker.rates is None else rank_zero_info
@@ -171,11 +212,6 @@ class RobustTrainingCallback(ObjectiveCallback):
             run.warn(
                 f"The fit ended after {run.epoch + 1} of {run.planned_epochs} planned epochs, before {name} began to "
                 "train on the checked labels. Let it run for over half of max_epochs, or lower that."
-            )
-        if self.classes_at_risk and not run.fast_dev_run:
-            run.warn(
-                f"The model hardly ever predicts class {str(self.classes_at_risk[:10])[1:-1]}, so training is "
-                "starving it. Check those labels, add examples or weight the class."
             )
 
     def _believed(self, step: Step) -> Tensor | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_noisy import ObjectiveCallback, Phase, Run, Step, saved
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import NoiseRate, SelectionLog, check_choice, check_count, check_range
+from lightning_noisy.parts import NoiseRate, SelectionLog, check_choice, check_count, check_range, small_loss_by_label
 from lightning_noisy.selection import running_quantile
 
 _DECAY = 0.9
@@ -21,6 +21,8 @@ _DECAY = 0.9
 
 class SelfPacedCallback(ObjectiveCallback):
     """Keep the examples whose cross-entropy to their given label is at most the age, λ.
+
+    With labels per token or pixel, each label has a λ of its own: that quantile of its losses in the global batch.
 
     Args:
         pacing: ``"quantile"``: λ follows a running quantile of the losses, which rises from ``start`` times the
@@ -76,6 +78,13 @@ class SelfPacedCallback(ObjectiveCallback):
     def plan(self, run: Run) -> list[Phase]:
         return [Phase("warm-up", self.warmup_epochs or run.scaled(0.1)), Phase("pacing")]
 
+    def prepare(self, run: Run) -> None:
+        if self.per_position and self.pacing == "geometric":
+            raise ValueError(
+                "With labels per token or pixel, one age for all classes would admit only the background. Pass "
+                "pacing='quantile', which paces each label by itself."
+            )
+
     def begin_epoch(self, run: Run) -> None:
         warm_up = self.plan(run)[0].epochs
         done, length = run.epoch - warm_up, max(run.planned_epochs - warm_up, 1)
@@ -88,19 +97,25 @@ class SelfPacedCallback(ObjectiveCallback):
 
     def observe(self, step: Step) -> None:
         self._rate.record(step)
-        if self.pacing == "quantile" or self.phase.name == "warm-up":
+        if not self.per_position and (self.pacing == "quantile" or self.phase.name == "warm-up"):
             losses = step.gather(step.label_losses)
             self._age = running_quantile(self._age, losses, self._quantile, _DECAY)
 
     def weight(self, step: Step) -> Tensor | None:
         if self.phase.name == "warm-up":
             return None
-        # Through the global batch, which observe has gathered already: it then takes no second collective.
-        easy = step.local(step.gather(step.label_losses) <= self._age)
+        if self.per_position:
+            # The share that is not yet admitted, for being hard, comes from every label alike.
+            kept = (1 - self._rate.by_label(self.noise_rate)) * self._quantile / (1 - self.noise_rate)
+            (easy,) = small_loss_by_label(step, step.label_losses[None], 1 - kept)
+        else:
+            # Through the global batch, which observe has gathered already: it then takes no second collective.
+            easy = step.local(step.gather(step.label_losses) <= self._age)
         self._selections.note(step, easy)
         return easy
 
     def end_epoch(self, run: Run) -> None:
         self._rate.update()
         run.log("self_paced/noise_rate", self.noise_rate)
-        run.log("self_paced/age", self._age)
+        if not self.per_position:
+            run.log("self_paced/age", self._age)

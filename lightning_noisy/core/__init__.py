@@ -5,6 +5,7 @@ from lightning_noisy.core._ids import IdSource
 from lightning_noisy.core._method import Method
 from lightning_noisy.core._part import Part, saved
 from lightning_noisy.core._phases import Phase
+from lightning_noisy.core._positions import Positions
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import BaseLoss, Step
 from lightning_noisy.core._tables import ExampleParameter, ExampleTable, Summary, Tally
@@ -18,6 +19,7 @@ __all__ = [
     "Method",
     "Part",
     "Phase",
+    "Positions",
     "Run",
     "Step",
     "Summary",

@@ -47,6 +47,7 @@ def load_method(method: Method, state: Mapping[str, Any], strict: bool = True) -
             f"The saved state of {name} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade lightning_noisy."
         )
+    method._use_positions(bool(state["progress"].get("per_position")))
     tree = {1: _from_version_1, 2: _from_version_2}[version](method, state) if version < FORMAT_VERSION else state
     if differences := list(_differences(method, tree, "")):
         message = (

@@ -41,11 +41,34 @@ class Composition:
 
     def checked(self, run: Run, num_classes: int) -> Checked | None:
         verified, reviewed = self.option("verified"), self.option("reviewed")
+        if run.per_position:
+            return None
+        for name in ("background", "missing_rate"):
+            if self.option(name) is not None:
+                raise ValueError(f"{name}= is for labels per token or pixel, and these are per example. Leave it out.")
         if verified is None and reviewed is None:
             return None
         if run.num_tags > 1 or not run.task.single_label:
             raise ValueError("verified= and reviewed= need one class per example. With tags, correct the labels.")
         return number_checks(verified, reviewed, run.num_examples, num_classes, run.class_names)
+
+    def use_positions(self) -> None:
+        """Exchange each method's parts for those that serve labels per token or pixel, or refuse the method."""
+        for method in self.methods:
+            if method.needs_ids and "num_classes" in method._progress and not method.per_position:
+                raise ValueError(
+                    f"{type(method).__name__} holds state for one label per example, and the labels are now per token "
+                    "or pixel. Start a new fit."
+                )
+            method._use_positions(True)
+            if not method._can_take_positions():
+                method._use_positions(False)
+                raise ValueError(
+                    f"{type(method).__name__} needs one label per example, and these are per token or pixel. Use "
+                    "RobustTrainingCallback, LabelAuditCallback, RobustLossCallback, LossCorrectionCallback, "
+                    "SelfPacedCallback or CoTeachingModule."
+                )
+            method._progress["per_position"] = True
 
     def listeners(self) -> list[Part]:
         """All that get hooks, each once. A method that another merely holds is that one's to call."""

@@ -6,7 +6,7 @@ A training loop calls the public methods of :class:`Engine` in the order in whic
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from lightning_noisy.core._method import Method, overrides
 from lightning_noisy.core._network import WeightSwap, plain_precision
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._phases import Phase, PhaseEffects, phase_at
+from lightning_noisy.core._positions import Positions
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import BaseLoss, Objective, Step
@@ -35,16 +36,20 @@ class Batch(NamedTuple):
     inputs: Any
     labels: Tensor
     rows: Rows
+    positions: Positions | None = None
 
 
 class Engine:
     """Owns the methods' progress and state for one fit. A fit that has taken no step starts from fresh state."""
 
     def __init__(self, callbacks: Sequence[Any], run: Run) -> None:
+        for method in (*callbacks, run.module) if run.global_step == 0 else ():
+            if isinstance(method, Method):
+                method._use_positions(False)
         self.run, self.composition = run, Composition(callbacks, run)
         self.methods = self.composition.methods
         run._unpack = self.composition.option("unpack")
-        run._class_names = partial(self.composition.option, "class_names")
+        run._option = self.composition.option
         self.examples = Examples(run, self.composition)
         self.batch: Batch | None = None
         self.effects: PhaseEffects | None = None
@@ -57,11 +62,28 @@ class Engine:
             part._first_values()
             if run.global_step == 0:
                 part._reset()
+        if run.task.per_position:
+            self.use_positions()
+
+    def use_positions(self) -> None:
+        """Once it is known that each token or pixel has a label, and before any such step is made."""
+        if self.run.per_position:
+            return
+        self.composition.use_positions()
+        self.run.per_position, self.run._batch_has_labels, earlier = True, False, self.parts
+        self._list_parts()
+        for part in set(earlier).difference(self.parts):
+            part._leave_step()
+            part._reset()
+        for part in (part for part in self.parts if part not in earlier):
+            part._reset()
 
     def start(self, wrapper: nn.Module | None) -> None:
         """Whenever training starts or resumes, after any checkpoint is loaded. ``wrapper`` may be DDP's."""
         run, needs_ids = self.run, self.composition.needs_ids
         self._list_parts()
+        if any(method.per_position for method in self.methods):
+            self.use_positions()
         self.examples.start()
         # Only a first step shows what the examples are.
         known = self._recorded("num_classes")
@@ -140,7 +162,18 @@ class Engine:
     def read_batch(self, batch: Any, inputs: Any, labels: Any) -> None:
         """Parse the labels of a batch, all of whose rows are trained on, and identify them."""
         labels = self.run.task.read_labels(labels, "The batch's labels")
-        self.batch = Batch(inputs, labels.to(self.run.device), self.examples.identify(batch, labels.shape[0]))
+        labels = labels.to(self.run.device)
+        if self.run.task.per_position:
+            self.use_positions()
+            self.read_positions(batch, inputs, labels.flatten(), Positions(tuple(labels.shape)))
+        else:
+            self.batch = Batch(inputs, labels, self.examples.identify(batch, labels.shape[0]))
+
+    def read_positions(self, batch: Any, inputs: Any, labels: Tensor, positions: Positions) -> None:
+        """Identify the examples of a batch that has a row, and a label, for each token or pixel."""
+        examples = self.examples.identify(batch, positions.shape[0])
+        rows = Rows(real=None if examples.real is None else positions.spread(examples.real))
+        self.batch = Batch(inputs, labels, rows, replace(positions, ids=examples.ids))
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         """The context for :meth:`make_step` and for all that is computed from its result."""
@@ -154,12 +187,19 @@ class Engine:
         ``sources`` are the networks' outputs, if the logits are copies.
         """
         assert self.batch is not None
-        run, (inputs, labels, rows) = self.run, self.batch
+        run, (inputs, labels, rows, positions) = self.run, self.batch
+        if positions is not None and run.task.per_position:
+            logits = [run.task.as_rows(own, positions.shape) for own in logits]
+        elif positions is None and run.per_position:
+            raise ValueError(
+                "The labels were per token or pixel, and the rows of this batch's loss cannot be placed in its "
+                "examples. Keep the logits' shape the same from step to step, or start a new fit on other data."
+            )
         if not self._prepared:
             self._prepare(logits[0], labels, ignore_index)
         mean = logits[0] if len(logits) == 1 else torch.stack(logits).mean(0)
         step = run.task.make_step(mean.float() if mean.itemsize < 4 else mean, labels, ignore_index)
-        step.ids, step.inputs, step.epoch = rows.ids, inputs, run.epoch
+        step.ids, step.inputs, step.epoch, step.positions = rows.ids, inputs, run.epoch, positions
         if rows.real is not None:
             step.valid = step.valid & rows.real
         step._objective = Objective(self.composition.deciders, base)
@@ -282,6 +322,7 @@ class Engine:
         self.composition.check_memory(run)
         for part in self.parts:
             part._allocate(run.num_examples, run.num_classes, run.device)
+        self._call("begin_steps", self.methods)
         for method in self.methods:
             if "num_classes" not in method._progress:
                 method._progress["num_classes"] = run.num_classes
@@ -300,6 +341,7 @@ class Engine:
         for part in parts:
             part._allocate(run.num_examples, run.num_classes, run.device)
         for part in reversed(parts):
+            part.begin_steps(run)
             part.prepare(run)
 
     def _recorded(self, key: str) -> int:

@@ -30,6 +30,7 @@ class Examples:
         self.several = False
         self.chosen: int | None = 0
         self.check: LabelCheck | None = None
+        self._prepared = False
         self._draws: list[Draw | None] = []
         self._reads_ids, self._rows_per_item = bool(composition.needs_ids or self._ids.stated), 1
 
@@ -93,7 +94,9 @@ class Examples:
 
     def prepare(self) -> None:
         """At the first step."""
-        if owners := [method for method in self._methods if method.needs_ids]:
+        self._prepared = True
+        # Crops and flips change an example's labels per position, so those cannot show that an id is wrong.
+        if owners := [method for method in self._methods if method.needs_ids and not self._run.per_position]:
             earlier = next((method._progress["labels"] for method in owners if "labels" in method._progress), None)
             self.check = LabelCheck(self._run.num_examples, earlier, self._run.device)
             for method in owners:
@@ -113,7 +116,7 @@ class Examples:
     def identify(self, batch: Any, size: int, reason: str | None = None) -> Rows:
         """The ``size`` items of a batch. ``reason`` is for the error if a method needs ids and there are none."""
         count = self._run.num_examples // self._rows_per_item if self._reads_ids else None
-        if count and self.check is None:
+        if count and not self._prepared:
             self._ids.note_spare(batch, size, count)
         rows = self._ids.identify(self.draw, batch, size, self._run.device, count)
         if rows.ids is None and self._composition.needs_ids:

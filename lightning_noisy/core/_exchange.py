@@ -21,6 +21,7 @@ class Exchange:
         self._all_counts: Tensor | None = None
         self._totals: Tensor | None = None
         self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._declared: list[tuple[Tensor, Tensor]] = []
 
     def gather(self, values: Tensor) -> Tensor:
         if (known := self._global(values)) is not None:
@@ -51,10 +52,17 @@ class Exchange:
         self._totals = sums[-2:]
         return sums[:-2]
 
+    def declare(self, mask: Tensor, total: Tensor) -> None:
+        """Note what a selection adds to the loss's denominator over all ranks, which :meth:`sum` has shown."""
+        self._declared.append((mask, total))
+
     def totals(self, factors: Sequence[Tensor] = ()) -> Tensor | None:
         """The sums of ``counts``, the first weighted by ``factors``, if what has been exchanged is enough."""
         if not factors:
             return self._totals
+        for mask, total in self._declared if len(factors) == 1 else ():
+            if mask is factors[0] and self._totals is not None:
+                return torch.stack([total.to(self._totals.dtype), self._totals[1]])
         known = [self._global(factor) for factor in factors]
         if self._all_counts is None:
             return None

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_noisy._checks import check_count, check_rate
 from lightning_noisy.audit._checked_input import read_checks
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._phases import Phase
@@ -25,6 +26,9 @@ class Method(Part):
     needs_features: bool | str = False
     #: Whether it can take each (example, tag) pair of a user's multi-label module as a row with two classes.
     takes_tags = False
+    #: Whether it can take each token or pixel as a row. By default it can, unless it needs features or mixes inputs,
+    #: or keeps an ``ExampleTable`` outside a part that is ``only_for("examples")`` or ``only_for("positions")``.
+    takes_positions: bool | None = None
 
     def plan(self, run: Run) -> Sequence[Phase]:
         """Return the phases. Called whenever training starts or resumes, so change no saved state here."""
@@ -41,6 +45,16 @@ class Method(Part):
         """Give checked labels to every method of the fit, as ``run.checked``. Call it by the end of ``setup_run``."""
         self._options.update(verified=read_checks(verified, "verified"), reviewed=read_checks(reviewed, "reviewed"))
         self._options["class_names"] = class_names
+
+    def share_missing(self, background: int | str | None, missing_rate: Any = None) -> None:
+        """Tell every method of the fit which class unmarked tokens or pixels have, and how often that is wrong."""
+        if not isinstance(background, str | None):
+            background = check_count(background, "background", 0)
+        if missing_rate is not None:
+            rates = missing_rate.tolist() if hasattr(missing_rate, "tolist") else missing_rate
+            rates = rates if isinstance(rates, list | tuple) else [rates]
+            missing_rate = tuple(check_rate(rate, "missing_rate") for rate in rates)
+        self._options.update(background=background, missing_rate=missing_rate)
 
     def claims(self) -> set[str]:
         """Which of ``"target"`` and ``"loss"`` this method sets; only one method may set each."""
@@ -68,6 +82,11 @@ class Method(Part):
 
     def _decisions(self) -> set[str]:
         return set()
+
+    def _can_take_positions(self) -> bool:
+        if self.takes_positions is not None:
+            return self.takes_positions
+        return not (self.needs_features or getattr(self, "mixes_inputs", False) or _keeps_examples(self))
 
     def _reset(self) -> None:
         super()._reset()
@@ -101,6 +120,11 @@ class ObjectiveMethod(Method):
 
     def _decisions(self) -> set[str]:
         return {name for name in DECISIONS if getattr(type(self), name) is not getattr(ObjectiveMethod, name)}
+
+
+def _keeps_examples(part: Part) -> bool:
+    inner = (own for own in part._parts().values() if not own._serves_positions)
+    return isinstance(part, ExampleTable) or any(map(_keeps_examples, inner))
 
 
 def overrides(part: Part, hook: str) -> bool:

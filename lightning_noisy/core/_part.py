@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+
+from lightning_noisy._checks import check_choice
 
 if TYPE_CHECKING:
     from lightning_noisy.core._ranks import Ranks
@@ -50,6 +52,9 @@ class Part:
     #: Whether this part starts afresh when a fit is continued on other labels.
     depends_on_labels = False
     _saved_key: str | None = None
+    # Whether the fit has labels per token or pixel; and the value that it must have for this part to be in use, if any.
+    _per_position = False
+    _serves_positions: bool | None = None
 
     @property
     def memory(self) -> dict[str, Any]:
@@ -64,6 +69,20 @@ class Part:
         self._saved_key = key
         return self
 
+    def only_for(self, labels: Literal["examples", "positions"]) -> Self:
+        """Use this part only where labels belong to whole examples, or only where they belong to tokens or pixels.
+
+        Otherwise it is not sized, called or saved. Only the first batch shows which it is, so the hooks of a part
+        for positions begin with :meth:`begin_steps`.
+        """
+        self._serves_positions = check_choice(labels, "labels", ("examples", "positions")) == "positions"
+        return self
+
+    @property
+    def per_position(self) -> bool:
+        """Whether the labels belong to tokens or pixels. It is known from the first step on."""
+        return self._per_position
+
     def restore_parts(self, keys: Collection[str]) -> None:
         """Before a checkpoint is loaded: create any optional part whose key it holds."""
 
@@ -75,6 +94,9 @@ class Part:
 
     def prepare(self, run: Run) -> None:
         """Before the first step of a new fit, once ``run.num_classes`` is known and tables exist."""
+
+    def begin_steps(self, run: Run) -> None:
+        """Before the first step whenever training starts or resumes, and before :meth:`prepare`."""
 
     def begin_epoch(self, run: Run) -> None:
         """Before an epoch's first step."""
@@ -106,6 +128,15 @@ class Part:
         return {key: name for own in declared for key, name in own.items()}
 
     def _parts(self) -> dict[str, Part]:
+        """Those in use."""
+        return {key: own for key, own in self._held().items() if own._serves_positions in (None, self._per_position)}
+
+    def _use_positions(self, per_position: bool) -> None:
+        self._per_position = per_position
+        for part in self._held().values():
+            part._use_positions(per_position)
+
+    def _held(self) -> dict[str, Part]:
         found: list[tuple[str, Part]] = []
         for name, value in vars(self).items():
             # A LightningModule that a callback refers to is not the callback's state.

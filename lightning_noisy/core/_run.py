@@ -56,6 +56,7 @@ class Run:
         num_tags: If a module that is not ours has yes-or-no labels, how many per example; otherwise 0. Each
             (example, tag) pair is then a row with two classes, and counts in ``num_examples``. Its tag is
             ``id % num_tags``.
+        per_position: Whether each token or pixel has a label, and is a row. It is known from the first step on.
         mixed_share: The share of the rows so far that were too mixed, as by mixup, to stand for their examples.
         logits_see_labels: Whether the logits are computed from the labels too, as under ArcFace's margin.
         checked: The ``rows``, ``labels`` and ``verified`` marks of the checked labels, if a method was given any.
@@ -84,6 +85,7 @@ class Run:
     num_classes: int = 0
     phase_began: int = 0
     num_tags: int = 0
+    per_position: bool = False
     mixed_share: float = 0.0
     logits_see_labels: bool = False
     checked: Checked | None = None
@@ -97,7 +99,7 @@ class Run:
     _processes_on_node: int = 1
     _forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext
     _to_device: Callable[[Any], Any] = lambda batch: batch
-    _class_names: Callable[[], Sequence[str] | None] = lambda: None
+    _option: Callable[[str], Any] = lambda name: None
     _unpack: Unpack | None = None
     _ids: ExampleIds = field(default_factory=ExampleIds)
     # What one method has worked out at this epoch's end, and another need not.
@@ -110,7 +112,7 @@ class Run:
     @property
     def class_names(self) -> Sequence[str] | None:
         """Those given to any method, or else those of the data module."""
-        return self._class_names() or getattr(getattr(self.trainer, "datamodule", None), "class_names", None)
+        return self._option("class_names") or getattr(getattr(self.trainer, "datamodule", None), "class_names", None)
 
     @property
     def source_rows(self) -> Tensor | None:
@@ -161,6 +163,8 @@ class Run:
             dataset: Default: the training dataset.
             seed: Seeds the dataset's random augmentation.
         """
+        if self.per_position:
+            raise ValueError("A pass over the data gives a row per example, and these have labels per token or pixel.")
         if not self._batch_has_labels:
             raise ValueError(f"A pass over the data cannot find the labels that training_step makes. {PASS_UNPACK}")
         size = self.num_examples if dataset is None else len(dataset)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_noisy.core._exchange import Exchange
+from lightning_noisy.core._positions import Positions
 from lightning_noisy.losses._base import LossFunction, as_distribution, full_precision, pick
 
 
@@ -168,6 +169,8 @@ class Step:
         networks: For a two-network module, one step per network.
         features: ``[B, D]``, with their gradient, if an attached method sets ``needs_features``. For a two-network
             module, those of both side by side.
+        positions: With labels per token or pixel, each of them is a row, and this says where the rows lie. It has the
+            examples' ids, and ``ids`` is ``None``.
     """
 
     logits: Tensor
@@ -179,6 +182,7 @@ class Step:
     networks: tuple[Step, ...] = ()
     features: Tensor | None = None
     _objective: Objective = field(default=Objective({}, BaseLoss()), repr=False)
+    positions: Positions | None = None
 
     @cached_property
     def probs(self) -> Tensor:
@@ -261,7 +265,7 @@ class Step:
     def with_logits(self, logits: Tensor) -> Step:
         """The same examples, with other logits."""
         rest = self.labels, self.valid, self.ids, self.inputs, self.epoch, (), self.features, self._objective
-        return Step(full_precision(logits), *rest)
+        return Step(full_precision(logits), *rest, self.positions)
 
     def objective(
         self, losses: Tensor | None = None, *, weight: Tensor | None = None, normalise: bool = True

@@ -23,6 +23,8 @@ class Task:
 
     #: Whether an example has one class, as callbacks that decide about examples assume.
     single_label = True
+    #: Whether each token or pixel has a label, and is a row of the step.
+    per_position = False
 
     def read_labels(self, labels: Any, name: str) -> Tensor:
         """A batch's labels as a tensor, without reading any value. ``name`` is for messages."""
@@ -31,6 +33,10 @@ class Task:
     def read_logits(self, logits: Tensor) -> Tensor:
         """A network's output in the shape that the methods expect."""
         return logits
+
+    def as_rows(self, logits: Tensor, grid: tuple[int, ...]) -> Tensor:
+        """For a task that is ``per_position``: ``[positions, C]``, given the shape of the labels."""
+        raise NotImplementedError
 
     def check_labels(self, labels: Tensor, num_classes: int, name: str) -> None:
         """Refuse values that are no labels. This waits for the device, so it is called for first batches only."""

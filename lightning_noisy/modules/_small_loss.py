@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_noisy import Run, Step, saved
 from lightning_noisy.modules._two_networks import TwoNetworkModule
-from lightning_noisy.parts import NoiseRate, check_count
+from lightning_noisy.parts import NoiseRate, check_count, small_loss_by_label
 from lightning_noisy.selection import forget_rate, small_loss
 
 
@@ -22,7 +22,7 @@ class SmallLossModule(TwoNetworkModule):
         ramp_epochs: The epochs over which the forget rate rises from 0 to the noise rate. Default: a
             quarter of the run, at most the papers' 10.
         class_aware: Drop the same share from every label, so that no class is dropped whole for being
-            hard or rare.
+            hard or rare. Tokens and pixels are always selected within their label, each at its own estimated rate.
         **kwargs: See :class:`TwoNetworkModule`.
     """
 
@@ -65,6 +65,10 @@ class SmallLossModule(TwoNetworkModule):
 
     def choose(self, step: Step, *losses: Tensor, among: Tensor | None = None) -> list[Tensor]:
         """Apply :meth:`select` to each vector of losses over the global batch; return this rank's masks."""
+        if self.per_position and type(self).select is SmallLossModule.select:
+            masks = small_loss_by_label(step, torch.stack(losses), self._rate.by_label(self._forget_rate), among)
+            self.selections.note(step, *masks, among=among)
+            return masks
         candidates = step.valid if among is None else step.valid & among
         scores = torch.where(candidates, torch.stack(losses).detach(), torch.inf)
         scores, labels = scores.nan_to_num(torch.inf, torch.inf, torch.inf), step.labels

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
 from lightning_noisy._checks import as_tensor, check_count, check_range
@@ -75,6 +74,8 @@ def erode_objects(
 
     Each pixel that it loses goes to the nearest other class. The picture's edge is not an outline.
     """
+    from scipy import ndimage
+
     masks, classes = _read(masks, background, classes, ignore_index)
     pixels = check_count(pixels, "pixels")
 
@@ -99,6 +100,8 @@ def dilate_objects(
     seed: int = 0,
 ) -> Tensor:
     """Draw each object, with probability ``rate``, too large by ``pixels``. See :func:`drop_objects`."""
+    from scipy import ndimage
+
     masks, classes = _read(masks, background, classes, ignore_index)
     pixels = check_count(pixels, "pixels")
 
@@ -122,6 +125,8 @@ def _read(masks: Any, background: int, classes: Collection[int] | None, ignore_i
 def _change_objects(
     masks: Tensor, rate: float, classes: list[int], ignore_index: int, seed: str, change: _Change
 ) -> Tensor:
+    from scipy import ndimage
+
     # The seed names the kind of noise, so that two kinds with one seed do not choose the same objects.
     rate, generator = check_range(rate, "rate", 0, 1), random.Random(seed)
     before = masks.cpu().numpy()

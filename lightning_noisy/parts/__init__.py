@@ -20,10 +20,15 @@ from lightning_noisy.parts._crowd_posterior import CrowdPosterior
 from lightning_noisy.parts._flip_rates import FlipRates
 from lightning_noisy.parts._label_posterior import Beliefs, LabelPosterior
 from lightning_noisy.parts._mixing import MixMatch, StepGenerator, mixup
+from lightning_noisy.parts._noise_rate import NoiseRate
+from lightning_noisy.parts._position_auditor import PositionAuditor
+from lightning_noisy.parts._position_selection import SmallClassWatch, small_loss_by_label
+from lightning_noisy.parts._position_targets import PositionTargets
+from lightning_noisy.parts._position_tracker import PositionTracker
 from lightning_noisy.parts._progressive import ProgressiveBlocks
 from lightning_noisy.parts._selection_log import SelectionLog, aligned_labels
 from lightning_noisy.parts._teaching import checked_weight
-from lightning_noisy.parts._tracking import NoiseRate, NoiseTracker, RunningPredictions
+from lightning_noisy.parts._tracking import NoiseTracker, RunningPredictions
 from lightning_noisy.parts._transition import TransitionEstimator
 from lightning_noisy.parts._weights import BestWeights, WeightAverage
 
@@ -41,9 +46,13 @@ __all__ = [
     "MixMatch",
     "NoiseRate",
     "NoiseTracker",
+    "PositionAuditor",
+    "PositionTargets",
+    "PositionTracker",
     "ProgressiveBlocks",
     "RunningPredictions",
     "SelectionLog",
+    "SmallClassWatch",
     "StepGenerator",
     "TransitionEstimator",
     "WeightAverage",
@@ -63,4 +72,5 @@ __all__ = [
     "every_example",
     "fresh_copy",
     "mixup",
+    "small_loss_by_label",
 ]

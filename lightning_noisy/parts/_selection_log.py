@@ -43,6 +43,10 @@ class SelectionLog(Part):
         if self._truth is not None:
             self._truth = aligned_labels(self._truth, run, "true_labels")
 
+    def begin_steps(self, run: Run) -> None:
+        if self._truth is not None and run.per_position:
+            raise ValueError("true_labels has one label per example, and these are per token or pixel. Leave it out.")
+
     def note(self, step: Step, *selections: Tensor, among: Tensor | None = None) -> None:
         """Count masks or weights over this rank's rows; several are averaged. ``among`` marks the candidates."""
         self._num_classes = step.logits.shape[1]

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_noisy._checks import check_rate
-from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
+from lightning_noisy.core import ExampleTable, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Evidence
@@ -310,26 +309,3 @@ def _calibration(top: TopPredictions, seen: Tensor, num_classes: int) -> float:
     confidence, disputed = (float(values[seen].float().mean()) for values in (top.confidence, top.disagrees))
     chance = 1 / num_classes
     return (confidence - chance) / (1 - disputed - chance) if 1 - disputed > chance else 0.0
-
-
-class NoiseRate(Part):
-    """A method's ``noise_rate`` argument: a number, or ``"auto"`` to follow a :class:`NoiseTracker`."""
-
-    def __init__(self, given: float | str) -> None:
-        self._given = None if isinstance(given, str) and given == "auto" else check_rate(given, "noise_rate")
-        self._tracker = NoiseTracker().saved_as("tracker") if self._given is None else None
-
-    @property
-    def value(self) -> float:
-        """The given rate, or the current estimate: 0 during the first epoch."""
-        if self._tracker is None or (estimate := self._tracker._inherited or self._tracker._fitted) is None:
-            return self._given or 0.0
-        return min(estimate["rate"], 0.95)
-
-    def record(self, step: Step) -> None:
-        if self._tracker is not None:
-            self._tracker.record(step)
-
-    def update(self) -> None:
-        if self._tracker is not None:
-            self._tracker.update()

@@ -1,0 +1,118 @@
+"""The noise in labels per token or pixel, from sums over positions.
+
+A *confusion* is ``[C, C]``: entry ``[i, j]`` sums a power of the predicted probability of class ``i`` over the
+positions labelled ``j``. At the first power each column sums to its label's count, and each row, normalised, is the
+EM estimate of that row of T. A higher power counts only the surest predictions, which are seldom wrong.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# These were chosen on Wikigold, BC5CDR and CamVid (benchmarks/positions.py).
+# Training never takes a class to keep less of its own label than this, nor more of a label to be wrong than this.
+_LEAST_KEPT, _MOST_WRONG = 0.25, 0.6
+# The mean probability of a label at its own positions, over which it goes from face value to open to doubt.
+_LEARNED = (0.1, 0.3)
+# A count of each class is worth this many positions of the rate over all classes.
+_POOLED_POSITIONS = 20
+
+
+class PositionNoise(NamedTuple):
+    """``rate`` is the share of labelled positions that are wrong, and ``shares`` are those of the true classes."""
+
+    transition: Tensor
+    shares: Tensor
+    rate: float
+
+    def missing_rate(self, background: int) -> float:
+        """The share of the other classes' positions that are labelled as background."""
+        shares = self.shares.clone()
+        shares[background] = 0
+        return float(shares @ self.transition[:, background] / shares.sum().clamp_min(1e-12))
+
+    def wrong_shares(self) -> Tensor:
+        """For each label, the share of its positions that belong to another class."""
+        joint = self.shares[:, None] * self.transition
+        return torch.where(joint.sum(0) > 0, 1 - joint.diagonal() / joint.sum(0), 0)
+
+
+def recall(confusion: Tensor) -> Tensor:
+    """Each label's mean probability at its own positions, from a confusion at the first power."""
+    return confusion.diagonal() / confusion.sum(0).clamp_min(1e-12)
+
+
+def learned(confusion: Tensor) -> Tensor:
+    """For each class, from 0 to 1."""
+    return ((recall(confusion) - _LEARNED[0]) / (_LEARNED[1] - _LEARNED[0])).clamp(0, 1)
+
+
+def working_transition(confusion: Tensor, shares: Tensor) -> Tensor:
+    """The EM estimate of T, limited so that training by it cannot lose a class. ``shares`` are those of the labels."""
+    moved = _off_diagonal(confusion / confusion.sum(1, keepdim=True).clamp_min(1e-12))
+    wrong = moved.sum(1, keepdim=True)
+    kept = (1 - wrong).clamp_min(_LEAST_KEPT)
+    moved = moved * (1 - kept) / wrong.clamp_min(1e-12)
+    # One pixel in a hundred of a large class may be all the pixels of a small one.
+    taken = (shares[:, None] / kept * moved).sum(0)
+    moved = moved * (_MOST_WRONG * shares / taken.clamp_min(1e-12)).clamp_max(1) * learned(confusion)
+    return moved + torch.diag(1 - moved.sum(1))
+
+
+def with_missing_rates(transition: Tensor, rates: Tensor, background: Tensor) -> Tensor:
+    """T with these chances of each class being left unmarked. ``background`` is a one-hot mask over the classes."""
+    marked = transition * ~background
+    marked = marked * ((1 - rates) / marked.sum(1).clamp_min(1e-12))[:, None]
+    return torch.where(background[:, None], transition, marked + rates[:, None] * background)
+
+
+def pooled_missing_rates(joint: Tensor, background: int) -> Tensor:
+    """Each class's share left unmarked, from counts ``[true, given]``, drawn towards the share over all classes."""
+    sizes, missed = joint.sum(1), joint[:, background]
+    pooled = (missed.sum() - missed[background]) / (sizes.sum() - sizes[background]).clamp_min(1)
+    return ((missed + _POOLED_POSITIONS * pooled) / (sizes + _POOLED_POSITIONS)).clamp_max(0.99)
+
+
+def from_confusion(confusion: Tensor, known: Tensor, shares: Tensor) -> PositionNoise:
+    """The noise that a confusion shows in the ``known`` classes. The others are taken to be labelled rightly."""
+    usable = known & (confusion.diagonal() > 0)
+    rows = confusion / confusion.sum(1, keepdim=True).clamp_min(1e-30)
+    return from_transition(torch.where(usable[:, None], rows, torch.eye(len(rows), device=rows.device)), shares)
+
+
+def from_transition(transition: Tensor, shares: Tensor) -> PositionNoise:
+    """Find the true classes' shares that give these shares of the labels, by EM."""
+    true = shares
+    for _ in range(200):
+        true = true * (transition @ (shares / (true @ transition).clamp_min(1e-20)))
+    return PositionNoise(transition, true, float(true @ (1 - transition.diagonal())))
+
+
+def from_counts(joint: Tensor) -> PositionNoise:
+    """From counts ``[true, given]``."""
+    sizes = joint.sum(1, keepdim=True)
+    transition = torch.where(sizes > 0, joint / sizes, torch.eye(len(joint), device=joint.device))
+    return PositionNoise(transition, sizes[:, 0] / joint.sum(), float(1 - joint.trace() / joint.sum()))
+
+
+def clustered_interval(wrong: Tensor, sizes: Tensor) -> tuple[float, float]:
+    """A 95% interval for the share of wrong positions, given each random example's wrong and labelled ones.
+
+    Mistakes come in spans and objects, so positions are not independent. This is the exact binomial interval at the
+    sample size that the spread between the examples implies (Korn and Graubard, 1998).
+    """
+    from scipy import stats
+
+    count, total = len(sizes), float(sizes.sum())
+    rate, effective = float(wrong.sum()) / total, float(count)
+    if count > 1 and (spread := float((wrong - rate * sizes).square().sum())) > 0:
+        variance = count / (count - 1) * spread / total**2
+        effective = min(rate * (1 - rate) / variance * (1.96 / stats.t.ppf(0.975, count - 1)) ** 2, total)
+    hits, misses = rate * effective, (1 - rate) * effective
+    low = float(stats.beta.ppf(0.025, hits, misses + 1)) if hits else 0.0
+    return low, float(stats.beta.ppf(0.975, hits + 1, misses)) if misses else 1.0
+
+
+def _off_diagonal(matrix: Tensor) -> Tensor:
+    return matrix - torch.diag(matrix.diagonal())

@@ -1,0 +1,94 @@
+"""The audit of labels per token or pixel, gathered during a fit."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_noisy.audit import PositionAudit
+from lightning_noisy.audit._positions import audit_positions
+from lightning_noisy.core import ExampleTable, Part, Run, Step
+from lightning_noisy.core._tables import first_visits
+from lightning_noisy.losses import as_distribution
+from lightning_noisy.parts._position_tracker import PositionTracker, Sample
+from lightning_noisy.parts._snapshots import SnapshotTables, find_picture, most_positions
+
+# A picture's disputed positions are counted as if it had this many.
+_PICTURE = 1024
+
+
+class PositionAuditor(Part):
+    """Scores each visit of an example by itself, so that crops and flips do not matter, and averages the scores.
+
+    A position's doubt is the probability of the other classes, once half of the labels' imbalance is taken out. A
+    visit's score is ``log(1 + Σ doubt⁸)``: the power leaves out the mild doubt along every outline.
+    """
+
+    depends_on_labels = True
+
+    def __init__(self) -> None:
+        self.only_for("positions")
+        self.tracker = PositionTracker().saved_as("tracker")
+        self._scores = ExampleTable().saved_as("scores")
+        self._visits = ExampleTable(dtype=torch.int32).saved_as("visits")
+        # 1 for an example whose true labels are right, and 2 for one in which some are not.
+        self._verdicts = ExampleTable(dtype=torch.int8).saved_as("verdicts")
+        self._snapshots = SnapshotTables().saved_as("snapshots")
+        self._cached: tuple[Tensor | None, PositionAudit | None] = (None, None)
+        self._sizes = 0, 0
+
+    def begin_steps(self, run: Run) -> None:
+        self._sizes, self._cached = (run.num_examples, run.num_classes), (None, None)
+
+    def record(self, step: Step) -> None:
+        positions, tracker = step.positions, self.tracker
+        assert positions is not None and positions.ids is not None
+        truth, most = tracker.record(step), most_positions(*self._sizes, positions.is_sequence)
+        # Only one slice of a volume is kept.
+        probs, labels, valid, stride = Sample.of(step, most if len(positions.shape) < 4 else int(most**1.5))
+        probs, checked = tracker.balanced(probs), valid.new_zeros(len(valid))
+        if truth is not None:
+            true = positions.sample(truth + 1, stride) - 1
+            known = (true >= 0) & valid
+            certain = as_distribution((true * known).flatten(), probs.flatten(0, -2)).view_as(probs)
+            probs, checked = torch.where(known[..., None], certain, probs), (known == valid).flatten(1).all(1)
+        doubts = (1 - probs.gather(-1, labels[..., None])[..., 0]).clamp(0, 1) * valid
+        counted = valid.flatten(1).sum(1)
+        disputed = doubts.square().square().square().flatten(1).sum(1)
+        score = (disputed if positions.is_sequence else disputed * _PICTURE / counted.clamp_min(1)).log1p()
+
+        examples = Step(score, score, first_visits(positions.ids, counted > 0), positions.ids)
+        visits = self._visits.read(examples) + 1
+        if truth is not None:
+            self._verdicts.write(_where(examples, checked), 1 + (disputed > 0).byte())
+        # An example that is met for the first time cannot have been memorised.
+        fresh = checked | (visits == 1)
+        scored = _where(examples, fresh) if tracker.memorised else examples
+        # The first visit counts only until there is a second, since the network was then untrained.
+        self._scores.write(
+            scored, self._scores.read(examples).lerp(score, (1 / (visits - 1).clamp_min(1)).where(~checked, 1))
+        )
+        self._visits.write(scored, visits)
+
+        shown = _where(examples, fresh) if tracker.settled else examples
+        columns = labels.where(valid, -1), probs.scatter_(-1, labels[..., None], -1).max(-1).indices, doubts
+        if positions.is_sequence:
+            self._snapshots.write_sentences(shown, *columns, most)
+        else:
+            self._snapshots.write_pictures(shown, *columns, stride, find_picture(step.inputs, positions.shape))
+
+    def result(self, class_names: Sequence[str] | None = None) -> PositionAudit | None:
+        """The audit so far; ``None`` before the first epoch has ended."""
+        tracker = self.tracker
+        if tracker._latest is not self._cached[0] and (estimate := tracker.estimate) is not None:
+            audit = audit_positions(
+                self._scores.values.cpu(), self._verdicts.values.cpu(), self._snapshots.read(), estimate
+            )
+            audit.background, audit.missing_rate = tracker.background, tracker.missing_rate
+            audit.class_names, audit.num_verified = class_names, tracker.checks.count
+            self._cached = tracker._latest, audit
+        return self._cached[1]
+
+
+def _where(examples: Step, chosen: Tensor) -> Step:
+    return Step(examples.logits, examples.labels, examples.valid & chosen, examples.ids)

@@ -1,0 +1,253 @@
+"""Estimating the noise in labels per token or pixel, from sums that need no position to keep its place."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_noisy.core import Part, Run, Step, saved
+from lightning_noisy.estimation import NoiseEstimate
+from lightning_noisy.estimation._positions import (
+    PositionNoise,
+    from_confusion,
+    from_counts,
+    from_transition,
+    learned,
+    pooled_missing_rates,
+    recall,
+    with_missing_rates,
+    working_transition,
+)
+from lightning_noisy.parts._position_checks import PositionChecks
+
+# The pixels of each picture that enter the sums.
+_SAMPLED = 1024
+# The running confusion remembers this share of an epoch, within these numbers of steps.
+_MEMORY, _STEPS = 0.3, (4, 200)
+# The confidence at the smaller classes' positions at which the network has learned them, and at which it has them by
+# heart. The flags were best at the first on Wikigold, BC5CDR and CamVid.
+_LEARNED, _MEMORISED = 0.6, 0.95
+# A class is small if it has under this share of the commonest's positions.
+_SMALL = 0.5
+
+_UNAIDED = (
+    "The rate is rough. Labels per token or pixel are soon memorised, which hides mistakes, above all regular ones "
+    "such as a dictionary's; and the network's own mistakes at outlines and on small classes look like noise. Check "
+    "some examples drawn at random, and pass them as verified=."
+)
+_UNLEARNED = "The network has not yet learned the smaller classes, so most of what it disputes is its own mistake. "
+_BY_AREA = "The share left unmarked comes from the areas in the checked masks; the rest of the rate is rough."
+
+
+class Sample(NamedTuple):
+    """A step's positions at a stride, each ``[B, ...]``. ``probs`` has the classes last."""
+
+    probs: Tensor
+    labels: Tensor
+    valid: Tensor
+    stride: int
+
+    @classmethod
+    def of(cls, step: Step, most: int) -> "Sample":
+        assert step.positions is not None
+        stride, columns = step.positions.stride(most), (step.unweighted.logits.detach(), step.labels, step.valid)
+        logits, labels, valid = (step.positions.sample(own, stride) for own in columns)
+        # With the classes first, the softmax of a few classes is several times as fast on a CPU.
+        probs = logits.movedim(-1, 0).softmax(0).movedim(0, -1)
+        return cls(probs.float().nan_to_num(), labels, valid, stride)
+
+
+class PositionTracker(Part):
+    """Sums the predictions by label, over the global batch of each step. Its state does not grow with the dataset.
+
+    Assign it to an attribute, and call :meth:`record` from ``observe``.
+
+    Args:
+        resisted: Whether its owner keeps the network from memorising, so that the latest epoch is the best.
+    """
+
+    depends_on_labels = True
+    #: Whether the estimate is final, since the network has learned the classes and goes on to memorise.
+    settled: bool = saved("settled", False)
+    #: Whether the network has the labels by heart, and says nothing more about them.
+    memorised: bool = saved("memorised", False)
+    #: ``[C]``: the share of each label.
+    shares: Tensor = saved("shares")
+    _recent: Tensor = saved("recent")
+    _steps: int = saved("steps", 0)
+    # This epoch's confusions at the first and the fourth power, and its summed confidence by label.
+    _sums: Tensor = saved("sums")
+    _trusted: Tensor | None = saved("trusted")
+    _latest: Tensor | None = saved("latest")
+    _confidence: float = saved("confidence", 0.0)
+    _background: int | None = saved("background")
+    _given_rates: Tensor | None = saved("given_rates")
+    # Each class's share left unmarked, if that is given or counted.
+    _missing: Tensor | None = saved("missing")
+
+    def __init__(self, resisted: bool = False) -> None:
+        self.only_for("positions")
+        self.checks = PositionChecks().saved_as("checks")
+        self._resisted, self._horizon = resisted, float(_STEPS[1])
+
+    @property
+    def background(self) -> int | None:
+        """The class of what is not marked: the one given, or else a label that most positions have."""
+        if self._background is not None or self.shares is None:
+            return self._background
+        return int(self.shares.argmax()) if self.shares.max() > 0.5 else None
+
+    @property
+    def noise(self) -> PositionNoise | None:
+        """Counted if there are verified examples, and otherwise estimated; ``None`` before an epoch has ended."""
+        if self.checks.joint is not None:
+            return from_counts(self.checks.joint)
+        return None if self._trusted is None else self._read(self._trusted, 1)
+
+    @property
+    def missing_rate(self) -> float | None:
+        """The share of the other classes' positions that are labelled as background, if there is such a class."""
+        noise, background = self.noise, self.background
+        return None if noise is None or background is None else noise.missing_rate(background)
+
+    @property
+    def estimate(self) -> NoiseEstimate | None:
+        """The rate and the counts are of labelled positions, the counts as shares."""
+        if (noise := self.noise) is None or self._trusted is None or self._latest is None:
+            return None
+        sure, floor, doubted = (
+            self._read(*own).rate for own in ((self._trusted, 1), (self._latest, 1), (self._trusted, 0))
+        )
+        interval = (max(min(2 * floor - doubted, floor, sure), 0.0), max(doubted, sure))
+        caveat: str | None = _UNLEARNED * (self._confidence < _LEARNED) + _UNAIDED
+        if self.checks.joint is not None:
+            interval, caveat = self.checks.interval, None
+        elif self.checks.areas is not None and self._missing is not None and self._given_rates is None:
+            caveat = _BY_AREA
+        transition, true, given = noise.transition.cpu(), noise.shares.cpu(), self.shares.cpu()
+        return NoiseEstimate(noise.rate, interval, sure, floor, doubted, transition, true, given, caveat)
+
+    @property
+    def unlearned(self) -> list[int]:
+        """Classes that have labels, and are hardly predicted where those are."""
+        if self._latest is None:
+            return []
+        return ((self._latest[0].sum(0) > 0) & (learned(self._latest[0]) == 0)).nonzero()[:, 0].tolist()
+
+    @property
+    def small(self) -> Tensor:
+        """Marks the classes that are far rarer than the commonest; all, if none is."""
+        small = self.shares < _SMALL * self.shares.max()
+        return small | ~(small & (self.shares > 0)).any()
+
+    @property
+    def progress(self) -> Tensor:
+        """The mean probability, of late, that the labels besides the commonest have at their own positions."""
+        counts = self._recent.sum(0) * ~self._commonest
+        return recall(self._recent) @ counts / counts.sum().clamp_min(1e-12)
+
+    @property
+    def transition(self) -> Tensor:
+        """The T to train by at this step: the running estimate, with any given or counted share left unmarked."""
+        transition = working_transition(self._recent, self.shares)
+        if self._missing is None:
+            return transition
+        return with_missing_rates(transition, self._missing, self._background_mask)
+
+    def describe(self, estimate: NoiseEstimate) -> str:
+        """The estimate in a few sentences."""
+        low, high = estimate.interval
+        missing = "" if self.missing_rate is None else f", and {self.missing_rate:.0%} of what should be marked is not"
+        wrong = f"about {estimate.rate:.1%} of the positions look wrong ({low:.1%} to {high:.1%}){missing}."
+        return f"{wrong} {estimate.caveat or ''}".strip()
+
+    def balanced(self, probs: Tensor) -> Tensor:
+        """Predictions with half of the labels' imbalance, on a log scale, taken out."""
+        floor = 1e-4 / len(self.shares)
+        # A class that has no label is not favoured for it.
+        probs = probs * self.shares.where(self.shares > 0, 1).clamp_min(floor).rsqrt()
+        return probs / probs.sum(-1, keepdim=True).clamp_min(1e-30)
+
+    def record(self, step: Step) -> Tensor | None:
+        """Note a step. Returns each row's checked label, or ``-100``; ``None`` if there are no such labels."""
+        sample, size = Sample.of(step, _SAMPLED), step.logits.shape[1]
+        probs, valid = sample.probs.reshape(-1, size), sample.valid.reshape(-1, 1)
+        columns = torch.cat([probs, probs.square().square(), self.balanced(probs).amax(1, keepdim=True)], 1) * valid
+        sums = columns.new_zeros(size, 2 * size + 1).index_add_(0, sample.labels.flatten(), columns)
+        sums = step.sum(sums.flatten()).view_as(sums).T.float()
+        counts, self._steps = sums[:size].sum(0), self._steps + 1
+        self._sums, self._recent = self._sums + sums, self._recent * (1 - 1 / self._horizon) + sums[:size]
+        shares = torch.where(counts.sum() > 0, counts / counts.sum(), self.shares)
+        self.shares = self.shares.lerp(shares, 1 / min(self._steps, 10 * _STEPS[1]))
+        return self.checks.record(step)
+
+    def begin_steps(self, run: Run) -> None:
+        size, background, rates = run.num_classes, run._option("background"), run._option("missing_rate")
+        if self._recent is None:
+            self.shares, self._recent = torch.zeros(size, device=run.device), torch.zeros(size, size, device=run.device)
+            self._sums = torch.zeros(2 * size + 1, size, device=run.device)
+        self._horizon = min(max(_MEMORY * run.num_batches, _STEPS[0]), _STEPS[1])
+        run._echoing |= self._resisted
+        names = [str(name) for name in run.class_names or ()]
+        self._background = names.index(background) if background in names else background
+        if self._background is not None and self._background not in range(size):
+            raise ValueError(
+                f"background is {background!r}, which is not one of the {size} classes. Give its number, or give "
+                "LabelAuditCallback class_names=."
+            )
+        if rates is not None and len(rates) not in (1, size):
+            raise ValueError(f"missing_rate has {len(rates)} rates. Give one, or one for each of the {size} classes.")
+        if rates is not None:
+            self._missing = self._given_rates = torch.tensor(rates, device=run.device).expand(size).clone()
+        elif self._given_rates is not None:
+            self._missing = self._given_rates = None
+
+    def end_epoch(self, run: Run) -> None:
+        if self._sums is None or not self._sums.any():
+            return
+        size, is_first = run.num_classes, self._latest is None
+        self._latest, counts = self._sums[:-1].view(2, size, size), self._sums[:size].sum(0)
+        confidence = float(self._sums[-1][self.small].sum() / counts[self.small].sum().clamp_min(1e-12))
+        self._sums = torch.zeros_like(self._sums)
+        if not self.settled:
+            self._trusted, self._confidence = self._latest, confidence
+        # The first epoch's predictions come partly from an untrained network.
+        free = not run._echoing and not is_first
+        self.settled |= free and confidence >= _LEARNED
+        self.memorised |= free and confidence >= _MEMORISED
+        self._count_missing(run)
+
+    def _count_missing(self, run: Run) -> None:
+        background, checks = self.background, self.checks
+        if self._given_rates is not None and background is None:
+            raise ValueError(
+                f"missing_rate= needs the class of what is not marked, and no label has most of the positions (the "
+                f"commonest, {int(self.shares.argmax())}, has {self.shares.max():.0%}). Pass its number as background=."
+            )
+        if self._given_rates is not None or background is None:
+            return
+        if checks.joint is not None:
+            self._missing = pooled_missing_rates(checks.joint, background)
+        elif checks.areas is not None:
+            true, given = 1 - checks.areas[:, background]
+            self._missing = (1 - given / true.clamp_min(1e-12)).clamp(0, 0.99).expand(run.num_classes).clone()
+
+    def _read(self, confusions: Tensor, power: int) -> PositionNoise:
+        noise = from_confusion(confusions[power], learned(confusions[0]) > 0, self.shares)
+        if self._missing is None:
+            return noise
+        return from_transition(with_missing_rates(noise.transition, self._missing, self._background_mask), self.shares)
+
+    @property
+    def _commonest(self) -> Tensor:
+        return torch.arange(len(self.shares), device=self.shares.device) == self.shares.argmax()
+
+    @property
+    def _background_mask(self) -> Tensor:
+        if self._background is None:
+            return self._commonest
+        return torch.arange(len(self.shares), device=self.shares.device) == self._background
+
+    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
+        # Its own matrices, and those that a step makes.
+        return 16 * 4 * num_classes**2

@@ -1,0 +1,129 @@
+"""A bounded record of one visit of each sentence or picture: its labels, and what the network disputed."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_noisy.audit._positions import Snapshots
+from lightning_noisy.core import ExampleTable, Part, Step
+from lightning_noisy.core._batches import tensors_in
+from lightning_noisy.core._ranks import Ranks
+
+# All snapshots take about this much, unless that would leave an example fewer positions than the least.
+_BUDGET = 128 << 20
+_PIXELS, _TOKENS = (32 * 32, 128 * 128), (64, 1024)
+
+
+def most_positions(num_examples: int, num_classes: int, is_sequence: bool) -> int:
+    """How many of an example's positions are kept."""
+    least, most = _TOKENS if is_sequence else _PIXELS
+    size = 1 + 2 * _class_type(num_classes).itemsize + (4 if is_sequence else 3)
+    return min(max(_BUDGET // (max(num_examples, 1) * size), least), most)
+
+
+def _class_type(num_classes: int) -> torch.dtype:
+    return torch.uint8 if num_classes < 256 else torch.int16
+
+
+class _GrowingTable(ExampleTable):
+    """As wide as the widest row so far, so that short sentences take little room."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(1, dtype=dtype)
+
+    def write(self, step: Step, values: Tensor) -> None:
+        self._widen(values.shape[1])
+        super().write(step, F.pad(values, (0, self._rows.shape[1] - values.shape[1])))
+
+    def _widen(self, width: int) -> None:
+        if width > (present := self._rows.shape[1]):
+            # By at least a quarter, so that the table is seldom copied.
+            self._stored = F.pad(self._rows, (0, max(width, present * 5 // 4) - present))
+
+    def _merge(self, ranks: Ranks) -> None:
+        if ranks.world > 1 and self._written is not None:
+            missing = int(ranks.max(torch.tensor(self._rows.shape[1], device=ranks.device))) - self._rows.shape[1]
+            self._stored = F.pad(self._rows, (0, missing)) if missing else self._stored
+        super()._merge(ranks)
+
+
+class SnapshotTables(Part):
+    """Of a long sentence it keeps the part around the most disputed position, and of a volume one slice."""
+
+    def __init__(self) -> None:
+        # Labels are stored plus one, so that 0 is a position with none.
+        self._labels, self._others, self._doubts, self._pictures = (
+            _GrowingTable(torch.uint8).saved_as(key) for key in ("labels", "others", "doubts", "pictures")
+        )
+        self._places = _GrowingTable(torch.int32).saved_as("places")
+        # Height (0 for a sentence), width, stride, offset, the picture's channels, and a sentence's labelled positions.
+        self._layouts = ExampleTable(6, dtype=torch.int32).saved_as("layouts")
+
+    def read(self) -> Snapshots:
+        tables = (self._labels, self._others, self._doubts, self._pictures, self._places, self._layouts)
+        return Snapshots(*(table.values.to("cpu", copy=True) for table in tables))
+
+    def write_sentences(self, examples: Step, labels: Tensor, others: Tensor, doubts: Tensor, most: int) -> None:
+        """Each is ``[B, T]``, and the labels are ``-1`` where there is none."""
+        labelled, width = labels >= 0, min(labels.shape[1], most)
+        order, lengths = (~labelled).byte().argsort(dim=1, stable=True), labelled.sum(1)
+        offsets = (doubts.gather(1, order).argmax(1) - width // 2).minimum(lengths - width).clamp_min(0)
+        places = order.gather(1, offsets[:, None] + torch.arange(width, device=order.device))
+        self._places.write(examples, places)
+        layout = [0, lengths.clamp_max(width), 1, offsets, 0, lengths]
+        self._write(examples, labels.gather(1, places), others.gather(1, places), doubts.gather(1, places), layout)
+
+    def write_pictures(
+        self, examples: Step, labels: Tensor, others: Tensor, doubts: Tensor, stride: int, picture: Tensor | None
+    ) -> None:
+        """Each is ``[B, H, W]`` or ``[B, D, H, W]``, at a stride. ``picture`` has its channels second, at any size."""
+        offsets: Any = 0
+        if labels.ndim > 3:
+            labels, others, doubts = (own.flatten(1, -3) for own in (labels, others, doubts))
+            rows, slices = torch.arange(len(labels), device=labels.device), doubts.pow(8).sum((2, 3)).argmax(1)
+            if picture is not None:
+                picture = picture.flatten(2, -3)
+                picture = picture[
+                    rows, :, (slices * picture.shape[2] // labels.shape[1]).clamp_max(picture.shape[2] - 1)
+                ]
+            labels, others, doubts, offsets = (
+                labels[rows, slices],
+                others[rows, slices],
+                doubts[rows, slices],
+                slices * stride,
+            )
+        channels = 0
+        if picture is not None:
+            channels = 3 if picture.shape[1] >= 3 else 1
+            small = F.interpolate(picture[:, :channels].detach(), labels.shape[1:]).float().flatten(1).nan_to_num()
+            low, high = small.aminmax(dim=1, keepdim=True)
+            self._pictures.write(examples, ((small - low) * (255 / (high - low).clamp_min(1e-12))).byte())
+        self._write(examples, labels, others, doubts, [*labels.shape[1:], stride, offsets, channels, 0])
+
+    def _write(self, examples: Step, labels: Tensor, others: Tensor, doubts: Tensor, layout: list[Any]) -> None:
+        self._labels.write(examples, labels.flatten(1) + 1)
+        self._others.write(examples, others.flatten(1))
+        self._doubts.write(examples, (doubts.flatten(1) * 255).round().byte())
+        blank = labels.new_zeros(len(labels))
+        self._layouts.write(examples, torch.stack([blank + own for own in layout], 1))
+
+    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+        self._labels.dtype = self._others.dtype = _class_type(num_classes)
+
+    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
+        # Not yet knowing whether they are pictures, it counts what sentences would take.
+        return num_examples * most_positions(num_examples, num_classes, True) * 7 * (self._layouts._stored is None)
+
+
+def find_picture(inputs: Any, shape: tuple[int, ...]) -> Tensor | None:
+    """Among the network's inputs, the first that can be the pictures of masks with this shape."""
+    for tensor in tensors_in(inputs):
+        tensor = tensor[:, None] if tensor.shape == shape else tensor
+        tensor = tensor.movedim(-1, 1) if tensor.shape[:-1] == shape and tensor.shape[2:] != shape[1:] else tensor
+        is_picture = tensor.ndim == len(shape) + 1 and len(tensor) == shape[0] and math.prod(tensor.shape[2:]) > 1
+        if is_picture and (tensor.is_floating_point() or tensor.dtype == torch.uint8):
+            return tensor
+    return None
