@@ -14,23 +14,37 @@ _TEXT, _NUMBERS = 20_000, 1000
 
 
 def display(example: Any) -> dict[str, str]:
+    if (picture := as_image(example)) is not None:
+        picture.thumbnail(_PICTURE)
+        return {"picture": data_url(picture, "png" if max(picture.size) <= 64 else "jpeg")}
+    if isinstance(example := as_tensor(example), Tensor):
+        return {"text": ", ".join(f"{value:.3g}" for value in example.flatten()[:_NUMBERS].tolist())}
+    text = str(example)
+    return {} if example is None else {"text": text if len(text) <= _TEXT else f"{text[:_TEXT]}…"}
+
+
+def as_tensor(example: Any) -> Any:
+    """An array of numbers as a tensor on the CPU, and anything else as it is."""
     if isinstance(example, np.ndarray) and example.dtype.kind in "fiub":
-        example = torch.from_numpy(example.copy())
-    if isinstance(example, Tensor):
-        pixels = example.detach().cpu()
-        if pixels.ndim not in (2, 3) or not pixels.numel():
-            return {"text": ", ".join(f"{value:.3g}" for value in pixels.flatten()[:_NUMBERS].tolist())}
-        example = _as_picture(pixels)
+        return torch.from_numpy(example.copy())
+    return example.detach().cpu() if isinstance(example, Tensor) else example
+
+
+def as_image(example: Any) -> Image.Image | None:
+    """An RGB copy, if the example is a picture."""
+    if isinstance(example := as_tensor(example), Tensor) and example.ndim in (2, 3) and example.numel():
+        example = _as_picture(example)
     if not isinstance(example, Image.Image):
-        text = str(example)
-        return {} if example is None else {"text": text if len(text) <= _TEXT else f"{text[:_TEXT]}…"}
+        return None
     if example.mode.startswith(("I", "F")):
         example = _as_picture(torch.from_numpy(np.array(example, np.float32)))
-    picture, buffer = example.convert("RGB"), io.BytesIO()
-    picture.thumbnail(_PICTURE)
-    kind = "png" if max(picture.size) <= 64 else "jpeg"
-    picture.save(buffer, kind)
-    return {"picture": f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"}
+    return example.convert("RGB")
+
+
+def data_url(picture: Image.Image, kind: str, **options: Any) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _as_picture(pixels: Tensor) -> Image.Image:

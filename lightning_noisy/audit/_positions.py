@@ -51,6 +51,11 @@ class PositionView(NamedTuple):
     offset: int = 0
     length: int = 0
 
+    @property
+    def is_window(self) -> bool:
+        """Whether this is only a part of a long sentence."""
+        return self.places is not None and len(self.labels) < self.length
+
 
 class Snapshots(NamedTuple):
     """The tables of ``parts/_snapshots.py``, with a row for each example."""

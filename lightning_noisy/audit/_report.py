@@ -17,6 +17,7 @@ from lightning_noisy.audit._charts import charts
 from lightning_noisy.audit._comparison import compare
 from lightning_noisy.audit._crowd_audit import CrowdAudit
 from lightning_noisy.audit._pairs import MultiLabelAudit
+from lightning_noisy.audit._positions import PositionAudit
 from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.audit._review import Show, review_of_classes
 from lightning_noisy.audit._summary import how_bad, how_sure, percent, what_next
@@ -30,22 +31,26 @@ _LISTED_WORKERS, _TO_ASK = 200, 50
 def write_page(
     path: str | os.PathLike[str],
     template: str,
-    audit: LabelAudit | MultiLabelAudit,
+    audit: LabelAudit | MultiLabelAudit | PositionAudit,
     facts: Mapping[str, str] | None,
     notes: Sequence[str],
+    task: str = "classes",
     **values: Any,
 ) -> None:
-    """Render a template of this folder, escaping every value. ``page.html`` is the frame that a report extends."""
+    """Render a template of this folder, escaping every value. ``page.html`` is the frame that a report extends.
+
+    ``task`` names the script that ``review.js`` follows.
+    """
     loader = jinja2.PackageLoader(__package__, "")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(percent="{:.1%}".format, roughly=percent, count="{:,}".format)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    script = files(__package__).joinpath("review.js").read_text(encoding="utf-8")
+    script = "".join(files(__package__).joinpath(f"{name}.js").read_text(encoding="utf-8") for name in (task, "review"))
     page = environment.get_template(template).render(
         audit=audit,
         facts=facts or {},
         notes=[notes] if isinstance(notes, str) else notes,
-        total=int((audit.labels != NO_LABEL).sum()),
+        total=int((audit.seen if isinstance(audit, PositionAudit) else audit.labels != NO_LABEL).sum()),
         flagged=int(audit.flagged.sum()),
         has_long_texts=any(len(example.get("text", "")) > 40 for example in values["examples"]),
         script=script,
@@ -64,23 +69,32 @@ def class_sections(
     comparison: Mapping[str, Tensor] | None,
 ) -> dict[str, Any]:
     """The values that only ``report.html`` needs."""
-    matrix, pairs = audit.transition_matrix, _pairs(audit)
-    shown, review = _most_confused(matrix, pairs), review_of_classes(audit, pairs, top, show)
+    pairs = _pairs(audit)
+    review = review_of_classes(audit, pairs, top, show)
     suspects = review["review"]["rows"][: len(review["review"]["queues"]["suspects"])]
     return review | {
         "summary": (how_bad(audit), how_sure(audit), *what_next(audit)),
         "charts": charts(curves),
         "comparison": None if comparison is None else compare(comparison),
         "name": audit._name,
-        "num_classes": len(matrix),
-        "names": [audit._name(c) for c in shown],
-        "matrix": matrix[shown][:, shown].clamp(0, 1).tolist(),
+        **matrix_section(audit, pairs),
         "pairs": pairs,
         "health": _class_statistics(audit),
         # Only these get a link.
         "listed": {key for row in suspects for key in (row["given"], (row["given"], row["suggested"]))},
         "is_taught": audit._checked is not None,
         "crowd": _crowd(audit, show) if isinstance(audit, CrowdAudit) else None,
+    }
+
+
+def matrix_section(audit: LabelAudit | PositionAudit, pairs: Sequence[tuple[int, int, int]] = ()) -> dict[str, Any]:
+    """The values that ``matrix.html`` needs."""
+    matrix = audit.transition_matrix
+    shown = _most_confused(matrix, pairs)
+    return {
+        "num_classes": len(matrix),
+        "names": [audit._name(c) for c in shown],
+        "matrix": matrix[shown][:, shown].clamp(0, 1).tolist(),
     }
 
 

@@ -20,14 +20,14 @@ from lightning_noisy.audit._result import LabelAudit, most_suspect
 COLUMNS = ("index", "id", "given_label", "decision", "label", "queue")
 #: The queue whose rows are drawn at random.
 SPOT_CHECK = "spot check"
-_QUEUE = 100
+QUEUE_SIZE = 100
 
 Show = Callable[[int], Any] | None
 
 
 def review_of_classes(audit: LabelAudit, pairs: Sequence[tuple[int, int, int]], top: int, show: Show) -> dict[str, Any]:
     """``examples`` for the template, the suspects first, and ``review`` for its script."""
-    size = min(top, _QUEUE)
+    size = min(top, QUEUE_SIZE)
     queues = {SPOT_CHECK: audit.sample(size), "worth reviewing": audit.next_to_review(size)}
     queues["suspects"] = _suspects(audit, pairs, top)
     rows = torch.tensor(list(dict.fromkeys(row for own in reversed(queues.values()) for row in own)), dtype=torch.long)
@@ -40,7 +40,7 @@ def review_of_classes(audit: LabelAudit, pairs: Sequence[tuple[int, int, int]], 
     listed = [{"given": int(audit.labels[row]), "suggested": int(suggested[row])} for row in places]
     names = [str(audit._name(c)) for c in range(len(audit.transition_matrix))]
     earlier = _checked_as_decisions(audit) if audit._decisions is None else audit._decisions
-    return _review(
+    return assemble_review(
         examples, listed, {name: [places[row] for row in own] for name, own in queues.items()}, names, earlier, COLUMNS
     )
 
@@ -55,7 +55,7 @@ def review_of_tags(audit: MultiLabelAudit, ids: list[str] | None, top: int, show
         for own in examples
     ]
     queues = {"suspects": list(range(len(examples)))}
-    return _review(examples, listed, queues, ["0", "1"], audit._decisions, (*COLUMNS, "tag"))
+    return assemble_review(examples, listed, queues, ["0", "1"], audit._decisions, (*COLUMNS, "tag"))
 
 
 def _suspects(audit: LabelAudit, pairs: Sequence[tuple[int, int, int]], top: int) -> list[int]:
@@ -82,24 +82,30 @@ def _checked_as_decisions(audit: LabelAudit) -> list[list[Any]]:
     return lines
 
 
-def _examples(table: Mapping[str, list[Any]], rows: Tensor, show: Show) -> list[dict[str, Any]]:
-    """A record for each row of an audit's table, with the picture or text of its example."""
+def check_show(show: Show) -> None:
     if show is not None and not callable(show):
         raise TypeError(f"show must be a function of a position, got {show!r:.60}. Pass lambda i: examples[i].")
+
+
+def _examples(table: Mapping[str, list[Any]], rows: Tensor, show: Show) -> list[dict[str, Any]]:
+    """A record for each row of an audit's table, with the picture or text of its example."""
+    check_show(show)
     return [
         {name: values[place] for name, values in table.items()} | ({} if show is None else display(show(row)))
         for place, row in enumerate(rows.tolist())
     ]
 
 
-def _review(
+def assemble_review(
     examples: list[dict[str, Any]],
     listed: list[dict[str, Any]],
     queues: dict[str, list[int]],
     names: list[str],
     earlier: Sequence[Sequence[Any]],
     header: Sequence[str],
+    **more: Any,
 ) -> dict[str, Any]:
+    """``examples`` for the template, and ``review`` for its script, which also gets ``listed`` and ``more``."""
     review = {
         "names": names,
         "cells": list(map(_cell, names)),
@@ -109,6 +115,7 @@ def _review(
         "queues": queues,
         "header": header,
         "earlier": [list(map(_cell, line)) for line in earlier],
+        **more,
     }
     # The browser keeps decisions under this key, so that another report never loads them.
     key = "lightning-noisy-" + hashlib.sha256(json.dumps([review, examples], default=str).encode()).hexdigest()[:32]

@@ -5,6 +5,8 @@ from lightning_noisy.audit._result import LabelAudit
 
 # Below this share of wrong labels, a review has little left to give.
 _FEW = 0.05
+#: With fewer examples checked at random, the spot check is the next step.
+ENOUGH_CHECKED = 30
 
 
 def how_bad(audit: LabelAudit) -> str:
@@ -33,7 +35,7 @@ def how_sure(audit: LabelAudit) -> str:
 
 def what_next(audit: LabelAudit) -> tuple[str, str]:
     """The sentence, and the queue that it means."""
-    if audit.num_verified < 30:
+    if audit.num_verified < ENOUGH_CHECKED:
         return (
             "Next, do the spot check of random examples: it measures the true share, and teaches the model.",
             "spot check",

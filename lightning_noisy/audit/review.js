@@ -1,17 +1,19 @@
 "use strict";
 // A reviewer's queues and decisions. Users' text enters the page only as text nodes.
+// It follows classes.js, sentences.js or masks.js, whose `task` says what a label is and how to decide about it.
 const PAGE = 48;
 const SPOT = "spot check";
-// The letters that no command has.
-const KEYS = "1234567890qwertyiopfghjlxcvbnm";
+const COMMANDS = { a: "accept", k: "keep", d: "drop", s: "skip", u: "undo", z: "zoom", "/": "search", ...task.commands };
+const KEYS = [..."1234567890qwertyiopfghjlxcvbnm"].filter((letter) => !COMMANDS[letter]);
 const byId = (id) => document.getElementById(id);
-const { key, names, cells, rows, queues, header, earlier } = JSON.parse(byId("data").textContent);
+const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+const data = JSON.parse(byId("data").textContent);
+// The choices are what the class buttons offer.
+const { key, names, choices = names, rows, queues, header, earlier } = data;
 const cards = [...byId("cards").children];
 const search = byId("search");
-const classKeys = names.length > KEYS.length ? [] : names.every((name) => /^\d$/.test(name)) ? names : [...KEYS];
+const classKeys = choices.length > KEYS.length ? [] : choices.every((name) => /^\d$/.test(name)) ? choices : KEYS;
 const classButtons = [];
-// Ids such as cat/17.jpg would give the spot check away.
-const idsTell = rows.filter((row) => row.id.toLowerCase().includes(names[row.given].toLowerCase())).length > 0.8 * rows.length;
 // Every decision in turn, as { place, queue, label }. A label of null drops the row.
 let log = [];
 // The queue and its filters. They live in the address, so that Back restores them.
@@ -73,16 +75,14 @@ function undo() {
   draw();
 }
 
-function describe({ place, label }) {
-  if (label === null) return "dropped";
-  if ("tag" in rows[place]) return label === rows[place].given ? "kept" : "accepted";
-  return label === rows[place].given ? "kept" : `changed to ${names[label]}`;
+function describe(made) {
+  return made.label === null ? "dropped" : task.describe(made);
 }
 
 function matchingClasses() {
   const text = search.value.trim().toLowerCase();
-  const found = [...names.keys()].filter((label) => names[label].toLowerCase().includes(text));
-  const exact = found.filter((label) => names[label].toLowerCase() === text);
+  const found = [...choices.keys()].filter((label) => choices[label].toLowerCase().includes(text));
+  const exact = found.filter((label) => choices[label].toLowerCase() === text);
   return { shown: [...new Set([...exact, ...found])], only: [exact, found].find((some) => some.length === 1)?.[0] };
 }
 
@@ -90,12 +90,12 @@ function drawClasses() {
   if (!byId("classes")) return;
   const shown = matchingClasses().shown.slice(0, KEYS.length);
   for (const label of shown.filter((label) => !classButtons[label])) {
-    const button = (classButtons[label] = Object.assign(document.createElement("button"), { title: names[label] }));
-    const hint = classKeys !== names && classKeys[label];
-    if (hint) button.append(Object.assign(document.createElement("kbd"), { textContent: hint }));
-    button.append(names[label]);
+    const button = (classButtons[label] = make("button", { title: choices[label] }));
+    const hint = classKeys !== choices && classKeys[label];
+    if (hint) button.append(make("kbd", { textContent: hint }));
+    button.append(choices[label]);
     button.dataset.label = label;
-    button.onclick = once(() => decide(label));
+    button.onclick = once(() => task.choose(label));
   }
   const buttons = shown.map((label) => classButtons[label]);
   const children = [...byId("classes").children];
@@ -108,14 +108,11 @@ function drawStage(made) {
   const blind = view.queue === SPOT;
   byId("stage").hidden = current === undefined;
   if (current === undefined) return;
-  const parts = [...cards[current].querySelectorAll("img, p")].map((part) => part.cloneNode(true));
-  byId("example").replaceChildren(...parts);
-  byId("example").scrollTop = 0;
   const caption = cards[current].querySelector(blind ? ".id" : "figcaption").cloneNode(true);
-  byId("caption").replaceChildren(blind ? "Which class is this?" : "", blind && idsTell && parts.length ? "" : caption);
+  byId("example").scrollTop = 0;
+  byId("skip").hidden = blind;
+  task.drawStage(blind, caption, made.get(current));
   if (made.has(current)) byId("caption").append(`Decided: ${describe(made.get(current))}`);
-  for (const id of ["accept", "keep", "skip"]) byId(id).hidden = blind;
-  byId("accept").disabled = rows[current].suggested === rows[current].given;
   drawClasses();
 }
 
@@ -137,14 +134,14 @@ function draw() {
   Object.assign(byId("bar"), { max: places.length || 1, value: done });
   byId("progress").textContent = `${done} of ${places.length} decided`;
   const last = log.at(-1);
-  const recalled = last && (last.queue === SPOT ? (names[last.label] ?? "dropped") : `${rows[last.place].id}, ${describe(last)}`);
+  const recalled = last && (last.queue === SPOT ? (task.recall ?? describe)(last) : `${rows[last.place].id}, ${describe(last)}`);
   byId("last").textContent = last ? `Last: ${recalled}` : "";
   byId("filters").hidden = view.queue !== "suspects";
   byId("undo").disabled = !log.length;
   byId("download").disabled = !log.length && !earlier.length;
   byId("more").hidden = shown.length <= limit;
   byId("none").hidden = places.length > 0;
-  const differing = places.filter((place) => made.has(place) && ![null, rows[place].given].includes(made.get(place).label));
+  const differing = places.map((place) => made.get(place)).filter((own) => own && own.label !== null && task.differs(own));
   byId("differing").textContent = differing.length;
   byId("finished").hidden = !places.length || current !== undefined;
   drawStage(made);
@@ -172,13 +169,12 @@ function go(wanted) {
 function download() {
   const nameOf = (line) => JSON.stringify([line[0], line[6]]);
   const lines = new Map(earlier.map((line) => [nameOf(line), line]));
-  for (const { place, queue, label } of decisions().values()) {
-    const { index, id, given, suggested, tag } = rows[place];
-    const line = [String(index), id, cells[given], "", label === null ? "" : cells[label], queue, ...(tag === undefined ? [] : [tag])];
+  for (const made of decisions().values()) {
+    const { index, id, tag } = rows[made.place];
+    const line = [String(index), id, "", "", "", made.queue, ...(tag === undefined ? [] : [tag])];
     // The label as it was first given, which an earlier round may have corrected.
-    line[2] = lines.get(nameOf(line))?.[2] ?? line[2];
-    const accepted = label === suggested && label !== given && queue !== SPOT;
-    line[3] = label === null ? "drop" : line[4] === line[2] ? "keep" : accepted ? "accept" : "change";
+    line[2] = lines.get(nameOf(line))?.[2] ?? task.given(made.place);
+    [line[3], line[4]] = made.label === null ? ["drop", ""] : task.outcome(made, line[2]);
     lines.set(nameOf(line), line);
   }
   const quote = (cell) => (/[",;\t\r\n]/.test(cell) ? `"${cell.replaceAll('"', '""')}"` : cell);
@@ -186,7 +182,7 @@ function download() {
   const text = [header, ...ordered].map((line) => `${line.map(quote).join(",")}\r\n`).join("");
   // Excel needs the byte order mark to read UTF-8.
   const href = URL.createObjectURL(new Blob(["\ufeff", text], { type: "text/csv;charset=utf-8" }));
-  Object.assign(document.createElement("a"), { href, download: "corrections.csv" }).click();
+  make("a", { href, download: "corrections.csv" }).click();
   unsaved = false;
 }
 
@@ -205,13 +201,15 @@ function onKey(event) {
   const pressed = event.key.toLowerCase();
   if (event.target === search) {
     const { only } = matchingClasses();
-    if (pressed === "enter" && !event.isComposing && search.value.trim() && only !== undefined) decide(only);
+    if (pressed === "enter" && !event.isComposing && search.value.trim() && only !== undefined) task.choose(only);
     if (pressed === "escape") search.blur();
     return;
   }
   const command = event.ctrlKey || event.metaKey;
   if (event.altKey || (command && (pressed !== "z" || event.shiftKey))) return;
-  const id = command ? "undo" : { a: "accept", k: "keep", d: "drop", s: "skip", u: "undo", z: "zoom", "/": "search" }[pressed];
+  // Enter on a focused control belongs to that control.
+  if (pressed === "enter" && event.target.matches("a, button, input")) return;
+  const id = command ? "undo" : COMMANDS[pressed];
   const target = id ? byId(id) : classButtons[classKeys.indexOf(pressed)];
   if (!target?.checkVisibility() || (byId("zoomed").open && id !== "zoom")) return;
   event.preventDefault();
@@ -247,8 +245,6 @@ cards.forEach((card, place) => {
   });
 });
 byId("undecided").onchange = () => go({ ...view, undecided: byId("undecided").checked });
-byId("accept").onclick = once(() => decide(rows[current].suggested));
-byId("keep").onclick = once(() => decide(rows[current].given));
 byId("drop").onclick = once(() => decide(null));
 byId("skip").onclick = () => {
   current = nextOpen(current);
@@ -261,8 +257,7 @@ byId("more").onclick = () => {
 byId("undo").onclick = undo;
 byId("download").onclick = download;
 byId("zoom").onclick = byId("zoomed").onclick = zoom;
-byId("example").onclick = (event) => event.target.matches("img") && zoom();
-search.hidden = names.length <= KEYS.length;
+search.hidden = choices.length <= KEYS.length;
 search.oninput = drawClasses;
 addEventListener("keydown", onKey);
 addEventListener("popstate", readAddress);
@@ -273,5 +268,6 @@ addEventListener("storage", () => {
   draw();
 });
 byId("tools").hidden = false;
+task.start();
 load();
 readAddress();

@@ -1,0 +1,102 @@
+"""Sentences as the report shows them: the given entities, and the disputed spans with their suggested tags."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_noisy._tags import OUTSIDE, Span
+from lightning_noisy.audit._colours import colour
+from lightning_noisy.audit._positions import PositionAudit, PositionView
+from lightning_noisy.audit._tagset import Tagset
+from lightning_noisy.audit._words import Words
+
+# The sentences from which the tagging scheme is told.
+_SCHEME_ROWS = 2000
+
+
+class SentenceCards:
+    """If the class names do not mark spans, each word that is not background is a span of its own."""
+
+    def __init__(self, audit: PositionAudit, names: list[str]) -> None:
+        self.names, self.background = names, audit.background
+        sentences = audit._snapshots.labels[audit.seen.nonzero()[:_SCHEME_ROWS, 0]].long() - 1
+        self.tagset = Tagset(names, sentences) if OUTSIDE in names else None
+        kinds = self.tagset.kinds if self.tagset else [own for c, own in enumerate(names) if c != self.background]
+        self.colours = {kind: colour(number) for number, kind in enumerate(kinds)}
+
+    def for_script(self) -> dict[str, Any]:
+        """What ``sentences.js`` needs besides the rows."""
+        if self.tagset is None:
+            return {"colours": [self.colours.get(name) for name in self.names]}
+        return {
+            "colours": [self.colours.get(kind) for _, kind in self.tagset.parts],
+            "choices": [OUTSIDE, *self.tagset.kinds],
+            "tagset": self.tagset.for_script(),
+        }
+
+    def card(self, view: PositionView, words: Words) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values for the template, and those for the script."""
+        given, suggested = view.labels.tolist(), view.suggested.tolist()
+        if self.tagset is not None and suggested != given:
+            suggested = self.tagset.write(self.tagset.spans(suggested), len(given))
+            # An entity may go on beyond the end of a window.
+            for place, is_cut in ((0, view.offset > 0), (-1, view.offset + len(given) < view.length)):
+                suggested[place] = int(view.suggested[place]) if is_cut else suggested[place]
+        old, new = self._spans(given), self._spans(suggested)
+        doubted = [own or a != b for own, a, b in zip(view.flagged.tolist(), given, suggested, strict=True)]
+        stretches = []
+        for start, end, is_disputed in _stretches(doubted, [*old, *new]):
+            before, after = ([span for span in own if start <= span.start < end] for own in (old, new))
+            pieces = [
+                {"places": range(a, b), "kind": kind, "colour": self.colours.get(kind)}
+                for a, b, kind in _with_gaps(before, start, end)
+            ]
+            hint = None
+            if is_disputed and (before == after or self.tagset is None):
+                changed = suggested[start:end] != given[start:end]
+                hint = " ".join(self.names[label] for label in suggested[start:end]) * changed
+            elif is_disputed:
+                hint = _in_words(after, start, end, words.words)
+            stretches.append({"start": start, "end": end, "pieces": pieces, "hint": hint})
+        disputed = [[own["start"], own["end"]] for own in stretches if own["hint"] is not None]
+        window = (view.offset, view.offset + len(given), view.length) if view.is_window else None
+        card = words._asdict() | {"stretches": stretches, "window": window, "direction": _direction(words.words)}
+        return card, {"given": given, "suggested": suggested, "disputed": disputed, "whole": not view.is_window}
+
+    def _spans(self, labels: list[int]) -> list[Span]:
+        if self.tagset is not None:
+            return self.tagset.spans(labels)
+        return [Span(place, place + 1, self.names[own]) for place, own in enumerate(labels) if own != self.background]
+
+
+def _stretches(doubted: Sequence[bool], spans: Sequence[Span]) -> list[tuple[int, int, bool]]:
+    """The sentence cut, never inside a span, into stretches that have a doubted word and stretches that have none."""
+    inside = {place for span in spans for place in range(span.start + 1, span.end)}
+    cuts = [place for place in range(len(doubted)) if place not in inside]
+    stretches: list[tuple[int, int, bool]] = []
+    for start, end in zip(cuts, [*cuts[1:], len(doubted)], strict=True):
+        is_disputed = any(doubted[start:end])
+        joins = bool(stretches) and stretches[-1][2] == is_disputed
+        stretches.append((stretches.pop()[0] if joins else start, end, is_disputed))
+    return stretches
+
+
+def _with_gaps(spans: Sequence[Span], start: int, end: int) -> list[Span]:
+    """The spans, and the words between them as spans of no type."""
+    filled = []
+    for span in [*spans, Span(end, end, "")]:
+        filled += [Span(start, span.start, ""), span]
+        start = span.end
+    return [span for span in filled if span.start < span.end]
+
+
+def _in_words(spans: Sequence[Span], start: int, end: int, words: Sequence[str]) -> str:
+    if len(spans) == 1 and spans[0][:2] == (start, end):
+        return spans[0].kind
+    return ", ".join(f"{span.kind}: {' '.join(words[span.start : span.end])}" for span in spans) or OUTSIDE
+
+
+def _direction(words: Sequence[str]) -> str:
+    """That of most letters. A browser would go by the first, which may be a tag's or a foreign name's."""
+    kinds = [unicodedata.bidirectional(letter) for word in words for letter in word]
+    return "rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr"

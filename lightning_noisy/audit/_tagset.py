@@ -1,0 +1,56 @@
+"""Class numbers as IOB or BIOES tags: reading their spans, and writing spans back in the dataset's own scheme."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_noisy._tags import _CLOSING, _OPENING, OUTSIDE, Span, find_spans, scheme_of, split_tag
+
+
+class Tagset:
+    """Class names that mark spans.
+
+    Args:
+        names: They include ``O``.
+        sentences: ``[N, T]`` labels, padded with ``-1``. They tell IOB1 from IOB2, which have the same names.
+    """
+
+    def __init__(self, names: Sequence[str], sentences: Tensor) -> None:
+        self.names, self.outside = names, names.index(OUTSIDE)
+        self.parts = [split_tag(name) for name in names]
+        self.kinds = list(dict.fromkeys(kind for _, kind in self.parts if kind != OUTSIDE))
+        prefixes = scheme_of(names)
+        is_iob1 = prefixes == "BIIB" and self._opens_inside(sentences)
+        # For each type, the class of a first, inner, last and only word; and in IOB1, of a first that adjoins its like.
+        self._tags: dict[str, list[Any]] = {}
+        for kind in self.kinds:
+            own = {prefix: number for number, (prefix, other) in enumerate(self.parts) if other == kind}
+            roles = [own.get(prefix, min(own.values())) for prefix in ("IIII" if is_iob1 else prefixes or [""] * 4)]
+            self._tags[kind] = [*roles, own.get("B") if is_iob1 else None]
+
+    def spans(self, labels: Sequence[int]) -> list[Span]:
+        return find_spans([self.names[label] for label in labels])
+
+    def write(self, spans: Sequence[Span], length: int) -> list[int]:
+        labels, ends = [self.outside] * length, {(span.end, span.kind) for span in spans}
+        for start, end, kind in spans:
+            first, inner, last, only, adjoining = self._tags[kind]
+            labels[start:end] = [only] if end - start == 1 else [first, *[inner] * (end - start - 2), last]
+            if adjoining is not None and (start, kind) in ends:
+                labels[start] = adjoining
+        return labels
+
+    def for_script(self) -> dict[str, Any]:
+        """The tables by which ``sentences.js`` does the same."""
+        numbers = {kind: number for number, kind in enumerate(self.kinds)}
+        roles = [[numbers.get(kind), prefix in _OPENING, prefix in _CLOSING] for prefix, kind in self.parts]
+        return {"outside": self.outside, "roles": roles, "tags": list(self._tags.values())}
+
+    def _opens_inside(self, sentences: Tensor) -> bool:
+        """Whether nearly all entities begin with ``I-``."""
+        before = torch.cat([torch.full_like(sentences[:, :1], self.outside), sentences[:, :-1]], 1)
+        counts = sentences[(before == self.outside) & (sentences >= 0)].bincount(minlength=len(self.names)).tolist()
+        inside, beginning = (sum(n for n, part in zip(counts, self.parts, strict=True) if part[0] == p) for p in "IB")
+        return inside > 9 * beginning
