@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_noisy._checks import check_choice
 
-__all__ = ["MLP", "CifarResNet", "SmallCNN", "TorchvisionNetwork", "UNet"]
+__all__ = ["MLP", "CifarResNet", "SmallCNN", "Tagger", "TorchvisionNetwork", "UNet"]
 
 
 class MLP(nn.Module):
@@ -62,6 +62,37 @@ class SmallCNN(nn.Module):
             right, down = shifts
             inputs = F.pad(inputs, (right, -right, down, -down))
         return self.head(self.body(inputs.contiguous(memory_format=torch.channels_last)))
+
+
+class Tagger(nn.Module):
+    """From ``[B, T, in_features]`` words to ``[B, T, C]`` logits, by a layer on each word and one on its neighbours.
+
+    A word of all zeros is padding, and does not change the logits of the others.
+
+    Args:
+        in_features: The numbers that describe a word: a frozen encoder's features, or with ``buckets`` its hashes.
+        num_classes: The width of the logits.
+        buckets: If not 0, the inputs are whole numbers from 1 to below this, whose embeddings are learned.
+        width: Of the hidden layers.
+    """
+
+    def __init__(self, in_features: int, num_classes: int, buckets: int = 0, width: int = 128) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(buckets, width // 4, padding_idx=0) if buckets else None
+        if self.embedding is not None:
+            # Small, so that a word that training never saw says next to nothing.
+            self.embedding.weight.data.mul_(0.1)
+        self.word = nn.Linear(in_features * (width // 4 if buckets else 1), width)
+        self.context, self.head = nn.Conv1d(width, width, 3, padding=1), nn.Linear(width, num_classes)
+
+    def forward(self, words: Tensor) -> Tensor:
+        is_real = (words != 0).any(2, keepdim=True)
+        if self.embedding is not None:
+            # Whole hashes are dropped, so that it learns to tag unknown words by their shape and their neighbours.
+            vectors = self.embedding(words)
+            words = (vectors * F.dropout(torch.ones_like(vectors[..., :1]), 0.3, self.training)).flatten(2)
+        hidden = F.relu(self.word(words)) * is_real
+        return self.head(F.relu(self.context(hidden.mT)).mT)
 
 
 class UNet(nn.Module):

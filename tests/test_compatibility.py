@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from test_contract import METHODS, OPTIONS
 
 from lightning_noisy.cli import main
@@ -13,6 +14,8 @@ from lightning_noisy.networks import MLP
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._problems import FEATURES, Problem
 from lightning_noisy.testing._resume import _SeedEachEpoch
+from lightning_noisy.workflow import Settings, label
+from lightning_noisy.workflow._run import make_job
 
 STORED = Path(__file__).parent / "stored" / "1"
 # From the stored predictions, by the present recipe.
@@ -62,3 +65,12 @@ def test_a_stored_run_folder_labels_new_data_and_is_recognised_as_finished(tmp_p
     before = Path("run/issues.csv").read_bytes()
     main(RUN)
     assert Path("run/issues.csv").read_bytes() == before
+
+
+def test_stored_runs_on_sentences_and_masks_label_new_data_and_know_their_own(tmp_path):
+    shutil.copytree(STORED.parent / "4" / "position_runs", tmp_path, dirs_exist_ok=True)
+    assert label("tagger", "words.conll").read_text() == Path("labels.conll").read_text()
+    drawn = label("unet", "pictures/images/00.png") / "00.png"
+    assert Image.open(drawn).tobytes() == Image.open("labels.png").tobytes()
+    for data, out in (("words.conll", "tagger"), ("pictures", "unet")):
+        make_job(Settings(data, out), print)

@@ -14,7 +14,7 @@ from lightning_noisy import __version__
 from lightning_noisy.workflow import Settings, label
 from lightning_noisy.workflow._config import lightning_cli
 from lightning_noisy.workflow._recipes import METHODS
-from lightning_noisy.workflow._run import Job, without_lightning_advice
+from lightning_noisy.workflow._run import make_job, without_lightning_advice
 from lightning_noisy.workflow._settings import DEMO_EPOCHS, EPOCHS
 
 _LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
@@ -37,7 +37,7 @@ def main(args: Sequence[str] | None = None) -> None:
             if options.pop("command") == "label":
                 label(**options, say=say)
                 return
-            job = Job(Settings(**options), say)
+            job = make_job(Settings(**options), say)
         except (ValueError, TypeError, OSError) as error:
             parser.exit(2, f"lightning-noisy: error: {error}\n")
         try:
@@ -56,8 +56,16 @@ def _parser() -> argparse.ArgumentParser:
     summary = "predict the classes of new data with a run's model"
     add = commands.add_parser("label", help=summary, description=summary).add_argument
     add("run", metavar="RUN_DIR", help="the --out folder of a run, or its model.ckpt")
-    add("data", metavar="NEW_DATA", help="a table, folder, picture or array file; labels are not needed")
-    add("--out", metavar="FILE", help="default: predictions.csv in RUN_DIR")
+    add(
+        "data",
+        metavar="NEW_DATA",
+        help="a table, folder, picture, array file or file of sentences; labels are not needed",
+    )
+    add(
+        "--out",
+        metavar="FILE",
+        help="default: predictions.csv in RUN_DIR; for tags .conll or .jsonl, for masks a folder",
+    )
     _add_reading_options(add)
     add("--accelerator", default="auto", choices=("auto", "cpu"), help="default: auto, which takes a GPU if it can")
     for name in _LIGHTNING_COMMANDS:
@@ -74,11 +82,13 @@ def _add_reading_options(add: Callable[..., object]) -> None:
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     kinds = "a folder of class folders; a table of picture paths, texts or numbers; an .npz archive; or 'digits'"
+    kinds += ". Or tagged sentences as CoNLL or JSON Lines, or a folder with images/ and masks/"
     add("data", metavar="DATA", help=kinds)
     add("--out", required=True, metavar="DIR", help="the folder for the results; the same run resumes there")
     add("--corrections", action="append", metavar="FILE", help="decisions downloaded from a report; may be repeated")
 
-    add = parser.add_argument_group("reading").add_argument
+    names = "NAME is also the number of a CoNLL column, a dotted field of JSON Lines, or a folder of masks."
+    add = parser.add_argument_group("reading", names).add_argument
     add("--label", metavar="NAME", help="the column or array to train on (default: the obvious one, or y_train)")
     add("--true-label", metavar="NAME", help="a column or array of true labels, for scoring only")
     add("--verified", metavar="NAME", help="one with the true labels of a random sample: it sets the rate, and trains")
@@ -90,7 +100,10 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--ignore", action="append", metavar="NAME", help="a column to leave out; repeat it, or use commas")
     add("--label-separator", metavar="TEXT", help="what joins several labels in a cell, or none (default: found)")
     add("--positive", metavar="CLASS", help="for positive-unlabelled data: the one class that was labelled")
-    add("--image-size", type=int, metavar="PIXELS", help="default: the pictures' own up to 64, or the model's")
+    add("--background", metavar="CLASS", help="of words or pixels that are not marked (default: O, or the majority's)")
+    add("--missing-rate", type=float, metavar="SHARE", help="of the other classes, left unmarked (default: estimated)")
+    size = "default: the pictures' own up to 64 (128 with masks), or the model's"
+    add("--image-size", type=int, metavar="PIXELS", help=size)
     add("--limit", type=int, metavar="N", help="use at most N training rows")
 
     add = parser.add_argument_group("training").add_argument
@@ -98,9 +111,11 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="mlp, cnn or a torchvision name such as resnet18 (default: by the inputs)")
     add("--pretrained", action="store_true", help="start a torchvision model from its ImageNet weights")
     add("--encoder", metavar="NAME", help="a frozen Hugging Face text or image model, whose features are cached")
-    add("--epochs", type=int, help=f"default: {EPOCHS}, and {DEMO_EPOCHS} for the digits demo")
-    add("--batch-size", type=int, help="summed over all devices (default: 128)")
-    add("--lr", type=float, help="Adam's learning rate (default: 0.001)")
+    add(
+        "--epochs", type=int, help=f"default: {EPOCHS}; digits {DEMO_EPOCHS}; sentences 12 and masks 20, or more if few"
+    )
+    add("--batch-size", type=int, help="summed over all devices (default: 128; sentences 16, masks 8)")
+    add("--lr", type=float, help="Adam's learning rate (default: 0.001; sentences 0.002, masks 0.003)")
     add("--seed", type=int, help="default: 0")
     add("--accelerator", help="as in Lightning, such as cpu or gpu (default: auto)")
     add("--devices", help="a count, a list of GPU numbers such as 0,1, or auto (default: 1)")

@@ -2,6 +2,16 @@
 
 from lightning_noisy.callbacks._trust_corrections import TrustCorrections
 from lightning_noisy.data._module import FileDataModule, preprocess, read_inputs
+from lightning_noisy.data._position_callback import PositionDataCallback
+from lightning_noisy.data._position_module import PositionDataModule
 from lightning_noisy.data._torchvision import TorchvisionDataModule
 
-__all__ = ["FileDataModule", "TorchvisionDataModule", "TrustCorrections", "preprocess", "read_inputs"]
+__all__ = [
+    "FileDataModule",
+    "PositionDataCallback",
+    "PositionDataModule",
+    "TorchvisionDataModule",
+    "TrustCorrections",
+    "preprocess",
+    "read_inputs",
+]

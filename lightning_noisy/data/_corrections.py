@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from lightning_noisy.data._table import Table, listed, read_table
 _NEEDED = ("index", "given_label", "decision", "label")
 _DECISIONS = {"accept": "accepted", "keep": "kept", "change": "changed", "drop": "dropped"}
 _SUSPICIOUSLY_MANY = 100
-_OTHER_DATA = "These corrections belong to other data, or rows have been added, removed or sorted since the report."
+OTHER_DATA = "These corrections belong to other data, or rows have been added, removed or sorted since the report."
 _BY_ID = "If only rows have moved, empty the cells of the column index: each decision then finds its row by its id."
 
 
@@ -60,13 +61,48 @@ def _apply_column(source: Source, review: Review, role: str) -> None:
         )
 
 
-class _Corrections:
+class RowFinder:
+    """Finds the training row that a decision is about, in a source with ``index``, ``ids`` and ``content_id``."""
+
+    def __init__(self, source: Any, limited: bool) -> None:
+        self._source, self._limited = source, limited
+        self._rows = {index: row for row, index in enumerate(source.index.tolist())}
+
+    def _id(self, row: int) -> str:
+        return self._source.ids[row] if self._source.ids else self._source.content_id(row)
+
+    @cached_property
+    def _rows_by_id(self) -> dict[str, list[int]]:
+        rows: dict[str, list[int]] = {}
+        for row in range(len(self._rows)):
+            rows.setdefault(_id_key(self._id(row)), []).append(row)
+        return rows
+
+    def _row(self, index: str, name: str, refiled: str, where: str) -> int | None:
+        """``None`` if it may lie beyond the limit."""
+        if name and not index:
+            found = self._rows_by_id.get(_id_key(name)) or self._rows_by_id.get(_id_key(refiled), [])
+            if len(found) > 1 or not (found or self._limited):
+                raise ValueError(f"{where}: {len(found)} training rows have the id {name!r}. Remove this line.")
+            return found[0] if found else None
+        position, by_place = _position(index, where), not self._source.ids and class_key(name).isdecimal()
+        advice = OTHER_DATA if by_place or not name else f"{OTHER_DATA} {_BY_ID}"
+        if (row := self._rows.get(position)) is None:
+            if not self._limited:
+                raise ValueError(f"{where}: the data has no training row {position}. {advice}")
+        elif name and not _same(name, own := str(position) if by_place else self._id(row)):
+            raise ValueError(f"{where}: row {position} is {own!r} in the data, not {name!r}. {advice}")
+        return row
+
+
+class _Corrections(RowFinder):
     """With several labels per row, a line is about one of them, its ``tag``, and the classes are 0 and 1."""
 
+    _source: Source
+
     def __init__(self, source: Source, review: Review, limited: bool) -> None:
-        self._source, self._review, self._limited = source, review, limited
-        self._rows = {index: row for row, index in enumerate(source.index.tolist())}
-        self._in_data = review.given.clone()
+        super().__init__(source, limited)
+        self._review, self._in_data = review, review.given.clone()
         self._names = ["0", "1"] if source.multi_label else source.class_names
         self._find_class = cache(partial(_find_class, self._names))
 
@@ -75,7 +111,7 @@ class _Corrections:
         table, source, review = read_table(path, COLUMNS[:5]), self._source, self._review
         decided: dict[tuple[int, ...], int] = {}
         counts: Counter[str] = Counter()
-        for line, cells in enumerate(zip(*_columns(table, source.multi_label), strict=True)):
+        for line, cells in enumerate(zip(*correction_columns(table, source.multi_label), strict=True)):
             index, name, given, decision, label, queue, tag = cells
             where, decision, at_random = table.where(line), class_key(decision), class_key(queue) == SPOT_CHECK
             if not decision and not label:
@@ -105,32 +141,6 @@ class _Corrections:
                 "own mistakes and hide them from the estimate. A spot check will show."
             )
 
-    def _id(self, row: int) -> str:
-        return self._source.ids[row] if self._source.ids else self._source.content_id(row)
-
-    @cached_property
-    def _rows_by_id(self) -> dict[str, list[int]]:
-        rows: dict[str, list[int]] = {}
-        for row in range(len(self._rows)):
-            rows.setdefault(_id_key(self._id(row)), []).append(row)
-        return rows
-
-    def _row(self, index: str, name: str, refiled: str, where: str) -> int | None:
-        """``None`` if it may lie beyond the limit."""
-        if name and not index:
-            found = self._rows_by_id.get(_id_key(name)) or self._rows_by_id.get(_id_key(refiled), [])
-            if len(found) > 1 or not (found or self._limited):
-                raise ValueError(f"{where}: {len(found)} training rows have the id {name!r}. Remove this line.")
-            return found[0] if found else None
-        position, by_place = _position(index, where), not self._source.ids and class_key(name).isdecimal()
-        advice = _OTHER_DATA if by_place or not name else f"{_OTHER_DATA} {_BY_ID}"
-        if (row := self._rows.get(position)) is None:
-            if not self._limited:
-                raise ValueError(f"{where}: the data has no training row {position}. {advice}")
-        elif name and not _same(name, own := str(position) if by_place else self._id(row)):
-            raise ValueError(f"{where}: row {position} is {own!r} in the data, not {name!r}. {advice}")
-        return row
-
     def _tag(self, cell: str, where: str) -> int:
         if (tag := _find_class(self._source.class_names, cell)) is None or tag == NO_LABEL:
             raise ValueError(f"{where}: the tag {cell!r} is not one of {listed(self._source.class_names, 30)}.")
@@ -144,7 +154,7 @@ class _Corrections:
             if before is None or after != original:
                 state = "has no label" if now == NO_LABEL else f"is {self._names[now]!r}"
                 position = int(self._source.index[entry[0]])
-                raise ValueError(f"{where}: row {position} {state} in the data, not {given!r}. {_OTHER_DATA}")
+                raise ValueError(f"{where}: row {position} {state} in the data, not {given!r}. {OTHER_DATA}")
             # It has been corrected in the data too. Its mistake still says how the unchecked labels err.
             self._review.given[entry] = before
         if decision == "drop":
@@ -174,7 +184,7 @@ def _find_class(names: Sequence[str], cell: str) -> int | None:
     return found[0] if len(found) == 1 else None
 
 
-def _columns(table: Table, has_tags: bool) -> list[list[str]]:
+def correction_columns(table: Table, has_tags: bool) -> list[list[str]]:
     if missing := [name for name in _NEEDED + ("tag",) * has_tags if not table.find(name)]:
         raise ValueError(
             f"{table.path} has no column {listed(missing)}. --corrections takes the file that the report "

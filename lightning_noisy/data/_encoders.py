@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,8 @@ def encode_texts(texts: Sequence[str], encoder: Mapping[str, Any], device: torch
         return encode
 
     keys = [hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
-    return _encode_cached(keys, encoder, lambda rows: (sorted(rows, key=lambda row: -len(texts[row])), start()))
+    found = _encode_cached(keys, encoder, lambda rows: (sorted(rows, key=lambda row: -len(texts[row])), start()))
+    return torch.from_numpy(np.stack(found))
 
 
 def encode_pictures(
@@ -84,14 +85,14 @@ def encode_pictures(
 
         return rows, encode
 
-    return _encode_cached(keys, encoder, start)
+    return torch.from_numpy(np.stack(_encode_cached(keys, encoder, start)))
 
 
 def _encode_cached(
     keys: Sequence[bytes],
     encoder: Mapping[str, Any],
-    start: Callable[[list[int]], tuple[list[int], Callable[[list[int]], Tensor]]],
-) -> Tensor:
+    start: Callable[[list[int]], tuple[list[int], Callable[[list[int]], Iterable[Tensor]]]],
+) -> list[np.ndarray]:
     """``start`` is called only if rows are missing from the cache. It orders them, and returns what encodes some."""
     cache = FeatureCache("features-1-" + hashlib.sha256(json.dumps(encoder, sort_keys=True).encode()).hexdigest()[:24])
     first_rows = {key: row for row, key in enumerate(keys)}
@@ -102,7 +103,9 @@ def _encode_cached(
             for rows in (missing[i : i + _BATCH] for i in range(0, len(missing), _BATCH)):
                 try:
                     with torch.inference_mode():
-                        new = dict(zip((keys[row] for row in rows), encode(rows).float().cpu().numpy(), strict=True))
+                        new = {
+                            keys[row]: own.float().cpu().numpy() for row, own in zip(rows, encode(rows), strict=True)
+                        }
                 except (AssertionError, AttributeError, IndexError, TypeError, RuntimeError) as error:
                     raise ValueError(
                         f"--encoder {encoder['name']} failed on these inputs: {error}. Choose another, or "
@@ -111,7 +114,7 @@ def _encode_cached(
                 cache.write(new)
                 features |= new
                 bar.update(len(rows))
-    return torch.from_numpy(np.stack([features[key] for key in keys]))
+    return [features[key] for key in keys]
 
 
 def _model(encoder: Mapping[str, Any], submodel: str, device: torch.device | None) -> Any:
@@ -127,7 +130,7 @@ def _device(model: Any) -> torch.device:
     return next(model.parameters()).device
 
 
-def _load(loader: str, encoder: Mapping[str, Any]) -> Any:
+def _load(loader: str, encoder: Mapping[str, Any], **options: Any) -> Any:
     try:
         import transformers
     except ImportError:
@@ -137,7 +140,9 @@ def _load(loader: str, encoder: Mapping[str, Any]) -> Any:
     transformers.logging.set_verbosity_error()
     try:
         revision = None if Path(name).is_absolute() else encoder["revision"]
-        return getattr(transformers, loader).from_pretrained(name, revision=revision, trust_remote_code=False)
+        return getattr(transformers, loader).from_pretrained(
+            name, revision=revision, trust_remote_code=False, **options
+        )
     except Exception as error:  # Each failure of the hub, the network and the files has a class of its own.
         raise ValueError(
             f"Cannot load --encoder {name}. Give a Hugging Face model's name, or a folder that holds one. "

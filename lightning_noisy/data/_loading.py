@@ -31,9 +31,14 @@ class BatchedDataset(Dataset[tuple[Tensor, ...]]):
     def loader(
         self, trainer: Trainer | None, batch_size: int, seed: int, shuffle: bool, num_workers: int = 0
     ) -> DataLoader[Any]:
-        """This process's share of each batch."""
-        world, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
-        # On one device too: the order then depends on the seed and the epoch alone, also after a resume.
-        sampler: Any = DistributedSampler(self, world, rank, shuffle=shuffle, seed=seed)
-        size = max(1, round(batch_size / world))
-        return DataLoader(self, batch_size=size, sampler=sampler, collate_fn=tuple, num_workers=num_workers)
+        return shared_loader(self, trainer, batch_size, seed, shuffle, collate_fn=tuple, num_workers=num_workers)
+
+
+def shared_loader(
+    dataset: Dataset[Any], trainer: Trainer | None, batch_size: int, seed: int, shuffle: bool, **options: Any
+) -> DataLoader[Any]:
+    """This process's share of each batch."""
+    world, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
+    # On one device too: the order then depends on the seed and the epoch alone, also after a resume.
+    sampler: Any = DistributedSampler(dataset, world, rank, shuffle=shuffle, seed=seed)
+    return DataLoader(dataset, batch_size=max(1, round(batch_size / world)), sampler=sampler, **options)

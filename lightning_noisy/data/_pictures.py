@@ -50,17 +50,23 @@ def open_picture(path: Path, side: int | None = None) -> Image.Image:
     return picture.convert("RGB")
 
 
-def load_pictures(paths: Sequence[Path], side: int) -> Tensor:
-    """``[n, 3, side, side]`` bytes."""
-    if (size := 3 * len(paths) * side**2) > _memory() / 2:
+def check_memory(size: int, count: int, side: int, remedy: str = "--limit") -> None:
+    """Refuse ``count`` pictures that take ``size`` bytes together, if those are too many."""
+    if size > _memory() / 2:
         raise ValueError(
-            f"{len(paths):,} pictures of {side} pixels need {size / 2**30:.1f} GiB, over half of this machine's "
-            "memory. Lower --image-size, or pass --limit or --encoder."
+            f"{count:,} pictures of {side} pixels need {size / 2**30:.1f} GiB, over half of this machine's "
+            f"memory. Lower --image-size, or pass {remedy}."
         )
-    pixels = np.zeros((len(paths), side, side, 3), dtype=np.uint8)
+
+
+def load_pictures(paths: Sequence[Path], width: int, height: int | None = None) -> Tensor:
+    """``[n, 3, height, width]`` bytes; square if there is no ``height``."""
+    size = width, height or width
+    check_memory(3 * len(paths) * size[0] * size[1], len(paths), max(size), "--limit or --encoder")
+    pixels = np.zeros((len(paths), size[1], size[0], 3), dtype=np.uint8)
 
     def load(row: int) -> None:
-        pixels[row] = np.asarray(open_picture(paths[row], side).resize((side, side), Image.Resampling.BILINEAR))
+        pixels[row] = np.asarray(open_picture(paths[row], max(size)).resize(size, Image.Resampling.BILINEAR))
 
     for_each_picture(paths, load, "Reading pictures")
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)

@@ -29,8 +29,8 @@ class KeepBestEpoch(ObjectiveCallback):
 class EpochBar(Callback):
     """One progress bar for the whole fit."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, metric: str) -> None:
+        self._name, self._metric = name, metric
         self._bar: Any = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -41,8 +41,8 @@ class EpochBar(Callback):
         self._bar.update()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        accuracy = float(trainer.callback_metrics.get("val_accuracy", torch.nan))
-        self._bar.set_postfix_str(f"epoch {trainer.current_epoch + 1}, noisy validation {accuracy:.1%}", refresh=False)
+        score = float(trainer.callback_metrics.get(self._metric, torch.nan))
+        self._bar.set_postfix_str(f"epoch {trainer.current_epoch + 1}, noisy validation {score:.1%}", refresh=False)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._bar.close()

@@ -7,7 +7,6 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from torch import Tensor
 
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.data._source import Rows
@@ -15,7 +14,7 @@ from lightning_noisy.workflow._callbacks import EpochBar, KeepBestEpoch, SeedEac
 from lightning_noisy.workflow._config import build_config, lightning_cli
 from lightning_noisy.workflow._folder import AtomicCheckpoints, resume_point
 from lightning_noisy.workflow._model_file import model_entries, predict_logits
-from lightning_noisy.workflow._recipes import choose_recipe
+from lightning_noisy.workflow._recipes import Recipe, choose_recipe
 from lightning_noisy.workflow._settings import Settings
 
 
@@ -49,8 +48,7 @@ class Fit:
 
     def __init__(self, settings: Settings, method: str, data: FileDataModule, checkpoint: Path) -> None:
         self.settings, self.data, self.checkpoint = settings, data, checkpoint
-        self.recipe = choose_recipe(method, data)
-        self.config = build_config(settings, self.recipe, data)
+        self.recipe, self.config = self._plan(method)
         self.resume_from = resume_point(checkpoint)
         self.best_epoch, self._files = KeepBestEpoch(self.recipe.monitor), AtomicCheckpoints()
         config = copy.deepcopy(self.config)
@@ -66,7 +64,7 @@ class Fit:
             self.checkpoint.parent, self.checkpoint.stem, save_on_train_epoch_end=True, enable_version_counter=False
         )
         callbacks = [*self._callbacks, self.best_epoch, *extra, last, SeedEachEpoch(self.settings.seed)]
-        self.trainer = make_trainer(self.settings, [*callbacks, EpochBar(title)], self._files)
+        self.trainer = make_trainer(self.settings, [*callbacks, EpochBar(title, self._shown())], self._files)
         self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.resume_from, weights_only=True)
 
     def restore_best_epoch(self) -> None:
@@ -74,10 +72,10 @@ class Fit:
 
     def save_model(self, path: Path) -> None:
         """Every rank calls this, and the first writes."""
-        self._files.extra = model_entries(self.data, self.config)
+        self._files.extra = self._entries()
         self.trainer.save_checkpoint(path, weights_only=True)
 
-    def predictions(self) -> dict[str, Tensor]:
+    def predictions(self) -> dict[str, Any]:
         """With the present weights, for the ``validation`` rows and any ``test`` rows."""
         source, device = self.data._source, self.trainer.strategy.root_device
         parts = {"validation": validation_rows(self.data), "test": source.test}
@@ -87,3 +85,14 @@ class Fit:
             for name, rows in parts.items()
             if rows is not None
         }
+
+    def _plan(self, method: str) -> tuple[Recipe, dict[str, Any]]:
+        recipe = choose_recipe(method, self.data)
+        return recipe, build_config(self.settings, recipe, self.data)
+
+    def _entries(self) -> dict[str, Any]:
+        return model_entries(self.data, self.config)
+
+    def _shown(self) -> str:
+        """The metric on the progress bar."""
+        return "val_accuracy"

@@ -62,9 +62,10 @@ def check_folder(folder: Path, settings: dict[str, Any]) -> int:
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{record} is not the record of a run. Choose another --out.") from None
     check_version(saved, FOLDER_VERSION, record)
+    earlier.setdefault("labels", None)
     changes = [
         "the data differs, or its corrections"
-        if name == "data"
+        if name in ("data", "labels")
         else f"--{name.replace('_', '-')} was {earlier[name]}, now {value}"
         for name, value in settings.items()
         if earlier.get(name, value) != value
@@ -72,6 +73,14 @@ def check_folder(folder: Path, settings: dict[str, Any]) -> int:
     if changes:
         raise ValueError(f"{folder} holds a different run ({'; '.join(changes)}). Choose another --out.")
     return saved["format_version"]
+
+
+def holds_classes(folder: Path) -> bool:
+    """Whether it is the folder of a run with a label for each example."""
+    try:
+        return "labels" not in json.loads((folder / "run.json").read_text(encoding="utf-8"))["settings"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def claim_folder(folder: Path, settings: dict[str, Any], version: int) -> None:

@@ -9,10 +9,12 @@ import torch
 from lightning_noisy._checks import check_choice
 from lightning_noisy._files import write_csv
 from lightning_noisy.data._module import as_list
-from lightning_noisy.data._source import Request
+from lightning_noisy.data._position_source import MASKS
+from lightning_noisy.data._source import Request, check_readable
 from lightning_noisy.data._table import listed
 from lightning_noisy.data._unlabelled import read_unlabelled
-from lightning_noisy.workflow._model_file import load_model, predict_logits
+from lightning_noisy.workflow._model_file import load_model, mean_of, predict_logits
+from lightning_noisy.workflow._position_label import draw_masks, tag_sentences
 from lightning_noisy.workflow._settings import PathLike, as_path
 
 _HEADER = ("index", "id", "predicted_label", "confidence")
@@ -31,16 +33,29 @@ def label(
 ) -> Path:
     """Write ``index,id,predicted_label,confidence`` for every row of ``data``, and return the file's path.
 
+    A tagger writes CoNLL or JSON Lines instead, and a model of masks a folder of PNG files.
     The arguments are those of ``lightning-noisy label``. ``say`` is given what the command prints.
     """
     run, data = as_path(run, "run"), as_path(data, "data")
     check_choice(accelerator, "accelerator", ("auto", "cpu"))
     networks, task, saved = load_model(run)
-    out = as_path(out, "out") if out else run if run.is_dir() else run.parent
-    out = out / "predictions.csv" if out.is_dir() else out
-    _check_target(out)
+    kind, home = saved["preprocessing"].get("kind"), run if run.is_dir() else run.parent
+    out = as_path(out, "out") if out else home / "predictions" if kind == MASKS else home
     device = torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
     request = Request(inputs=as_list(inputs), encoding=encoding, image_folder=image_folder, device=device)
+    if kind is not None:
+        unfit = {"image-folder": image_folder} | ({"input": inputs, "encoding": encoding} if kind == MASKS else {})
+        if flags := [flag for flag, value in unfit.items() if value]:
+            raise ValueError(f"--{flags[0]} does not apply to a model of {kind}. Leave it out.")
+        check_readable(data)
+        if kind == MASKS:
+            lines = draw_masks(mean_of(networks, device), saved, data, out)
+        else:
+            out, lines = tag_sentences(mean_of(networks, device), saved, data, out, request)
+        say("\n".join([*lines, f"Predictions: {out}"]))
+        return out
+    out = out / "predictions.csv" if out.is_dir() else out
+    _check_target(out)
     rows, ids, notes = read_unlabelled(data, saved["preprocessing"]["features"], request)
     say("\n".join(notes))
     predicted, confidence = task.predict(predict_logits(networks, rows, saved["preprocessing"], device))

@@ -1,6 +1,6 @@
 """``model.ckpt``: a Lightning checkpoint with all else that is needed to predict from a file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,25 +8,32 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy.core import Task
-from lightning_noisy.data import FileDataModule, preprocess
-from lightning_noisy.networks import MLP, SmallCNN, TorchvisionNetwork
+from lightning_noisy.data import FileDataModule, PositionDataModule, preprocess
+from lightning_noisy.networks import MLP, SmallCNN, Tagger, TorchvisionNetwork, UNet
 from lightning_noisy.tasks import MulticlassTask, MultiLabelTask
 from lightning_noisy.workflow._folder import check_version
 
 #: Raise it when an entry is added that a reader must not ignore. Every later release reads every earlier version.
-MODEL_VERSION = 1
+#: Version 2 predicts a class for each word or pixel. Other models are still written as version 1.
+MODEL_VERSION = 2
 # A checkpoint can name nothing else, so opening one runs no code of its choosing.
-_NETWORKS: dict[str, type[nn.Module]] = {"MLP": MLP, "SmallCNN": SmallCNN, "TorchvisionNetwork": TorchvisionNetwork}
+_NETWORKS: dict[str, Any] = {own.__name__: own for own in (MLP, SmallCNN, Tagger, TorchvisionNetwork, UNet)}
 
 
 def model_entries(data: FileDataModule, config: Mapping[str, Any]) -> dict[str, Any]:
     """What is added to Lightning's checkpoint."""
+    return _entries(data, config) | {"format_version": 1, "multi_label": not data.task.single_label}
+
+
+def position_entries(data: PositionDataModule, config: Mapping[str, Any]) -> dict[str, Any]:
+    return _entries(data, config) | {"format_version": 2, "multi_label": False}
+
+
+def _entries(data: FileDataModule | PositionDataModule, config: Mapping[str, Any]) -> dict[str, Any]:
     arguments = config["model"]["init_args"]
     network = arguments["model"]
     return {
-        "format_version": MODEL_VERSION,
         "class_names": data.class_names,
-        "multi_label": not data.task.single_label,
         "preprocessing": data.preprocessing,
         "network": {
             "class": network["class_path"].rpartition(".")[2],
@@ -58,14 +65,16 @@ def load_model(path: Path) -> tuple[list[nn.Module], Task, dict[str, Any]]:
     return networks, MultiLabelTask(len(saved["class_names"])) if saved["multi_label"] else MulticlassTask(), saved
 
 
+def mean_of(networks: Sequence[nn.Module], device: torch.device) -> Callable[[Tensor], Tensor]:
+    """From a batch to the networks' mean logits, in single precision, on the CPU."""
+    networks = [network.to(device, torch.float32).eval() for network in networks]
+    return lambda batch: torch.stack([network(batch.to(device)) for network in networks]).mean(0).cpu()
+
+
 @torch.no_grad()
 def predict_logits(
     networks: Sequence[nn.Module], inputs: Tensor, preprocessing: Mapping[str, Any], device: torch.device
 ) -> Tensor:
     """The networks' mean logits for raw inputs, in single precision, on the CPU."""
-    networks = [network.to(device, torch.float32).eval() for network in networks]
-    logits = []
-    for part in inputs.split(1024 if inputs.ndim == 2 else 64):
-        batch = preprocess(part, preprocessing).to(device)
-        logits.append(torch.stack([network(batch) for network in networks]).mean(0).cpu())
-    return torch.cat(logits)
+    forward, parts = mean_of(networks, device), inputs.split(1024 if inputs.ndim == 2 else 64)
+    return torch.cat([forward(preprocess(part, preprocessing)) for part in parts])

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._files import write_csv, write_text
-from lightning_noisy.audit import CrowdAudit, LabelAudit, MultiLabelAudit
+from lightning_noisy.audit import CrowdAudit, LabelAudit, MultiLabelAudit, PositionAudit
 from lightning_noisy.audit._summary import how_bad, how_sure, what_next
 from lightning_noisy.audit._with_checks import with_accuracy
 from lightning_noisy.data import FileDataModule
@@ -20,7 +21,7 @@ from lightning_noisy.workflow._reviewed import beside_true_labels
 
 # The prefix in metrics.json of each baseline.
 _BASELINES = {"ce": "baseline_", "early-stopping": "early_stopping_"}
-_NAMES = {"auto": "robust training", "ce": "ordinary training", "early-stopping": "ordinary training stopped early"}
+NAMES = {"auto": "robust training", "ce": "ordinary training", "early-stopping": "ordinary training stopped early"}
 _CAPTIONS = {"f1": "micro-F1"}
 _CONSISTENCY = "This is an estimate from consistency alone: a mistake that most labellers share does not show in it."
 
@@ -37,7 +38,7 @@ class Result:
     """
 
     folder: Path
-    audit: LabelAudit | MultiLabelAudit = field(repr=False)
+    audit: LabelAudit | MultiLabelAudit | PositionAudit = field(repr=False)
     metrics: dict[str, float]
     summary: str = field(repr=False)
 
@@ -47,12 +48,12 @@ class Findings:
 
     def __init__(self, data: FileDataModule, method: str, audit: LabelAudit | MultiLabelAudit) -> None:
         self.data, self.source, self.method, self.audit = data, data._source, method, audit
-        self.predictions: dict[str, dict[str, Tensor]] = {}
+        self.predictions: dict[str, dict[str, Any]] = {}
         self._curves: dict[str, list[float]] = {}
 
     def add_curve(self, name: str, fit: Fit) -> None:
         # Not the loss: against noisy labels, that of a good and confident model only grows.
-        self._curves[f"{_NAMES.get(name, name)}, validation accuracy"] = list(fit.best_epoch.accuracies)
+        self._curves[f"{NAMES.get(name, name)}, validation accuracy"] = list(fit.best_epoch.accuracies)
 
     def write(self, folder: Path, keep: bool = False) -> Result:
         """Write issues.csv, report.html and metrics.json, or ``keep`` them if all are there."""
@@ -87,19 +88,17 @@ class Findings:
             **measured,
             "Estimated wrong labels": noise,
             "Labels to re-check": f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}",
-            "Report": str(folder / "report.html"),
-            "Model": str(folder / "model.ckpt"),
         }
-        width = max(map(len, lines)) + 3
-        summary = "\n".join(f"{caption + ':':<{width}}{value}" for caption, value in lines.items())
-        paragraphs = [summary, *(textwrap.fill(text, 100) for text in words if text)]
-        return Result(folder, audit, metrics, "\n\n".join(paragraphs))
+        return Result(folder, audit, metrics, summarise(folder, lines, words))
+
+    def _prefixes(self) -> dict[str, str]:
+        """In metrics.json, of the method and each baseline."""
+        baselines = (name for name in _BASELINES if name in self.predictions and name != self.method)
+        return {self.method: ""} | {name: _BASELINES[name] for name in baselines}
 
     def _scores(self) -> dict[str, tuple[str, float]]:
         """By its name in metrics.json, each figure's value, and its caption if it is shown."""
-        source, scores = self.source, {}
-        baselines = (name for name in _BASELINES if name in self.predictions and name != self.method)
-        methods = {self.method: ""} | {name: _BASELINES[name] for name in baselines}
+        source, scores, methods = self.source, {}, self._prefixes()
         parts = [("validation", "Noisy validation", validation_rows(self.data))]
         parts += [("test", "Test", source.test)] if source.test else []
         for part, title, rows in parts:
@@ -107,7 +106,7 @@ class Findings:
                 # A class that training never saw counts as a miss.
                 figures = self.data.task.summarise(self.predictions[method][part], rows.labels)
                 for place, (metric, value) in enumerate(figures.items()):
-                    caption = "" if place else f"{title} {_CAPTIONS.get(metric, metric)}, {_NAMES.get(method, method)}"
+                    caption = "" if place else f"{title} {_CAPTIONS.get(metric, metric)}, {NAMES.get(method, method)}"
                     scores[f"{prefix}{part}_{metric}"] = (caption, value)
         if (truth := source.true_labels) is not None:
             known = (truth != NO_LABEL) & (self.audit.labels != NO_LABEL)
@@ -125,7 +124,7 @@ class Findings:
             return None
         labels = validation_rows(self.data).labels
         both = (self.method, "early-stopping")
-        return {_NAMES.get(method, method): self.predictions[method]["validation"] == labels for method in both}
+        return {NAMES.get(method, method): self.predictions[method]["validation"] == labels for method in both}
 
     def _with_accuracy(self) -> Any:
         if not isinstance(self.audit, LabelAudit) or self.source.validation is not None:
@@ -142,21 +141,29 @@ class Findings:
             return "(The picture can no longer be read.)"
 
 
+def summarise(folder: Path, lines: dict[str, str], paragraphs: Iterable[str | None]) -> str:
+    """What the command prints at the end."""
+    lines = lines | {"Report": str(folder / "report.html"), "Model": str(folder / "model.ckpt")}
+    width = max(map(len, lines)) + 3
+    table = "\n".join(f"{caption + ':':<{width}}{value}" for caption, value in lines.items())
+    return "\n\n".join([table, *(textwrap.fill(text, 100) for text in paragraphs if text)])
+
+
 def _checked_metrics(audit: LabelAudit, unaided: float) -> dict[str, float]:
     metrics = {"consistency_noise_rate": unaided} if audit._counted else {}
     if audit._corrected:
         metrics["corrected"] = audit._corrected
     if audit.num_verified:
-        metrics |= {"verified": audit.num_verified, **_ends("estimated_noise_rate", audit.noise_interval)}
+        metrics |= {"verified": audit.num_verified, **interval_ends("estimated_noise_rate", audit.noise_interval)}
     measures = (
         ("flag_precision", audit.precision, audit.precision_interval),
         ("true_accuracy", audit.accuracy, audit.accuracy_interval),
     )
     for name, value, interval in measures:
         if value is not None and interval is not None:
-            metrics |= {name: value, **_ends(name, interval)}
+            metrics |= {name: value, **interval_ends(name, interval)}
     return metrics
 
 
-def _ends(name: str, interval: tuple[float, float]) -> dict[str, float]:
+def interval_ends(name: str, interval: tuple[float, float]) -> dict[str, float]:
     return {f"{name}_low": interval[0], f"{name}_high": interval[1]}

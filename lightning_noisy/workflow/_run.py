@@ -3,27 +3,18 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-import torch
-import yaml
 from lightning.pytorch.utilities import disable_possible_user_warnings
 
-from lightning_noisy._files import write_text
-from lightning_noisy.data import FileDataModule
+from lightning_noisy.data._position_kind import Kind, find_kind
 from lightning_noisy.data._progress import is_first_process
-from lightning_noisy.workflow._audit import whole_audit
-from lightning_noisy.workflow._config import data_arguments
-from lightning_noisy.workflow._fit import Fit, make_trainer
-from lightning_noisy.workflow._folder import check_folder, claim_folder, fingerprint
-from lightning_noisy.workflow._recipes import PLAIN
-from lightning_noisy.workflow._results import Findings, Result
+from lightning_noisy.data._source import Request
+from lightning_noisy.workflow._folder import holds_classes
+from lightning_noisy.workflow._job import Job
+from lightning_noisy.workflow._position_run import PositionJob
+from lightning_noisy.workflow._results import Result
 from lightning_noisy.workflow._settings import Settings
-
-# What makes two runs different, besides their data.
-_SETTINGS = ["method", "model", "pretrained", "encoder", "image_size", "positive"]
-_SETTINGS += ["epochs", "batch_size", "lr", "seed", "precision"]
 
 
 def run(settings: Settings, say: Callable[[str], object] = print) -> Result | None:
@@ -39,7 +30,28 @@ def run(settings: Settings, say: Callable[[str], object] = print) -> Result | No
     if not isinstance(settings, Settings):
         raise TypeError(f"settings must be a Settings, got {settings!r:.60}. Call run(Settings(data, out)).")
     with without_lightning_advice():
-        return Job(settings, say).run()
+        return make_job(settings, say).run()
+
+
+def make_job(settings: Settings, say: Callable[[str], object]) -> Job:
+    """The job for this kind of data, which has read and checked everything."""
+    kind, path = Kind(), Path(settings.data).expanduser()
+    if settings.data != "digits":
+        checked = {role: name for role in ("verified", "reviewed") if (name := getattr(settings, role))}
+        names = {"label": settings.label, "true_label": settings.true_label, "encoding": settings.encoding}
+        kind = find_kind(path, Request(**names, checked=checked, inputs=settings.inputs or ()))  # type: ignore[arg-type]
+    # A run that read the data as a table or as class folders goes on doing so. None has read JSON.
+    if kind.name and (".json" in path.name.lower() or not holds_classes(Path(settings.out).expanduser())):
+        return PositionJob(settings, say, kind.name)
+    if kind.hint and is_first_process():
+        say(kind.hint)
+    for flag, value in (("background", settings.background), ("missing-rate", settings.missing_rate)):
+        if value is not None:
+            raise ValueError(
+                f"--{flag} is for tagged sentences or masks, and {settings.data} has a label for each example. "
+                "Leave it out."
+            )
+    return Job(settings, say)
 
 
 @contextmanager
@@ -49,66 +61,3 @@ def without_lightning_advice() -> Iterator[None]:
         disable_possible_user_warnings()
         warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec|Using `DistributedSampler`).*")
         yield
-
-
-class Job:
-    """Construction reads and checks everything, so that bad input is refused before training starts."""
-
-    def __init__(self, settings: Settings, say: Callable[[str], object]) -> None:
-        self._say = say if is_first_process() else lambda text: None
-        self.settings, self.folder = settings, Path(settings.out).expanduser()
-        record = {name: getattr(settings, name) for name in _SETTINGS}
-        version = check_folder(self.folder, record)
-        if version == 1:
-            # That release took each line of a table for an example.
-            self.settings = settings = replace(settings, answers=["none"])
-        self.data = FileDataModule(**data_arguments(settings), keep_given_labels=version > 1)
-        self.data._device = make_trainer(settings, []).strategy.root_device
-        self._say(self.data.description)
-        record["data"] = fingerprint(self.data._source)
-        check_folder(self.folder, record)
-        self.fit = Fit(settings, settings.method, self.data, self.folder / "last.ckpt")
-        self._audit = whole_audit(self.data)
-        self.baseline = self.fit if settings.method in PLAIN else None
-        if settings.baseline and self.baseline is None:
-            self.baseline = Fit(settings, "early-stopping", self.data, self.folder / "baseline.ckpt")
-        if is_first_process():
-            claim_folder(self.folder, record, version)
-            write_text(self.folder / "config.yaml", yaml.safe_dump(self.fit.config, sort_keys=False))
-
-    def run(self) -> Result | None:
-        # Adam's state for dead units decays into denormal numbers, which a CPU handles slowly.
-        flushed_before = not torch.tensor(1e-40) * 1
-        torch.set_flush_denormal(True)
-        try:
-            findings = self._train()
-        finally:
-            torch.set_flush_denormal(flushed_before)
-        if not self.fit.trainer.is_global_zero:
-            return None
-        # The ranking of a run that an earlier release finished may be under review, so it is not redone.
-        result = findings.write(self.folder, keep=self._audit.tracker._inherited is not None)
-        self._say("\n" + result.summary)
-        return result
-
-    def _train(self) -> Findings:
-        fit, baseline, method = self.fit, self.baseline, self.settings.method
-        if fit.resume_from:
-            self._say(f"Resuming from {fit.resume_from}.")
-        fit.train(method, self._audit)
-        findings = Findings(self.data, method, self._audit.of_all_rows())
-        if method == "early-stopping":
-            findings.predictions["ce"] = fit.predictions()
-        if fit.recipe.keeps_best_epoch:
-            fit.restore_best_epoch()
-        fit.save_model(self.folder / "model.ckpt")
-        findings.predictions[method] = fit.predictions()
-        findings.add_curve(method, fit)
-        if baseline is not None and baseline is not fit:
-            baseline.train("cross-entropy, to compare")
-            findings.predictions["ce"] = baseline.predictions()
-            findings.add_curve("ce", baseline)
-        if baseline is not None and method != "early-stopping":
-            baseline.restore_best_epoch()
-            findings.predictions["early-stopping"] = baseline.predictions()
-        return findings

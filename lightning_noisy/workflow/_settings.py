@@ -3,13 +3,13 @@
 import difflib
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_noisy._checks import check_choice, check_count, check_range
+from lightning_noisy._checks import check_choice, check_count, check_range, check_rate
 from lightning_noisy.data._module import as_list
 from lightning_noisy.workflow._recipes import METHODS
 
@@ -18,6 +18,18 @@ EPOCHS = 40
 DEMO_EPOCHS = 120
 
 PathLike = str | os.PathLike[str]
+
+
+class _UnsetInt(int):
+    """A default that suits one label for each example. It is that number, and gives way on sentences and masks."""
+
+
+class _UnsetFloat(float):
+    pass
+
+
+def is_unset(value: object) -> bool:
+    return isinstance(value, _UnsetInt | _UnsetFloat)
 
 
 def as_path(value: Any, name: str) -> Path:
@@ -32,6 +44,8 @@ class Settings:
 
     Args:
         data: A folder of class folders; a table of picture paths, texts or numbers; an ``.npz``; or ``"digits"``.
+            Or tagged sentences, or a folder of pictures with masks: ``epochs``, ``batch_size`` and ``lr`` then have
+            defaults of their own, unless they are given.
         out: The folder for the results. The same run resumes there.
     """
 
@@ -51,6 +65,8 @@ class Settings:
     image_folder: PathLike | None = None
     label_separator: str | None = None
     positive: str | None = None
+    background: str | None = None
+    missing_rate: float | None = None
     image_size: int | None = None
     limit: int | None = None
     method: str = "auto"
@@ -58,8 +74,8 @@ class Settings:
     pretrained: bool = False
     encoder: str | None = None
     epochs: int | None = None
-    batch_size: int = 128
-    lr: float = 1e-3
+    batch_size: int = _UnsetInt(128)
+    lr: float = _UnsetFloat(1e-3)
     seed: int = 0
     accelerator: str = "auto"
     devices: int | str = 1
@@ -68,11 +84,14 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._normalise_types()
-        usual = DEMO_EPOCHS if self.data == "digits" else EPOCHS
-        self.epochs = check_count(usual if self.epochs is None else self.epochs, "--epochs")
+        if self.epochs is None:
+            self.epochs = _UnsetInt(DEMO_EPOCHS if self.data == "digits" else EPOCHS)
+        self.epochs = self.epochs if is_unset(self.epochs) else check_count(self.epochs, "--epochs")
         check_range(self.seed, "--seed", 0, 2**32 - 1)
-        self.seed, self.batch_size = check_count(self.seed, "--seed", 0), check_count(self.batch_size, "batch_size")
-        self.lr = check_range(self.lr, "--lr", 1e-12, 1e3)
+        self.seed = check_count(self.seed, "--seed", 0)
+        self.batch_size = self.batch_size if is_unset(self.batch_size) else check_count(self.batch_size, "batch_size")
+        self.lr = self.lr if is_unset(self.lr) else check_range(self.lr, "--lr", 1e-12, 1e3)
+        self.missing_rate = None if self.missing_rate is None else check_rate(self.missing_rate, "--missing-rate")
         check_choice(self.method, "--method", tuple(METHODS))
         if self.model in (None, "mlp", "cnn"):
             if self.pretrained:
@@ -98,10 +117,19 @@ class Settings:
         for field in fields(self):
             value = getattr(self, field.name)
             value = value.item() if isinstance(value, np.generic) else value
-            if value is not None and field.name in ("positive", "encoder", "precision"):
+            if value is not None and field.name in ("positive", "encoder", "precision", "background"):
                 value = str(value)
+            if isinstance(value, os.PathLike) and field.name in ("label", "true_label", "verified", "reviewed"):
+                value = os.fspath(value)
             if field.type is bool and not isinstance(value, bool):
                 raise TypeError(f"{field.name} must be True or False, got {value!r:.60}.")
             if field.type == str | None and not isinstance(value, str | None):
                 raise TypeError(f"{field.name} must be a string, got {value!r:.60}.")
             setattr(self, field.name, value)
+
+
+def with_plain_values(settings: Settings) -> Settings:
+    """The defaults as ordinary numbers, which YAML can write."""
+    return replace(
+        settings, epochs=int(settings.epochs or 0), batch_size=int(settings.batch_size), lr=float(settings.lr)
+    )

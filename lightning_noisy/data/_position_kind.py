@@ -1,0 +1,77 @@
+"""Telling tagged sentences and folders of masks from tables and class folders. Doubt goes to the latter."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_noisy._spelling import name_key
+from lightning_noisy.data._cells import looks_like_picture
+from lightning_noisy.data._conll import has_conll_suffix, span_columns, split_blocks, usual_width
+from lightning_noisy.data._decode import read_text
+from lightning_noisy.data._folders import _files
+from lightning_noisy.data._json_lines import is_json, records
+from lightning_noisy.data._mask_folders import File, find_folder, match, sort_files
+from lightning_noisy.data._position_source import MASKS, SENTENCES
+from lightning_noisy.data._sentences import split_files
+from lightning_noisy.data._source import Request, check_readable
+
+_START = 1_000_000
+_RENAME = "If {} holds tagged sentences, end its name with .conll, and each sentence with an empty line."
+_UNPAIRED = (
+    "The folders in {} are taken for classes. If they hold pictures and their masks, give each mask its picture's "
+    "name, or that with _mask after it, and name the masks' folder with --label."
+)
+
+
+class Kind(NamedTuple):
+    """``SENTENCES``, ``MASKS`` or ``None``; and, if it only came near one of the first two, what to do."""
+
+    name: str | None = None
+    hint: str = ""
+
+
+def find_kind(path: Path, request: Request) -> Kind:
+    check_readable(path)
+    if not path.is_dir():
+        return _of_file(path, request)
+    pictures, masks, others = sort_files(path)
+    if pictures and request.label and find_folder(path, request.label):
+        return Kind(MASKS)
+    # In train/mask and train/no_mask, the names may be the same, and the second is no folder of pictures.
+    folders = {_folder(own) for own in pictures} & {_folder(own) for own in masks}
+    if folders:
+        owners = zip(masks, match(pictures, masks), strict=True)
+        paired = sum(any(_folder(pictures[row]) == _folder(mask) for row in rows) for mask, rows in owners)
+        are_photos = others and all(own.path.suffix.lower() in (".jpg", ".jpeg") for own in masks)
+        return Kind(MASKS) if 2 * paired > len(masks) and not are_photos else Kind(hint=_UNPAIRED.format(path))
+    if not (files := split_files(path).get("train")):
+        return Kind()
+    examples = (Path(name) for name in _files(path) if looks_like_picture(name) or name.lower().endswith(".txt"))
+    has_classes = len({own.parent for own in examples} - {Path()}) > 1
+    return Kind() if has_classes else _of_file(files[0], request)
+
+
+def _folder(file: File) -> str:
+    return file.key.rpartition("/")[0]
+
+
+def _of_file(path: Path, request: Request) -> Kind:
+    if path.name.lower().removesuffix(".gz").endswith((".csv", ".npz")):
+        return Kind()
+    text = read_text(path, request.encoding)[0]
+    if is_json(text):
+        words = {"tokens", "words", *map(name_key, request.inputs)}
+        first = next(records(path, text))[1]
+        has_words = any(isinstance(value, list) or name_key(name) in words - {"text"} for name, value in first.items())
+        return Kind(SENTENCES if has_words else None)
+    if has_conll_suffix(path):
+        return Kind(SENTENCES)
+    blocks = split_blocks(text[:_START])
+    names = [request.label, request.true_label, *request.checked.values(), *request.inputs]
+    lines = [cells for block in blocks for _, cells in block]
+    has_texts = sum(any(" " in cell for cell in cells) for cells in lines) > len(lines) / 2
+    if has_texts or usual_width(blocks) < 2 or not all(name.isdecimal() for name in names if name):
+        return Kind()
+    has_spans, has_sentences = bool(span_columns(blocks)), sum(len(block) > 1 for block in blocks) > 1
+    if has_spans and has_sentences:
+        return Kind(SENTENCES)
+    return Kind(hint=_RENAME.format(path) * (has_spans or (has_sentences and len(blocks) >= 10)))
