@@ -292,18 +292,6 @@ def test_a_contrastive_or_adversarial_loss_is_not_taken_for_the_classification()
         assert torch.equal(audit.result.labels, y)
 
 
-@pytest.mark.parametrize("flatten", [False, True])
-def test_labels_per_token_are_refused_with_no_advice_that_would_destroy_them(flatten):
-    def tokens(m, x, y):
-        logits = m(x).view(len(x), 2, 2)
-        return F.cross_entropy(logits.flatten(0, 1), y.flatten()) if flatten else F.cross_entropy(logits, y)
-
-    data = DataLoader(TensorDataset(torch.randn(40, FEATURES), torch.randint(2, (40, 2))), 8)
-    with pytest.raises(ValueError, match="per token or pixel") as caught:
-        trainer(ln.LabelAuditCallback()).fit(Module(tokens), data)
-    assert "argmax" not in str(caught.value)
-
-
 @pytest.mark.parametrize(
     "method", [m for m in METHODS if issubclass(m, ln.ObjectiveCallback)], ids=lambda m: m.__name__
 )

@@ -15,6 +15,8 @@ from lightning_noisy.losses import as_distribution, pick
 
 # Mixup sends about half of the gradients to another label. A loss of the label alone sends none.
 _MOST_ASTRAY = 0.2
+# Over tokens or pixels, a cross-entropy weights the positions of one label alike, up to this much rounding.
+_EVEN = 0.02
 
 
 class ByHand:
@@ -67,6 +69,10 @@ class ByHand:
             self.weights = (push / missing.clamp_min(1e-12)).minimum(4 * push.max())
             alike = (gradient - plain * self.weights[:, None]).norm(dim=1) <= 0.2 * gradient.norm(dim=1)
             moved = step.valid & (missing > 0.5) & (lowest < 0)
+            if step.positions is not None:
+                # Every gradient for two classes has cross-entropy's direction, and so nearly has Dice's.
+                usual = step.count_by_class(step.labels, self.weights * moved) / step.count_by_class(step.labels, moved)
+                alike &= ~moved | ((self.weights - usual[step.labels]).abs() <= _EVEN * self.weights)
             unlike = moved & ~alike & (change is not None)
             self._counts = self._counts + torch.stack([moved, moved & (raised != step.labels), unlike]).sum(1)
             if change is None:
@@ -85,6 +91,13 @@ class ByHand:
                 "the name of the submodule that gives them, or unpack=, a function from a batch to (inputs, labels). "
                 "If those are right, as with a Brier loss, pass classification_term=, your loss as a function of "
                 "(logits, labels). Mixing can be traced only through log_softmax or torch's cross-entropies."
+            )
+        if unlike > _MOST_ASTRAY * moved + 10 and run.per_position:
+            raise ValueError(
+                "training_step calls none of torch's cross-entropies, so the callbacks cannot tell what to replace. If "
+                "the loss is Dice or the like alone, add F.cross_entropy to it: the rest is kept. Otherwise pass "
+                "classification_term=, the part to replace as a function of (logits, labels). LabelAuditCallback "
+                "alone needs neither."
             )
         if unlike > _MOST_ASTRAY * moved + 10:
             raise ValueError(

@@ -58,6 +58,8 @@ class LossCapture:
     def after_backward(self) -> None:
         self._editor.remove_hooks()
         self._compiled.after_backward()
+        if self._run.per_position and self._watcher.head is None and not self._run.global_step + self._run.batch_index:
+            self._by_hand.check_epoch(self._run)
         if self._row_weights is not None:
             if (weights := self._row_weights()) is not None and self._engine.batch is not None:
                 self._reader.check_row_weights(weights)
@@ -114,7 +116,7 @@ class LossCapture:
         with self._engine.without_autocast():
             if group is not None and self._stated is None:
                 reader.lay_out(group)
-                if len(group) == 1 and group[0].hard:
+                if len(group) == 1 and group[0].hard and not self._may_be_masked(group[0], loss):
                     self._from_hard_call(group[0], loss)
                 else:
                     self._from_soft_calls(group, loss)
@@ -129,6 +131,10 @@ class LossCapture:
         return (
             self._run.global_step == 0 and self._run.batch_index == 0 and self._engine.composition.needs_ids is not None
         )
+
+    def _may_be_masked(self, call: LossCall, loss: Tensor | None) -> bool:
+        """Whether the loss may give padding a weight of 0, which only the backward pass shows."""
+        return self._run.per_position and call.reduction == "none" and loss is not None
 
     def _any_classifies(self, groups: list[Group]) -> bool:
         batch, labels = self._reader.whole, self._reader.labels
@@ -164,7 +170,9 @@ class LossCapture:
         call, edits = group[0], self._edits and loss is not None
         # Only the backward pass tells the share of each call, or which entries the user masks.
         needs_slopes = len(group) > 1 or call.target is None
-        late = loss is not None and (needs_slopes or (call.yes_no and call.reduction == "none"))
+        late = loss is not None and (
+            needs_slopes or (call.yes_no and call.reduction == "none") or self._may_be_masked(call, loss)
+        )
 
         def weights(logits: Tensor) -> Tensor:
             return torch.stack([own.label_weights(logits) for own in group]).sum(0)

@@ -70,4 +70,9 @@ def _candidates(call: LossCall, labels: Tensor | None) -> list[tuple[int, ...]]:
         shapes.append(tuple(call.source.shape[:-1]))
     if whole := _before_choice(call):
         shapes.append((whole[0], *whole[2:]) if len(whole) > 3 and whole[1] == 1 else whole)
-    return shapes if labels is None else [*shapes, tuple(without_channel(labels).shape)]
+    if labels is None:
+        return shapes
+    # A picture stays one, although the loss takes its pixels in a row.
+    own = tuple(without_channel(labels).shape)
+    is_picture = len(own) > 2 and (own[0], math.prod(own[1:])) in shapes[:1]
+    return [own, *shapes] if is_picture else [*shapes, own]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # The doubt at which a position is flagged. About two in three such words were wrong on Wikigold and BC5CDR.
 _FLAGGED = 0.8
+_MOST_PICTURES = 0.25
 
 
 class PositionView(NamedTuple):
@@ -38,7 +40,7 @@ class PositionView(NamedTuple):
         picture: ``[channels, H, W]`` bytes, if the network's input was found.
         stride: The entries are of every so many pixels.
         offset: The labelled positions of a sentence before the first entry, or the number of a volume's slice.
-        length: All the labelled positions of a sentence.
+        length: All the labelled positions of a sentence, or about the depth of a volume.
     """
 
     labels: Tensor
@@ -106,7 +108,8 @@ class PositionAudit:
 
     Attributes:
         scores: From 0 to 1; higher is more suspect. An example that was never trained on has 0.
-        flagged: The top of the ranking: as many examples as have a disputed word or region.
+        flagged: The top of the ranking: as many examples as have a disputed word or region, and of pictures at most
+            a quarter.
         noise_rate: The estimated share of the labelled positions that are wrong.
         noise_interval: With verified examples, a 95% confidence interval for it. Without, only a plausible range.
         transition_matrix: ``T[i, j] = P(noisy = j | clean = i)``, over positions.
@@ -224,10 +227,11 @@ class PositionAudit:
 def audit_positions(scores: Tensor, verdicts: Tensor, snapshots: Snapshots, estimate: NoiseEstimate) -> PositionAudit:
     """``scores`` are unbounded. ``verdicts`` are 1 for a checked example that is right, and 2 for one that is not."""
     scores = (scores / (1 + scores)).where(verdicts == 0, verdicts - 1.0)
-    flagged, count = (
-        torch.zeros(len(scores), dtype=torch.bool),
-        int(((snapshots.count_flags() > 0) | (verdicts == 2)).sum()),
-    )
+    flagged, count = torch.zeros(len(scores), dtype=torch.bool), int((snapshots.count_flags() > 0).sum())
+    # Any network gets some region of nearly every picture wrong, so there the count says little.
+    if pictures := int((snapshots.layouts[:, 0] > 0).sum()):
+        count = min(count, math.ceil(_MOST_PICTURES * pictures))
+    count = max(count, int((verdicts == 2).sum()))
     flagged[scores.argsort(descending=True, stable=True)[:count]] = True
     return PositionAudit(
         scores=scores,

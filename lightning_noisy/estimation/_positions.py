@@ -43,6 +43,12 @@ def recall(confusion: Tensor) -> Tensor:
     return confusion.diagonal() / confusion.sum(0).clamp_min(1e-12)
 
 
+def separation(confusion: Tensor) -> Tensor:
+    """Youden's J: :func:`recall`, less the class's mean probability elsewhere. Predicting more does not raise it."""
+    elsewhere = (confusion.sum(1) - confusion.diagonal()) / (confusion.sum() - confusion.sum(0)).clamp_min(1e-12)
+    return recall(confusion) - elsewhere
+
+
 def learned(confusion: Tensor) -> Tensor:
     """For each class, from 0 to 1."""
     return ((recall(confusion) - _LEARNED[0]) / (_LEARNED[1] - _LEARNED[0])).clamp(0, 1)
@@ -52,12 +58,35 @@ def working_transition(confusion: Tensor, shares: Tensor) -> Tensor:
     """The EM estimate of T, limited so that training by it cannot lose a class. ``shares`` are those of the labels."""
     moved = _off_diagonal(confusion / confusion.sum(1, keepdim=True).clamp_min(1e-12))
     wrong = moved.sum(1, keepdim=True)
-    kept = (1 - wrong).clamp_min(_LEAST_KEPT)
+    # Correction moves a class's threshold to half of what it keeps, and the best for its F1 or IoU is half that F1
+    # (Lipton et al., 2014). So with this floor, the network's own mistakes cannot push the threshold too far.
+    f1 = 2 * confusion.diagonal() / (confusion.sum(0) + confusion.sum(1)).clamp_min(1e-12)
+    kept = (1 - wrong).maximum(f1[:, None]).clamp_min(_LEAST_KEPT)
     moved = moved * (1 - kept) / wrong.clamp_min(1e-12)
     # One pixel in a hundred of a large class may be all the pixels of a small one.
     taken = (shares[:, None] / kept * moved).sum(0)
     moved = moved * (_MOST_WRONG * shares / taken.clamp_min(1e-12)).clamp_max(1) * learned(confusion)
     return moved + torch.diag(1 - moved.sum(1))
+
+
+def position_targets(
+    logits: Tensor, labels: Tensor, transition: Tensor, small: Tensor, sharpening: Tensor, in_sequences: bool
+) -> Tensor:
+    """The posterior ``q ∝ p · T[:, label]`` of each row, sharpened by an amount from 0 to 1.
+
+    Training on the posterior is forward correction, under which a network still memorises in the end. Sharpening
+    pushes a disputed position to the other class, where it stays.
+
+    - Under the label of a large class, the odds of any class that already leads it are squared.
+    - Under that of a ``small`` class, the posterior is squared. In sequences only ``p`` is, or a wrong type or a span
+      drawn too long would never be overruled; in pictures that would wear small objects away from their outlines.
+    """
+    power = (1 + sharpening * small).to(logits.dtype)
+    evidence = transition.clamp_min(1e-30).log().to(logits.dtype) * (1 if in_sequences else power)
+    # With the classes first, the softmax of a few classes is several times as fast on a CPU.
+    odds = evidence.index_select(1, labels).addcmul_(logits.T, power[labels])
+    odds -= odds.gather(0, labels[None])
+    return odds.addcmul_(odds.relu(), (sharpening * ~small).to(logits.dtype)[labels]).softmax(0).T
 
 
 def with_missing_rates(transition: Tensor, rates: Tensor, background: Tensor) -> Tensor:

@@ -10,6 +10,9 @@ from lightning_noisy import BestWeights, NoisyClassifier, Run
 class LearnedTransitionModule(NoisyClassifier):
     """Validates ``p @ T`` against the noisy labels, and ends the fit on the epoch that did best."""
 
+    # Accuracy chooses its weights, and the background would decide that.
+    takes_positions = False
+
     def __init__(self, model: nn.Module, num_classes: int, **kwargs: Any) -> None:
         super().__init__(model, num_classes, **kwargs)
         if self.loss is not None:

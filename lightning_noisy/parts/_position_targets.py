@@ -4,22 +4,18 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.core import Part, Step
+from lightning_noisy.estimation._positions import position_targets
 from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._position_tracker import PositionTracker
 
-# The tracker's progress over which the posterior goes from as it is to squared.
-_SHARPENING = (0.3, 0.5)
+# The tracker's progress over which sharpening sets in. Where classes overlap more, it would run away with one.
+_SHARPENING = (0.4, 0.7)
 # What a checked position counts for.
 _CHECKED_WEIGHT = 4.0
 
 
 class PositionTargets(Part):
-    """Targets ``q ∝ p · T[:, label]``, which are squared once the network has learned the smaller classes.
-
-    Training on the posterior is forward correction, under which a network still memorises in the end. Squaring pushes
-    a disputed position to one side, where it stays. It moves no decision, except between two small classes, whose
-    likelihood is left unsquared because a wrong type is otherwise hardly ever overruled.
-    """
+    """Gives each position the posterior of its class as its target, and a checked one its true label."""
 
     def __init__(self) -> None:
         self.only_for("positions")
@@ -27,18 +23,15 @@ class PositionTargets(Part):
 
     def record(self, step: Step) -> tuple[Tensor, Tensor | None]:
         """The step's targets, and its weights if any example is checked."""
-        tracker = self.tracker
+        assert step.positions is not None
+        tracker, logits = self.tracker, step.unweighted.logits.detach()
         truth = tracker.record(step)
         sharpening = ((tracker.progress - _SHARPENING[0]) / (_SHARPENING[1] - _SHARPENING[0])).clamp(0, 1)
-        small = tracker.shares < tracker.shares.max() / 2
-        evidence = tracker.transition.clamp_min(1e-30).log() * (1 + sharpening * ~(small[:, None] & small))
-        logits = step.unweighted.logits.detach()
-        # With the classes first, the softmax of a few classes is several times as fast on a CPU.
-        scores = evidence.to(logits.dtype).index_select(1, step.labels).addcmul_(logits.T, 1 + sharpening)
-        target = scores.softmax(0).T
+        target = position_targets(
+            logits, step.labels, tracker.transition, tracker.small, sharpening, step.positions.is_sequence
+        )
         if truth is None:
             return target, None
         known = truth >= 0
-        return torch.where(known[:, None], as_distribution(truth * known, target), target), 1 + (
-            _CHECKED_WEIGHT - 1
-        ) * known
+        target = torch.where(known[:, None], as_distribution(truth * known, target), target)
+        return target, 1 + (_CHECKED_WEIGHT - 1) * known

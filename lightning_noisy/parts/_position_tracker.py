@@ -14,7 +14,7 @@ from lightning_noisy.estimation._positions import (
     from_transition,
     learned,
     pooled_missing_rates,
-    recall,
+    separation,
     with_missing_rates,
     working_transition,
 )
@@ -29,6 +29,8 @@ _MEMORY, _STEPS = 0.3, (4, 200)
 _LEARNED, _MEMORISED = 0.6, 0.95
 # A class is small if it has under this share of the commonest's positions.
 _SMALL = 0.5
+# As shares of the small classes' positions: the most that looked like noise on clean labels, and that a dictionary hid.
+_OWN_MISTAKES, _HIDDEN = 0.25, 0.5
 
 _UNAIDED = (
     "The rate is rough. Labels per token or pixel are soon memorised, which hides mistakes, above all regular ones "
@@ -118,8 +120,13 @@ class PositionTracker(Part):
         sure, floor, doubted = (
             self._read(*own).rate for own in ((self._trusted, 1), (self._latest, 1), (self._trusted, 0))
         )
-        interval = (max(min(2 * floor - doubted, floor, sure), 0.0), max(doubted, sure))
+        marked = float(self.shares @ self.small.float())
+        interval = max(min(floor, sure) - _OWN_MISTAKES * marked, 0.0), min(max(doubted, sure) + _HIDDEN * marked, 1.0)
         caveat: str | None = _UNLEARNED * (self._confidence < _LEARNED) + _UNAIDED
+        if unlearned := _unlearned(self._trusted):
+            caveat = (
+                f"{caveat} Class {str(unlearned[:10])[1:-1]} is hardly predicted, so its labels are taken to be right."
+            )
         if self.checks.joint is not None:
             interval, caveat = self.checks.interval, None
         elif self.checks.areas is not None and self._missing is not None and self._given_rates is None:
@@ -130,9 +137,7 @@ class PositionTracker(Part):
     @property
     def unlearned(self) -> list[int]:
         """Classes that have labels, and are hardly predicted where those are."""
-        if self._latest is None:
-            return []
-        return ((self._latest[0].sum(0) > 0) & (learned(self._latest[0]) == 0)).nonzero()[:, 0].tolist()
+        return [] if self._latest is None else _unlearned(self._latest)
 
     @property
     def small(self) -> Tensor:
@@ -142,9 +147,9 @@ class PositionTracker(Part):
 
     @property
     def progress(self) -> Tensor:
-        """The mean probability, of late, that the labels besides the commonest have at their own positions."""
+        """How well, of late, the network tells the labels besides the commonest from the rest, from 0 to 1."""
         counts = self._recent.sum(0) * ~self._commonest
-        return recall(self._recent) @ counts / counts.sum().clamp_min(1e-12)
+        return separation(self._recent) @ counts / counts.sum().clamp_min(1e-12)
 
     @property
     def transition(self) -> Tensor:
@@ -251,3 +256,7 @@ class PositionTracker(Part):
     def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
         # Its own matrices, and those that a step makes.
         return 16 * 4 * num_classes**2
+
+
+def _unlearned(confusions: Tensor) -> list[int]:
+    return ((confusions[0].sum(0) > 0) & (learned(confusions[0]) == 0)).nonzero()[:, 0].tolist()

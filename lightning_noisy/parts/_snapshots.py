@@ -59,7 +59,8 @@ class SnapshotTables(Part):
             _GrowingTable(torch.uint8).saved_as(key) for key in ("labels", "others", "doubts", "pictures")
         )
         self._places = _GrowingTable(torch.int32).saved_as("places")
-        # Height (0 for a sentence), width, stride, offset, the picture's channels, and a sentence's labelled positions.
+        # Height (0 for a sentence), width, stride, offset, the picture's channels, and a sentence's length or a
+        # volume's depth.
         self._layouts = ExampleTable(6, dtype=torch.int32).saved_as("layouts")
 
     def read(self) -> Snapshots:
@@ -81,6 +82,7 @@ class SnapshotTables(Part):
     ) -> None:
         """Each is ``[B, H, W]`` or ``[B, D, H, W]``, at a stride. ``picture`` has its channels second, at any size."""
         offsets: Any = 0
+        depth = labels.shape[1:-2].numel() * stride if labels.ndim > 3 else 0
         if labels.ndim > 3:
             labels, others, doubts = (own.flatten(1, -3) for own in (labels, others, doubts))
             rows, slices = torch.arange(len(labels), device=labels.device), doubts.pow(8).sum((2, 3)).argmax(1)
@@ -101,7 +103,7 @@ class SnapshotTables(Part):
             small = F.interpolate(picture[:, :channels].detach(), labels.shape[1:]).float().flatten(1).nan_to_num()
             low, high = small.aminmax(dim=1, keepdim=True)
             self._pictures.write(examples, ((small - low) * (255 / (high - low).clamp_min(1e-12))).byte())
-        self._write(examples, labels, others, doubts, [*labels.shape[1:], stride, offsets, channels, 0])
+        self._write(examples, labels, others, doubts, [*labels.shape[1:], stride, offsets, channels, depth])
 
     def _write(self, examples: Step, labels: Tensor, others: Tensor, doubts: Tensor, layout: list[Any]) -> None:
         self._labels.write(examples, labels.flatten(1) + 1)

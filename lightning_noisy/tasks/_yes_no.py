@@ -125,7 +125,7 @@ class MultiLabelTask(YesNoTask):
         if labels.shape[1:] != (self.num_classes,):
             raise ValueError(
                 f"{name} must have a column of 0 and 1 for each of {self.num_classes} labels, got shape "
-                f"{tuple(labels.shape)}. For one class per example, use NoisyClassifier."
+                f"{tuple(labels.shape)}. For one class per example, or per token or pixel, use NoisyClassifier."
             )
         return labels
 

@@ -25,6 +25,7 @@ from lightning_noisy.testing._traffic import Traffic
 from lightning_noisy.workflow._config import lightning_cli
 
 _LEARNING = Problem(size=800, batch_size=64)
+_LEARNING_POSITIONS = Problem(size=160, batch_size=12)
 _LEARNING_EPOCHS = 30
 _SEEDS = 3
 _baselines: dict[str, float] = {}
@@ -36,12 +37,16 @@ def works(subject: Subject) -> None:
     Averaged weights, a second network and stopping early each beat cross-entropy unaided. So it must also beat itself
     with its decisions removed, by less, since those may leave little to gain.
     """
-    problems = [subject.adapt(replace(_LEARNING, seed=seed)) for seed in range(_SEEDS)]
+    learning = _LEARNING_POSITIONS if subject.per_position else _LEARNING
+    problems = [subject.adapt(replace(learning, seed=seed)) for seed in range(_SEEDS)]
     fits = [_learn(subject, problem) for problem in problems]
     if not subject.is_module and not fits[0].method._decisions() and hasattr(fits[0].method, "result"):
         for fit in fits:
-            _, noisy, clean = fit.problem.draw(_LEARNING.size, 1)
+            _, noisy, clean = fit.problem.draw(learning.size, 1)
             wrong, flagged = noisy != clean, fit.method.result.flagged
+            if subject.per_position:
+                views = [fit.method.result.positions(row) for row in range(learning.size)]
+                wrong, flagged = wrong[noisy >= 0], torch.cat([view.flagged[view.labels >= 0] for view in views])
             f1 = 2 * (wrong & flagged).sum() / (wrong.sum() + flagged.sum())
             require(f1 > 0.85, f"With seed {fit.problem.seed}, the F1 of its flags is {f1:.1%}.")
         return
@@ -68,7 +73,7 @@ def _require_lead(fits: list[Fit], theirs: list[float], rival: str, *, mean: flo
 def ranks_do_not_matter(subject: Subject) -> None:
     """Two processes reach the weights of one, with a padded last batch and ranks that select nothing.
 
-    They need at most one collective in a step, beyond DDP's own.
+    They need at most one collective in a step, beyond DDP's own; with labels per token or pixel, two.
     """
     # Two rows per rank, so that a selection often leaves one rank empty-handed.
     problem = Problem(size=45, batch_size=4, dtype=torch.float64)
@@ -80,7 +85,10 @@ def ranks_do_not_matter(subject: Subject) -> None:
 
     (first, collectives), (second, _) = on_each_rank(together)
     require_same_weights(first, second, 0, "The two ranks disagree")
-    require(collectives <= 1, f"A step takes {collectives} collectives. Stack what you gather into one tensor.")
+    require(
+        collectives <= 1 + subject.per_position,
+        f"A step takes {collectives} collectives. Stack what you gather into one tensor.",
+    )
     if getattr(subject.method, "mixes_inputs", False):
 
         def accuracy(**flags: Any) -> float:
@@ -190,9 +198,8 @@ def fits_in(subject: Subject) -> None:
     arguments = subject.answers(problem) | (
         subject.arguments if subject.yaml_arguments is None else subject.yaml_arguments
     )
-    networks = {
-        name: {"class_path": "lightning_noisy.networks.MLP", "init_args": dict(sizes)} for name in subject.network_names
-    }
+    path = "{0.__module__}.{0.__name__}".format(type(subject.network(problem)))
+    networks = {name: {"class_path": path, "init_args": dict(sizes)} for name in subject.network_names}
     optimizer = {
         "class_path": "torch.optim.SGD",
         "init_args": {"lr": 0.02, "momentum": 0.9, "weight_decay": 1e-3},
@@ -254,6 +261,8 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
 
 def check_contract(method: type | Subject, **arguments: Any) -> None:
     """Run every row of the contract on a callback or module class, built with ``arguments``.
+
+    For labels per token or pixel, pass ``Subject(method, arguments, labels="tokens")`` or ``"pixels"``.
 
     It starts two processes, so in a script call it under ``if __name__ == "__main__":``.
     """

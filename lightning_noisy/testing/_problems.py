@@ -1,5 +1,6 @@
 """The small problems that methods are tried on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.networks import MLP
 from lightning_noisy.noise import corrupt_labels, corrupt_multilabel, symmetric_transition
 
 FEATURES = 48
@@ -92,3 +95,32 @@ class MultiLabelProblem(Problem):
 
     def decide(self, logits: Tensor) -> Tensor:
         return logits >= 0
+
+
+class TokenProblem(Problem):
+    """Each example is several draws from the clusters, with a label each. Every third lacks its last."""
+
+    grid: tuple[int, ...] = (5,)
+
+    def draw(self, size: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+        inputs, noisy, clean = (
+            own.unflatten(0, (size, *self.grid)) for own in super().draw(size * math.prod(self.grid), seed)
+        )
+        noisy.view(size, -1)[::3, -1] = NO_LABEL
+        return inputs if len(self.grid) == 1 else inputs.movedim(-1, 1), noisy, clean
+
+    def decide(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1 if len(self.grid) == 1 else 1)
+
+
+class PixelProblem(TokenProblem):
+    grid = (2, 3)
+
+
+class PositionMLP(MLP):
+    """Gives ``[B, T, C]`` for tokens, and ``[B, C, H, W]`` for pixels."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.ndim == 4:
+            return self.forward(inputs.flatten(2).mT).mT.unflatten(2, inputs.shape[2:])
+        return super().forward(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])

@@ -52,9 +52,9 @@ class WrittenLoss:
         wraps, manual = tuple(rng.choices(list(WRAPS), k=rng.randrange(4))), rng.random() < 0.25
         return cls(rng.choice(list(SPELLINGS)), wraps, manual, 1 if manual else rng.choice([1, 1, 2]))
 
-    def fit(self, subject: Subject | None, epochs: int = 6, **flags: Any) -> Tensor:
+    def fit(self, subject: Subject | None, epochs: int = 6, labels: str = "examples", **flags: Any) -> Tensor:
         """The weights that a module with this loss reaches under a callback, or under none."""
-        fit = (subject or Subject(Restates)).build(Problem(dtype=torch.float64))
+        fit = (subject or Subject(Restates, labels=labels)).build(Problem(dtype=torch.float64))
         fit.module, fit.method = _Module(fit.module.model, fit.module.optimizer, self), subject and fit.method
         return fit.run(max_epochs=epochs, accumulate_grad_batches=self.accumulation, validate=False, **flags).weights
 
@@ -65,7 +65,14 @@ class _Module(PlainModule):
         self.written, self.automatic_optimization = written, not written.manual
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss = SPELLINGS[self.written.spelling](self.model(batch[0]), batch[1])
+        logits, labels = self.model(batch[0]), batch[1]
+        if labels.ndim > 1:
+            # Not every spelling can leave a position out.
+            logits, labels = (
+                logits.movedim(1 if labels.ndim > 2 else -1, -1).flatten(0, -2),
+                labels.flatten().clamp_min(0),
+            )
+        loss = SPELLINGS[self.written.spelling](logits, labels)
         for name in self.written.wraps:
             loss = WRAPS[name](loss, self, len(batch[1]))
         if self.written.manual:
@@ -89,7 +96,11 @@ def changes_only_what_it_means_to(subject: Subject) -> None:
         for written in map(WrittenLoss.draw, range(1, 5)):
             plain = replace(written, spelling="function", manual=False)
             require_same_weights(written.fit(subject), plain.fit(subject), 1e-5, f"With {written}")
-            require_same_weights(written.fit(Subject(Restates), 1), written.fit(None, 1), 1e-9, f"Restating {written}")
+            restated, alone = (
+                written.fit(Subject(Restates, labels=subject.labels), 1),
+                written.fit(None, 1, subject.labels),
+            )
+            require_same_weights(restated, alone, 1e-9, f"Restating {written}")
     elif (
         fit := subject.build(Problem(dtype=torch.float64))
     ).module.label_task.single_label and not fit.module.mixes_inputs:

@@ -20,9 +20,20 @@ from lightning_noisy import (
     ObjectiveCallback,
     Step,
 )
+from lightning_noisy._checks import check_choice
 from lightning_noisy.core._method import DECISIONS
 from lightning_noisy.networks import MLP
-from lightning_noisy.testing._problems import FEATURES, BinaryProblem, MultiLabelProblem, Problem
+from lightning_noisy.testing._problems import (
+    FEATURES,
+    BinaryProblem,
+    MultiLabelProblem,
+    PixelProblem,
+    PositionMLP,
+    Problem,
+    TokenProblem,
+)
+
+_POSITIONS = {"tokens": TokenProblem, "pixels": PixelProblem}
 
 
 def adam(parameters: Any) -> torch.optim.Optimizer:
@@ -50,7 +61,10 @@ class PlainModule(LightningModule):
         return self.model(inputs)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return F.cross_entropy(self.model(batch[0]), batch[1])
+        logits, labels = self.model(batch[0]), batch[1]
+        if labels.ndim == 2:
+            return F.cross_entropy(logits.view(-1, logits.shape[-1]), labels.view(-1))
+        return F.cross_entropy(logits, labels)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.model(batch[0])
@@ -116,12 +130,21 @@ class Subject:
         arguments: For its constructor, apart from the networks, ``num_classes`` and the optimiser.
         yaml_arguments: The same as YAML would give them, if ``arguments`` holds objects.
         hidden: The width of the networks that it is tried on.
+        labels: Whether the problems have a label for each of their ``"examples"``, ``"tokens"`` or ``"pixels"``.
     """
 
     method: type
     arguments: dict[str, Any] = field(default_factory=dict)
     yaml_arguments: dict[str, Any] | None = None
     hidden: int = 64
+    labels: str = "examples"
+
+    def __post_init__(self) -> None:
+        check_choice(self.labels, "labels", ("examples", *_POSITIONS))
+
+    @property
+    def per_position(self) -> bool:
+        return self.labels in _POSITIONS
 
     @property
     def is_module(self) -> bool:
@@ -138,7 +161,7 @@ class Subject:
         """Plain cross-entropy on the same kind of problem."""
         if issubclass(self.method, MultiLabelNoisyClassifier):
             return Subject(MultiLabelNoisyClassifier, {"positive_rate": 0.0, "negative_rate": 0.0})
-        return Subject(NoisyClassifier)
+        return Subject(NoisyClassifier, labels=self.labels)
 
     @property
     def without_decisions(self) -> "Subject":
@@ -151,6 +174,8 @@ class Subject:
 
     def adapt(self, problem: Problem) -> Problem:
         """The problem, as the kind that the method was made for."""
+        if self.per_position:
+            return _POSITIONS[self.labels](**vars(problem))
         if issubclass(self.method, MultiLabelNoisyClassifier):
             return MultiLabelProblem(**vars(problem))
         return BinaryProblem(**vars(problem)) if issubclass(self.method, BinaryNoisyClassifier) else problem
@@ -173,7 +198,7 @@ class Subject:
         return {"answers": problem.answers()} if issubclass(self.method, CrowdCallback) else {}
 
     def network(self, problem: Problem) -> MLP:
-        return MLP(FEATURES, problem.num_classes, self.hidden)
+        return (PositionMLP if self.per_position else MLP)(FEATURES, problem.num_classes, self.hidden)
 
 
 def require(condition: Any, message: str) -> None:
