@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # The doubt at which a position is flagged. About two in three such words were wrong on Wikigold and BC5CDR.
-_FLAGGED = 0.8
+_FLAGGED = 0.5
+# That which a word must reach for its sentence to count, and the core of a region for the region to be flagged.
+_SURE = 0.75
 _MOST_PICTURES = 0.25
 
 
@@ -40,7 +42,7 @@ class PositionView(NamedTuple):
         picture: ``[channels, H, W]`` bytes, if the network's input was found.
         stride: The entries are of every so many pixels.
         offset: The labelled positions of a sentence before the first entry, or the number of a volume's slice.
-        length: All the labelled positions of a sentence, or about the depth of a volume.
+        length: All the labelled positions of a sentence, or the depth of a volume.
     """
 
     labels: Tensor
@@ -77,19 +79,21 @@ class Snapshots(NamedTuple):
         flagged = _flags(doubts[None])[0]
         if at_least_one and scores.numel() and not flagged.any():
             # It is flagged for its other visits, or for lines.
-            flagged = (scores >= min(float(scores.max()), _FLAGGED)) & (labels != NO_LABEL)
+            flagged = (scores >= min(float(scores.max()), _SURE)) & (labels != NO_LABEL)
         picture = self.pictures[row, : channels * height * width].view(channels, *shape) if channels else None
         places = None if height else self.places[row, :width].long()
         suggested = others.long().where(flagged, labels)
         return PositionView(labels, scores, flagged, suggested, places, picture, stride, offset, length)
 
     def count_flags(self) -> Tensor:
+        """Of each example, the sure ones."""
         counts = torch.zeros(len(self.layouts), dtype=torch.long)
         shapes, groups = self.layouts[:, :2].unique(dim=0, return_inverse=True)
         for group, (height, width) in enumerate(shapes.tolist()):
             for rows in (groups == group).nonzero()[:, 0].split(256) if width else ():
                 doubts = self.doubts[rows, : max(height, 1) * width]
-                counts[rows] = _flags(doubts.view(-1, height, width) if height else doubts).flatten(1).sum(1)
+                flagged = _flags(doubts.view(-1, height, width) if height else doubts).flatten(1)
+                counts[rows] = (flagged & (doubts >= _SURE * 255)).sum(1)
         return counts
 
 
@@ -98,7 +102,7 @@ def _flags(doubts: Tensor) -> Tensor:
     flagged = doubts >= _FLAGGED * 255
     if doubts.ndim < 3 or min(doubts.shape[1:]) < 3:
         return flagged
-    cores = -F.max_pool2d(-flagged.float(), 3, 1, 1)
+    cores = -F.max_pool2d(-(doubts >= _SURE * 255).float(), 3, 1, 1)
     return flagged & (F.max_pool2d(cores, 5, 1, 2) > 0)
 
 

@@ -9,7 +9,8 @@ Departures from the papers:
 - T comes from the logits of the warm-up's own steps, as they stood before memorisation, so no validation
   set and no pass is needed. ``forward_fn`` asks for the papers' pass.
 - By default it is counted among the surest predictions, which is steadier than one anchor for each class.
-- With labels per token or pixel, a warm-up is too short to learn the small classes, so T is estimated anew each epoch.
+- With labels per token or pixel, a warm-up is too short to learn the small classes, so T is estimated anew each epoch
+  until they are learned.
 """
 
 import math
@@ -158,8 +159,10 @@ class LossCorrectionCallback(ObjectiveCallback):
                 )
 
     def begin_epoch(self, run: Run) -> None:
-        if self.phase.name != "warm-up" and self.per_position and self._positions is not None:
-            self._adopt(self._positions.transition, self._safe_mixing(self._positions.transition, run), run)
+        if self.per_position and self._positions is not None:
+            if self.phase.name != "warm-up" and (noise := self._positions.noise) is not None:
+                self._adopt(transition := noise.safe_transition(), self._safe_mixing(transition, run), run)
+            return
         if self.phase.name == "warm-up" or self.transition_matrix is not None:
             return
         if self._tracker is None:

@@ -15,6 +15,8 @@ from torch import Tensor
 _LEAST_KEPT, _MOST_WRONG = 0.25, 0.6
 # The mean probability of a label at its own positions, over which it goes from face value to open to doubt.
 _LEARNED = (0.1, 0.3)
+# The separation over which a class goes from overlapping the others to standing apart.
+_SEPARATED = (0.4, 0.7)
 # A count of each class is worth this many positions of the rate over all classes.
 _POOLED_POSITIONS = 20
 
@@ -37,6 +39,11 @@ class PositionNoise(NamedTuple):
         joint = self.shares[:, None] * self.transition
         return torch.where(joint.sum(0) > 0, 1 - joint.diagonal() / joint.sum(0), 0)
 
+    def safe_transition(self) -> Tensor:
+        """T, scaled back wherever it would explain most of a label by other classes, which would lose its class."""
+        moved = _off_diagonal(self.transition) * (_MOST_WRONG / self.wrong_shares().clamp_min(1e-12)).clamp_max(1)
+        return moved + torch.diag(1 - moved.sum(1))
+
 
 def recall(confusion: Tensor) -> Tensor:
     """Each label's mean probability at its own positions, from a confusion at the first power."""
@@ -47,6 +54,11 @@ def separation(confusion: Tensor) -> Tensor:
     """Youden's J: :func:`recall`, less the class's mean probability elsewhere. Predicting more does not raise it."""
     elsewhere = (confusion.sum(1) - confusion.diagonal()) / (confusion.sum() - confusion.sum(0)).clamp_min(1e-12)
     return recall(confusion) - elsewhere
+
+
+def sureness(separations: Tensor) -> Tensor:
+    """From 0, where classes overlap so much that sharpening would run away with one, to 1."""
+    return ((separations - _SEPARATED[0]) / (_SEPARATED[1] - _SEPARATED[0])).clamp(0, 1)
 
 
 def learned(confusion: Tensor) -> Tensor:
@@ -103,11 +115,11 @@ def pooled_missing_rates(joint: Tensor, background: int) -> Tensor:
     return ((missed + _POOLED_POSITIONS * pooled) / (sizes + _POOLED_POSITIONS)).clamp_max(0.99)
 
 
-def from_confusion(confusion: Tensor, known: Tensor, shares: Tensor) -> PositionNoise:
-    """The noise that a confusion shows in the ``known`` classes. The others are taken to be labelled rightly."""
-    usable = known & (confusion.diagonal() > 0)
-    rows = confusion / confusion.sum(1, keepdim=True).clamp_min(1e-30)
-    return from_transition(torch.where(usable[:, None], rows, torch.eye(len(rows), device=rows.device)), shares)
+def from_confusion(confusion: Tensor, belief: Tensor, shares: Tensor) -> PositionNoise:
+    """The noise that a confusion shows, of which each class's ``belief``, from 0 to 1, is taken to be real."""
+    moved = _off_diagonal(confusion / confusion.sum(1, keepdim=True).clamp_min(1e-30))
+    moved = moved * (belief * ((1 - _LEAST_KEPT) / moved.sum(1).clamp_min(1e-12)).clamp_max(1))[:, None]
+    return from_transition(moved + torch.diag(1 - moved.sum(1)), shares)
 
 
 def from_transition(transition: Tensor, shares: Tensor) -> PositionNoise:

@@ -11,7 +11,7 @@ from lightning_noisy.core import ExampleTable, Part, Run, Step
 from lightning_noisy.core._tables import first_visits
 from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._position_tracker import PositionTracker, Sample
-from lightning_noisy.parts._snapshots import SnapshotTables, find_picture, most_positions
+from lightning_noisy.parts._snapshots import SnapshotTables, Visit, find_picture, most_positions
 
 # A picture's disputed positions are counted as if it had this many.
 _PICTURE = 1024
@@ -20,8 +20,9 @@ _PICTURE = 1024
 class PositionAuditor(Part):
     """Scores each visit of an example by itself, so that crops and flips do not matter, and averages the scores.
 
-    A position's doubt is the probability of the other classes, once half of the labels' imbalance is taken out. A
-    visit's score is ``log(1 + Σ doubt⁸)``: the power leaves out the mild doubt along every outline.
+    With ``p`` the probability of a position's label, once half of the labels' imbalance is taken out, a visit's score
+    is ``log(1 + Σ (1 - p)⁸)``: the power leaves out the mild doubt along every outline. A position's own doubt is the
+    chance of the likeliest other class, as against its label.
     """
 
     depends_on_labels = True
@@ -44,17 +45,15 @@ class PositionAuditor(Part):
         positions, tracker = step.positions, self.tracker
         assert positions is not None and positions.ids is not None
         truth, most = tracker.record(step), most_positions(*self._sizes, positions.is_sequence)
-        # Only one slice of a volume is kept.
-        probs, labels, valid, stride = Sample.of(step, most if len(positions.shape) < 4 else int(most**1.5))
+        probs, labels, valid, stride = Sample.of(step, most)
         probs, checked = tracker.balanced(probs), valid.new_zeros(len(valid))
         if truth is not None:
             true = positions.sample(truth + 1, stride) - 1
             known = (true >= 0) & valid
             certain = as_distribution((true * known).flatten(), probs.flatten(0, -2)).view_as(probs)
             probs, checked = torch.where(known[..., None], certain, probs), (known == valid).flatten(1).all(1)
-        doubts = (1 - probs.gather(-1, labels[..., None])[..., 0]).clamp(0, 1) * valid
-        counted = valid.flatten(1).sum(1)
-        disputed = doubts.square().square().square().flatten(1).sum(1)
+        own, counted = probs.gather(-1, labels[..., None])[..., 0], valid.flatten(1).sum(1)
+        disputed = ((1 - own) * valid).square().square().square().flatten(1).sum(1)
         score = (disputed if positions.is_sequence else disputed * _PICTURE / counted.clamp_min(1)).log1p()
 
         examples = Step(score, score, first_visits(positions.ids, counted > 0), positions.ids)
@@ -65,17 +64,17 @@ class PositionAuditor(Part):
         fresh = checked | (visits == 1)
         scored = _where(examples, fresh) if tracker.memorised else examples
         # The first visit counts only until there is a second, since the network was then untrained.
-        self._scores.write(
-            scored, self._scores.read(examples).lerp(score, (1 / (visits - 1).clamp_min(1)).where(~checked, 1))
-        )
+        weight = (1 / (visits - 1).clamp_min(1)).float().where(~checked, 1)
+        self._scores.write(scored, self._scores.read(examples).lerp(score, weight))
         self._visits.write(scored, visits)
 
         shown = _where(examples, fresh) if tracker.settled else examples
-        columns = labels.where(valid, -1), probs.scatter_(-1, labels[..., None], -1).max(-1).indices, doubts
+        rival, others = probs.scatter_(-1, labels[..., None], -1).max(-1)
+        visit = Visit(labels.where(valid, -1), others, valid * rival / (rival + own).clamp_min(1e-30), weight)
         if positions.is_sequence:
-            self._snapshots.write_sentences(shown, *columns, most)
+            self._snapshots.write_sentences(shown, visit, most)
         else:
-            self._snapshots.write_pictures(shown, *columns, stride, find_picture(step.inputs, positions.shape))
+            self._snapshots.write_pictures(shown, visit, stride, find_picture(step.inputs, positions.shape))
 
     def result(self, class_names: Sequence[str] | None = None) -> PositionAudit | None:
         """The audit so far; ``None`` before the first epoch has ended."""

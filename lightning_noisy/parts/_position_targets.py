@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.core import Part, Step
-from lightning_noisy.estimation._positions import position_targets
+from lightning_noisy.estimation._positions import position_targets, sureness
 from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._position_tracker import PositionTracker
 
-# The tracker's progress over which sharpening sets in. Where classes overlap more, it would run away with one.
-_SHARPENING = (0.4, 0.7)
 # What a checked position counts for.
 _CHECKED_WEIGHT = 4.0
 
@@ -26,7 +24,7 @@ class PositionTargets(Part):
         assert step.positions is not None
         tracker, logits = self.tracker, step.unweighted.logits.detach()
         truth = tracker.record(step)
-        sharpening = ((tracker.progress - _SHARPENING[0]) / (_SHARPENING[1] - _SHARPENING[0])).clamp(0, 1)
+        sharpening = sureness(tracker.progress)
         target = position_targets(
             logits, step.labels, tracker.transition, tracker.small, sharpening, step.positions.is_sequence
         )

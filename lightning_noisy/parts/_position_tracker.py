@@ -15,6 +15,7 @@ from lightning_noisy.estimation._positions import (
     learned,
     pooled_missing_rates,
     separation,
+    sureness,
     with_missing_rates,
     working_transition,
 )
@@ -82,6 +83,7 @@ class PositionTracker(Part):
     _trusted: Tensor | None = saved("trusted")
     _latest: Tensor | None = saved("latest")
     _confidence: float = saved("confidence", 0.0)
+    _corrected: bool = saved("corrected", False)
     _background: int | None = saved("background")
     _given_rates: Tensor | None = saved("given_rates")
     # Each class's share left unmarked, if that is given or counted.
@@ -104,7 +106,10 @@ class PositionTracker(Part):
         """Counted if there are verified examples, and otherwise estimated; ``None`` before an epoch has ended."""
         if self.checks.joint is not None:
             return from_counts(self.checks.joint)
-        return None if self._trusted is None else self._read(self._trusted, 1)
+        if self._trusted is None:
+            return None
+        # Correction draws the small classes generously, and where they overlap others that would count as noise.
+        return self._read(self._trusted, 1, _apart(self._trusted) if self._corrected else None)
 
     @property
     def missing_rate(self) -> float | None:
@@ -117,11 +122,13 @@ class PositionTracker(Part):
         """The rate and the counts are of labelled positions, the counts as shares."""
         if (noise := self.noise) is None or self._trusted is None or self._latest is None:
             return None
-        sure, floor, doubted = (
-            self._read(*own).rate for own in ((self._trusted, 1), (self._latest, 1), (self._trusted, 0))
-        )
+        sure, doubted = self._read(self._trusted, 1).rate, self._read(self._trusted, 0).rate
+        floor = self._read(self._latest, 1, _apart(self._latest)).rate
         marked = float(self.shares @ self.small.float())
-        interval = max(min(floor, sure) - _OWN_MISTAKES * marked, 0.0), min(max(doubted, sure) + _HIDDEN * marked, 1.0)
+        interval = (
+            max(min(floor, noise.rate) - _OWN_MISTAKES * marked, 0.0),
+            min(max(doubted, sure) + _HIDDEN * marked, 1.0),
+        )
         caveat: str | None = _UNLEARNED * (self._confidence < _LEARNED) + _UNAIDED
         if unlearned := _unlearned(self._trusted):
             caveat = (
@@ -215,7 +222,7 @@ class PositionTracker(Part):
         confidence = float(self._sums[-1][self.small].sum() / counts[self.small].sum().clamp_min(1e-12))
         self._sums = torch.zeros_like(self._sums)
         if not self.settled:
-            self._trusted, self._confidence = self._latest, confidence
+            self._trusted, self._confidence, self._corrected = self._latest, confidence, run._echoing
         # The first epoch's predictions come partly from an untrained network.
         free = not run._echoing and not is_first
         self.settled |= free and confidence >= _LEARNED
@@ -237,8 +244,9 @@ class PositionTracker(Part):
             true, given = 1 - checks.areas[:, background]
             self._missing = (1 - given / true.clamp_min(1e-12)).clamp(0, 0.99).expand(run.num_classes).clone()
 
-    def _read(self, confusions: Tensor, power: int) -> PositionNoise:
-        noise = from_confusion(confusions[power], learned(confusions[0]) > 0, self.shares)
+    def _read(self, confusions: Tensor, power: int, belief: Tensor | None = None) -> PositionNoise:
+        belief = (learned(confusions[0]) > 0).float() if belief is None else belief
+        noise = from_confusion(confusions[power], belief, self.shares)
         if self._missing is None:
             return noise
         return from_transition(with_missing_rates(noise.transition, self._missing, self._background_mask), self.shares)
@@ -256,6 +264,11 @@ class PositionTracker(Part):
     def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
         # Its own matrices, and those that a step makes.
         return 16 * 4 * num_classes**2
+
+
+def _apart(confusions: Tensor) -> Tensor:
+    """How surely each class's disputes are the labels' fault: only if the network tells it well from the others."""
+    return sureness(separation(confusions[0])).square()
 
 
 def _unlearned(confusions: Tensor) -> list[int]:

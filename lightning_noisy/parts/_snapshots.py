@@ -1,7 +1,8 @@
 """A bounded record of one visit of each sentence or picture: its labels, and what the network disputed."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,15 +29,35 @@ def _class_type(num_classes: int) -> torch.dtype:
     return torch.uint8 if num_classes < 256 else torch.int16
 
 
+class Visit(NamedTuple):
+    """A batch's positions: their labels (``-1`` for none), the likeliest other classes, and the doubts.
+
+    ``weight`` is each example's part in the running mean of its doubts.
+    """
+
+    labels: Tensor
+    others: Tensor
+    doubts: Tensor
+    weight: Tensor
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Visit":
+        return Visit(function(self.labels), function(self.others), function(self.doubts), self.weight)
+
+
 class _GrowingTable(ExampleTable):
     """As wide as the widest row so far, so that short sentences take little room."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(1, dtype=dtype)
+    def __init__(self, dtype: torch.dtype, width: int = 1) -> None:
+        super().__init__(width, dtype=dtype)
 
     def write(self, step: Step, values: Tensor) -> None:
         self._widen(values.shape[1])
         super().write(step, F.pad(values, (0, self._rows.shape[1] - values.shape[1])))
+
+    def read_as(self, step: Step, like: Tensor) -> Tensor:
+        """The step's rows, as wide as these."""
+        self._widen(like.shape[1])
+        return self.read(step)[:, : like.shape[1]]
 
     def _widen(self, width: int) -> None:
         if width > (present := self._rows.shape[1]):
@@ -61,56 +82,53 @@ class SnapshotTables(Part):
         self._places = _GrowingTable(torch.int32).saved_as("places")
         # Height (0 for a sentence), width, stride, offset, the picture's channels, and a sentence's length or a
         # volume's depth.
-        self._layouts = ExampleTable(6, dtype=torch.int32).saved_as("layouts")
+        self._layouts = _GrowingTable(torch.int32, 6).saved_as("layouts")
 
     def read(self) -> Snapshots:
         tables = (self._labels, self._others, self._doubts, self._pictures, self._places, self._layouts)
         return Snapshots(*(table.values.to("cpu", copy=True) for table in tables))
 
-    def write_sentences(self, examples: Step, labels: Tensor, others: Tensor, doubts: Tensor, most: int) -> None:
-        """Each is ``[B, T]``, and the labels are ``-1`` where there is none."""
-        labelled, width = labels >= 0, min(labels.shape[1], most)
+    def write_sentences(self, examples: Step, visit: Visit, most: int) -> None:
+        """The visit's tensors are ``[B, T]``."""
+        labelled, width = visit.labels >= 0, min(visit.labels.shape[1], most)
         order, lengths = (~labelled).byte().argsort(dim=1, stable=True), labelled.sum(1)
-        offsets = (doubts.gather(1, order).argmax(1) - width // 2).minimum(lengths - width).clamp_min(0)
+        offsets = (visit.doubts.gather(1, order).argmax(1) - width // 2).minimum(lengths - width).clamp_min(0)
         places = order.gather(1, offsets[:, None] + torch.arange(width, device=order.device))
         self._places.write(examples, places)
-        layout = [0, lengths.clamp_max(width), 1, offsets, 0, lengths]
-        self._write(examples, labels.gather(1, places), others.gather(1, places), doubts.gather(1, places), layout)
+        visit = visit.map(lambda own: own.gather(1, places))
+        self._write(examples, visit, [0, lengths.clamp_max(width), 1, offsets, 0, lengths], None)
 
-    def write_pictures(
-        self, examples: Step, labels: Tensor, others: Tensor, doubts: Tensor, stride: int, picture: Tensor | None
-    ) -> None:
-        """Each is ``[B, H, W]`` or ``[B, D, H, W]``, at a stride. ``picture`` has its channels second, at any size."""
-        offsets: Any = 0
-        depth = labels.shape[1:-2].numel() * stride if labels.ndim > 3 else 0
-        if labels.ndim > 3:
-            labels, others, doubts = (own.flatten(1, -3) for own in (labels, others, doubts))
-            rows, slices = torch.arange(len(labels), device=labels.device), doubts.pow(8).sum((2, 3)).argmax(1)
-            if picture is not None:
-                picture = picture.flatten(2, -3)
-                picture = picture[
-                    rows, :, (slices * picture.shape[2] // labels.shape[1]).clamp_max(picture.shape[2] - 1)
-                ]
-            labels, others, doubts, offsets = (
-                labels[rows, slices],
-                others[rows, slices],
-                doubts[rows, slices],
-                slices * stride,
+    def write_pictures(self, examples: Step, visit: Visit, stride: int, picture: Tensor | None) -> None:
+        """They are ``[B, H, W]`` or ``[B, D, H, W]``, at a stride. ``picture`` has its channels second, at any size."""
+        slices: Any = 0
+        if depth := visit.labels.shape[1:-2].numel() * (visit.labels.ndim > 3):
+            visit, rows = (
+                visit.map(lambda own: own.flatten(1, -3)),
+                torch.arange(len(visit.labels), device=visit.labels.device),
             )
-        channels = 0
+            slices = visit.doubts.pow(8).sum((2, 3)).argmax(1)
+            visit = visit.map(lambda own: own[rows, slices])
+            if picture is not None:
+                picture = picture.flatten(2, -3)[rows, :, slices * picture.shape[2:-2].numel() // depth]
+        size, channels = visit.labels.shape[1:], 0 if picture is None else 3 if picture.shape[1] >= 3 else 1
         if picture is not None:
-            channels = 3 if picture.shape[1] >= 3 else 1
-            small = F.interpolate(picture[:, :channels].detach(), labels.shape[1:]).float().flatten(1).nan_to_num()
-            low, high = small.aminmax(dim=1, keepdim=True)
-            self._pictures.write(examples, ((small - low) * (255 / (high - low).clamp_min(1e-12))).byte())
-        self._write(examples, labels, others, doubts, [*labels.shape[1:], stride, offsets, channels, depth])
+            picture = F.interpolate(picture[:, :channels].detach(), size).float().flatten(1).nan_to_num()
+            low, high = picture.aminmax(dim=1, keepdim=True)
+            picture = ((picture - low) * (255 / (high - low).clamp_min(1e-12))).byte()
+        self._write(examples, visit, [*size, stride, slices, channels, depth], picture)
 
-    def _write(self, examples: Step, labels: Tensor, others: Tensor, doubts: Tensor, layout: list[Any]) -> None:
-        self._labels.write(examples, labels.flatten(1) + 1)
-        self._others.write(examples, others.flatten(1))
-        self._doubts.write(examples, (doubts.flatten(1) * 255).round().byte())
-        blank = labels.new_zeros(len(labels))
-        self._layouts.write(examples, torch.stack([blank + own for own in layout], 1))
+    def _write(self, examples: Step, visit: Visit, layout: list[Any], picture: Tensor | None) -> None:
+        """The doubts are averaged with those stored only if the example is demonstrably as it was."""
+        visit, blank = visit.map(lambda own: own.flatten(1)), visit.labels.new_zeros(len(visit.labels))
+        columns = [(self._labels, visit.labels + 1), (self._layouts, torch.stack([blank + own for own in layout], 1))]
+        is_same = blank == 0
+        for table, values in columns if picture is None else [*columns, (self._pictures, picture)]:
+            is_same &= (table.read_as(examples, values) == values).all(1)
+            table.write(examples, values)
+        earlier = self._doubts.read_as(examples, visit.doubts).float()
+        doubts = earlier.lerp(255 * visit.doubts, visit.weight.where(is_same, 1)[:, None])
+        self._doubts.write(examples, doubts.round().byte())
+        self._others.write(examples, visit.others)
 
     def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self._labels.dtype = self._others.dtype = _class_type(num_classes)

@@ -98,6 +98,13 @@ def ranks_do_not_matter(subject: Subject) -> None:
         require(shared > alone - 0.05, f"Accuracy is {shared:.1%} on two ranks and {alone:.1%} on one.")
         return
     fit = subject.build(problem)
+    if not subject.is_module and not fit.method._decisions() and subject.per_position:
+        # The loss stays the user's own, which is a mean over each rank's positions.
+        def unwatched() -> torch.Tensor:
+            return replace(subject.build(problem), method=None).run(devices=WORLD, strategy="ddp").weights
+
+        require_same_weights(first, on_each_rank(unwatched)[0], 0, "Two ranks with it and without")
+        return
     if not subject.is_module and not fit.method._decisions():
         # The loss stays the user's own, padding included; so give it none.
         problem = replace(problem, size=44)
