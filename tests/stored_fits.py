@@ -21,13 +21,14 @@ from lightning_noisy.cli import main
 from lightning_noisy.core._checkpoint import FORMAT_VERSION
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.testing import Subject
-from lightning_noisy.testing._problems import Problem
+from lightning_noisy.testing._problems import Problem, TokenProblem
 from lightning_noisy.testing._resume import _SeedEachEpoch
 
 STORED = Path(__file__).parent / "stored"
 SMALL = Problem(size=96, num_classes=3, batch_size=16, dtype=torch.float64)
 LARGER = Problem(size=480, num_classes=3, batch_size=16, dtype=torch.float64)
 TRUE_LABELS = SMALL.draw(96, 1)[2]
+TRUE_TAGS = {row: TokenProblem(**vars(SMALL)).draw(96, 1)[2][row] for row in (1, 2, 4, 5)}
 T = [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.2, 0.2, 0.6]]
 
 
@@ -40,9 +41,10 @@ class Case:
     problem: Problem = field(default_factory=lambda: SMALL)
     hidden: int = 6
     audited: bool = False
+    labels: str = "examples"
 
     def build(self):
-        return Subject(self.method, self.arguments, hidden=self.hidden).build(self.problem)
+        return Subject(self.method, self.arguments, hidden=self.hidden, labels=self.labels).build(self.problem)
 
     def run(self, *callbacks, **options):
         """Everything that the fit leaves, by name."""
@@ -92,6 +94,9 @@ CASES = {
         ln.BinaryNoisyClassifier, {"noise": "positive-unlabelled", "class_prior": 0.6, "separate_sets": True}
     ),
     "multi-label": Case(ln.MultiLabelNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True),
+    "tokens-robust": Case(ln.RobustTrainingCallback, {"verified": TRUE_TAGS}, audited=True, labels="tokens"),
+    "pixels-co-teaching": Case(ln.CoTeachingModule, audited=True, labels="pixels"),
+    "pixels-forward": Case(ln.LossCorrectionCallback, labels="pixels"),
 }
 #: The commands of the stored run folders, each of which was interrupted after three epochs.
 RUNS = {

@@ -16,6 +16,7 @@ import test_label_correction as labels
 import test_mixmatch as mixmatch
 import test_multi_label as multi_label
 import test_pes as pes
+import test_position_methods as positions
 import test_probe as probing
 import test_robust_training as robust
 import test_transition_methods as transition
@@ -662,3 +663,61 @@ DECISIONS = {
         trace_penalty=edited("compute_loss", "if self.trace_penalty", "if False"),
     ),
 }
+
+# With labels per token or pixel.
+FORMULA, WORKING = "estimation._positions.position_targets", "estimation._positions.working_transition"
+DECISIONS[ln.RobustTrainingCallback] |= (
+    caught(
+        by(positions.test_targets_are_the_sharpened_posterior),
+        leading_odds_squared=edited(FORMULA, "odds.relu()", "0 * odds"),
+        small_labels_squared=edited(FORMULA, "1 + sharpening * small", "1 + 0 * small"),
+        likelihood_squared_in_pictures=edited(FORMULA, "1 if in_sequences else power", "1"),
+        and_not_in_sequences=edited(FORMULA, "1 if in_sequences else power", "power"),
+    )
+    | caught(
+        by(positions.test_the_working_transition_is_limited),
+        floor_of_f1=edited(WORKING, ".maximum(f1[:, None])", ""),
+        least_kept=edited(WORKING, ".clamp_min(_LEAST_KEPT)", ""),
+        most_wrong=replaced("estimation._positions._MOST_WRONG", 1e9),
+        unlearned_labels_stand=edited(WORKING, "* learned(confusion)", ""),
+    )
+    | caught(
+        by(positions.test_a_class_that_overlaps_the_background_does_not_run_away),
+        sharpening_waits=replaced("parts._position_targets.sureness", torch.ones_like),
+    )
+    | caught(
+        by(positions.test_a_given_rate_is_trained_by),
+        given_missing_rate=replaced("parts._position_tracker.with_missing_rates", lambda own, *_: own),
+    )
+    | caught(
+        by(positions.test_checked_sentences_are_trained_on_and_counted),
+        checked_positions=altered("parts._position_checks.PositionChecks.record", lambda _: None),
+        checked_weight=replaced("parts._position_targets._CHECKED_WEIGHT", 1.0),
+        counted_missing_rate=skipped("parts.PositionTracker._count_missing"),
+    )
+    | caught(
+        by(positions.test_checked_masks_follow_flips),
+        flips=replaced("parts._position_checks._flips", lambda masks: [masks]),
+    )
+)
+RECORD = "parts.PositionAuditor.record"
+DECISIONS[ln.LabelAuditCallback] |= caught(
+    by(positions.test_a_visits_score_and_doubts_are_as_worked_by_hand),
+    balancing=replaced("parts.PositionTracker.balanced", lambda _, probs: probs),
+    power=edited(RECORD, ".square().square().square()", ""),
+    first_visit_left_out=edited(RECORD, "(visits - 1)", "visits"),
+    moved_positions_not_averaged=edited("parts._snapshots.SnapshotTables._write", ".where(is_same, 1)", ""),
+) | caught(
+    by(positions.test_a_long_fit_does_not_wear_the_audit_away),
+    settling=replaced("parts._position_tracker._LEARNED", 2.0),
+    scores_stop=replaced("parts._position_tracker._MEMORISED", 2.0),
+)
+BY_LABEL = replaced("parts.NoiseRate.by_label", lambda own, rate: torch.full_like(own._positions.shares, rate))
+for method in (ln.SelfPacedCallback, ln.CoTeachingModule):
+    DECISIONS[method] |= caught(
+        by(positions.test_selection_drops_from_the_label_that_is_wrong, method=method), rate_by_label=BY_LABEL
+    )
+DECISIONS[ln.LossCorrectionCallback] |= caught(
+    by(positions.test_loss_correction_estimates_what_is_left_unmarked),
+    position_transition=altered("parts.PositionTracker.settled_transition", identity),
+)

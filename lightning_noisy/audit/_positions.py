@@ -103,7 +103,7 @@ def _flags(doubts: Tensor) -> Tensor:
     if doubts.ndim < 3 or min(doubts.shape[1:]) < 3:
         return flagged
     cores = -F.max_pool2d(-(doubts >= _SURE * 255).float(), 3, 1, 1)
-    return flagged & (F.max_pool2d(cores, 5, 1, 2) > 0)
+    return flagged & (F.max_pool2d(cores, 3, 1, 1) > 0)
 
 
 @dataclass(kw_only=True, eq=False)

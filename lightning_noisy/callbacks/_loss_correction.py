@@ -160,8 +160,8 @@ class LossCorrectionCallback(ObjectiveCallback):
 
     def begin_epoch(self, run: Run) -> None:
         if self.per_position and self._positions is not None:
-            if self.phase.name != "warm-up" and (noise := self._positions.noise) is not None:
-                self._adopt(transition := noise.safe_transition(), self._safe_mixing(transition, run), run)
+            if self.phase.name != "warm-up" and (transition := self._positions.settled_transition()) is not None:
+                self._adopt(transition, self._safe_mixing(transition, run), run)
             return
         if self.phase.name == "warm-up" or self.transition_matrix is not None:
             return

@@ -39,9 +39,11 @@ class PositionNoise(NamedTuple):
         joint = self.shares[:, None] * self.transition
         return torch.where(joint.sum(0) > 0, 1 - joint.diagonal() / joint.sum(0), 0)
 
-    def safe_transition(self) -> Tensor:
-        """T, scaled back wherever it would explain most of a label by other classes, which would lose its class."""
-        moved = _off_diagonal(self.transition) * (_MOST_WRONG / self.wrong_shares().clamp_min(1e-12)).clamp_max(1)
+    def safe_transition(self, doubted: Tensor) -> Tensor:
+        """T, scaled back where it would explain most of a label by other classes, or one that is not ``doubted``."""
+        moved = (
+            _off_diagonal(self.transition) * doubted * (_MOST_WRONG / self.wrong_shares().clamp_min(1e-12)).clamp_max(1)
+        )
         return moved + torch.diag(1 - moved.sum(1))
 
 

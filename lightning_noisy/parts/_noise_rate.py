@@ -16,8 +16,9 @@ class _LabelRates(PositionTracker):
     by_label: Tensor | None = saved("by_label")
 
     def update(self) -> None:
-        noise = from_transition(self.transition, self.shares)
-        self.overall, self.by_label = noise.rate, noise.wrong_shares()
+        if (transition := self.settled_transition()) is not None:
+            noise = from_transition(transition, self.shares)
+            self.overall, self.by_label = noise.rate, noise.wrong_shares()
 
 
 class NoiseRate(Part):

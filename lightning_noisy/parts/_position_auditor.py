@@ -70,6 +70,8 @@ class PositionAuditor(Part):
 
         shown = _where(examples, fresh) if tracker.settled else examples
         rival, others = probs.scatter_(-1, labels[..., None], -1).max(-1)
+        # Where the doubts can be averaged, later visits count for more.
+        weight = (2 / visits).float().clamp_max(1).where(~checked, 1)
         visit = Visit(labels.where(valid, -1), others, valid * rival / (rival + own).clamp_min(1e-30), weight)
         if positions.is_sequence:
             self._snapshots.write_sentences(shown, visit, most)

@@ -25,9 +25,11 @@ from lightning_noisy.parts._position_checks import PositionChecks
 _SAMPLED = 1024
 # The running confusion remembers this share of an epoch, within these numbers of steps.
 _MEMORY, _STEPS = 0.3, (4, 200)
-# The confidence at the smaller classes' positions at which the network has learned them, and at which it has them by
-# heart. The flags were best at the first on Wikigold, BC5CDR and CamVid.
-_LEARNED, _MEMORISED = 0.6, 0.95
+# How much surer of a small class the network is at their labels than elsewhere, once it has learned them, and once
+# it has them by heart. The flags were best at the first on Wikigold and BC5CDR.
+_LEARNED, _MEMORISED = 0.6, 0.93
+# The share of their labels that may then belong to classes that it has not learned at all.
+_LAGGING = 0.1
 # A class is small if it has under this share of the commonest's positions.
 _SMALL = 0.5
 # As shares of the small classes' positions: the most that looked like noise on clean labels, and that a dictionary hid.
@@ -166,6 +168,19 @@ class PositionTracker(Part):
             return transition
         return with_missing_rates(transition, self._missing, self._background_mask)
 
+    def settled_transition(self) -> Tensor | None:
+        """A T to correct a loss by through a whole epoch; ``None`` before one has ended.
+
+        The surest predictions show too little noise, being partly memorised, and all predictions too much. This is
+        halfway between the two. A large class goes by the latest of its surest alone, since any doubt about a small
+        class would otherwise put that one's labels down to the large one.
+        """
+        if self._trusted is None or self._latest is None:
+            return None
+        halfway = torch.stack([self._read(self._trusted, power).transition for power in (0, 1)]).mean(0)
+        transition = halfway.where(self.small[:, None], self._read(self._latest, 1).transition)
+        return from_transition(transition, self.shares).safe_transition(learned(self._latest[0]))
+
     def describe(self, estimate: NoiseEstimate) -> str:
         """The estimate in a few sentences."""
         low, high = estimate.interval
@@ -184,7 +199,8 @@ class PositionTracker(Part):
         """Note a step. Returns each row's checked label, or ``-100``; ``None`` if there are no such labels."""
         sample, size = Sample.of(step, _SAMPLED), step.logits.shape[1]
         probs, valid = sample.probs.reshape(-1, size), sample.valid.reshape(-1, 1)
-        columns = torch.cat([probs, probs.square().square(), self.balanced(probs).amax(1, keepdim=True)], 1) * valid
+        confidence = (self.balanced(probs) * self.small).amax(1, keepdim=True)
+        columns = torch.cat([probs, probs.square().square(), confidence], 1) * valid
         sums = columns.new_zeros(size, 2 * size + 1).index_add_(0, sample.labels.flatten(), columns)
         sums = step.sum(sums.flatten()).view_as(sums).T.float()
         counts, self._steps = sums[:size].sum(0), self._steps + 1
@@ -219,14 +235,20 @@ class PositionTracker(Part):
             return
         size, is_first = run.num_classes, self._latest is None
         self._latest, counts = self._sums[:-1].view(2, size, size), self._sums[:size].sum(0)
-        confidence = float(self._sums[-1][self.small].sum() / counts[self.small].sum().clamp_min(1e-12))
+        own, elsewhere = (
+            float(self._sums[-1][labels].sum() / counts[labels].sum().clamp_min(1e-12))
+            for labels in (self.small, ~self.small)
+        )
+        # With two classes of one size, any guess has a confidence of a half.
+        confidence = own - elsewhere if (counts * ~self.small).any() else min(own, (own - 1 / size) * _LEARNED / 0.25)
         self._sums = torch.zeros_like(self._sums)
         if not self.settled:
             self._trusted, self._confidence, self._corrected = self._latest, confidence, run._echoing
         # The first epoch's predictions come partly from an untrained network.
         free = not run._echoing and not is_first
-        self.settled |= free and confidence >= _LEARNED
-        self.memorised |= free and confidence >= _MEMORISED
+        lagging = counts[_unlearned(self._latest)].sum() > _LAGGING * counts[self.small].sum()
+        self.settled |= free and confidence >= _LEARNED and not bool(lagging)
+        self.memorised |= self.settled and free and confidence >= _MEMORISED
         self._count_missing(run)
 
     def _count_missing(self, run: Run) -> None:
