@@ -6,7 +6,7 @@ READY := .venv/.installed
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --no-compile -e ".[dev]"
 	touch $@
 
 demo: $(READY)
@@ -14,7 +14,7 @@ demo: $(READY)
 	$(BIN)/lightning-noisy run digits --out runs/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-quick: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"

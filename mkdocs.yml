@@ -52,6 +52,7 @@ nav:
       - audit.md
       - review.md
       - crowds.md
+      - positions.md
       - own-loop.md
       - cluster.md
       - checkpoints.md

@@ -690,6 +690,10 @@ DECISIONS[ln.RobustTrainingCallback] |= (
         given_missing_rate=replaced("parts._position_tracker.with_missing_rates", lambda own, *_: own),
     )
     | caught(
+        by(positions.test_a_class_gets_no_more_of_the_background_than_its_rate_allows),
+        within_shares=replaced("parts._position_tracker.within_shares", lambda own, *_: own),
+    )
+    | caught(
         by(positions.test_checked_sentences_are_trained_on_and_counted),
         checked_positions=altered("parts._position_checks.PositionChecks.record", lambda _: None),
         checked_weight=replaced("parts._position_targets._CHECKED_WEIGHT", 1.0),

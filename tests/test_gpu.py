@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy
 from test_contract import METHODS, OPTIONS
+from test_position_contract import OWN_CODE
 
 import lightning_noisy as ln
 from lightning_noisy.cli import main
@@ -111,3 +112,14 @@ def test_the_audit_is_written_from_a_fit_on_the_device(tmp_path):
 def test_run_on_the_device():
     main(["run", "digits", "--out", "out", "--epochs", "30", "--accelerator", "cuda", "--precision", "16-mixed"])
     assert json.loads(Path("out/metrics.json").read_text())["test_accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("labels", ["tokens", "pixels"])
+@pytest.mark.parametrize("method", OWN_CODE, ids=lambda method: method.__name__)
+def test_positions_give_the_cpus_answer_and_never_wait(method, labels):
+    subject, probe = Subject(method, **OPTIONS.get(method.__name__, {}), labels=labels), RaiseOnSynchronisation()
+    try:
+        cuda = subject.build(Problem(dtype=torch.float64)).run([probe], accelerator="cuda")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(cuda.weights, subject.build(cuda.problem).run().weights, rtol=0, atol=1e-3)

@@ -12,7 +12,7 @@ def test_the_api_reference_has_exactly_the_public_names():
     parts = {path.stem for path in Path(lightning_noisy.__file__).parent.iterdir() if path.stem.isalpha()}
     # The first two export their names through the package.
     expected = {*lightning_noisy.__all__, *parts} - {"audit", "callbacks", "cli", "py"}
-    assert set(re.findall(r"^::: lightning_noisy\.(\w+)", pages, re.MULTILINE)) == expected
+    assert set(re.findall(r"^::: lightning_noisy\.(\w+)$", pages, re.MULTILINE)) == expected
 
 
 def test_the_table_of_methods_is_complete():

@@ -95,7 +95,16 @@ def test_nothing_is_loaded_before_it_is_needed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/extending.md", "docs/audit.md", "docs/review.md", "docs/crowds.md", "docs/own-loop.md"]
+    "page",
+    [
+        "README.md",
+        "docs/extending.md",
+        "docs/audit.md",
+        "docs/review.md",
+        "docs/crowds.md",
+        "docs/own-loop.md",
+        "docs/positions.md",
+    ],
 )
 def test_the_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(encoding="utf-8"), re.S)

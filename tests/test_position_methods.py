@@ -108,6 +108,16 @@ def test_a_given_rate_is_trained_by():
     close(robust.estimate.transition[1:, 0], [0.9, 0.85])
 
 
+def test_a_class_gets_no_more_of_the_background_than_its_rate_allows():
+    x, true = draw((64, 40), shares=(8, 1), distance=3.0)
+    # As by a short dictionary: only the plainest tenth is marked, so the network is soon sure of those.
+    y, robust = true * (x[..., 1] > 4.3), ln.RobustTrainingCallback(missing_rate=0.9)
+    module = fit(Module(outputs=2, hidden=32, optimizer=adam), x, y, robust, epochs=20)
+    assert module(x).argmax(-1).float().mean() < 0.3
+    lowered = maths.within_shares(T, torch.tensor([[80, 0, 0], [16, 4, 0], [1, 0, 4]]), T[:, 0], ~SMALL)
+    close(lowered, [[0.9, 0.1, 0], [0.5 * (8 / 20) ** 2, 0.4, 0.1], [0.2, 0.2, 0.6]])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -165,14 +175,14 @@ def test_checked_sentences_are_trained_on_and_counted(form):
     result, wrong = audit.result, (y != true)[:10]
     assert (result.num_verified, result.caveat) == (10, None)
     assert result.noise_rate == robust.estimate.rate == pytest.approx(wrong.sum() / 80)
-    assert result.missing_rate == pytest.approx(float(missing := wrong.sum() / (true[:10] > 0).sum()))
+    missing, row = wrong.sum() / (true[:10] > 0).sum(), int(wrong.any(1).nonzero()[0])
+    assert result.missing_rate == pytest.approx(float(missing))
     assert result.scores[:10].tolist() == wrong.any(1).float().tolist()
-    assert (
-        result.positions(int(row := wrong.any(1).nonzero()[0])).suggested.tolist() == true[row][true[row] >= 0].tolist()
-    )
+    assert result.positions(row).suggested.tolist() == true[row][true[row] >= 0].tolist()
     assert not set(result.sample(32)) & {*range(10), 20}
     own = (wrong & (true[:10] == 1)).sum(), (true[:10] == 1).sum()
-    close(robust._positions.tracker.transition[1, 0], (own[0] + 20 * missing) / (own[1] + 20))
+    tracker = robust._positions.tracker
+    close(1 - tracker.transition[1, 1:].sum(), (own[0] + 20 * missing) / (own[1] + 20))
 
 
 def augmented(change):
@@ -246,10 +256,8 @@ def test_a_long_fit_does_not_wear_the_audit_away():
 def test_a_dropped_object_is_found_under_flips(shape):
     true = torch.zeros(24, *shape, dtype=torch.long)
     (true if len(shape) == 2 else true[:, 3])[:, 1:6, 2:7] = 1
-    x, y = (
-        torch.randn(*true.shape, 6) + 5 * F.one_hot(true, 6),
-        true * (torch.arange(24) >= 3).view(-1, *[1] * len(shape)),
-    )
+    x, y = 0.3 * torch.randn(*true.shape, 6) + 3 * F.one_hot(true, 6), true.clone()
+    y[:3] = 0
     flip = augmented(lambda x, y: (x.flip(-2), y.flip(-1)) if torch.rand(()) < 0.5 else (x, y))
     fit(Module(outputs=2, optimizer=adam), x, y, audit := ln.LabelAuditCallback(), collate=flip, epochs=12, size=4)
     assert audit.result.flagged.nonzero()[:, 0].tolist() == [0, 1, 2]

@@ -17,6 +17,8 @@ _LEAST_KEPT, _MOST_WRONG = 0.25, 0.6
 _LEARNED = (0.1, 0.3)
 # The separation over which a class goes from overlapping the others to standing apart.
 _SEPARATED = (0.4, 0.7)
+# How steeply a class loses its claim on the background once it has more than its share.
+_FEEDBACK = 2
 # A count of each class is worth this many positions of the rate over all classes.
 _POOLED_POSITIONS = 20
 
@@ -108,6 +110,16 @@ def with_missing_rates(transition: Tensor, rates: Tensor, background: Tensor) ->
     marked = transition * ~background
     marked = marked * ((1 - rates) / marked.sum(1).clamp_min(1e-12))[:, None]
     return torch.where(background[:, None], transition, marked + rates[:, None] * background)
+
+
+def within_shares(transition: Tensor, confusion: Tensor, rates: Tensor, background: Tensor) -> Tensor:
+    """Lower the chance of being left unmarked for a class that is already predicted more than its rate allows.
+
+    Where nine in ten are unmarked, the labels say little against predicting the class everywhere. Rows may then sum
+    to less than 1.
+    """
+    allowed = confusion.sum(0) / (1 - rates) / confusion.sum(1).clamp_min(1e-12)
+    return transition.where(background[:, None] | ~background, transition * allowed.clamp_max(1)[:, None] ** _FEEDBACK)
 
 
 def pooled_missing_rates(joint: Tensor, background: int) -> Tensor:

@@ -17,6 +17,7 @@ from lightning_noisy.estimation._positions import (
     separation,
     sureness,
     with_missing_rates,
+    within_shares,
     working_transition,
 )
 from lightning_noisy.parts._position_checks import PositionChecks
@@ -166,7 +167,8 @@ class PositionTracker(Part):
         transition = working_transition(self._recent, self.shares)
         if self._missing is None:
             return transition
-        return with_missing_rates(transition, self._missing, self._background_mask)
+        transition = with_missing_rates(transition, self._missing, self._background_mask)
+        return within_shares(transition, self._recent, self._missing, self._background_mask)
 
     def settled_transition(self) -> Tensor | None:
         """A T to correct a loss by through a whole epoch; ``None`` before one has ended.
