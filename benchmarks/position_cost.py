@@ -24,6 +24,7 @@ import lightning_noisy as ln
 from lightning_noisy._files import write_text
 from lightning_noisy.networks import UNet
 
+RESULTS = Path(__file__).with_suffix(".json")
 CALLBACKS = {
     "plain": list,
     "audit": lambda: [ln.LabelAuditCallback()],
@@ -32,7 +33,7 @@ CALLBACKS = {
 }
 # The U-Net's width, the classes, the pictures' side and the batch size.
 SETTINGS = [(32, 11, 128, 4), (32, 2, 128, 4), (16, 11, 64, 8)]
-ROUNDS, STEPS = 5, 6
+ROUNDS, STEPS = 4, 6
 
 
 class Masks(Dataset):
@@ -74,6 +75,15 @@ def peak_memory(setting: tuple[int, ...], name: str) -> int:
     return int(torch.tensor([own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())]).cumsum(0).max())
 
 
+def report() -> str:
+    saved = json.loads(RESULTS.read_text())
+    steps = table(["U-Net", "Plain step", "Audit", "Robust", "Both"], saved["steps"])
+    return f"{steps}\n\nFor 100,000 masks of 512 × 512, both callbacks together keep {saved['state_mib']} MiB."
+
+
+TABLES = {"position-cost": report}
+
+
 def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
@@ -85,21 +95,15 @@ def main() -> None:
             for name, make in CALLBACKS.items():
                 fit(setting, [clock := Clock(), *make()], STEPS)
                 times[name] += clock.steps
-        step, peak = (
-            {name: measure(name) for name in CALLBACKS}
-            for measure in (
-                lambda name, times=times: statistics.median(times[name]),
-                lambda name, own=setting: peak_memory(own, name),
-            )
-        )
+        step = {name: statistics.median(own) for name, own in times.items()}
+        peak = {name: peak_memory(setting, name) for name in CALLBACKS}
         ratios = [f"{step[name] / step['plain']:.2f}, {peak[name] / peak['plain']:.2f}" for name in list(CALLBACKS)[1:]]
         rows.append(["{} wide, {} classes, {} pixels".format(*setting), f"{1000 * step['plain']:.0f} ms", *ratios])
     fit((2, 11, 512, 1), callbacks := CALLBACKS["both"](), 2, 100_000)
     saved = tree_leaves([[callback.state_dict() for callback in callbacks]])
     state = sum(own.nbytes for own in saved if torch.is_tensor(own)) >> 20
-    write_text(Path(__file__).with_suffix(".json"), json.dumps({"steps": rows, "state_mib": state}, indent=1) + "\n")
-    print(table(["U-Net", "Plain step", "Audit", "Robust", "Both"], rows))
-    print(f"\nState for 100,000 masks of 512 × 512: {state} MiB")
+    write_text(RESULTS, json.dumps({"steps": rows, "state_mib": state}, indent=1) + "\n")
+    print(report())
 
 
 if __name__ == "__main__":

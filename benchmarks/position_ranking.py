@@ -87,6 +87,21 @@ def stored() -> list[dict[str, Any]]:
     return [json.loads(line) for line in RESULTS.read_text().splitlines()] if RESULTS.exists() else []
 
 
+def report() -> str:
+    rows = []
+    for name in DATASETS:
+        if own := [result for result in stored() if result["dataset"] == name]:
+            means = [cell([result[key] for result in own]) for key in list(own[0])[2:]]
+            rows.append([name, len(own), *means[:-3], "{} ({} to {})".format(*means[-3:])])
+    return table(
+        ["Labels", "Seeds", "Chance", "cleanlab", "Audit", "Flagged", "Rightly", "Wrong positions", "Estimate"],
+        rows,
+    )
+
+
+TABLES = {"position-ranking": report}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -103,17 +118,7 @@ def main() -> None:
                 line = json.dumps(measure(options.data, name, seed))
                 with RESULTS.open("a") as file:
                     print(line, file=file)
-    rows = []
-    for name in DATASETS:
-        if own := [result for result in stored() if result["dataset"] == name]:
-            means = [cell([result[key] for result in own]) for key in list(own[0])[2:]]
-            rows.append([name, len(own), *means[:-3], "{} ({} to {})".format(*means[-3:])])
-    print(
-        table(
-            ["Labels", "Seeds", "Chance", "cleanlab", "Audit", "Flagged", "Rightly", "Wrong positions", "Estimate"],
-            rows,
-        )
-    )
+    print(report())
 
 
 if __name__ == "__main__":

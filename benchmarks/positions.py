@@ -122,8 +122,8 @@ def measure(folder: Path, name: str, method: str, seed: int) -> dict[str, Any]:
         "seed": seed,
         "wrong": 100 * float((true != given)[true >= 0].float().mean()),
     }
-    if (estimate := getattr(next(iter(callbacks), None), "estimate", None)) is not None:
-        result |= {"estimate": [round(100 * own, 2) for own in (estimate.rate, *estimate.interval)]}
+    if (noise := getattr(next(iter(callbacks), None), "estimate", None)) is not None:
+        result |= {"estimate": [round(100 * own, 2) for own in (noise.rate, *noise.interval)]}
     return result | {"score": round(quality(model, data.test_inputs, data.test_true, data.names), 2)}
 
 
@@ -138,45 +138,53 @@ def stored() -> list[dict[str, Any]]:
     return [json.loads(line) for line in RESULTS.read_text().splitlines()] if RESULTS.exists() else []
 
 
-def report() -> str:
-    results = stored()
+def results(name: str, method: str) -> list[dict[str, Any]]:
+    return [own for own in stored() if (own["dataset"], own["method"]) == (name, method)]
 
-    def scores(name: str, method: str) -> list[float]:
-        return [own["score"] for own in results if (own["dataset"], own["method"]) == (name, method)]
 
-    def closed(name: str, method: str) -> str:
-        means = [scores(name, method), scores(name, "ce"), scores(name.split("/")[0] + "/clean", "ce")]
-        if not all(means) or name.endswith("clean"):
-            return "-"
-        ours, plain, true = map(statistics.mean, means)
-        return f"{(ours - plain) / (true - plain):.0%}" if true - plain > 1 else "-"
+def scores(name: str, method: str) -> list[float]:
+    return [own["score"] for own in results(name, method)]
 
-    def noise(name: str, method: str) -> list[str]:
-        own = [[r["wrong"], *r["estimate"]] for r in results if (r["dataset"], r["method"]) == (name, method)]
-        means = [cell(column) for column in zip(*own, strict=True)]
-        return [means[0], "{} ({} to {})".format(*means[1:])] if means else ["-", "-"]
 
-    def lines(names: Sequence[str], methods: Sequence[str]) -> list[list[str]]:
-        return [[name, *(cell(scores(name, method), True) for method in methods)] for name in names]
+def closed(name: str, method: str) -> str:
+    """The share of the gap from cross-entropy on these labels to cross-entropy on the true ones."""
+    means = [scores(name, method), scores(name, "ce"), scores(name.split("/")[0] + "/clean", "ce")]
+    if not all(means):
+        return "-"
+    ours, plain, true = map(statistics.mean, means)
+    return f"{(ours - plain) / (true - plain):.0%}" if true - plain > 1 else "-"
 
-    main = [
-        [*row, closed(row[0], "robust"), *noise(row[0], "robust")]
-        for row in lines(DATASETS, ("ce", "averaging", "robust"))
-    ]
-    checked = [
-        [*row, closed(row[0], "verified"), noise(row[0], "verified")[1]]
-        for row in lines(REAL, ("given", "verified-alone", "verified"))
-    ]
-    others = ("ce", "gce", "forward", "self-paced", "co-teaching")
-    return "\n\n".join(
-        [
-            table(
-                ["Labels", "CE, stopped early", "Averaging alone", "Robust", "Gap closed", "Wrong", "Estimate"], main
-            ),
-            table(["Labels", "Rate given", "The 50 alone", "With 50 verified", "Gap closed", "Estimate"], checked),
-            table(["Labels", *others], lines([name for name in DATASETS if scores(name, "gce")], others)),
-        ]
-    )
+
+def estimate(name: str, method: str) -> str:
+    means = [cell(column) for column in zip(*(own["estimate"] for own in results(name, method)), strict=True)]
+    return "{} ({} to {})".format(*means) if means else "-"
+
+
+def line(name: str, *methods: str) -> list[str]:
+    return [name, *(cell(scores(name, method), True) for method in methods)]
+
+
+def unaided() -> str:
+    def row(name: str) -> list[str]:
+        wrong = cell([own["wrong"] for own in results(name, "ce")])
+        return [*line(name, "ce", "averaging", "robust"), closed(name, "robust"), wrong, estimate(name, "robust")]
+
+    header = ["Labels", "CE, stopped early", "Averaging alone", "Robust", "Gap closed", "Wrong positions", "Estimate"]
+    return table(header, map(row, DATASETS))
+
+
+def checked() -> str:
+    methods = ("given", "verified-alone", "verified")
+    rows = ([*line(name, *methods), closed(name, "verified"), estimate(name, "verified")] for name in REAL)
+    return table(["Labels", "Missing rate given", "The 50 alone", "With 50 verified", "Gap closed", "Estimate"], rows)
+
+
+def others() -> str:
+    rows = (line(name, "gce", "forward", "self-paced", "co-teaching") for name in DATASETS if scores(name, "gce"))
+    return table(["Labels", "GCE", "Forward", "Self-paced", "Co-teaching"], rows)
+
+
+TABLES = {"positions": unaided, "positions-checked": checked, "positions-others": others}
 
 
 def main() -> None:
@@ -197,7 +205,7 @@ def main() -> None:
                     line = json.dumps(measure(options.data, name, method, seed))
                     with RESULTS.open("a") as file:
                         print(line, file=file)
-    print(report())
+    print(*(make() for make in TABLES.values()), sep="\n\n")
 
 
 if __name__ == "__main__":

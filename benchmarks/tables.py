@@ -138,6 +138,10 @@ if __name__ == "__main__":
         "fine_tuning",
         "review",
         "crowds",
+        "positions",
+        "position_ranking",
+        "position_fine_tuning",
+        "position_cost",
     ):
         TABLES |= importlib.import_module(script).TABLES
     TABLES |= judge.TABLES

@@ -85,10 +85,10 @@ class Run:
     num_classes: int = 0
     phase_began: int = 0
     num_tags: int = 0
-    per_position: bool = False
     mixed_share: float = 0.0
     logits_see_labels: bool = False
     checked: Checked | None = None
+    per_position: bool = False
     # Whether the labels that the loss is given can be read from a batch with no training_step.
     _batch_has_labels: bool = True
     # Whether a method holds the network to its own predictions, which then say nothing new about the labels.
