@@ -701,7 +701,7 @@ DECISIONS[ln.RobustTrainingCallback] |= (
     )
     | caught(
         by(positions.test_checked_masks_follow_flips),
-        flips=replaced("parts._position_checks._flips", lambda masks: [masks]),
+        flips=replaced("parts._alignment._flips", lambda masks: [masks]),
     )
 )
 RECORD = "parts.PositionAuditor.record"

@@ -145,6 +145,26 @@ def test_class_weights_and_smoothing_are_kept():
     torch.testing.assert_close(weights(restated), weights(alone))
 
 
+def test_class_weights_applied_by_hand_are_those_of_the_loss_function():
+    by_class = torch.tensor([1, 6, 3]).double()
+
+    def by_hand(m, x, y):
+        return (F.cross_entropy(channel(m, x), y, reduction="none") * by_class[y]).mean()
+
+    def given(m, x, y):
+        return F.cross_entropy(channel(m, x), y, by_class, reduction="none").mean()
+
+    assert_same(outcome(by_hand, *pictures()), outcome(given, *pictures()))
+
+
+def test_mining_the_hardest_pixels_leaves_the_others_in_the_audit():
+    def hardest(m, x, y):
+        return F.cross_entropy(channel(m, x), y, reduction="none").flatten(1).topk(5).values.mean()
+
+    fit(Module(hardest).double(), *(data := pictures()), audit := ln.LabelAuditCallback())
+    assert all(torch.equal(audit.result.positions(row).labels, mask) for row, mask in enumerate(data[1]))
+
+
 def test_a_dice_loss_alone_can_be_audited_and_not_replaced():
     def build():
         module = Module(lambda m, x, y: dice(m.channels(m(x)), y)).double()

@@ -222,6 +222,71 @@ def test_checked_masks_are_only_compared_by_area_under_crops():
     assert "areas" in robust.estimate.caveat
 
 
+def lesions(count=24):
+    """A square in each picture, away from the edges. The first third of the masks miss it."""
+    true = torch.zeros(count, 12, 12, dtype=torch.long)
+    for row in range(count):
+        true[row, 2 + row % 3 : 5 + row % 3, 2 + row % 2 : 6 + row % 2] = 1
+    y = true * (torch.arange(count) >= count // 3)[:, None, None]
+    return 0.3 * torch.randn(*true.shape, 6) + 3 * F.one_hot(true, 6), y, true
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_an_empty_mask_is_counted_though_it_shows_no_flip(flips):
+    x, y, true = lesions()
+    robust, audit = Watched(verified=true), ln.LabelAuditCallback()
+    flip = augmented(lambda x, y: (x.flip(0), y.flip(0)) if flips and torch.rand(()) < 0.5 else (x, y))
+    fit(Module(outputs=2), x, y, robust, audit, collate=flip)
+    assert audit.result.missing_rate == pytest.approx(1 / 3)
+    assert audit.result.flagged.tolist() == [row < 8 for row in range(24)]
+    # Under flips it is unknown where the square lies, so those pixels are not trained on as checked.
+    assert robust.last[0][2][true[0] == 1].unique().tolist() == [1 if flips else 4]
+
+
+def test_checked_masks_are_not_laid_over_shifted_pictures():
+    def shift(x, y):
+        by = int(torch.randint(-1, 2, ()))
+        return x.roll(by, 0), y.roll(by, 0)
+
+    x, _, true = lesions()
+    with pytest.warns(UserWarning, match="cropped, shifted"):
+        fit(Module(outputs=2), x, true, robust := Watched(verified=true), collate=augmented(shift))
+    assert all(weights.max() == 1 for *_, weights in robust.last.values())
+
+
+@pytest.mark.parametrize("numbers", [(0, 2, 1), (1, 0, 2)])
+def test_misnumbered_checked_labels_are_pointed_out(numbers):
+    x, true = draw((32, 12))
+    robust = ln.RobustTrainingCallback(verified=torch.tensor(numbers)[true])
+    with pytest.warns(UserWarning, match="numbered or named otherwise"):
+        fit(Module(), x, unmarked(true, 0.3), robust)
+    assert "numbered" in robust.estimate.caveat
+
+
+def test_checked_masks_of_0_and_255_are_refused():
+    x, y, true = lesions()
+    with pytest.raises(ValueError, match="mask // 255"):
+        fit(Module(outputs=2), x, y, ln.LabelAuditCallback(verified=255 * true))
+
+
+def test_sentences_that_the_collate_function_sorts_are_refused_and_random_windows_are_not():
+    def window(x, y):
+        start = int(torch.randint(5, ()))
+        return x[start : start + 15], y[start : start + 15]
+
+    x, y = draw((32, 20))
+    fit(Module(), x, y, ln.LabelAuditCallback(), collate=augmented(window))
+    x, y = ([own[: 10 + row % 9] for row, own in enumerate(side)] for side in (x, y))
+    with pytest.raises(ValueError, match="as when a collate function sorts them"):
+        fit(
+            Module(),
+            x,
+            y,
+            ln.LabelAuditCallback(),
+            collate=lambda rows: padded(sorted(rows, key=lambda own: len(own[1]))),
+        )
+
+
 @pytest.mark.parametrize("moves", [False, True])
 def test_a_visits_score_and_doubts_are_as_worked_by_hand(moves):
     # The labels' shares are 0.8 and 0.2, so balancing doubles the odds of class 1.

@@ -13,6 +13,7 @@ from lightning_noisy._lightning._calls import LossCall
 from lightning_noisy._lightning._compiled import CompiledSteps
 from lightning_noisy._lightning._discovery import Group, rank, scores_labels
 from lightning_noisy._lightning._editor import LossEditor, soft_gradient
+from lightning_noisy._lightning._position_weights import class_weights_in, with_easy_pixels
 from lightning_noisy._lightning._reader import StepReader
 from lightning_noisy._lightning._term import Term
 from lightning_noisy._lightning._watcher import StepWatcher
@@ -173,15 +174,26 @@ class LossCapture:
         late = loss is not None and (
             needs_slopes or (call.yes_no and call.reduction == "none") or self._may_be_masked(call, loss)
         )
+        # Class weights that the step applies by hand, to be undone like those given to the loss function.
+        by_position, by_class = (
+            len(group) == 1 and self._may_be_masked(call, loss) and (call.hard or call.yes_no),
+            list[Tensor](),
+        )
 
         def weights(logits: Tensor) -> Tensor:
-            return torch.stack([own.label_weights(logits) for own in group]).sum(0)
+            factors = torch.stack([own.label_weights(logits) for own in group]).sum(0)
+            return factors / by_class[0] if by_class else factors
 
         def evaluate() -> tuple[Step, Tensor, Tensor | None]:
             with torch.enable_grad(), self._engine.without_autocast():
                 logits = call.logits(call.input.detach())
-                labels = self._reader.own_labels(group, weights(logits))
-                base = BaseLoss(None, call.class_weights(), divide_by_class_weights=False)
+                labels, class_weights = self._reader.own_labels(group, weights(logits)), call.class_weights()
+                if by_position:
+                    by_class[:] = [class_weights_in(weights(logits))]
+                    class_weights = by_class[0] if class_weights is None else class_weights * by_class[0]
+                    if call.source.ndim > 3:
+                        labels = with_easy_pixels(call, logits, labels)
+                base = BaseLoss(None, class_weights, divide_by_class_weights=False)
                 step = self._reader.step(call, logits.requires_grad_(edits), labels, base)
                 if loss is None or not edits:
                     return step, labels, None

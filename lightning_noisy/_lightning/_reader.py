@@ -118,8 +118,9 @@ class StepReader:
         ):
             self._run.warn(
                 "Your loss weights its rows by their class. That shifts the predictions, and the shift is taken for "
-                "noise. Give the weights to the loss function as weight= or pos_weight=, whose shift is undone; or "
-                "pass classification_term=, your loss as a function of (logits, labels), to have it replaced whole."
+                "noise, which can spoil the model. Give the weights to the loss function as weight= or pos_weight=, "
+                "whose shift is undone; or pass classification_term=, your loss as a function of (logits, labels), to "
+                "have it replaced whole."
             )
 
     def own_labels(self, group: Group, weights: Tensor, trace: bool = True) -> Tensor:

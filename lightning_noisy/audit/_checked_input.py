@@ -107,6 +107,7 @@ def number_position_checks(
 ) -> tuple[list[int], list[Tensor], list[bool]]:
     """With labels per token or pixel: the checked rows, their labels, and which were drawn at random."""
     found: dict[int, tuple[Tensor, bool]] = {}
+    read: list[Marks] = []
     for name, given in (("reviewed", reviewed), ("verified", verified)):
         if given is None:
             continue
@@ -117,11 +118,16 @@ def number_position_checks(
                     f"{name} gives row {row} the one label {marks!r}, and the labels are per token or pixel. Give a "
                     "list of its true tags, or its true mask."
                 )
+            read.append(marks)
             labels = marks.numbers(num_classes, names, f"{name} gives row {row}")
             if row in found and not torch.equal(found[row][0], labels):
                 raise ValueError(f"verified and reviewed give row {row} different labels. Keep one.")
             found[row] = labels, name == "verified"
     rows = sorted(found)
+    if any(own.has_void() for own in read) and not any((own > 0).any() for own, _ in found.values()):
+        raise ValueError(
+            "The checked masks hold only 0 and 255, which marks no label. Give class numbers: mask // 255."
+        )
     return rows, [found[row][0] for row in rows], [found[row][1] for row in rows]
 
 

@@ -30,6 +30,9 @@ class Marks(NamedTuple):
             raise TypeError(f"{name} must hold a class for each row, or for each of its positions; got {value!r:.60}.")
         return cls(labels.shape, labels.astype(np.int32).tobytes()) if (labels != NO_LABEL).any() else None
 
+    def has_void(self) -> bool:
+        return isinstance(self.values, bytes) and _VOID in np.frombuffer(self.values, np.int32)
+
     def numbers(self, num_classes: int, names: Sequence[str] | None, where: str) -> Tensor:
         """Class numbers, and ``-100``. Of a sequence, only the labelled positions."""
         if isinstance(self.values, tuple):

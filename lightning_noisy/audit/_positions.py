@@ -112,8 +112,8 @@ class PositionAudit:
 
     Attributes:
         scores: From 0 to 1; higher is more suspect. An example that was never trained on has 0.
-        flagged: The top of the ranking: as many examples as have a disputed word or region, and of pictures at most
-            a quarter.
+        flagged: The top of the ranking: as many examples as have a disputed word or region. Of pictures, at most a
+            quarter while the network still confuses some class.
         noise_rate: The estimated share of the labelled positions that are wrong.
         noise_interval: With verified examples, a 95% confidence interval for it. Without, only a plausible range.
         transition_matrix: ``T[i, j] = P(noisy = j | clean = i)``, over positions.
@@ -228,12 +228,14 @@ class PositionAudit:
         )
 
 
-def audit_positions(scores: Tensor, verdicts: Tensor, snapshots: Snapshots, estimate: NoiseEstimate) -> PositionAudit:
+def audit_positions(
+    scores: Tensor, verdicts: Tensor, snapshots: Snapshots, estimate: NoiseEstimate, is_sure: bool = False
+) -> PositionAudit:
     """``scores`` are unbounded. ``verdicts`` are 1 for a checked example that is right, and 2 for one that is not."""
     scores = (scores / (1 + scores)).where(verdicts == 0, verdicts - 1.0)
     flagged, count = torch.zeros(len(scores), dtype=torch.bool), int((snapshots.count_flags() > 0).sum())
-    # Any network gets some region of nearly every picture wrong, so there the count says little.
-    if pictures := int((snapshots.layouts[:, 0] > 0).sum()):
+    # A network that confuses classes gets some region of nearly every picture wrong, so there the count says little.
+    if not is_sure and (pictures := int((snapshots.layouts[:, 0] > 0).sum())):
         count = min(count, math.ceil(_MOST_PICTURES * pictures))
     count = max(count, int((verdicts == 2).sum()))
     flagged[scores.argsort(descending=True, stable=True)[:count]] = True

@@ -10,6 +10,7 @@ from lightning_noisy.audit._positions import audit_positions
 from lightning_noisy.core import ExampleTable, Part, Run, Step
 from lightning_noisy.core._tables import first_visits
 from lightning_noisy.losses import as_distribution
+from lightning_noisy.parts._alignment import OrderCheck
 from lightning_noisy.parts._position_tracker import PositionTracker, Sample
 from lightning_noisy.parts._snapshots import SnapshotTables, Visit, find_picture, most_positions
 
@@ -35,6 +36,7 @@ class PositionAuditor(Part):
         # 1 for an example whose true labels are right, and 2 for one in which some are not.
         self._verdicts = ExampleTable(dtype=torch.int8).saved_as("verdicts")
         self._snapshots = SnapshotTables().saved_as("snapshots")
+        self._order = OrderCheck().saved_as("order")
         self._cached: tuple[Tensor | None, PositionAudit | None] = (None, None)
         self._sizes = 0, 0
 
@@ -46,20 +48,21 @@ class PositionAuditor(Part):
         assert positions is not None and positions.ids is not None
         truth, most = tracker.record(step), most_positions(*self._sizes, positions.is_sequence)
         probs, labels, valid, stride = Sample.of(step, most)
-        probs, checked = tracker.balanced(probs), valid.new_zeros(len(valid))
+        probs, verdicts = tracker.balanced(probs), tracker.checks.verdicts
+        checked = valid.new_zeros(len(valid)) if verdicts is None else verdicts > 0
         if truth is not None:
             true = positions.sample(truth + 1, stride) - 1
-            known = (true >= 0) & valid
-            certain = as_distribution((true * known).flatten(), probs.flatten(0, -2)).view_as(probs)
-            probs, checked = torch.where(known[..., None], certain, probs), (known == valid).flatten(1).all(1)
+            certain = as_distribution(true.clamp_min(0).flatten(), probs.flatten(0, -2)).view_as(probs)
+            probs = torch.where((true >= 0)[..., None], certain, probs)
         own, counted = probs.gather(-1, labels[..., None])[..., 0], valid.flatten(1).sum(1)
         disputed = ((1 - own) * valid).square().square().square().flatten(1).sum(1)
         score = (disputed if positions.is_sequence else disputed * _PICTURE / counted.clamp_min(1)).log1p()
 
         examples = Step(score, score, first_visits(positions.ids, counted > 0), positions.ids)
         visits = self._visits.read(examples) + 1
-        if truth is not None:
-            self._verdicts.write(_where(examples, checked), 1 + (disputed > 0).byte())
+        self._order.record(examples, labels, valid)
+        if verdicts is not None:
+            self._verdicts.write(_where(examples, checked), verdicts)
         # An example that is met for the first time cannot have been memorised.
         fresh = checked | (visits == 1)
         scored = _where(examples, fresh) if tracker.memorised else examples
@@ -83,7 +86,11 @@ class PositionAuditor(Part):
         tracker = self.tracker
         if tracker._latest is not self._cached[0] and (estimate := tracker.estimate) is not None:
             audit = audit_positions(
-                self._scores.values.cpu(), self._verdicts.values.cpu(), self._snapshots.read(), estimate
+                self._scores.values.cpu(),
+                self._verdicts.values.cpu(),
+                self._snapshots.read(),
+                estimate,
+                tracker.is_sure,
             )
             audit.background, audit.missing_rate = tracker.background, tracker.missing_rate
             audit.class_names, audit.num_verified = class_names, tracker.checks.count

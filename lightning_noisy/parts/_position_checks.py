@@ -1,7 +1,5 @@
 """Checked sentences and masks: finding their positions in a step, and counting the given labels' mistakes."""
 
-import itertools
-
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -10,34 +8,49 @@ from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._checked_input import number_position_checks
 from lightning_noisy.core import Part, Positions, Run, Step, Tally, saved
 from lightning_noisy.estimation._positions import clustered_interval
+from lightning_noisy.parts._alignment import best_flip, signature
 
+# How the pictures move between visits, from least to most.
+_FIXED, _FLIPPED, _MOVED = range(3)
+# So many masks with something in them must have stayed as they were, for the pictures to count as never flipped.
+_WITNESSES = 6
+# Signatures are taken modulo this, so that their sums are exact in single precision.
+_CODES = 4093
 _CROPPED = (
-    "The checked masks cannot be laid over what the network sees, which is cropped, turned or of another size. They "
+    "The checked masks cannot be laid over what the network sees, which is cropped, shifted or of another size. They "
     "are not trained on, and only the classes' areas are compared. For more, give masks of the size that the network "
-    "sees, and augment those pictures by flips alone."
+    "sees, and augment those pictures by flips alone; or count the missing rate yourself, and pass missing_rate=."
+)
+_MISNUMBERED = (
+    "Most of what the verified examples call class {} is labelled {}. If that is not so, their classes are numbered or "
+    "named otherwise than the dataset's, and they mislead both the rates and the training."
 )
 
 
 class PositionChecks(Part):
     """Lays true labels over the step's examples, where it can be shown that they fit.
 
-    A sentence fits if it has as many labelled positions as true tags. A picture fits once the given mask has had the
-    same class areas at two visits, which crops do not allow; its true mask is then flipped to match the given one.
+    A sentence fits if it has as many labelled positions as true tags. A mask fits while every checked picture's given
+    mask is the same at each visit, or a mirror image; the true one is then flipped to match it.
+
+    Attributes:
+        verdicts: Of the last step's examples: 0 if not compared, 1 if right and 2 if wrong.
     """
 
     depends_on_labels = True
     #: ``[true, given]`` counts of the verified positions in the last epoch that had any.
     joint: Tensor | None = saved("joint")
-    #: Where the masks do not fit: each class's share in the verified examples' ``[true, given]`` labels.
+    #: Where the masks do not fit: each class's area in the verified examples' ``[true, given]`` labels, so far.
     areas: Tensor | None = saved("areas")
-    # By checked example: its wrong and its compared positions, and its given labels' counts at the last visit.
+    # By checked example: its wrong and its compared positions; and its mask's two signatures, or -1.
     _errors: Tensor | None = saved("errors")
-    _given: Tensor | None = saved("given")
-    _masks_fit: bool | None = saved("masks_fit")
+    _signatures: Tensor | None = saved("signatures")
+    _movement: int | None = saved("movement")
 
     def __init__(self) -> None:
         self._sums = Tally().saved_as("sums")
         self._truth: Tensor | None = None
+        self.verdicts: Tensor | None = None
 
     @property
     def count(self) -> int:
@@ -49,11 +62,24 @@ class PositionChecks(Part):
         assert self._errors is not None
         return clustered_interval(*self._errors[:, self._errors[1] > 0].cpu().double())
 
+    @property
+    def caveat(self) -> str | None:
+        """If the counts look as if the true labels had other numbers. That much may well be left unmarked."""
+        if self.joint is None:
+            return None
+        background, joint = self.joint.sum(0).argmax(), self.joint.clone()
+        # If the commonest label is mostly one other class, a mask has been inverted.
+        if 2 * joint[background, background] > joint[:, background].max():
+            joint[:, background] = 0
+            joint[background] = 0
+        most, labels = joint.max(1)
+        swapped = ((most >= 20) & (most > 4 * joint.diagonal())).nonzero()[:, 0].tolist()
+        return _MISNUMBERED.format(swapped[0], int(labels[swapped[0]])) if swapped else None
+
     def begin_steps(self, run: Run) -> None:
-        """Read the checked labels, whenever training starts or resumes."""
         given = run._option("verified"), run._option("reviewed")
         rows, labels, verified = number_position_checks(*given, run.num_examples, run.num_classes, run.class_names)
-        self._truth, self._is_first = None, True
+        self._truth, self.verdicts, self._is_first = None, None, True
         if not rows:
             return
         self._slots = torch.full((run.num_examples,), len(rows), dtype=torch.int32, device=run.device)
@@ -82,59 +108,60 @@ class PositionChecks(Part):
                 f"{positions.shape[1:]}. Give them as the dataset does."
             )
         slots, valid, labels = self._slots[positions.ids].long(), *map(positions.grid, (step.valid, step.labels))
+        truth, is_certain = self._true_labels(positions, slots, labels, valid)
+        known = valid & (truth >= 0)
+        wrong, compared = (own.flatten(1).sum(1) for own in (known & (truth != labels), known))
+        self.verdicts = (compared > 0).byte() + (wrong > 0)
         counts = torch.zeros(len(slots), size, device=slots.device)
         counts.scatter_add_(1, labels.flatten(1), valid.flatten(1).float())
-        truth = self._true_labels(positions, slots, labels, valid)
-        known = valid & (truth >= 0) if truth is not None else valid & False
-        wrong = known if truth is None else known & (truth != labels)
-        columns = [own.flatten(1).sum(1, keepdim=True).float() for own in (wrong, known)]
-        columns += [valid.flatten(1).any(1, keepdim=True).float(), counts]
-        table = counts.new_zeros(len(self._verified), size + 3)
-        self._sums.add("examples", table.index_add_(0, slots, torch.cat(columns, 1)))
-        if truth is None:
-            return None
+        codes = [signature(labels, valid, mirrored) % _CODES for mirrored in (False, True)]
+        columns = torch.cat([torch.stack([wrong, compared, valid.flatten(1).any(1), *codes], 1), counts], 1)
+        self._sums.add("examples", counts.new_zeros(len(self._verified), size + 5).index_add_(0, slots, columns))
         counted = (known.flatten(1) & self._verified[slots, None]).flatten().float()
-        self._sums.add(
-            "joint", counts.new_zeros(size**2).index_add_(0, (truth * known * size + labels).flatten(), counted)
-        )
-        return positions.rows(truth.where(known, NO_LABEL))
+        pairs = (truth * known * size + labels).flatten()
+        self._sums.add("joint", counts.new_zeros(size**2).index_add_(0, pairs, counted))
+        return positions.rows(truth.where(known & is_certain, NO_LABEL))
 
-    def _true_labels(self, positions: Positions, slots: Tensor, labels: Tensor, valid: Tensor) -> Tensor | None:
+    def _true_labels(self, positions: Positions, slots: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        """Those to count by, and which of them are sure to lie where they belong."""
         assert self._truth is not None
         if positions.is_sequence:
             own = self._truth[slots].long()
             fits = valid.sum(1, keepdim=True) == (own >= 0).sum(1, keepdim=True)
-            return own.gather(1, (valid.cumsum(1) - 1).clamp(0, own.shape[1] - 1)).where(fits, NO_LABEL)
-        if not self._masks_fit or self._truth.shape[1:] != positions.shape[1:]:
-            return None
-        views = torch.stack(_flips(self._truth[slots]))
-        agreement = ((views == labels) & valid).flatten(2).sum(2)
-        best = views[agreement.argmax(0), torch.arange(len(slots), device=slots.device)]
-        # Where an empty or symmetrical mask leaves the flip open, only what all the candidates agree on is known.
-        tied = (agreement == agreement.amax(0)).view(*agreement.shape, *[1] * (labels.ndim - 1))
-        return best.long().where(((views == best) | ~tied).all(0), NO_LABEL)
+            return own.gather(1, (valid.cumsum(1) - 1).clamp(0, own.shape[1] - 1)).where(fits, NO_LABEL), valid
+        if self._movement in (None, _MOVED) or self._truth.shape[1:] != positions.shape[1:]:
+            return torch.full_like(labels, NO_LABEL), valid
+        own = self._truth[slots]
+        return (own.long(), valid) if self._movement == _FIXED else best_flip(own, labels, valid)
 
     def end_epoch(self, run: Run) -> None:
         if "examples" not in (sums := self._sums.take()) or self._truth is None:
             return
-        table, verified = sums["examples"][:-1], self._verified[:-1]
+        table, verified, warned = sums["examples"][:-1], self._verified[:-1], self.caveat
         visited, means = table[:, 2] > 0, table / table[:, 2:3].clamp_min(1)
-        if "joint" in sums and sums["joint"].any():
+        if sums["joint"].any():
             self.joint, self._errors = sums["joint"].view(run.num_classes, -1), (means[:, :2] * verified[:, None]).T
         if self._dimensions == {1}:
             self._check_lengths(run, visited, means)
+        else:
+            areas = torch.stack([own[visited & verified].sum(0) for own in (self._sizes, means[:, 5:])])
+            self.areas = None if not areas.any() else areas if self.areas is None else self.areas + areas
+            self._follow_movement(run, visited, means)
+        if self.caveat and not warned:
+            run.warn(self.caveat)
+
+    def _follow_movement(self, run: Run, visited: Tensor, means: Tensor) -> None:
+        earlier, now = self._signatures, means[:, 3:5].where(visited[:, None], -1)
+        self._signatures = now if earlier is None else now.where(visited[:, None], earlier)
+        if earlier is None or self._movement == _MOVED or not (both := visited & (earlier[:, 0] >= 0)).any():
             return
-        given, earlier = means[:, 3:], self._given
-        self._given = given if earlier is None else given.where(visited[:, None], earlier)
-        if (chosen := visited & verified).any():
-            self.areas = torch.stack([own[chosen].sum(0) / own[chosen].sum() for own in (self._sizes, given)])
-        if self._masks_fit is None and earlier is not None and (both := visited & earlier.any(1)).any():
-            self._masks_fit = bool((given[both] == earlier[both]).all())
-            if not self._masks_fit:
-                run.warn(_CROPPED)
-        elif self._masks_fit and "joint" not in sums:
-            self._masks_fit = False
+        same, mirrored = (now == earlier)[both].all(0).tolist()
+        witnesses = int(((means[:, 5:] > 0).sum(1) > 1)[both].sum())
+        movement = _FIXED if same and (witnesses >= _WITNESSES or self._movement == _FIXED) else _FLIPPED
+        if not mirrored or (self._movement is not None and not means[:, 1].any()):
+            movement, self.joint, self._errors = _MOVED, None, None
             run.warn(_CROPPED)
+        self._movement = max(movement, self._movement or _FIXED)
 
     def _check_lengths(self, run: Run, visited: Tensor, means: Tensor) -> None:
         unfit = (visited & (means[:, 1] == 0)).nonzero()[:, 0].tolist()
@@ -143,16 +170,9 @@ class PositionChecks(Part):
             message = (
                 f"{len(unfit)} of the {int(visited.sum())} checked sentences are left out, because their tags do not "
                 f"pair up with the labelled positions: row {self._rows[first]} has {int(self._sizes[first].sum())} "
-                f"and {int(means[first, 3:].sum())}. Give a tag for each that the loss scores, after truncation."
+                f"and {int(means[first, 5:].sum())}. Give a tag for each that the loss scores, after truncation."
             )
             if 2 * len(unfit) > visited.sum():
                 raise ValueError(message.replace("are left out", "cannot be used"))
             run.warn(message)
         self._is_first = False
-
-
-def _flips(masks: Tensor) -> list[Tensor]:
-    """Every mirror image of a batch of masks, and of square ones their quarter turns too."""
-    axes = range(1, masks.ndim)
-    views = [masks.flip(own) for count in range(masks.ndim) for own in itertools.combinations(axes, count)]
-    return views + [view.mT for view in views if view.shape[-1] == view.shape[-2]]

@@ -42,7 +42,7 @@ _UNAIDED = (
     "some examples drawn at random, and pass them as verified=."
 )
 _UNLEARNED = "The network has not yet learned the smaller classes, so most of what it disputes is its own mistake. "
-_BY_AREA = "The share left unmarked comes from the areas in the checked masks; the rest of the rate is rough."
+_BY_AREA = "The share left unmarked comes from the areas in the checked masks, which crops distort. It is rough."
 
 
 class Sample(NamedTuple):
@@ -138,7 +138,7 @@ class PositionTracker(Part):
                 f"{caveat} Class {str(unlearned[:10])[1:-1]} is hardly predicted, so its labels are taken to be right."
             )
         if self.checks.joint is not None:
-            interval, caveat = self.checks.interval, None
+            interval, caveat = self.checks.interval, self.checks.caveat
         elif self.checks.areas is not None and self._missing is not None and self._given_rates is None:
             caveat = _BY_AREA
         transition, true, given = noise.transition.cpu(), noise.shares.cpu(), self.shares.cpu()
@@ -148,6 +148,13 @@ class PositionTracker(Part):
     def unlearned(self) -> list[int]:
         """Classes that have labels, and are hardly predicted where those are."""
         return [] if self._latest is None else _unlearned(self._latest)
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the network tells every class that has labels from the others."""
+        if self._latest is None:
+            return False
+        return bool((sureness(separation(self._latest[0])) > 0)[self._latest[0].sum(0) > 0].all())
 
     @property
     def small(self) -> Tensor:
@@ -265,8 +272,11 @@ class PositionTracker(Part):
         if checks.joint is not None:
             self._missing = pooled_missing_rates(checks.joint, background)
         elif checks.areas is not None:
-            true, given = 1 - checks.areas[:, background]
-            self._missing = (1 - given / true.clamp_min(1e-12)).clamp(0, 0.99).expand(run.num_classes).clone()
+            # Crops tend to favour the objects, so this is too low if anything, and must not replace a higher estimate.
+            true, given = 1 - checks.areas[:, background] / checks.areas.sum(1)
+            rate, self._missing = (1 - given / true.clamp_min(1e-12)).clamp(0, 0.99), None
+            if rate > (self.missing_rate or 0):
+                self._missing = rate.expand(run.num_classes).clone()
 
     def _read(self, confusions: Tensor, power: int, belief: Tensor | None = None) -> PositionNoise:
         belief = (learned(confusions[0]) > 0).float() if belief is None else belief
