@@ -115,7 +115,7 @@ def test_a_class_gets_no_more_of_the_background_than_its_rate_allows():
     module = fit(Module(outputs=2, hidden=32, optimizer=adam), x, y, robust, epochs=20)
     assert module(x).argmax(-1).float().mean() < 0.3
     lowered = maths.within_shares(T, torch.tensor([[80, 0, 0], [16, 4, 0], [1, 0, 4]]), T[:, 0], ~SMALL)
-    close(lowered, [[0.9, 0.1, 0], [0.5 * (8 / 20) ** 2, 0.4, 0.1], [0.2, 0.2, 0.6]])
+    close(lowered, [[0.9, 0.1, 0], [0.5 * 8 / 20, 0.4, 0.1], [0.2, 0.2, 0.6]])
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_checked_sentences_are_trained_on_and_counted(form):
     for row in (3, 20):
         _, targets, weights = (own[true[row] >= 0] for own in robust.last[row])
         assert torch.equal(targets, F.one_hot(true[row][true[row] >= 0], 3).float())
-        assert weights.tolist() == [4] * 8
+        assert weights.tolist() == [8] * 8
     result, wrong = audit.result, (y != true)[:10]
     assert (result.num_verified, result.caveat) == (10, None)
     assert result.noise_rate == robust.estimate.rate == pytest.approx(wrong.sum() / 80)
@@ -240,7 +240,7 @@ def test_an_empty_mask_is_counted_though_it_shows_no_flip(flips):
     assert audit.result.missing_rate == pytest.approx(1 / 3)
     assert audit.result.flagged.tolist() == [row < 8 for row in range(24)]
     # Under flips it is unknown where the square lies, so those pixels are not trained on as checked.
-    assert robust.last[0][2][true[0] == 1].unique().tolist() == [1 if flips else 4]
+    assert robust.last[0][2][true[0] == 1].unique().tolist() == [1 if flips else 8]
 
 
 def test_checked_masks_are_not_laid_over_shifted_pictures():

@@ -17,8 +17,6 @@ _LEAST_KEPT, _MOST_WRONG = 0.25, 0.6
 _LEARNED = (0.1, 0.3)
 # The separation over which a class goes from overlapping the others to standing apart.
 _SEPARATED = (0.4, 0.7)
-# How steeply a class loses its claim on the background once it has more than its share.
-_FEEDBACK = 2
 # A count of each class is worth this many positions of the rate over all classes.
 _POOLED_POSITIONS = 20
 
@@ -119,7 +117,7 @@ def within_shares(transition: Tensor, confusion: Tensor, rates: Tensor, backgrou
     to less than 1.
     """
     allowed = confusion.sum(0) / (1 - rates) / confusion.sum(1).clamp_min(1e-12)
-    return transition.where(background[:, None] | ~background, transition * allowed.clamp_max(1)[:, None] ** _FEEDBACK)
+    return transition.where(background[:, None] | ~background, transition * allowed.clamp_max(1)[:, None])
 
 
 def pooled_missing_rates(joint: Tensor, background: int) -> Tensor:

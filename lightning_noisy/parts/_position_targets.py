@@ -9,7 +9,7 @@ from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._position_tracker import PositionTracker
 
 # What a checked position counts for.
-_CHECKED_WEIGHT = 4.0
+_CHECKED_WEIGHT = 8.0
 
 
 class PositionTargets(Part):
