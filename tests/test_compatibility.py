@@ -68,7 +68,7 @@ def test_a_stored_run_folder_labels_new_data_and_is_recognised_as_finished(tmp_p
 
 
 def test_stored_runs_on_sentences_and_masks_label_new_data_and_know_their_own(tmp_path):
-    shutil.copytree(STORED.parent / "4" / "position_runs", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED.parent / "model-2" / "position_runs", tmp_path, dirs_exist_ok=True)
     assert label("tagger", "words.conll").read_text() == Path("labels.conll").read_text()
     drawn = label("unet", "pictures/images/00.png") / "00.png"
     assert Image.open(drawn).tobytes() == Image.open("labels.png").tobytes()

@@ -82,13 +82,14 @@ def test_the_emulation_finds_each_fault_and_no_other():
     assert mps.faults == {"float64", "uneven adaptive pooling", "a non-blocking copy"}
 
 
-FITS = {name: (case.method, case.arguments) for name, case in CASES.items()}
+FITS = {name: (case.method, case.arguments, case.labels) for name, case in CASES.items()}
 FITS |= {name: (ln.LossCorrectionCallback, {"estimator": name}) for name in ("anchors", "confident-learning", "hoc")}
 FITS["scoring-pass"] = (ln.TRevisionModule, {"estimator": "counts"})
 
 
-def faults_of_a_fit(method, arguments):
-    fit, audit = Subject(method, arguments, hidden=6).build(Problem(96, 3, batch_size=48)), ln.LabelAuditCallback()
+def faults_of_a_fit(method, arguments, labels="examples"):
+    subject, audit = Subject(method, arguments, hidden=6, labels=labels), ln.LabelAuditCallback()
+    fit = subject.build(Problem(96, 3, batch_size=48))
     audit = fit.method if isinstance(fit.method, ln.LabelAuditCallback) else audit
     with Mps() as mps:
         fit.run([audit] * (audit is not fit.method), strategy=SingleDeviceStrategy(DEVICE))

@@ -54,7 +54,7 @@ def test_every_callback_has_a_case():
 def test_a_plain_loop_reaches_the_trainers_weights_logs_and_audit(name):
     case, audits = CALLBACKS[name], [[ln.LabelAuditCallback()] * (name != "audit") for _ in range(2)]
     theirs, ours = case.build().run(audits[0], max_epochs=case.epochs, validate=False), case.build()
-    data = case.problem.loader(ALONE)
+    data = ours.problem.loader(ALONE)
     loop = train(ours.module, sgd(ours.module.parameters()), data, [ours.method, *audits[1]], case.epochs)
     close(ours.weights, theirs.weights, 1e-6)
     assert loop.logs == pytest.approx({key: float(theirs.trainer.callback_metrics[key]) for key in loop.logs}, abs=1e-5)
@@ -73,7 +73,9 @@ def test_a_plain_loop_resumes(name):
             built.module.load_state_dict(saved[0])
             optimizer.load_state_dict(saved[1])
             options["state"] = saved[2]
-        return train(built.module, optimizer, case.problem.loader(ALONE), [built.method], case.epochs, **options), built
+        return train(
+            built.module, optimizer, built.problem.loader(ALONE), [built.method], case.epochs, **options
+        ), built
 
     torch.save(fit(stop=case.stop)[0], "saved.pt")
     assert torch.equal(fit(torch.load("saved.pt", weights_only=True))[1].weights, fit()[1].weights)

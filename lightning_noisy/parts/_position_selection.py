@@ -1,11 +1,12 @@
 """Small-loss selection among tokens or pixels, within each label, so that the background crowds no class out."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from lightning_noisy.core import Part, Run, Step, Tally
+from lightning_noisy.core import Part, Run, Step, Tally, saved
 
 # Losses are compared on a log scale between these, in this many bins.
 _SMALLEST, _LARGEST, _BINS = 1e-5, 30.0, 256
@@ -41,6 +42,8 @@ class SmallClassWatch(Part):
         remedy: Ends the warning.
     """
 
+    _lost: Sequence[int] = saved("lost", ())
+
     def __init__(self, remedy: str) -> None:
         self.only_for("positions")
         self._remedy, self._counts = remedy, Tally().saved_as("counts")
@@ -53,10 +56,10 @@ class SmallClassWatch(Part):
 
     def end_epoch(self, run: Run) -> None:
         for labelled, right in self._counts.take().values():
-            self.memory["lost"] = ((labelled >= 20) & (right < 0.01 * labelled)).nonzero()[:, 0].tolist()
+            self._lost = ((labelled >= 20) & (right < 0.01 * labelled)).nonzero()[:, 0].tolist()
 
     def end_training(self, run: Run) -> None:
-        if (lost := self.memory.get("lost")) and not run.fast_dev_run:
+        if (lost := self._lost) and not run.fast_dev_run:
             run.warn(
                 f"The model hardly ever predicts class {str(lost[:10])[1:-1]}, so training is starving it. "
                 + self._remedy

@@ -44,7 +44,7 @@ class PositionTask(Task):
             logits, axis = logits[..., None], -1
         elif (found := class_axis(logits.shape, grid)) is None:
             raise ValueError(
-                f"The labels have shape {grid}, a class for each token or pixel, so the logits need that shape with "
+                f"The labels have shape {grid}, a class per token or pixel, so the logits need that shape with "
                 f"the classes second or last; the network returned {tuple(logits.shape)}. If an example has only one "
                 "class, give one label for each."
             )
