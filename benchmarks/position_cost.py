@@ -3,6 +3,7 @@
 python benchmarks/position_cost.py
 """
 
+import gc
 import json
 import logging
 import statistics
@@ -69,6 +70,8 @@ def fit(setting: tuple[int, ...], callbacks: list[Any], steps: int, count: int =
 
 def peak_memory(setting: tuple[int, ...], name: str) -> int:
     """Of all the tensors of a short fit on few examples, so that the tables do not count."""
+    # An earlier fit's tensors must not be freed within this one.
+    gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         fit(setting, CALLBACKS[name](), 3, 3 * setting[-1])
     events = [own for own in profiler.profiler.kineto_results.events() if own.name() == "[memory]"]

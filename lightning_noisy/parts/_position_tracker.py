@@ -248,8 +248,10 @@ class PositionTracker(Part):
             float(self._sums[-1][labels].sum() / counts[labels].sum().clamp_min(1e-12))
             for labels in (self.small, ~self.small)
         )
-        # With two classes of one size, any guess has a confidence of a half.
-        confidence = own - elsewhere if (counts * ~self.small).any() else min(own, (own - 1 / size) * _LEARNED / 0.25)
+        confidence = own - elsewhere
+        if not (counts * ~self.small).any():
+            # With no large class to compare with, the classes are learned at a confidence well above a guess's.
+            confidence = 1 - (1 - _LEARNED) * (1 - own) / (1 - max(1 / size + 0.3, 0.5))
         self._sums = torch.zeros_like(self._sums)
         if not self.settled:
             self._trusted, self._confidence, self._corrected = self._latest, confidence, run._echoing
