@@ -6,7 +6,7 @@ READY := .venv/.installed
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile -e ".[dev]"
+	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@
 
 demo: $(READY)
