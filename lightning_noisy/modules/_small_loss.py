@@ -67,8 +67,12 @@ class SmallLossModule(TwoNetworkModule):
         """Apply :meth:`select` to each vector of losses over the global batch; return this rank's masks."""
         if self.per_position and type(self).select is SmallLossModule.select:
             masks = small_loss_by_label(step, torch.stack(losses), self._rate.by_label(self._forget_rate), among)
-            self.selections.note(step, *masks, among=among)
-            return masks
+        else:
+            masks = self._choose_rows(step, losses, among)
+        self.selections.note(step, *masks, among=among)
+        return masks
+
+    def _choose_rows(self, step: Step, losses: tuple[Tensor, ...], among: Tensor | None) -> list[Tensor]:
         candidates = step.valid if among is None else step.valid & among
         scores = torch.where(candidates, torch.stack(losses).detach(), torch.inf)
         scores, labels = scores.nan_to_num(torch.inf, torch.inf, torch.inf), step.labels
@@ -77,9 +81,7 @@ class SmallLossModule(TwoNetworkModule):
             gathered = step.gather(torch.cat([scores, labels[None]]).T).T
             scores, labels = gathered[:-1], gathered[-1].nan_to_num(posinf=0).long()
         chosen = torch.stack([self.select(own, labels, self._forget_rate) for own in scores]) & (scores < torch.inf)
-        masks = [step.local(own) for own in chosen]
-        self.selections.note(step, *masks, among=among)
-        return masks
+        return [step.local(own) for own in chosen]
 
     def begin_epoch(self, run: Run) -> None:
         self._forget_rate = self.forget_rate(run)
