@@ -171,26 +171,25 @@ class LossCapture:
         call, edits = group[0], self._edits and loss is not None
         # Only the backward pass tells the share of each call, or which entries the user masks.
         needs_slopes = len(group) > 1 or call.target is None
-        late = loss is not None and (
-            needs_slopes or (call.yes_no and call.reduction == "none") or self._may_be_masked(call, loss)
-        )
+        masked = self._may_be_masked(call, loss)
+        late = masked or (loss is not None and (needs_slopes or (call.yes_no and call.reduction == "none")))
+        by_position = masked and len(group) == 1 and (call.hard or call.yes_no)
         # Class weights that the step applies by hand, to be undone like those given to the loss function.
-        by_position, by_class = (
-            len(group) == 1 and self._may_be_masked(call, loss) and (call.hard or call.yes_no),
-            list[Tensor](),
-        )
+        by_class: Tensor | None = None
 
         def weights(logits: Tensor) -> Tensor:
             factors = torch.stack([own.label_weights(logits) for own in group]).sum(0)
-            return factors / by_class[0] if by_class else factors
+            return factors if by_class is None else factors / by_class
 
         def evaluate() -> tuple[Step, Tensor, Tensor | None]:
+            nonlocal by_class
             with torch.enable_grad(), self._engine.without_autocast():
                 logits = call.logits(call.input.detach())
-                labels, class_weights = self._reader.own_labels(group, weights(logits)), call.class_weights()
+                factors = weights(logits)
+                labels, class_weights = self._reader.own_labels(group, factors), call.class_weights()
                 if by_position:
-                    by_class[:] = [class_weights_in(weights(logits))]
-                    class_weights = by_class[0] if class_weights is None else class_weights * by_class[0]
+                    by_class = class_weights_in(factors)
+                    class_weights = by_class if class_weights is None else class_weights * by_class
                     if call.source.ndim > 3:
                         labels = with_easy_pixels(call, logits, labels)
                 base = BaseLoss(None, class_weights, divide_by_class_weights=False)

@@ -98,8 +98,7 @@ class LabelAuditCallback(ObjectiveCallback):
                 raise RuntimeError("There is no audit: every row was too mixed to stand for its example.")
             raise RuntimeError("There is no audit yet: fit for at least one epoch first.")
         if audit is not self._cached[0]:
-            own = self._for_the_user(audit) if isinstance(audit, LabelAudit | MultiLabelAudit) else audit
-            self._cached = audit, replace(audit, ids=self._ids(len(audit.scores))) if self.per_position else own
+            self._cached = audit, self._for_the_user(audit)
         return self._cached[1]
 
     def setup_run(self, run: Run) -> None:
@@ -147,6 +146,10 @@ class LabelAuditCallback(ObjectiveCallback):
             self.auditor = auditor.only_for("examples")
 
     def _for_the_user(self, audit: Any) -> Any:
+        if self.per_position:
+            return replace(audit, ids=self._ids(len(audit.scores)))
+        if not isinstance(audit, LabelAudit | MultiLabelAudit):
+            return audit
         mixed = _MIXED.format(1 - self._mixed_share, (audit.labels == NO_LABEL).float().mean()) * bool(
             self._mixed_share
         )

@@ -44,7 +44,7 @@ class PositionNoise(NamedTuple):
         moved = (
             _off_diagonal(self.transition) * doubted * (_MOST_WRONG / self.wrong_shares().clamp_min(1e-12)).clamp_max(1)
         )
-        return moved + torch.diag(1 - moved.sum(1))
+        return _with_diagonal(moved)
 
 
 def recall(confusion: Tensor) -> Tensor:
@@ -60,12 +60,12 @@ def separation(confusion: Tensor) -> Tensor:
 
 def sureness(separations: Tensor) -> Tensor:
     """From 0, where classes overlap so much that sharpening would run away with one, to 1."""
-    return ((separations - _SEPARATED[0]) / (_SEPARATED[1] - _SEPARATED[0])).clamp(0, 1)
+    return _ramp(separations, *_SEPARATED)
 
 
 def learned(confusion: Tensor) -> Tensor:
     """For each class, from 0 to 1."""
-    return ((recall(confusion) - _LEARNED[0]) / (_LEARNED[1] - _LEARNED[0])).clamp(0, 1)
+    return _ramp(recall(confusion), *_LEARNED)
 
 
 def working_transition(confusion: Tensor, shares: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def working_transition(confusion: Tensor, shares: Tensor) -> Tensor:
     # One pixel in a hundred of a large class may be all the pixels of a small one.
     taken = (shares[:, None] / kept * moved).sum(0)
     moved = moved * (_MOST_WRONG * shares / taken.clamp_min(1e-12)).clamp_max(1) * learned(confusion)
-    return moved + torch.diag(1 - moved.sum(1))
+    return _with_diagonal(moved)
 
 
 def position_targets(
@@ -131,7 +131,7 @@ def from_confusion(confusion: Tensor, belief: Tensor, shares: Tensor) -> Positio
     """The noise that a confusion shows, of which each class's ``belief``, from 0 to 1, is taken to be real."""
     moved = _off_diagonal(confusion / confusion.sum(1, keepdim=True).clamp_min(1e-30))
     moved = moved * (belief * ((1 - _LEAST_KEPT) / moved.sum(1).clamp_min(1e-12)).clamp_max(1))[:, None]
-    return from_transition(moved + torch.diag(1 - moved.sum(1)), shares)
+    return from_transition(_with_diagonal(moved), shares)
 
 
 def from_transition(transition: Tensor, shares: Tensor) -> PositionNoise:
@@ -169,3 +169,13 @@ def clustered_interval(wrong: Tensor, sizes: Tensor) -> tuple[float, float]:
 
 def _off_diagonal(matrix: Tensor) -> Tensor:
     return matrix - torch.diag(matrix.diagonal())
+
+
+def _with_diagonal(moved: Tensor) -> Tensor:
+    """T from its entries off the diagonal."""
+    return moved + torch.diag(1 - moved.sum(1))
+
+
+def _ramp(values: Tensor, low: float, high: float) -> Tensor:
+    """``ramp`` for tensors, which does not wait for the device."""
+    return ((values - low) / (high - low)).clamp(0, 1)

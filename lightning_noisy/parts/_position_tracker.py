@@ -193,7 +193,7 @@ class PositionTracker(Part):
     def describe(self, estimate: NoiseEstimate) -> str:
         """The estimate in a few sentences."""
         low, high = estimate.interval
-        missing = "" if self.missing_rate is None else f", and {self.missing_rate:.0%} of what should be marked is not"
+        missing = "" if (rate := self.missing_rate) is None else f", and {rate:.0%} of what should be marked is not"
         wrong = f"about {estimate.rate:.1%} of the positions look wrong ({low:.1%} to {high:.1%}){missing}."
         return f"{wrong} {estimate.caveat or ''}".strip()
 
