@@ -17,7 +17,11 @@ from lightning_noisy.data._table import Table, listed, read_table
 
 def read_labelled_table(path: Path, request: Request) -> Source:
     asked = [name for name in (request.label, request.true_label, *request.inputs, *request.ignore) if name]
-    table = read_table(path, [*asked, *request.checked.values()], request.encoding)
+    return source_of_table(read_table(path, [*asked, *request.checked.values()], request.encoding), request)
+
+
+def source_of_table(table: Table, request: Request) -> Source:
+    path = table.path
     split = _split_column(table, request)
     known = [request.true_label, *request.checked.values()]
     if found := find_answers(table, request, [split or "", *table.find(*filter(None, known))]):
