@@ -1,0 +1,44 @@
+"""How much memory this process may still take, so that what cannot fit is refused before it is read."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# A container's or a scheduler's limit, in the two versions of Linux's control groups.
+_GROUP_LIMITS = {"": ("/sys/fs/cgroup", "memory.max"), "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")}
+
+
+def free_memory() -> float:
+    """In bytes: the machine's memory, a control group's limit or a ``ulimit``, less what this process has taken."""
+    process = psutil.Process()
+    used = process.memory_info()
+    # Pages of mapped files are given up when memory is short.
+    free = [min(psutil.virtual_memory().total, _group_limit()) - used.rss + getattr(used, "shared", 0)]
+    for name, taken in (("RLIMIT_AS", used.vms), ("RLIMIT_DATA", getattr(used, "data", 0))):
+        if hasattr(psutil, name) and (limit := process.rlimit(getattr(psutil, name))[0]) != psutil.RLIM_INFINITY:
+            free.append(limit - taken)
+    return max(min(free), 0)
+
+
+def check_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse ``what`` if its ``size`` in bytes would leave too little for the rest. ``remedy`` is a sentence."""
+    if size > 0.8 * (free := free_memory()):
+        raise ValueError(
+            f"{what} would need about {size / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is left to this "
+            f"process. {remedy}"
+        )
+
+
+def _group_limit() -> float:
+    limits = [math.inf]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller in _GROUP_LIMITS:
+                root, name = _GROUP_LIMITS[controller]
+                for folder in (Path(group), *Path(group).parents):
+                    with suppress(OSError, ValueError):
+                        limits.append(int(Path(f"{root}{folder}", name).read_text()))
+    return min(limits)
