@@ -13,7 +13,7 @@ from lightning_noisy import NoisyClassifier
 from lightning_noisy.data import TorchvisionDataModule
 from lightning_noisy.networks import MLP, CifarResNet
 from lightning_noisy.noise import CIFAR10_CLASS_MAP
-from lightning_noisy.workflow._config import lightning_cli
+from lightning_noisy.workflow._lightning_cli import lightning_cli
 
 ROOT = Path(__file__).parents[1]
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))

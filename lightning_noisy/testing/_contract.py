@@ -22,7 +22,7 @@ from lightning_noisy.testing._resume import resumes
 from lightning_noisy.testing._rewritten import changes_only_what_it_means_to
 from lightning_noisy.testing._subject import Fit, Subject, adam, require, require_same_weights
 from lightning_noisy.testing._traffic import Traffic
-from lightning_noisy.workflow._config import lightning_cli
+from lightning_noisy.workflow._lightning_cli import lightning_cli
 
 _LEARNING = Problem(size=800, batch_size=64)
 _LEARNING_POSITIONS = Problem(size=160, batch_size=12)

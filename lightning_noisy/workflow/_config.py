@@ -1,31 +1,13 @@
 """A run as a LightningCLI configuration."""
 
 import math
-import warnings
 from pathlib import Path
 from typing import Any
-
-from lightning.pytorch import LightningModule
-from lightning.pytorch.cli import LightningCLI
 
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.data._module import as_list
 from lightning_noisy.workflow._recipes import Recipe, spec
 from lightning_noisy.workflow._settings import PathLike, Settings
-
-
-def lightning_cli(args: Any, run: bool = True) -> LightningCLI:
-    """LightningCLI for any module, data module and callback. Modules take their optimiser as an argument."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-        return LightningCLI(
-            LightningModule,
-            subclass_mode_model=True,
-            auto_configure_optimizers=False,
-            save_config_kwargs={"overwrite": True},
-            args=args,
-            run=run,
-        )
 
 
 def data_arguments(settings: Settings) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.data._source import Rows
 from lightning_noisy.workflow._callbacks import EpochBar, KeepBestEpoch, SeedEachEpoch
-from lightning_noisy.workflow._config import build_config, lightning_cli
+from lightning_noisy.workflow._config import build_config
 from lightning_noisy.workflow._folder import AtomicCheckpoints, resume_point
+from lightning_noisy.workflow._lightning_cli import lightning_cli
 from lightning_noisy.workflow._model_file import model_entries, predict_logits
 from lightning_noisy.workflow._recipes import Recipe, choose_recipe
 from lightning_noisy.workflow._settings import Settings

@@ -1,10 +1,10 @@
-"""The methods that a run offers, and what each name means for a task."""
+"""The methods that a run offers, and what each name means for a task. ``--help`` reads it: load no torch."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_noisy.data import FileDataModule
-from lightning_noisy.tasks import BinaryTask, MulticlassTask, MultiLabelTask
+if TYPE_CHECKING:
+    from lightning_noisy.data import FileDataModule
 
 
 def spec(class_path: str, **init_args: Any) -> dict[str, Any]:
@@ -67,10 +67,10 @@ METHODS = {
 #: The methods that are plain cross-entropy.
 PLAIN = ("ce", "early-stopping")
 _UNCORRECTED = replace(METHODS["multi-label"], arguments={"positive_rate": 0.0, "negative_rate": 0.0})
-_OFFERED: dict[type, dict[str, Recipe]] = {
-    MulticlassTask: {name: recipe for name, recipe in METHODS.items() if name not in ("binary", "multi-label")},
-    BinaryTask: {name: recipe for name, recipe in METHODS.items() if name != "multi-label"},
-    MultiLabelTask: {
+_OFFERED: dict[str, dict[str, Recipe]] = {
+    "MulticlassTask": {name: recipe for name, recipe in METHODS.items() if name not in ("binary", "multi-label")},
+    "BinaryTask": {name: recipe for name, recipe in METHODS.items() if name != "multi-label"},
+    "MultiLabelTask": {
         **dict.fromkeys(("auto", "multi-label"), METHODS["multi-label"]),
         "ce": replace(_UNCORRECTED, keeps_best_epoch=False),
         "early-stopping": _UNCORRECTED,
@@ -86,9 +86,9 @@ _NEEDS_ONE_LABEL = (
 )
 
 
-def choose_recipe(method: str, data: FileDataModule) -> Recipe:
+def choose_recipe(method: str, data: "FileDataModule") -> Recipe:
     """What a method's name means for this data."""
-    if (recipe := _OFFERED[type(data.task)].get(method)) is None:
+    if (recipe := _OFFERED[type(data.task).__name__].get(method)) is None:
         needs = _NEEDS[method] if data.task.single_label else _NEEDS_ONE_LABEL
         raise ValueError(f"--method {method} needs {needs.format(len(data.class_names))}")
     if method in ("auto", "binary") and data._request.positive:

@@ -11,11 +11,8 @@ import numpy as np
 
 from lightning_noisy._checks import check_choice, check_count, check_range, check_rate
 from lightning_noisy.data._module import as_list
+from lightning_noisy.workflow._defaults import DEMO_EPOCHS, EPOCHS
 from lightning_noisy.workflow._recipes import METHODS
-
-EPOCHS = 40
-# An epoch of the digits is ten steps, and plain training needs about a thousand to memorise their wrong labels.
-DEMO_EPOCHS = 120
 
 PathLike = str | os.PathLike[str]
 
