@@ -14,6 +14,7 @@ LAYERS = [
     *(
         "_checks",
         "_files",
+        "_memory",
         "_spelling",
         "_tags",
         "networks",
