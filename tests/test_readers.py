@@ -239,7 +239,7 @@ def test_a_missing_number_is_filled_and_marked():
         (TEXTS, {"encoding": "klingon"}, "klingon is not known"),
         (TEXTS + f"99,{'x' * 1_000_001},dog\n", {}, "line 32: a cell is longer than 1,000,000"),
         ("x,label\n" + "".join(f"0.{i},c{i // 2}\n" for i in range(40_002)), {}, "limit is 20,000"),
-        ('{"text": "a", "label": 1}\n', {}, "is JSON"),
+        ('{"text": "a", "label": 1}\n{"text": "b", "la', {}, "line 2.*truncated"),
         (TEXTS + "".join(f"9{i},so it is,{'dog' if i else 'NA;dog'}\n" for i in range(30)), {}, "--label-separator"),
     ],
     ids=range(13),

@@ -44,6 +44,10 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     return text.rstrip("\x1a\0").replace("\0", "").replace("\ufeff", ""), [_GUESSED] * guessed
 
 
+def is_json(text: str) -> bool:
+    return re.match(r'\s*(\[\s*)?\{\s*"', text) is not None
+
+
 def _read_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         try:

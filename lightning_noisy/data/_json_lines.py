@@ -1,6 +1,5 @@
 """JSON Lines with a sentence's words and tags in each record."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,34 +7,44 @@ from typing import Any
 
 from lightning_noisy._spelling import class_key, name_key
 from lightning_noisy.data._folders import SPLITS
+from lightning_noisy.data._header import LABEL_NAMES, TEXT_NAMES
+from lightning_noisy.data._json import objects
+from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import listed
-from lightning_noisy.data._tag_names import Sentence
+from lightning_noisy.data._tag_names import Sentence, marks_spans
+from lightning_noisy.data._values import Record
 
 _USUAL = {"input": ("tokens", "words"), "label": ("tags", "ner_tags", "labels", "ner", "label", "bio_tags")}
-# What may stand between two records, so that one JSON array of them is read too.
-_BETWEEN = re.compile(r"[\s,\[\]]*")
-
-Record = dict[str, Any]
-
-
-def is_json(text: str) -> bool:
-    return re.match(r'\s*(\[\s*)?\{\s*"', text) is not None
 
 
 def records(path: Path, text: str) -> Iterator[tuple[str, Record]]:
     """Where each stands, and its fields, with dotted names for nested ones."""
-    decoder, line, start, end = json.JSONDecoder(strict=False), 1, 0, 0
-    while (following := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, following), following
-        try:
-            record, end = decoder.raw_decode(text, start)
-            fields = _flattened(record)
-        except (ValueError, RecursionError, AttributeError):
-            raise ValueError(
-                f"{path}, line {line}: {text[start : start + 40].splitlines()[0]!r} does not start a whole JSON "
-                "object. Mend or remove that line; if it is the last, the file may be truncated."
-            ) from None
-        yield f"{path}, line {line}", fields
+    return ((f"{path}, line {line}", fields) for line, _, fields in objects(path, text))
+
+
+def are_tagged(rows: Sequence[Record], request: Request) -> bool:
+    """Whether records have a tag for each word. A list of labels, of spans or of numbers is not that."""
+    names = {name_key(name): name for row in rows for name in row}
+    asked = [request.label] if request.label else _USUAL["label"]
+    labels = [names[key] for key in map(name_key, asked) if key in names][:1]
+    named = [names[key] for key in map(name_key, request.inputs or _USUAL["input"]) if key in names]
+    lists = [name for name in names.values() if any(_is_flat(row.get(name)) for row in rows)]
+    if not labels and not names.keys() & set(LABEL_NAMES) and set(named) & set(lists) and not request.inputs:
+        return True
+    for tags in labels or lists:
+        cells = [cell for row in rows for cell in _entries(row.get(tags))]
+        has_spans = len(cells) > len(rows) and marks_spans(cells)
+        if has_spans and (named or tags in lists):
+            return True
+        texts = [name for name in lists if name_key(name) in (*TEXT_NAMES, "token", "word")]
+        for words in {*named, *texts} - {tags}:
+            pairs = [(len(_entries(row.get(words))), len(_entries(row.get(tags)))) for row in rows]
+            fitting = [count for count, own in pairs if count == own > 0]
+            is_long = {words, tags} <= set(lists) or sum(fitting) > 1.5 * len(fitting)
+            has_letters = any(isinstance(word, str) for row in rows for word in _list(row.get(words)))
+            if is_long and has_letters and 2 * len(fitting) > sum(own > 0 for _, own in pairs):
+                return True
+    return False
 
 
 def read_json_lines(path: Path, text: str, asked: Mapping[str, str], tagged: bool) -> tuple[list[Sentence], list[str]]:
@@ -75,11 +84,16 @@ def split_words(text: str) -> list[str]:
     return [word for own in parts if own for word in (*own[1], own[2], own[3], *own[4]) if word]
 
 
-def _flattened(record: Mapping[str, Any], prefix: str = "") -> Record:
-    fields: Record = {}
-    for name, value in record.items():
-        fields |= _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return fields
+def _is_flat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and not any(isinstance(own, list | dict) for own in value)
+
+
+def _list(value: Any) -> list[Any]:
+    return value.split() if isinstance(value, str) else value if _is_flat(value) else []
+
+
+def _entries(value: Any) -> list[str]:
+    return list(map(_cell, _list(value)))
 
 
 def _cell(value: Any) -> str:

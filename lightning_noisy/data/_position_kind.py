@@ -1,20 +1,21 @@
 """Telling tagged sentences and folders of masks from tables and class folders. Doubt goes to the latter."""
 
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_noisy._spelling import name_key
 from lightning_noisy.data._cells import looks_like_picture
 from lightning_noisy.data._conll import has_conll_suffix, span_columns, split_blocks, usual_width
-from lightning_noisy.data._decode import read_text
+from lightning_noisy.data._decode import is_json, read_text
 from lightning_noisy.data._folders import _files
-from lightning_noisy.data._json_lines import is_json, records
+from lightning_noisy.data._json_lines import are_tagged, records
 from lightning_noisy.data._mask_folders import File, find_folder, match, sort_files
 from lightning_noisy.data._position_source import MASKS, SENTENCES
 from lightning_noisy.data._sentences import split_files
 from lightning_noisy.data._source import Request, check_readable
 
 _START = 1_000_000
+_FIRST = 1000
 _RENAME = "If {} holds tagged sentences, end its name with .conll, and each sentence with an empty line."
 _UNPAIRED = (
     "The folders in {} are taken for classes. If they hold pictures and their masks, give each mask its picture's "
@@ -59,10 +60,7 @@ def _of_file(path: Path, request: Request) -> Kind:
         return Kind()
     text = read_text(path, request.encoding)[0]
     if is_json(text):
-        words = {"tokens", "words", *map(name_key, request.inputs)}
-        first = next(records(path, text))[1]
-        has_words = any(isinstance(value, list) or name_key(name) in words - {"text"} for name, value in first.items())
-        return Kind(SENTENCES if has_words else None)
+        return Kind(SENTENCES if are_tagged([row for _, row in islice(records(path, text), _FIRST)], request) else None)
     if has_conll_suffix(path):
         return Kind(SENTENCES)
     blocks = split_blocks(text[:_START])

@@ -12,9 +12,9 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.data._cells import name_words
 from lightning_noisy.data._conll import Line, has_conll_suffix, read_conll, span_columns, split_blocks, usual_width
-from lightning_noisy.data._decode import read_text
+from lightning_noisy.data._decode import is_json, read_text
 from lightning_noisy.data._folders import SPLITS
-from lightning_noisy.data._json_lines import is_json, read_json_lines, split_words
+from lightning_noisy.data._json_lines import read_json_lines, split_words
 from lightning_noisy.data._position_source import MIN_EXAMPLES, PARTS, SENTENCES, PositionSource, ranges, roles
 from lightning_noisy.data._source import Request, check_readable
 from lightning_noisy.data._table import listed

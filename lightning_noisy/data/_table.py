@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lightning_noisy._spelling import name_key, tidy
 from lightning_noisy.data._cells import looks_like_picture
-from lightning_noisy.data._decode import read_text
+from lightning_noisy.data._decode import is_json, read_text
 from lightning_noisy.data._header import Row, filled, find_header
 from lightning_noisy.data._numbers import decimal_mark
 
@@ -25,13 +25,22 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|average|mean):?", re.IG
 
 @dataclass
 class Table:
-    """Named columns, and the line of the file on which each row ends."""
+    """Named columns, and the line of the file on which each row ends.
+
+    Attributes:
+        unit: What ``lines`` counts, for messages.
+        typed: The columns whose numbers were stored as numbers, and so say nothing of how the others are written.
+        vectors: For each column of lists of numbers, the columns that it became.
+    """
 
     path: Path
     columns: dict[str, list[str]]
     lines: list[int]
     notes: list[str] = field(default_factory=list)
     separator: str = ","
+    unit: str = "line"
+    typed: set[str] = field(default_factory=set)
+    vectors: dict[str, list[str]] = field(default_factory=dict)
 
     def find(self, *names: str) -> list[str]:
         """The columns that go by any of these names."""
@@ -49,12 +58,13 @@ class Table:
         return [values[row] for row in rows]
 
     def where(self, row: int) -> str:
-        return f"{self.path}, line {self.lines[row]}"
+        return f"{self.path}, {self.unit} {self.lines[row]}"
 
     @cached_property
     def decimal_mark(self) -> str | None:
         """The decimal mark of the table's unambiguous numbers, if it has any."""
-        return decimal_mark(cell for cells in self.columns.values() for cell in cells[:50])
+        written = (cells for name, cells in self.columns.items() if name not in self.typed)
+        return decimal_mark(cell for cells in written for cell in cells[:50])
 
     @cached_property
     def _keys(self) -> dict[str, str]:
@@ -77,8 +87,10 @@ def read_table(path: Path, asked: Collection[str] = (), encoding: str | None = N
         lines_too: Where no separator fits nearly every line, take the lines as one column.
     """
     text, notes = read_text(path, encoding)
-    if re.match(r'\s*(\[\s*)?\{\s*"', text):
-        raise ValueError(f"{path} is JSON, not a table. Save it as CSV, with a column of inputs and one of labels.")
+    if is_json(text) or (".json" in path.name.lower() and re.match(r"\s*[\[{]", text)):
+        from lightning_noisy.data._json import read_json
+
+        return read_json(path, text, asked, notes)
     if fenced := re.fullmatch(r"\s*```\w*(\r?\n.*\n)```\s*", text, re.DOTALL):
         text = fenced[1]
     if hint := re.match(r'"?sep=(.)"?(?=[\r\n])', text):
