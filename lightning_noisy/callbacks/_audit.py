@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from lightning_noisy import LabelAudit, MultiLabelAudit, ObjectiveCallback, Run, Step, saved
+from lightning_noisy.audit.files import AuditFolder
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import NO_LABEL, ClassAuditor, PositionAuditor
@@ -34,6 +36,8 @@ class LabelAuditCallback(ObjectiveCallback):
     training for longer does not wear it away.
 
     Args:
+        out: A folder for ``issues.csv``, ``report.html`` and ``metrics.json``, written when the fit ends. With this
+            package's data modules they have the file's class names, ids and row numbers, and show the examples.
         class_names: For the CSV file and the report.
         verified: True labels of rows drawn at random, as by ``result.sample``: ``{row: label}``, a Series indexed by
             row, or an array with -100 elsewhere. The rate then has a 95% confidence interval.
@@ -46,6 +50,8 @@ class LabelAuditCallback(ObjectiveCallback):
     """
 
     takes_tags = True
+    #: Where the files go, if anywhere.
+    out: AuditFolder | None = None
     _num_tags: int = saved("num_tags", 0)
     _mixed_share: float = saved("mixed_share", 0.0)
     _has_margin: bool = saved("has_margin", False)
@@ -54,6 +60,7 @@ class LabelAuditCallback(ObjectiveCallback):
     def __init__(
         self,
         *,
+        out: str | Path | None = None,
         class_names: Sequence[str] | None = None,
         verified: Any = None,
         reviewed: Any = None,
@@ -74,6 +81,7 @@ class LabelAuditCallback(ObjectiveCallback):
         super().__init__(
             unpack=unpack, logits=logits, classification_term=classification_term, ids=source, num_examples=num_examples
         )
+        self.out = None if out is None else AuditFolder(out)
         self.class_names = None if class_names is None else [str(name) for name in class_names]
         self.share_checked(verified, reviewed, self.class_names)
         self.share_missing(background)
@@ -105,6 +113,8 @@ class LabelAuditCallback(ObjectiveCallback):
         if (auditor := run.task.auditor()) is None and not run.task.single_label:
             raise ValueError(f"{type(run.task).__name__} has no audit. Give it an auditor(), or remove the callback.")
         self._use(auditor)
+        if self.out is not None and run.rank == 0:
+            self.out.check(getattr(run.trainer, "callbacks", ()))
 
     def restore_parts(self, keys: Collection[str]) -> None:
         # A checkpoint may be read with no fit, and so with no task to ask.
@@ -135,6 +145,15 @@ class LabelAuditCallback(ObjectiveCallback):
         self.auditor.update()
         if (rates := self.tracker.rates) is not None:
             run.log("audit/noise_rate", rates[1])
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        # Unlike end_training, this is also called when a resumed fit has no epoch left.
+        if self.out is not None and trainer.is_global_zero and not trainer.fast_dev_run:
+            self.out.write(self.result, trainer.datamodule)
+
+    def end_training(self, run: Run) -> None:
+        if self.out is not None and run.rank == 0 and run.trainer is None:
+            self.out.write(self.result)
 
     @property
     def _in_use(self) -> Any:

@@ -1,9 +1,11 @@
 """Training on every annotator's answer, or on labelling rules (docs/crowds.md)."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from lightning_noisy import CrowdAudit, RobustTrainingCallback
+from lightning_noisy import CrowdAudit, RobustTrainingCallback, Run
+from lightning_noisy.audit.files import AuditFolder
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import CrowdPosterior
@@ -21,11 +23,14 @@ class CrowdCallback(RobustTrainingCallback):
         rules: Whether the workers are labelling rules.
         class_names: The classes in the order of the network's outputs, if the answers are names. Default: sorted.
         items: The task of each row, if tasks are names.
+        out: A folder for the result's files, as for :class:`LabelAuditCallback`, and ``reliability.csv``.
         strength: This and the arguments after it are those of :class:`RobustTrainingCallback`.
     """
 
     takes_tags = False
     posterior: CrowdPosterior
+    #: Where the files go, if anywhere.
+    out: AuditFolder | None = None
 
     def __init__(
         self,
@@ -34,6 +39,7 @@ class CrowdCallback(RobustTrainingCallback):
         *,
         class_names: Sequence[str] | None = None,
         items: Any = None,
+        out: str | Path | None = None,
         strength: float = 3.0,
         average_weights: bool = True,
         verified: Any = None,
@@ -55,6 +61,7 @@ class CrowdCallback(RobustTrainingCallback):
         )
         self.share_checked(verified, reviewed, None if class_names is None else [str(name) for name in class_names])
         self.posterior = CrowdPosterior(answers, rules, class_names, items).saved_as("posterior")
+        self.out = None if out is None else AuditFolder(out)
 
     @property
     def result(self) -> CrowdAudit:
@@ -62,3 +69,18 @@ class CrowdCallback(RobustTrainingCallback):
         if (result := self.posterior.result) is None:
             raise RuntimeError("There is no result yet: fit first, or call aggregate_labels for the answers alone.")
         return result
+
+    def setup_run(self, run: Run) -> None:
+        super().setup_run(run)
+        if self.out is not None and run.rank == 0:
+            self.out.check(getattr(run.trainer, "callbacks", ()))
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        # Unlike end_training, this is also called when a resumed fit has no epoch left.
+        if self.out is not None and trainer.is_global_zero and not trainer.fast_dev_run:
+            self.out.write(self.result, trainer.datamodule)
+
+    def end_training(self, run: Run) -> None:
+        super().end_training(run)
+        if self.out is not None and run.rank == 0 and run.trainer is None:
+            self.out.write(self.result)

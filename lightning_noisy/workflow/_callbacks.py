@@ -47,6 +47,11 @@ class EpochBar(Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._bar.close()
 
+    def on_exception(self, *_: Any) -> None:
+        # Or it would be drawn once more, after the message.
+        if self._bar is not None:
+            self._bar.close()
+
 
 class SeedEachEpoch(Callback):
     """Lightning does not save the random state; this way a resumed run augments as an unbroken one."""

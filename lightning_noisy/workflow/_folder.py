@@ -1,6 +1,7 @@
 """The folder of one run: claiming it, and writing checkpoints into it safely."""
 
 import hashlib
+import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_noisy._files import atomic_path, write_text
+from lightning_noisy._files import atomic_path, clear_scratch, is_out_of_memory, write_text
 from lightning_noisy.data._source import Source
 
 #: Of the folder's layout and ``run.json``. Every later release must open every earlier version.
@@ -60,7 +61,9 @@ def check_folder(folder: Path, settings: dict[str, Any]) -> int:
         saved = json.loads(record.read_text(encoding="utf-8"))
         earlier = dict(saved["settings"])
     except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{record} is not the record of a run. Choose another --out.") from None
+        raise ValueError(
+            f"{record} is truncated, damaged or not the record of a run. Restore it, or choose another --out."
+        ) from None
     check_version(saved, FOLDER_VERSION, record)
     earlier.setdefault("labels", None)
     changes = [
@@ -84,7 +87,9 @@ def holds_classes(folder: Path) -> bool:
 
 
 def claim_folder(folder: Path, settings: dict[str, Any], version: int) -> None:
-    """Record which run the folder belongs to."""
+    """Record which run the folder belongs to, and clear what a killed run had half written."""
+    for name in (*_OUTPUTS, WORKERS_FILE, "run.json", "*.ckpt"):
+        clear_scratch(folder, name)
     record = {"format_version": version, "settings": settings}
     write_text(folder / "run.json", json.dumps(record, indent=2) + "\n")
 
@@ -95,7 +100,9 @@ def resume_point(path: Path) -> Path | None:
         return None
     try:
         torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # torch raises a different error for each kind of damage.
+    except Exception as error:  # torch raises a different error for each kind of damage.
+        if is_out_of_memory(error) or isinstance(error, PermissionError):
+            raise
         raise ValueError(f"{path} is truncated or damaged. Delete it to train again from the start.") from None
     return path
 
@@ -108,5 +115,7 @@ class AtomicCheckpoints(TorchCheckpointIO):
         self.extra: dict[str, Any] = {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        # Through memory: torch's own writer turns a full disk into a RuntimeError that does not name it.
+        torch.save(move_data_to_device(checkpoint, "cpu") | self.extra, content := io.BytesIO())
         with atomic_path(path) as scratch:
-            torch.save(move_data_to_device(checkpoint, "cpu") | self.extra, scratch)
+            scratch.write_bytes(content.getbuffer())

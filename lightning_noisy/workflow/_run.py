@@ -12,9 +12,11 @@ from lightning_noisy.data._progress import is_first_process
 from lightning_noisy.data._source import Request
 from lightning_noisy.workflow._folder import holds_classes
 from lightning_noisy.workflow._job import Job
+from lightning_noisy.workflow._lock import only_run_in
 from lightning_noisy.workflow._position_run import PositionJob
 from lightning_noisy.workflow._results import Result
 from lightning_noisy.workflow._settings import Settings
+from lightning_noisy.workflow._stopping import RESUME_RUN, stoppable
 
 
 def run(settings: Settings, say: Callable[[str], object] = print) -> Result | None:
@@ -26,10 +28,14 @@ def run(settings: Settings, say: Callable[[str], object] = print) -> Result | No
 
     Returns:
         What was found; ``None`` in the extra processes of a run on several devices.
+
+    Raises:
+        ValueError: For bad input, or if another run is using the folder.
+        SystemExit: With the status 143, after SIGTERM. The same call resumes.
     """
     if not isinstance(settings, Settings):
         raise TypeError(f"settings must be a Settings, got {settings!r:.60}. Call run(Settings(data, out)).")
-    with without_lightning_advice():
+    with only_run_in(Path(settings.out).expanduser()), stoppable(RESUME_RUN), without_lightning_advice():
         return make_job(settings, say).run()
 
 

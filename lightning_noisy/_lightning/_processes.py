@@ -1,0 +1,24 @@
+"""The processes of one command on several devices. Nothing here loads torch."""
+
+import os
+import subprocess
+import threading
+
+
+def is_first_process() -> bool:
+    """With several devices, Lightning or the cluster starts the same command once for each."""
+    ranks = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+    return not any(os.environ.get(name, "0") not in ("", "0") for name in ranks)
+
+
+def take_over_ranks() -> list[subprocess.Popen[bytes]]:
+    """The processes that Lightning has started, which the caller must now end.
+
+    Lightning's thread then no longer watches them. It would answer the exit of one by killing this process.
+    """
+    ranks: list[subprocess.Popen[bytes]] = []
+    for thread in threading.enumerate():
+        if own := vars(thread).get("_child_processes"):
+            ranks += own
+            vars(thread)["_child_processes"] = []
+    return ranks

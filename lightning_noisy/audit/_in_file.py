@@ -1,0 +1,59 @@
+"""From the audit of a data module's training loader to the rows of the user's file."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lightning_noisy.audit._positions import PositionAudit
+
+
+def reads_a_file(data: Any) -> bool:
+    """Whether it is a FileDataModule or a PositionDataModule, which this layer cannot import."""
+    return any(base.__module__.startswith("lightning_noisy.data.") for base in type(data).__mro__)
+
+
+def in_file(audit: Any, data: Any) -> tuple[Any, Callable[[int], Any]] | None:
+    """The audit with the file's row numbers and ids, and what shows an example; ``None`` if the rows are not known."""
+    source, (fitted, held_out), count = data._source, data._split, len(audit.scores)
+    # Held-out sentences and pictures may pass through training with no weight.
+    rows = list(range(count)) if count == len(source.index) else torch.as_tensor(fitted).tolist()
+    if len(rows) != count or not data.train_dataloader.__module__.startswith("lightning_noisy."):
+        return None
+    ids = source.ids and [source.ids[row] for row in rows]
+    if isinstance(audit, PositionAudit):
+        # The audit has kept a small copy of each suspect picture.
+        review, show = data._review, source.items.__getitem__ if source.kind != "masks" else lambda row: None
+        audit = level_with_fitted(audit, fitted, held_out) if count > len(fitted) else audit
+        is_open = torch.tensor([row not in review.decided for row in rows])
+        audit = replace(audit, scores=audit.scores * is_open, flagged=audit.flagged & is_open)
+    else:
+        review, show = source.review, source.show or source.train.inputs.__getitem__
+        if ids is None and data.path != "digits":
+            ids = list(map(source.content_id, rows))
+
+    def shown(row: int) -> Any:
+        try:
+            return show(rows[row])
+        except OSError:
+            return None
+
+    if review is not None and review.lines:
+        audit = replace(audit, _decisions=list(review.lines.values()))
+    return replace(audit, ids=audit.ids or ids, _positions=source.index[rows]), shown
+
+
+def level_with_fitted(audit: PositionAudit, fitted: list[int], held_out: list[int]) -> PositionAudit:
+    """The network disputes more in examples that it never trained on, which would fill the top of the ranking.
+
+    They are a random sample, so their scores are scaled to the mean of the others', and flagged from the same score on.
+    """
+    own, held = ([row for row in rows if not audit._checked[row]] for rows in (fitted, held_out))
+    odds, scores, flagged = audit.scores / (1 - audit.scores), audit.scores.clone(), audit.flagged.clone()
+    if not (own and held and odds[held].mean() > odds[own].mean()):
+        return audit
+    levelled = odds[held] * odds[own].mean() / odds[held].mean()
+    scores[held] = levelled / (1 + levelled)
+    flagged[held] &= scores[held] > scores[own].where(~flagged[own], 0).max()
+    return replace(audit, scores=scores, flagged=flagged)
