@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_noisy._checks import check_choice
+from lightning_noisy._pretrained import PretrainedNetwork
 
-__all__ = ["MLP", "CifarResNet", "SmallCNN", "Tagger", "TorchvisionNetwork", "UNet"]
+__all__ = ["MLP", "CifarResNet", "PretrainedNetwork", "SmallCNN", "Tagger", "TorchvisionNetwork", "UNet"]
 
 
 class MLP(nn.Module):

@@ -45,7 +45,7 @@ def test_features_are_cached_by_content_and_ignore_padding(monkeypatch):
     monkeypatch.setenv("LIGHTNING_NOISY_CACHE", "other")
     whole = FileDataModule("texts.csv", encoder="bert")._source.train.inputs
     assert torch.allclose(some, whole[:10], atol=1e-5)
-    monkeypatch.delattr(_encoders, "_model")
+    monkeypatch.delattr(_encoders, "Encoder")
     pd.read_csv("texts.csv")[::-1].to_csv("reversed.csv", index=False)
     assert torch.equal(FileDataModule("reversed.csv", encoder="bert")._source.train.inputs, whole.flip(0))
 

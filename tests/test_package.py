@@ -17,6 +17,8 @@ LAYERS = [
         "_memory",
         "_spelling",
         "_tags",
+        "_hub",
+        "_pretrained",
         "networks",
         "augment",
         "noise",

@@ -1,7 +1,7 @@
 """From a table's input columns to a tensor, by a description that goes into ``model.ckpt``.
 
 The description holds only tensors and builtins. It has the key ``pictures``, or else any of ``numbers``,
-``categories`` and ``text``, whose features come in that order.
+``categories`` and ``text``, whose features come in that order. With ``fine_tune``, the inputs are those of the encoder.
 """
 
 import hashlib
@@ -9,6 +9,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +17,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_noisy._hub import describe_encoder
+from lightning_noisy._memory import check_memory
+from lightning_noisy._pretrained import Preparation
 from lightning_noisy._spelling import class_key, tidy
 from lightning_noisy.data._columns import picture_folder
-from lightning_noisy.data._encoders import describe_encoder, encode_pictures, encode_texts
+from lightning_noisy.data._encoders import encode_pictures, encode_texts
+from lightning_noisy.data._lazy import Inputs, LazyInputs
 from lightning_noisy.data._numbers import decimal_mark, is_ambiguous, parse_numbers
 from lightning_noisy.data._paths import Locator
-from lightning_noisy.data._pictures import for_each_picture, load_pictures, open_picture, usual_size
+from lightning_noisy.data._pictures import for_each_picture, held_or_streamed, open_picture, usual_size
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table, listed
-from lightning_noisy.data._text import apply_tfidf, fit_tfidf
+from lightning_noisy.data._text import BYTES_PER_TEXT, apply_tfidf, fit_tfidf
 
 _MAX_CATEGORIES = 500
+# Beyond this many zeros and ones, categories are kept as codes and spread out a batch at a time.
+_MOST_ONE_HOT = 1 << 24
 # tf-idf features are scaled to this standard deviation, not 1: a network memorises them much more slowly.
 _TFIDF_STD = 0.2
 
 
 @dataclass
-class Inputs:
+class Cells:
     """The input columns of some rows of a table, parsed but not yet made into features."""
 
     numbers: dict[str, np.ndarray]
@@ -68,9 +75,9 @@ class Inputs:
         return digest.hexdigest()
 
 
-def parse_inputs(table: Table, kinds: Mapping[str, str], rows: Sequence[int], request: Request) -> Inputs:
+def parse_inputs(table: Table, kinds: Mapping[str, str], rows: Sequence[int], request: Request) -> Cells:
     """Parse the columns, refusing bad numbers and missing pictures."""
-    inputs = Inputs({}, {}, [name for name in kinds if kinds[name] == "text"], [], None, [], [])
+    inputs = Cells({}, {}, [name for name in kinds if kinds[name] == "text"], [], None, [], [])
     for name, kind in kinds.items():
         cells = table.cells(name, rows)
         if kind == "numbers":
@@ -90,15 +97,23 @@ def parse_inputs(table: Table, kinds: Mapping[str, str], rows: Sequence[int], re
     return inputs
 
 
-def fit_features(inputs: Inputs, count: int, request: Request) -> dict[str, Any]:
+def fit_features(inputs: Cells, count: int, request: Request) -> dict[str, Any]:
     """Describe the features, learning from the first ``count`` rows only."""
+    whole = {"fine_tune": True} if request.fine_tune else {}
     if inputs.paths:
         encoder = describe_encoder(request.encoder, "pictures", request.image_size) if request.encoder else None
         size = encoder["size"] if encoder else request.image_size or usual_size(inputs.paths[:count])
-        return {"pictures": {"column": inputs.picture_column, "size": size, "encoder": encoder}}
+        return {"pictures": {"column": inputs.picture_column, "size": size, "encoder": encoder}} | whole
+    if request.fine_tune and (others := [*inputs.numbers, *inputs.categories]) and inputs.texts:
+        raise ValueError(
+            f"--fine-tune reads texts alone, and the inputs include {listed(others)}. Name the texts with --input, or "
+            "use --encoder, which takes both."
+        )
     if request.encoder and not inputs.texts:
-        raise ValueError("--encoder reads texts or pictures, and these inputs are numbers or categories. Leave it out.")
-    features: dict[str, Any] = {"numbers": [], "categories": []}
+        raise ValueError(
+            "An encoder reads texts or pictures, and these inputs are numbers or categories. Leave it out."
+        )
+    features: dict[str, Any] = {"numbers": [], "categories": [], **whole}
     for name, values in inputs.numbers.items():
         known = values[:count][~np.isnan(values[:count])]
         fill = float(np.median(known)) if len(known) else 0.0
@@ -121,22 +136,49 @@ def columns_of(features: Mapping[str, Any]) -> dict[str, str]:
     return kinds | dict.fromkeys(features.get("text", {}).get("columns", ()), "text")
 
 
-def make_features(inputs: Inputs, features: Mapping[str, Any], device: torch.device | None) -> Tensor:
-    """``[n, features]``, or ``[n, 3, size, size]`` bytes for pictures with no encoder."""
+def encoder_of(features: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """The description of the pretrained model, if there is one."""
+    return None if features is None else (features.get("pictures") or features.get("text") or {}).get("encoder")
+
+
+def make_features(inputs: Cells, features: Mapping[str, Any], request: Request) -> Inputs:
+    """``[n, features]``; or, with no frozen encoder, ``[n, 3, size, size]`` bytes or ``[n, tokens]`` token numbers."""
+    encoder, frozen = encoder_of(features), not features.get("fine_tune")
     if pictures := features.get("pictures"):
-        if pictures["encoder"]:
-            return encode_pictures(inputs.paths, inputs.contents, pictures["encoder"], device)
-        return load_pictures(inputs.paths, pictures["size"])
+        if encoder and frozen:
+            return encode_pictures(inputs.paths, inputs.contents, encoder, request.device)
+        return held_or_streamed(inputs.paths, pictures["size"], request.processes)
+    if encoder and not frozen:
+        return Preparation(encoder).tokens(inputs.texts)
     numbers = list(zip(features["numbers"], inputs.numbers.values(), strict=True))
     parts = [np.nan_to_num(values, nan=entry["fill"])[:, None] for entry, values in numbers]
     parts += [np.isnan(values)[:, None] for entry, values in numbers if entry["marks_missing"]]
+    start = end = len(parts)
+    places = []
     for entry, cells in zip(features["categories"], inputs.categories.values(), strict=True):
-        codes = {value: code for code, value in enumerate(entry["values"])}
-        parts.append(np.array([codes.get(cell, -1) for cell in cells])[:, None] == np.arange(len(codes)))
+        codes = {value: end + code for code, value in enumerate(entry["values"])}
+        places.append(np.array([codes.get(cell, -1) for cell in cells], np.int32))
+        end += len(codes)
     if text := features.get("text"):
-        encoder, texts = text["encoder"], inputs.texts
-        parts.append((encode_texts(texts, encoder, device) if encoder else apply_tfidf(texts, text["tfidf"])).numpy())
-    return torch.from_numpy(np.concatenate(parts, 1, dtype=np.float32))
+        texts = inputs.texts
+        if not encoder:
+            check_memory(len(texts) * BYTES_PER_TEXT, f"The features of {len(texts):,} texts", "Pass --limit.")
+        parts.append(
+            (encode_texts(texts, encoder, request.device) if encoder else apply_tfidf(texts, text["tfidf"])).numpy()
+        )
+    dense = torch.from_numpy(np.concatenate(parts or [np.empty((len(places[0]), 0))], 1, dtype=np.float32))
+    if not places:
+        return dense
+    reader = partial(_with_one_hot, dense, torch.from_numpy(np.stack(places, 1)), start, end)
+    rows, width = torch.arange(len(dense)), dense.shape[1] + end - start
+    return reader(rows) if len(rows) * (end - start) <= _MOST_ONE_HOT else LazyInputs(reader, rows, (width,), False)
+
+
+def _with_one_hot(dense: Tensor, places: Tensor, start: int, end: int, rows: Tensor) -> Tensor:
+    """The rows with the categories put in between the features ``start`` and ``end``; a place of -1 is unknown."""
+    dense, places = dense[rows], places[rows].long()
+    values = torch.cat([dense[:, :start], dense.new_zeros(len(rows), end - start), dense[:, start:]], 1)
+    return values.scatter_add_(1, places.clamp_min(0), (places >= 0).float())
 
 
 def divisors(features: Mapping[str, Any] | None, std: Tensor) -> Tensor:

@@ -104,7 +104,8 @@ def _source(
 
     inputs = parse_inputs(table, roles.inputs, train + validation + test, request)
     features = fit_features(inputs, len(train), request)
-    parts = make_features(inputs, features, request.device).split([len(train), len(validation), len(test)])
+    values, end = make_features(inputs, features, request), len(train) + len(validation)
+    parts = values[: len(train)], values[len(train) : end], values[end:]
     ids = inputs.picture_column or roles.id
     several = [f"Cells hold several labels, separated by {separator!r}."] * bool(separator)
     return Source(
@@ -116,7 +117,7 @@ def _source(
         validation=Rows(parts[1], validation_labels) if validation else None,
         test=Rows(parts[2], test_labels) if test else None,
         features=features,
-        digest=inputs.digest(len(train) + len(validation)),
+        digest=inputs.digest(end),
         show=inputs.show,
         content=inputs.content,
         checked={

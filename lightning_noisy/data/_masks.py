@@ -9,7 +9,7 @@ import torch
 from lightning_noisy.data._mask_classes import find_classes
 from lightning_noisy.data._mask_files import Mask, read_mask, upright_size
 from lightning_noisy.data._mask_folders import File, find_folder, masks_in, pair, sort_files
-from lightning_noisy.data._pictures import check_memory, for_each_picture
+from lightning_noisy.data._pictures import check_pictures_fit, for_each_picture
 from lightning_noisy.data._position_source import MASKS, MIN_EXAMPLES, PARTS, PositionSource, ranges, roles
 from lightning_noisy.data._sentences import CLASSES_FILE
 from lightning_noisy.data._source import Request
@@ -97,7 +97,7 @@ def _training_size(paths: Sequence[Path], side: int | None) -> tuple[int, int]:
     side = side or min(max(statistics.median_low(map(max, sizes)), MIN_SIDE), _USUAL_SIDE)
     size = max(1, round(side * width / max(width, height))), max(1, round(side * height / max(width, height)))
     # Three bytes for a pixel, and six for its label while that is read.
-    check_memory(9 * len(paths) * size[0] * size[1], len(paths), side)
+    check_pictures_fit(9 * len(paths) * size[0] * size[1], len(paths), side)
     return size
 
 

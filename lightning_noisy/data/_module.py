@@ -1,5 +1,6 @@
 """A file or folder as a LightningDataModule."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,14 +15,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_noisy._checks import NO_LABEL, check_count
+from lightning_noisy._hub import pinned_name
+from lightning_noisy._memory import check_memory
+from lightning_noisy._pretrained import PADDING
 from lightning_noisy.callbacks._trust_corrections import TrustCorrections
 from lightning_noisy.core import Task
 from lightning_noisy.data._corrections import apply_review
 from lightning_noisy.data._digits import read_digits
-from lightning_noisy.data._features import divisors
-from lightning_noisy.data._labelled import read_class_folders, read_labelled_table
+from lightning_noisy.data._features import divisors, encoder_of
+from lightning_noisy.data._formats import is_table_folder
+from lightning_noisy.data._given_frame import index_ids, is_frame, table_if_frame
+from lightning_noisy.data._labelled import read_class_folders, read_labelled_table, source_of_table
 from lightning_noisy.data._labels import keep_positive
-from lightning_noisy.data._loading import BatchedDataset
+from lightning_noisy.data._lazy import LazyInputs, read
+from lightning_noisy.data._loading import BatchedDataset, default_workers
 from lightning_noisy.data._npz import read_npz
 from lightning_noisy.data._pictures import MAX_SIDE
 from lightning_noisy.data._source import OTHER_CLASS, Request, Rows, Source, check_readable
@@ -36,23 +43,27 @@ def preprocess(inputs: Tensor, preprocessing: Mapping[str, Any]) -> Tensor:
     """Standardise raw inputs as a model's training data was.
 
     Args:
-        inputs: ``[n, *preprocessing["shape"]]``; pictures are RGB from 0 to 255, channels first.
+        inputs: ``[n, *preprocessing["shape"]]``; pictures are RGB from 0 to 255, channels first. For a fine-tuned
+            text model, token numbers padded with -1.
         preprocessing: The entry of that name in ``model.ckpt``.
     """
+    if preprocessing["mean"] is None:
+        return inputs[:, : int((inputs != PADDING).sum(1).max())].long()
     if list(inputs.shape[1:]) != preprocessing["shape"]:
         raise ValueError(f"Each input must have shape {preprocessing['shape']}, got {list(inputs.shape[1:])}.")
-    return (inputs.float() - preprocessing["mean"]) / preprocessing["std"]
+    return (inputs.float() - preprocessing["mean"]).div_(preprocessing["std"])
 
 
-def read_inputs(path: str | os.PathLike[str], preprocessing: Mapping[str, Any]) -> Tensor:
+def read_inputs(path: Any, preprocessing: Mapping[str, Any]) -> Tensor:
     """Read new data as a model's training data was read, ready for its network. Labels are not needed.
 
     Args:
-        path: A table, folder, picture or array file, of the kind that the model was trained on.
+        path: A table, folder, picture, array file or DataFrame, of the kind that the model was trained on.
         preprocessing: The entry of that name in ``model.ckpt``, or :attr:`FileDataModule.preprocessing`.
     """
-    inputs = read_unlabelled(Path(path).expanduser(), preprocessing.get("features"), Request())[0]
-    return preprocess(inputs, preprocessing)
+    inputs = read_unlabelled(path, preprocessing.get("features"), Request())[0]
+    check_memory(8 * math.prod(inputs.shape), f"{len(inputs):,} inputs", "Read them in parts, or use workflow.label.")
+    return preprocess(read(inputs), preprocessing)
 
 
 def as_list(names: Any) -> list[str]:
@@ -66,8 +77,8 @@ class FileDataModule(LightningDataModule):
     docs/inputs.md describes the formats.
 
     Args:
-        path: A folder of class folders; a table of picture paths, texts, numbers or categories; an ``.npz``
-            archive; or ``digits``.
+        path: A folder of class folders; a table of picture paths, texts, numbers or categories, as a file or
+            a DataFrame; an ``.npz`` archive; or ``digits``.
         label: The column or array to train on.
         true_label: A column or array of true labels, for scoring only.
         limit: Use at most this many training rows.
@@ -79,7 +90,7 @@ class FileDataModule(LightningDataModule):
         label_separator: What joins several labels in a cell, or ``"none"``. Default: found from the cells.
         positive: For positive-unlabelled data, the labelled class. It becomes class 1, and all other rows class 0.
         encoding: Of a table that is not in UTF-8, UTF-16 or Windows-1252.
-        encoder: A Hugging Face model, by name or folder, whose features replace the texts or pictures.
+        encoder: A Hugging Face or timm model, by name or folder, whose features replace the texts or pictures.
         image_folder: What the paths of pictures are relative to. Default: the table's folder.
         corrections: Files of a reviewer's decisions, from the report. See :class:`TrustCorrections`.
         verified: A column or array of true labels, filled in for rows drawn at random.
@@ -90,11 +101,13 @@ class FileDataModule(LightningDataModule):
         rules: Whether those are the votes of labelling rules.
         keep_given_labels: Hold out the same rows, with the same labels, as without the review, so that validation
             compares across rounds; and let :class:`RobustTrainingCallback` see the labels that the review changed.
+        fine_tune: Give the inputs of ``encoder``, for :class:`PretrainedNetwork`, and not its features.
+        num_workers: Of each loader. Default: up to four where the inputs are read from disk, and otherwise none.
     """
 
     def __init__(
         self,
-        path: str,
+        path: str | Any,
         label: str | None = None,
         true_label: str | None = None,
         limit: int | None = None,
@@ -115,9 +128,18 @@ class FileDataModule(LightningDataModule):
         keep_given_labels: bool = False,
         answers: list[str] | None = None,
         rules: bool = False,
+        fine_tune: bool = False,
+        num_workers: int | None = None,
     ) -> None:
         super().__init__()
-        self.path, self.label, self.true_label, self.seed = str(path), label, true_label, seed
+        self._frame: Any = path if is_frame(path) else None
+        if self._frame is None and not isinstance(path, str | os.PathLike | int):
+            raise TypeError(f"path must be a path or a pandas DataFrame, got a {type(path).__name__}.")
+        if fine_tune and not encoder:
+            raise ValueError("fine_tune=True needs the name of a pretrained model in encoder=.")
+        self.path = str(path) if self._frame is None else "DataFrame"
+        self.label, self.true_label, self.seed = label, true_label, seed
+        self.num_workers = None if num_workers is None else check_count(num_workers, "num_workers", 0)
         self.limit = None if limit is None else check_count(limit, "limit", _MIN_ROWS)
         self.image_size = None if image_size is None else check_count(image_size, "image_size", 4)
         if (self.image_size or 0) > MAX_SIDE:
@@ -135,8 +157,10 @@ class FileDataModule(LightningDataModule):
             encoding=encoding,
             encoder=encoder and str(encoder),
             image_folder=image_folder,
+            fine_tune=fine_tune,
         )
-        self._device: torch.device | None = None
+        # A run reads the data before its Trainer is attached.
+        self._planned: Any = None
 
     @property
     def class_names(self) -> list[str]:
@@ -160,15 +184,27 @@ class FileDataModule(LightningDataModule):
             "to test on": len(source.test.labels) if source.test else 0,
         }
         rows = ", ".join(f"{count:,} {role}" for role, count in counts.items() if count)
-        shape = "x".join(map(str, self.preprocessing["shape"]))
+        shape = "x".join(map(str, source.train.inputs.shape[1:]))
+        encoder, inputs = encoder_of(source.features), source.train.inputs
+        pretrained = [f"Encoder: {pinned_name(encoder)}."] if encoder else []
+        streamed = ", read from disk as they are needed" * (isinstance(inputs, LazyInputs) and inputs.on_disk)
         classes = f"{len(self.class_names):,} classes: {listed(self.class_names)}."
-        return "\n".join([*source.notes, classes, f"Rows: {rows}. Inputs of size {shape}."])
+        return "\n".join([*source.notes, *pretrained, classes, f"Rows: {rows}. Inputs of size {shape}{streamed}."])
 
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
         """For :func:`read_inputs`, as tensors and builtins: ``shape``, ``mean``, ``std`` and ``features``."""
         inputs, features = self._source.train.inputs, self._source.features
-        sample = inputs[:: max(1, inputs.numel() // 50_000_000)].float()
+        if self._request.fine_tune and (encoder := encoder_of(features)):
+            scale = (
+                255 * torch.tensor(encoder[key])[:, None, None] if key in encoder else None for key in ("mean", "std")
+            )
+            return {
+                "shape": list(inputs.shape[1:]),
+                **dict(zip(("mean", "std"), scale, strict=True)),
+                "features": features,
+            }
+        sample = read(inputs, slice(None, None, max(1, math.prod(inputs.shape) // 50_000_000))).float()
         std, mean = torch.std_mean(sample, (0, *range(2, sample.ndim)), correction=0, keepdim=True)
         std = divisors(features, std[0])
         std = torch.where(std <= 1e-7 * mean[0].abs(), 1, std)
@@ -233,17 +269,22 @@ class FileDataModule(LightningDataModule):
 
     @cached_property
     def _source(self) -> Source:
-        device = self.trainer.strategy.root_device if self.trainer else self._device
+        trainer = self.trainer or self._planned
         chosen: dict[str, Any] = {name: getattr(self, name) for name in ("label", "true_label", "limit", "image_size")}
-        request, path = replace(self._request, **chosen, device=device), Path(self.path).expanduser()
-        if self.path == "digits":
+        chosen |= {"device": trainer.strategy.root_device, "processes": trainer.num_devices} if trainer else {}
+        request, path = replace(self._request, **chosen), Path(self.path).expanduser()
+        if (table := table_if_frame(self._frame)) is not None:
+            source = source_of_table(table, request)
+            if (ids := index_ids(self._frame)) and self._frame.index.is_unique and source.ids is None:
+                source.ids = [ids[row] for row in source.index.tolist()]
+        elif self.path == "digits":
             if self.label or self.true_label or request.checked or request.encoder or request.inputs:
                 raise ValueError("The digits demo brings its own inputs and labels; leave out --label and the like.")
             source = read_digits(self.limit)
         else:
             check_readable(path)
             read_file = read_npz if path.suffix.lower() == ".npz" else read_labelled_table
-            source = (read_class_folders if path.is_dir() else read_file)(path, request)
+            source = (read_class_folders if path.is_dir() and not is_table_folder(path) else read_file)(path, request)
         if source.annotations is None and (request.rules or set(request.answers) - {"auto", "none"}):
             raise ValueError(f"--answers and --rules need a table of the items, and {self.path} is not one.")
         if request.positive:
@@ -283,4 +324,5 @@ class FileDataModule(LightningDataModule):
 
     def _loader(self, rows: Rows, chosen: Tensor | None = None, shuffle: bool = False) -> DataLoader[Any]:
         dataset = self._dataset(rows, torch.arange(len(rows.labels)) if chosen is None else chosen)
-        return dataset.loader(self.trainer, self.batch_size, self.seed, shuffle)
+        workers = default_workers(rows.inputs, self.trainer) if self.num_workers is None else self.num_workers
+        return dataset.loader(self.trainer, self.batch_size, self.seed, shuffle, workers)

@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,28 +11,27 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_labels
+from lightning_noisy.data._arrays import StoredArray
 from lightning_noisy.data._labels import Classes
+from lightning_noisy.data._lazy import Inputs
 from lightning_noisy.data._source import Request, Rows, Source, check_classes, limit_rows
 
 
 def read_npz(path: Path, request: Request) -> Source:
     """Read ``x_train`` and its labels, and ``x_test``, ``y_test`` and ``class_names`` if present."""
     if request.encoder or request.inputs or request.ignore:
-        raise ValueError(f"--encoder, --input and --ignore are for tables and folders, and {path} holds arrays.")
+        raise ValueError(f"Encoders, --input and --ignore are for tables and folders, and {path} holds arrays.")
     label, true_label = request.label or "y_train", request.true_label
     label_arrays = list(filter(None, [label, true_label, *request.checked.values()]))
-    arrays, names = _load(path, ["x_train", *label_arrays], ("x_test", "y_test", "class_names"))
-    if ("x_test" in arrays) != ("y_test" in arrays):
+    arrays, names = _load(path, ["x_train", *label_arrays], ("y_test", "class_names"))
+    if ("x_test" in names) != ("y_test" in arrays):
         raise ValueError(f"{path} has only one of x_test and y_test. Save both or neither.")
-    inputs = _inputs(arrays["x_train"], "x_train")
-    sizes = dict.fromkeys(label_arrays, len(inputs))
-    test_inputs = _inputs(arrays["x_test"], "x_test") if "x_test" in arrays else None
-    if test_inputs is not None:
-        sizes["y_test"] = len(test_inputs)
-        if test_inputs.shape[1:] != inputs.shape[1:]:
-            raise ValueError(
-                f"x_test has shape {arrays['x_test'].shape} and x_train {arrays['x_train'].shape}; rows must match."
-            )
+    train, test = _stored(path, "x_train"), _stored(path, "x_test") if "x_test" in names else None
+    sizes = dict.fromkeys(label_arrays, train.shape[0])
+    if test is not None:
+        sizes["y_test"] = test.shape[0]
+        if test.row_shape != train.row_shape:
+            raise ValueError(f"x_test has shape {test.shape} and x_train {train.shape}; rows must match.")
     columns = {name: _label_column(arrays[name], name, size) for name, size in sizes.items()}
     notes = [f"Inputs from x_train, labels from {label}."]
     if others := [name for name in names if name.startswith("y_") and name not in (*sizes, "y_test")]:
@@ -58,49 +58,34 @@ def read_npz(path: Path, request: Request) -> Source:
     rows = limit_rows(encoded[label], request.limit)
     check_classes(class_names, encoded[label][rows], label)
     return Source(
-        Rows(inputs if len(rows) == len(inputs) else inputs[rows], encoded[label][rows]),
+        Rows(_inputs(train, rows, request), encoded[label][rows]),
         class_names,
         rows,
         true_labels=encoded[true_label][rows] if true_label else None,
         checked={role: encoded[name][rows] for role, name in request.checked.items()},
-        test=None if test_inputs is None else Rows(test_inputs, encoded["y_test"]),
+        test=None if test is None else Rows(_inputs(test, None, request), encoded["y_test"]),
         notes=notes,
     )
 
 
-def read_npz_inputs(path: Path, asked: Sequence[str]) -> tuple[Tensor, str]:
+def read_npz_inputs(path: Path, request: Request) -> tuple[Inputs, str]:
     """New inputs and the name of their array: the one asked for, ``x``, ``x_test``, ``x_train`` or the only one."""
     if path.suffix.lower() == ".npy":
-        try:
-            array = np.load(path, allow_pickle=False)
-        except (ValueError, EOFError):
-            raise ValueError(f"{path} is not a whole array of numbers. Save it again with numpy.save.") from None
-        return _inputs(array, path.name), path.name
+        return _inputs(_stored(path, None), None, request), path.name
     names = _load(path, [])[1]
     usual = [name for name in ("x", "X", "x_test", "x_train") if name in names]
-    name = next(iter(asked or usual or names[:1] * (len(names) == 1)), None)
+    name = next(iter(request.inputs or usual or names[:1] * (len(names) == 1)), None)
     if name is None or name not in names:
         raise ValueError(f"Which array of {path} holds the inputs? Pass --input with one of: {', '.join(names)}.")
-    return _inputs(_load(path, [name])[0][name], name), name
+    return _inputs(_stored(path, name), None, request), name
 
 
 def _load(path: Path, required: list[str], optional: Sequence[str] = ()) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The arrays asked for, and the names of all that the archive holds."""
-    damaged = f"{path} is truncated or is not an .npz archive. Save it again with numpy.savez, or download it again."
-    if not zipfile.is_zipfile(path):
-        raise ValueError(damaged)
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            names = list(archive.files)
-            arrays = {name: np.asarray(archive[name]) for name in (*required, *optional) if name in names}
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        if "allow_pickle" not in str(error):
-            raise ValueError(damaged) from error
-        raise ValueError(
-            f"{path} holds Python objects, which are not loaded because they can run code. "
-            "Save numbers or strings instead, for example with .astype(str)."
-        ) from None
-    if missing := [name for name in required if name not in arrays]:
+    """The arrays asked for, apart from the inputs, and the names of all that the archive holds."""
+    with _reading(path), np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        names = list(archive.files)
+        arrays = {name: np.asarray(archive[name]) for name in {*required, *optional} & set(names) - {"x_train"}}
+    if missing := [name for name in required if name not in names]:
         raise ValueError(
             f"{path} has no array {missing[0]!r}; it holds {', '.join(names) or 'nothing'}. "
             "Inputs must be named x_train; name the labels with --label and --true-label."
@@ -108,22 +93,38 @@ def _load(path: Path, required: list[str], optional: Sequence[str] = ()) -> tupl
     return arrays, names
 
 
-def _inputs(array: np.ndarray, name: str) -> Tensor:
-    if array.dtype.kind not in "fiub" or not 1 <= array.ndim <= 4 or array.size == 0:
+def _stored(path: Path, name: str | None) -> StoredArray:
+    with _reading(path):
+        array = StoredArray.open(path, name)
+        if array.dtype.hasobject:
+            raise ValueError("allow_pickle")
+    if array.dtype.kind not in "fiub" or not 1 <= len(array.shape) <= 4 or 0 in array.shape:
         raise ValueError(
-            f"{name} must hold numbers, a row or picture per example; got {array.dtype} of shape {array.shape}."
+            f"{array.name} must hold numbers, a row or picture per example; got {array.dtype} of shape {array.shape}."
         )
-    inputs = torch.from_numpy(array if array.dtype == np.uint8 else array.astype(np.float32))
-    if inputs.ndim in (1, 3):
-        inputs = inputs[:, None]
-    elif inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:
-        inputs = inputs.permute(0, 3, 1, 2)
-    if (bad := ~inputs.flatten(1).isfinite().all(1)).any():
+    return array
+
+
+def _inputs(array: StoredArray, rows: Tensor | None, request: Request) -> Inputs:
+    with _reading(array.path, ()):
+        return array.inputs(rows, request.processes)
+
+
+@contextmanager
+def _reading(path: Path, also: tuple[type[Exception], ...] = (ValueError, KeyError)) -> Iterator[None]:
+    """Name the file in whatever error its damage causes."""
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, *also) as error:
+        if "allow_pickle" in str(error):
+            raise ValueError(
+                f"{path} holds Python objects, which are not loaded because they can run code. "
+                "Save numbers or strings instead, for example with .astype(str)."
+            ) from None
+        kind, save = ("a whole array", "save") if path.suffix.lower() == ".npy" else ("an .npz archive", "savez")
         raise ValueError(
-            f"{name} has NaN or infinity in {int(bad.sum()):,} rows, first in row {int(bad.nonzero()[0])}. "
-            "Fill or drop those values."
-        )
-    return inputs
+            f"{path} is truncated or is not {kind}. Save it again with numpy.{save}, or download it again."
+        ) from error
 
 
 def _label_column(array: np.ndarray, name: str, size: int) -> np.ndarray:

@@ -4,6 +4,8 @@ import os
 import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from lightning_noisy._memory import check_memory
+from lightning_noisy.data._lazy import Inputs, LazyInputs, can_hold
 from lightning_noisy.data._progress import progress
 
 MAX_PIXELS = 150_000_000
@@ -50,29 +54,44 @@ def open_picture(path: Path, side: int | None = None) -> Image.Image:
     return picture.convert("RGB")
 
 
-def check_memory(size: int, count: int, side: int, remedy: str = "--limit") -> None:
+def check_pictures_fit(size: int, count: int, side: int) -> None:
     """Refuse ``count`` pictures that take ``size`` bytes together, if those are too many."""
-    if size > _memory() / 2:
-        raise ValueError(
-            f"{count:,} pictures of {side} pixels need {size / 2**30:.1f} GiB, over half of this machine's "
-            f"memory. Lower --image-size, or pass {remedy}."
-        )
+    check_memory(size, f"{count:,} pictures of {side} pixels", "Lower --image-size, or pass --limit.")
 
 
-def load_pictures(paths: Sequence[Path], width: int, height: int | None = None) -> Tensor:
+def check_pictures(paths: Sequence[Path]) -> None:
+    """Refuse now those that would stop the work later."""
+    for_each_picture(paths, lambda row: open_picture(paths[row], 8), "Checking pictures")
+
+
+def load_pictures(paths: Sequence[Path], width: int, height: int | None = None, quiet: bool = False) -> Tensor:
     """``[n, 3, height, width]`` bytes; square if there is no ``height``."""
     size = width, height or width
-    check_memory(3 * len(paths) * size[0] * size[1], len(paths), max(size), "--limit or --encoder")
+    check_pictures_fit(3 * len(paths) * size[0] * size[1], len(paths), max(size))
     pixels = np.zeros((len(paths), size[1], size[0], 3), dtype=np.uint8)
 
     def load(row: int) -> None:
         pixels[row] = np.asarray(open_picture(paths[row], max(size)).resize(size, Image.Resampling.BILINEAR))
 
-    for_each_picture(paths, load, "Reading pictures")
+    for_each_picture(paths, load, None if quiet else "Reading pictures")
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
-def for_each_picture(paths: Sequence[Path], action: Callable[[int], object], title: str) -> None:
+def held_or_streamed(paths: Sequence[Path], side: int, processes: int) -> Inputs:
+    """Square pictures: decoded now if they are few or small, and otherwise whenever a batch needs them."""
+    if can_hold(3 * len(paths) * side**2, processes):
+        return load_pictures(paths, side)
+    check_pictures(paths)
+    # One array, whose pages loader workers can share; they would each copy a list's by counting its references.
+    files = np.array(list(map(os.fsencode, paths)))
+    return LazyInputs(partial(_read_files, files, side), torch.arange(len(paths)), (3, side, side))
+
+
+def _read_files(files: np.ndarray, side: int, rows: Tensor) -> Tensor:
+    return load_pictures([Path(os.fsdecode(name)) for name in files[rows.numpy()]], side, quiet=True)
+
+
+def for_each_picture(paths: Sequence[Path], action: Callable[[int], object], title: str | None) -> None:
     """Act on every row, then list together all the files that were missing or unreadable."""
 
     def attempt(rows: range) -> list[str]:
@@ -90,11 +109,16 @@ def for_each_picture(paths: Sequence[Path], action: Callable[[int], object], tit
 
     problems: list[str] = []
     chunks = [range(start, min(start + 16, len(paths))) for start in range(0, len(paths), 16)]
-    with ThreadPoolExecutor(4) as pool, progress(title, len(paths), delay=3, leave=False) as bar:
+    # A loader worker makes no bar, whose lock it may have inherited closed.
+    with (
+        ThreadPoolExecutor(4) as pool,
+        progress(title, len(paths), delay=3, leave=False) if title else nullcontext() as bar,
+    ):
         try:
             for chunk, found in zip(chunks, pool.map(attempt, chunks), strict=True):
                 problems += found
-                bar.update(len(chunk))
+                if bar is not None:
+                    bar.update(len(chunk))
         finally:
             pool.shutdown(cancel_futures=True)
     if problems:
@@ -122,10 +146,3 @@ def _open(path: Path) -> Image.Image:
         raise OSError("not a regular file")
     Image.init()
     return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
-
-
-def _memory() -> float:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):
-        return float("inf")

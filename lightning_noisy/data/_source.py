@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.data._lazy import Inputs, read
 from lightning_noisy.estimation._answers import Answers
 
 MAX_CLASSES = 20_000
@@ -39,13 +40,17 @@ class Request:
     limit: int | None = None
     #: Where a pretrained encoder runs.
     device: torch.device | None = None
+    #: Whether the inputs are the encoder's own, and not its features.
+    fine_tune: bool = False
+    #: How many share this machine's memory.
+    processes: int = 1
 
 
 @dataclass
 class Rows:
     """Inputs as ``[n, features]`` or ``[n, channels, height, width]``, with class numbers or rows of 0 and 1."""
 
-    inputs: Tensor
+    inputs: Inputs
     labels: Tensor
 
     @property
@@ -83,7 +88,7 @@ class Annotations(NamedTuple):
 
 @dataclass
 class Source:
-    """A dataset in memory.
+    """A dataset.
 
     Attributes:
         index: The position in the file of each training row.
@@ -121,8 +126,12 @@ class Source:
 
     def content_id(self, row: int) -> str:
         """Names a row that has no id. Its letter stops a spreadsheet from taking it for a number."""
-        content = self.content(row) if self.content else self.train.inputs[row].contiguous().numpy().tobytes()
+        content = self.content(row) if self.content else self.values(row).contiguous().numpy().tobytes()
         return "r" + hashlib.blake2s(content, digest_size=5).hexdigest()
+
+    def values(self, row: int) -> Tensor:
+        """The inputs of a training row."""
+        return read(self.train.inputs, slice(row, row + 1))[0]
 
 
 def check_readable(path: Path) -> None:

@@ -17,6 +17,8 @@ from lightning_noisy.data._cells import UNSPACED
 
 _MAX_TERMS = 20_000
 _COMPONENTS = 512
+#: While its features are made and copied.
+BYTES_PER_TEXT = 3 * 4 * _COMPONENTS
 # The vocabulary and the projection come from at most this many texts.
 _MAX_FITTED = 50_000
 _PREFIX_LENGTH = 4

@@ -4,39 +4,45 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from lightning_noisy.data._cells import looks_like_picture
 from lightning_noisy.data._columns import id_column, named_columns
 from lightning_noisy.data._features import columns_of, make_features, parse_inputs
 from lightning_noisy.data._folders import list_folder
+from lightning_noisy.data._formats import is_table_folder
+from lightning_noisy.data._given_frame import index_ids, table_if_frame
 from lightning_noisy.data._kinds import kind_of
+from lightning_noisy.data._lazy import Inputs
 from lightning_noisy.data._npz import read_npz_inputs
 from lightning_noisy.data._source import Request, check_readable
 from lightning_noisy.data._table import Table, listed, read_table
 
 
 def read_unlabelled(
-    path: Path, features: Mapping[str, Any] | None, request: Request
-) -> tuple[Tensor, list[str] | None, list[str]]:
+    data: Any, features: Mapping[str, Any] | None, request: Request
+) -> tuple[Inputs, list[str] | None, list[str]]:
     """Every row's inputs, not yet standardised; their ids, if they have any; and notes for the user."""
-    check_readable(path)
+    frame = table_if_frame(data)
+    path = frame.path if frame else Path(data).expanduser()
+    if frame is None:
+        check_readable(path)
     is_array = path.suffix.lower() in (".npz", ".npy")
     if is_array != (features is None):
         trained_on = "an .npz archive" if features is None else f"{listed(set(columns_of(features).values()))}"
         remedy = "an .npz or .npy file" if features is None else "a table or a folder"
         raise ValueError(f"The model was trained on {trained_on}, so it cannot read {path}. Give {remedy}.")
     if features is None:
-        inputs, name = read_npz_inputs(path, request.inputs)
+        inputs, name = read_npz_inputs(path, request)
         return inputs, None, [f"Inputs from {name}."]
     kinds = columns_of(features)
-    if path.is_dir():
+    if frame is None and path.is_dir() and not is_table_folder(path):
         table = list_folder(path, request.encoding)
         if list(kinds.values()) != [kind := "text" if "text" in table.columns else "pictures"]:
             raise ValueError(f"{path} holds {kind}, and the model needs a table with the columns {listed(kinds)}.")
         names, ids = ["text" if kind == "text" else "path"], table.columns["path"]
     else:
-        if looks_like_picture(path.name):
+        if frame is not None:
+            table = frame
+        elif looks_like_picture(path.name):
             table = Table(path, {"path": [path.name]}, [1])
         else:
             asked = [*kinds, *(f"Input.{name}" for name in kinds), *request.inputs]
@@ -44,13 +50,14 @@ def read_unlabelled(
         names = _match(table, kinds, request)
         found = {name: kind_of(name, cells) for name, cells in table.columns.items() if name not in names}
         column = names[0] if "pictures" in features else next(iter(table.find("id")), id_column(table, found))
-        ids = table.columns[column] if column else []
+        ids = table.cells(column, range(len(table.lines))) if column else []
+        ids = index_ids(data) or ids
     parsed = parse_inputs(table, dict(zip(names, kinds.values(), strict=True)), range(len(table.lines)), request)
     notes = [f"Inputs from {listed(names)}.", *table.notes]
     for entry, cells in zip(features.get("categories", ()), parsed.categories.values(), strict=True):
         if unknown := sorted(set(cells) - {"", *entry["values"]}):
             notes.append(f"Values of {entry['column']} that the model does not know: {listed(unknown, 5)}.")
-    return make_features(parsed, features, request.device), ids or None, notes
+    return make_features(parsed, features, request), ids or None, notes
 
 
 def _match(table: Table, kinds: Mapping[str, str], request: Request) -> list[str]:

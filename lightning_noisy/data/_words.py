@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_noisy._hub import describe_encoder, load, load_model
 from lightning_noisy._spelling import tidy
-from lightning_noisy.data._encoders import _device, _encode_cached, _load, _model, describe_encoder
+from lightning_noisy.data._encoders import device_or_best, encode_cached
 
 _BUCKETS = (1 << 8, 1 << 17)
 _WINDOWS = 32
@@ -55,7 +56,8 @@ def _encode_words(sentences: Words, encoder: Mapping[str, Any], device: torch.de
     """The mean of each word's pieces. A long sentence is encoded in windows that overlap by a quarter."""
 
     def start(rows: list[int]) -> tuple[list[int], Callable[[list[int]], Sequence[Tensor]]]:
-        tokenizer, model = _load("AutoTokenizer", encoder, add_prefix_space=True), _model(encoder, "text_model", device)
+        tokenizer, place = load("AutoTokenizer", encoder, add_prefix_space=True), device_or_best(device)
+        model = load_model(encoder).to(place)
         if not tokenizer.is_fast:
             raise ValueError(f"The tokenizer of --encoder {encoder['name']} cannot trace words. Choose another.")
         tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
@@ -65,7 +67,7 @@ def _encode_words(sentences: Words, encoder: Mapping[str, Any], device: torch.de
         def encode(rows: list[int]) -> list[Tensor]:
             batch = [list(map(tidy, sentences[row])) for row in rows]
             pieces = tokenizer(batch, is_split_into_words=True, padding=True, truncation=True, **options)
-            ids, mask = (pieces[name].to(_device(model)).split(_WINDOWS) for name in ("input_ids", "attention_mask"))
+            ids, mask = (pieces[name].to(place).split(_WINDOWS) for name in ("input_ids", "attention_mask"))
             states = [model(input_ids=i, attention_mask=m).last_hidden_state for i, m in zip(ids, mask, strict=True)]
             # One row more, for the tokens of no word.
             sums = [torch.zeros(len(words) + 1, states[0].shape[2]) for words in batch]
@@ -79,7 +81,7 @@ def _encode_words(sentences: Words, encoder: Mapping[str, Any], device: torch.de
 
     keys = [hashlib.sha256(json.dumps(words).encode()).digest() for words in sentences]
     inputs = []
-    for words, states in zip(sentences, _encode_cached(keys, encoder, start), strict=True):
+    for words, states in zip(sentences, encode_cached(keys, encoder, start), strict=True):
         # Many encoders cannot see capitals.
         marks = torch.tensor([[_CAPITAL * word[:1].isupper(), _CAPITAL * word.isupper(), 1] for word in words])
         inputs.append(torch.cat([torch.tensor(states).view(len(words), -1), marks], 1).half())

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_noisy import LabelAudit, LabelAuditCallback, MultiLabelAudit, Run, saved
 from lightning_noisy.audit._pairs import audit_pairs
 from lightning_noisy.data import FileDataModule
+from lightning_noisy.data._lazy import read
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._probe import probe_of_rows
@@ -96,7 +97,7 @@ class _WholeClassAudit(WholeAudit):
         evidence = Evidence(whole, self._probe(whole, seen), len(noise.bias))
         audit, noise = self.tracker._audit_of(evidence, seen, margins), self.tracker._noise_for(evidence, seen)
         reads_inputs = self.tracker._probe is not None and self.tracker._probe.reads_inputs
-        inputs, scores = source.train.inputs.flatten(1) if reads_inputs else None, None
+        inputs, scores = read(source.train.inputs).flatten(1) if reads_inputs else None, None
         if source.annotations is not None:
             audit, scores = of_answers(source, evidence, noise, inputs)
         audit = replace(audit, _curves=self.result._curves, _held_out=self._data._split[1])
@@ -114,7 +115,7 @@ class _WholeClassAudit(WholeAudit):
         held: Any = (None, None)
         if part.reads_inputs and len(held_out):
             held = probe_of_rows(
-                self._data._source.train.inputs.flatten(1), whole.labels, seen, self.tracker._num_classes
+                read(self._data._source.train.inputs).flatten(1), whole.labels, seen, self.tracker._num_classes
             )
             held = (None, None) if held is None else held.rows(held_out)
         return TopPredictions(*map(self._in_file_order, own, held))

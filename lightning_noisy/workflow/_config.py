@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_noisy.data import FileDataModule
+from lightning_noisy.data._given_frame import is_frame
 from lightning_noisy.data._module import as_list
 from lightning_noisy.workflow._recipes import Recipe, spec
 from lightning_noisy.workflow._settings import PathLike, Settings
@@ -14,7 +15,8 @@ def data_arguments(settings: Settings) -> dict[str, Any]:
     """The arguments of ``FileDataModule``, with paths that hold from any working folder."""
     names = ["label", "true_label", "verified", "reviewed", "limit", "batch_size", "seed"]
     names += ["inputs", "ignore", "label_separator", "positive", "encoding", "rules"]
-    arguments: dict[str, Any] = {"path": settings.data if settings.data == "digits" else _absolute(settings.data)}
+    as_given = settings._is_demo or is_frame(settings.data)
+    arguments: dict[str, Any] = {"path": settings.data if as_given else _absolute(settings.data)}
     arguments |= {name: getattr(settings, name) for name in names}
     is_folder = settings.encoder and Path(settings.encoder).expanduser().is_dir()
     return arguments | {
@@ -23,6 +25,7 @@ def data_arguments(settings: Settings) -> dict[str, Any]:
         ],
         "image_size": settings.image_size or (224 if settings.pretrained else None),
         "encoder": _absolute(settings.encoder) if settings.encoder and is_folder else settings.encoder,
+        "num_workers": settings.workers,
         "image_folder": settings.image_folder and _absolute(settings.image_folder),
         "corrections": settings.corrections and list(map(_absolute, as_list(settings.corrections))),
     }
@@ -42,10 +45,12 @@ def build_config(settings: Settings, recipe: Recipe, data: FileDataModule) -> di
         mode = "min" if recipe.monitor == "val_loss" else "max"
         callbacks.append(spec("lightning.pytorch.callbacks.ModelCheckpoint", monitor=recipe.monitor, mode=mode))
     optimizer = spec("torch.optim.Adam", lr=settings.lr)
+    # A DataFrame has no path, which is then for the user to give.
+    read = data_arguments(settings) | ({"path": None} if is_frame(settings.data) else {})
     return {
         "seed_everything": settings.seed,
         "model": spec(recipe.module, **networks, num_classes=num_classes, optimizer=optimizer, **recipe.arguments),
-        "data": spec("data.FileDataModule", **data_arguments(settings), keep_given_labels=data.keep_given_labels),
+        "data": spec("data.FileDataModule", **read, keep_given_labels=data.keep_given_labels),
         "trainer": {"max_epochs": settings.epochs, "precision": settings.precision, "callbacks": callbacks},
     }
 

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_noisy._files import atomic_path, clear_scratch, is_out_of_memory, write_text
+from lightning_noisy.data._lazy import Inputs, chunks
 from lightning_noisy.data._source import Source
 
 #: Of the folder's layout and ``run.json``. Every later release must open every earlier version.
@@ -32,7 +33,7 @@ def check_version(saved: Mapping[str, Any], newest: int, what: Path) -> None:
 def fingerprint(source: Source) -> str:
     """A hash of everything that training sees."""
     digest = hashlib.sha256(json.dumps(source.class_names).encode())
-    tensors = [] if source.trusted is None else [source.trusted]
+    tensors: list[Inputs] = [] if source.trusted is None else [source.trusted]
     if (review := source.review) is not None and review.verified.any():
         tensors.append(review.verified)
     if (own := source.annotations) is not None:
@@ -43,7 +44,7 @@ def fingerprint(source: Source) -> str:
     if source.digest:
         digest.update(f"{source.digest} {list(source.train.inputs.shape)}".encode())
     for values in tensors:
-        for part in values.split(4096):
+        for part in chunks(values):
             digest.update(part.contiguous().numpy().data)
     return digest.hexdigest()
 

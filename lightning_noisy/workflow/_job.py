@@ -41,7 +41,7 @@ class Job:
             # That release took each line of a table for an example.
             self.settings = settings = replace(settings, answers=["none"])
         self.data = FileDataModule(**data_arguments(settings), keep_given_labels=version > 1)
-        self.data._device = make_trainer(settings, []).strategy.root_device
+        self.data._planned = make_trainer(settings, [])
         self._say(self.data.description)
         record["data"] = fingerprint(self.data._source)
         check_folder(self.folder, record)

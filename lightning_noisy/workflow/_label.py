@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lightning_noisy._checks import check_choice
 from lightning_noisy._files import write_csv
+from lightning_noisy.data._given_frame import is_frame
 from lightning_noisy.data._module import as_list
 from lightning_noisy.data._position_source import MASKS
 from lightning_noisy.data._source import Request, check_readable
@@ -22,7 +24,7 @@ _HEADER = ("index", "id", "predicted_label", "confidence")
 
 def label(
     run: PathLike,
-    data: PathLike,
+    data: PathLike | Any,
     out: PathLike | None = None,
     *,
     inputs: Sequence[str] | None = None,
@@ -33,10 +35,11 @@ def label(
 ) -> Path:
     """Write ``index,id,predicted_label,confidence`` for every row of ``data``, and return the file's path.
 
+    ``data`` may be a DataFrame, whose index is then the ``id``.
     A tagger writes CoNLL or JSON Lines instead, and a model of masks a folder of PNG files.
     The arguments are those of ``lightning-noisy label``. ``say`` is given what the command prints.
     """
-    run, data = as_path(run, "run"), as_path(data, "data")
+    run, data = as_path(run, "run"), data if is_frame(data) else as_path(data, "data")
     check_choice(accelerator, "accelerator", ("auto", "cpu"))
     networks, task, saved = load_model(run)
     kind, home = saved["preprocessing"].get("kind"), run if run.is_dir() else run.parent
@@ -47,7 +50,7 @@ def label(
         unfit = {"image-folder": image_folder} | ({"input": inputs, "encoding": encoding} if kind == MASKS else {})
         if flags := [flag for flag, value in unfit.items() if value]:
             raise ValueError(f"--{flags[0]} does not apply to a model of {kind}. Leave it out.")
-        check_readable(data)
+        check_readable(data := as_path(data, "data"))
         if kind == MASKS:
             lines = draw_masks(mean_of(networks, device), saved, data, out)
         else:

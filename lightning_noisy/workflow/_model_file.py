@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_noisy.core import Task
 from lightning_noisy.data import FileDataModule, PositionDataModule, preprocess
+from lightning_noisy.data._lazy import Inputs, chunks
 from lightning_noisy.networks import MLP, SmallCNN, Tagger, TorchvisionNetwork, UNet
 from lightning_noisy.tasks import MulticlassTask, MultiLabelTask
 from lightning_noisy.workflow._folder import check_version
@@ -73,8 +74,9 @@ def mean_of(networks: Sequence[nn.Module], device: torch.device) -> Callable[[Te
 
 @torch.no_grad()
 def predict_logits(
-    networks: Sequence[nn.Module], inputs: Tensor, preprocessing: Mapping[str, Any], device: torch.device
+    networks: Sequence[nn.Module], inputs: Inputs, preprocessing: Mapping[str, Any], device: torch.device
 ) -> Tensor:
     """The networks' mean logits for raw inputs, in single precision, on the CPU."""
-    forward, parts = mean_of(networks, device), inputs.split(1024 if inputs.ndim == 2 else 64)
+    is_table = len(inputs.shape) == 2 and preprocessing["mean"] is not None
+    forward, parts = mean_of(networks, device), chunks(inputs, 1024 if is_table else 64)
     return torch.cat([forward(preprocess(part, preprocessing)) for part in parts])

@@ -136,7 +136,7 @@ class Findings:
 
     def _show(self, row: int) -> Any:
         try:
-            return self.source.show(row) if self.source.show else self.source.train.inputs[row]
+            return self.source.show(row) if self.source.show else self.source.values(row)
         except OSError:
             return "(The picture can no longer be read.)"
 

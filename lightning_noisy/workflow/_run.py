@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lightning.pytorch.utilities import disable_possible_user_warnings
 
+from lightning_noisy.data._given_frame import is_frame
 from lightning_noisy.data._position_kind import Kind, find_kind
 from lightning_noisy.data._progress import is_first_process
 from lightning_noisy.data._source import Request
@@ -41,8 +42,8 @@ def run(settings: Settings, say: Callable[[str], object] = print) -> Result | No
 
 def make_job(settings: Settings, say: Callable[[str], object]) -> Job:
     """The job for this kind of data, which has read and checked everything."""
-    kind, path = Kind(), Path(settings.data).expanduser()
-    if settings.data != "digits":
+    kind, path = Kind(), Path("DataFrame" if is_frame(settings.data) else settings.data).expanduser()
+    if not (settings._is_demo or is_frame(settings.data)):
         checked = {role: name for role in ("verified", "reviewed") if (name := getattr(settings, role))}
         names = {"label": settings.label, "true_label": settings.true_label, "encoding": settings.encoding}
         kind = find_kind(path, Request(**names, checked=checked, inputs=settings.inputs or ()))  # type: ignore[arg-type]
@@ -54,8 +55,7 @@ def make_job(settings: Settings, say: Callable[[str], object]) -> Job:
     for flag, value in (("background", settings.background), ("missing-rate", settings.missing_rate)):
         if value is not None:
             raise ValueError(
-                f"--{flag} is for tagged sentences or masks, and {settings.data} has a label for each example. "
-                "Leave it out."
+                f"--{flag} is for tagged sentences or masks, and {path} has a label for each example. Leave it out."
             )
     return Job(settings, say)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_noisy._checks import check_choice, check_count, check_range, check_rate
+from lightning_noisy.data._given_frame import is_frame
 from lightning_noisy.data._module import as_list
 from lightning_noisy.workflow._defaults import DEMO_EPOCHS, EPOCHS
 from lightning_noisy.workflow._recipes import METHODS
@@ -40,13 +41,13 @@ class Settings:
     """The options of ``lightning-noisy run``, each under its flag's name (``inputs`` is ``--input``).
 
     Args:
-        data: A folder of class folders; a table of picture paths, texts or numbers; an ``.npz``; or ``"digits"``.
-            Or tagged sentences, or a folder of pictures with masks: ``epochs``, ``batch_size`` and ``lr`` then have
+        data: A folder of class folders; a table of picture paths, texts or numbers, as a file or a pandas DataFrame;
+            an ``.npz``; or ``"digits"``. Or tagged sentences, or a folder of pictures with masks: ``epochs``, ``batch_size`` and ``lr`` then have
             defaults of their own, unless they are given.
         out: The folder for the results. The same run resumes there.
     """
 
-    data: PathLike
+    data: PathLike | Any
     out: PathLike
     _: KW_ONLY
     corrections: PathLike | Sequence[PathLike] | None = None
@@ -78,17 +79,19 @@ class Settings:
     devices: int | str = 1
     precision: str = "32-true"
     baseline: bool = True
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         self._normalise_types()
         if self.epochs is None:
-            self.epochs = _UnsetInt(DEMO_EPOCHS if self.data == "digits" else EPOCHS)
+            self.epochs = _UnsetInt(DEMO_EPOCHS if self._is_demo else EPOCHS)
         self.epochs = self.epochs if is_unset(self.epochs) else check_count(self.epochs, "--epochs")
         check_range(self.seed, "--seed", 0, 2**32 - 1)
         self.seed = check_count(self.seed, "--seed", 0)
         self.batch_size = self.batch_size if is_unset(self.batch_size) else check_count(self.batch_size, "batch_size")
         self.lr = self.lr if is_unset(self.lr) else check_range(self.lr, "--lr", 1e-12, 1e3)
         self.missing_rate = None if self.missing_rate is None else check_rate(self.missing_rate, "--missing-rate")
+        self.workers = None if self.workers is None else check_count(self.workers, "--workers", 0)
         check_choice(self.method, "--method", tuple(METHODS))
         if self.model in (None, "mlp", "cnn"):
             if self.pretrained:
@@ -105,9 +108,13 @@ class Settings:
         if self.encoder and self.model not in (None, "mlp"):
             raise ValueError(f"--encoder gives features, and --model {self.model} needs pictures. Leave one out.")
 
+    @property
+    def _is_demo(self) -> bool:
+        return isinstance(self.data, str) and self.data == "digits"
+
     def _normalise_types(self) -> None:
         """Make Python values what the command line would pass, since ``run.json`` and ``config.yaml`` record them."""
-        for name in ("data", "out"):
+        for name in ("out",) if is_frame(self.data) else ("data", "out"):
             as_path(getattr(self, name), name)
         self.inputs, self.ignore = as_list(self.inputs) or None, as_list(self.ignore) or None
         self.answers = as_list(self.answers) or None
