@@ -138,7 +138,7 @@ class _Stop:
         self.number, waited = self.number or received[0], 0.0
         self._ranks += take_over_ranks()
         while not self._over.wait(0.1):
-            if self._left_to_trainer():
+            if (is_left := self._left_to_trainer()) and not _reads_before_first_step():
                 continue
             waited += 0.1
             # The other ranks write nothing, and are often waiting in a collective.
@@ -147,8 +147,15 @@ class _Stop:
                 with suppress(Exception):
                     self.end_others(_TO_NOTICE)
                 os._exit(128 + self.number)
-            if not self._raised:
+            if not (self._raised or is_left):
                 _thread.interrupt_main(signal.Signals(self.number))
+
+
+def _reads_before_first_step() -> bool:
+    """Reading and encoding may take minutes, and until then a Trainer has nothing to save."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    calls = {own.f_code.co_name for own, _ in traceback.walk_stack(frame)}
+    return "setup_data" in calls and not any("advance" in name for name in calls)
 
 
 def _forget_in_fork() -> None:
