@@ -111,7 +111,7 @@ def collapsed(table: Table, item: list[str], worker: str, cells: list[str], used
         *table.notes,
         *[f"Not used: {listed(varying)} (not the same for all of an item's answers)."] * bool(varying),
     ]
-    items = Table(table.path, columns, [table.lines[row] for row in first.values()], notes, table.separator)
+    items = replace(table, columns=columns, lines=[table.lines[row] for row in first.values()], notes=notes)
     places = {row: place for place, row in enumerate(first.values())}
     rules = name_key(worker) in RULE_WORDS
     return Found(items, [places[leader] for leader in leaders], table.columns[worker], cells, form, rules)

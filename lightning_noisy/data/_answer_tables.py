@@ -8,8 +8,8 @@ from lightning_noisy._spelling import ITEM_NAMES, WORKER_NAMES
 from lightning_noisy.data._answer_columns import annotator_columns, in_columns, in_pairs
 from lightning_noisy.data._answer_rows import ANSWER_NAMES, Found, first_of, in_rows
 from lightning_noisy.data._columns import named_columns
+from lightning_noisy.data._exports import export_in_table
 from lightning_noisy.data._header import PATH_NAMES
-from lightning_noisy.data._mturk import from_mturk
 from lightning_noisy.data._source import Request, check_readable
 from lightning_noisy.data._table import Table, read_table
 
@@ -20,14 +20,14 @@ def find_answers(table: Table, request: Request, reserved: Sequence[str]) -> Fou
     if not asked or asked == ["none"]:
         return None
     if asked == ["auto"]:
-        found = from_mturk(table, request) or in_rows(table, request, reserved, None) or in_pairs(table, request)
+        found = in_rows(table, request, reserved, None) or in_pairs(table, request)
         return found or in_columns(table, annotator_columns(table, request, reserved))
     if len(asked) == 1 and not table.find(asked[0]) and Path(asked[0]).suffix:
         return _joined(table, Path(asked[0]).expanduser(), request)
     columns = named_columns(table, asked, "--answers")
     if len(columns) > 1:
         return in_columns(table, columns)
-    return from_mturk(table, request) or in_rows(table, request, reserved, columns[0])
+    return in_rows(table, request, reserved, columns[0])
 
 
 def _joined(table: Table, path: Path, request: Request) -> Found:
@@ -35,7 +35,8 @@ def _joined(table: Table, path: Path, request: Request) -> Found:
     check_readable(path)
     own = read_table(path, [*ITEM_NAMES, *WORKER_NAMES], request.encoding)
     worker, label = first_of(own, (*WORKER_NAMES, "rule")), first_of(own, [request.label or "", *ANSWER_NAMES])
-    found = from_mturk(own, request)
+    export = export_in_table(own, request)
+    found = export.found(export.inputs(request)[0]) if export and any(a.worker for a in export.answers) else None
     unique = [name for name, cells in table.columns.items() if len(set(cells)) == len(cells)]
     theirs = (own if found is None else found.table).columns
     item, ids = first_of(own, (*ITEM_NAMES, "id")), first_of(table, ("id", *ITEM_NAMES, *PATH_NAMES))

@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_noisy._spelling import NO_ANSWER, SILENCE, class_key, tidy
 from lightning_noisy.data._answer_rows import Found
+from lightning_noisy.data._label_cells import labels_in, parsed
 from lightning_noisy.data._labels import Classes, find_label_separator
 from lightning_noisy.data._source import Annotations, Request
 from lightning_noisy.data._table import Table, listed
@@ -23,6 +24,9 @@ class TableAnswers:
         path, self.rules = found.table.path, found.rules or request.rules
         if request.positive:
             raise ValueError(f"--positive needs one label per row, and {path} has answers. Pass --answers none.")
+        lists = {cell: labels_in(parsed(cell)) for cell in set(found.cells) if request.label_separator != "none"}
+        bare = {cell: "".join(own) for cell, own in lists.items() if own is not None and len(own) < 2}
+        found = replace(found, cells=[bare.get(cell, cell) for cell in found.cells])
         blank = {cell for cell in set(found.cells) if class_key(cell) in (SILENCE if self.rules else NO_ANSWER)}
         keys = {class_key(cell) for cell in set(found.cells) - blank}
         if {"-1", "0"} <= keys:

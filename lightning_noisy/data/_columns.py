@@ -90,7 +90,9 @@ def id_column(table: Table, kinds: dict[str, str]) -> str | None:
     return min(ids, key=lambda name: (name_key(name) != "id", "id" not in name_words(name)), default=None)
 
 
-def _label_column(table: Table, kinds: dict[str, str]) -> str:
+def label_candidates(table: Table, kinds: dict[str, str]) -> list[str]:
+    """The columns whose values repeat as classes do."""
+
     def repeats(name: str) -> bool:
         cells = table.columns[name]
         whole = kinds[name] != "numbers" or not any(
@@ -98,22 +100,29 @@ def _label_column(table: Table, kinds: dict[str, str]) -> str:
         )
         return whole and 2 * len(set(cells) - {""}) <= len(cells) + 1
 
-    candidates = [name for name, kind in kinds.items() if kind not in ("empty", "pictures", "dates") and repeats(name)]
+    return [name for name, kind in kinds.items() if kind not in ("empty", "pictures", "dates") and repeats(name)]
+
+
+def likely_labels(table: Table, kinds: dict[str, str]) -> list[str]:
+    """The columns with the best claim to hold the labels."""
+    candidates = label_candidates(table, kinds)
     named = [name for name in table.find(*LABEL_NAMES) if name in candidates or kinds.get(name) in ("text", "ids")]
     containing_label = [name for name in candidates if name_words(name) & {"label", "labels"}]
     classes = [name for name in candidates if kinds[name] not in ("ids", "text")] or candidates
-    for found in ([name for name in table.find("label") if name in kinds], named, containing_label, classes):
-        if len(found) == 1:
-            return found[0]
-        if found:
-            break
+    return [name for name in table.find("label") if name in kinds] or named or containing_label or classes
+
+
+def _label_column(table: Table, kinds: dict[str, str]) -> str:
+    if len(found := likely_labels(table, kinds)) == 1:
+        return found[0]
     if len(table.columns) == 1:
         raise ValueError(
             f"{table.path} has one column. It needs inputs and labels, separated by commas, semicolons or tabs."
         )
     raise ValueError(
         f"Cannot tell which column of {table.path} holds the labels. Pass --label with one of: "
-        f"{listed(candidates or table.columns, 40)}. If each is an annotator's, list them in --answers."
+        f"{listed(label_candidates(table, kinds) or table.columns, 40)}. If each is an annotator's, list them in "
+        "--answers; if each is a class's, in --label."
     )
 
 

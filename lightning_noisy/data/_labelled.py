@@ -6,30 +6,65 @@ from pathlib import Path
 from lightning_noisy._spelling import class_key
 from lightning_noisy.data._answer_tables import find_answers
 from lightning_noisy.data._answers import MAJORITY, TableAnswers
+from lightning_noisy.data._class_columns import asked_class_columns, find_class_columns, with_one_label_column
 from lightning_noisy.data._columns import Roles, choose_roles
+from lightning_noisy.data._exports import export_at, export_in_table
+from lightning_noisy.data._exports._class_folders import as_exported
+from lightning_noisy.data._exports._export import Export
+from lightning_noisy.data._exports._label_studio import with_choices_rejoined
+from lightning_noisy.data._exports._roboflow import are_renamed, keep_copies_together
 from lightning_noisy.data._features import fit_features, make_features, parse_inputs
 from lightning_noisy.data._folders import SPLITS, list_folder, tables_in
 from lightning_noisy.data._kinds import kind_of
+from lightning_noisy.data._label_cells import IN_LISTS, settle_minus_one, unwrap_lists
 from lightning_noisy.data._labels import Classes, find_label_separator
 from lightning_noisy.data._source import Request, Rows, Source, check_class_count, check_classes, limit_rows
 from lightning_noisy.data._table import Table, listed, read_table
 
 
 def read_labelled_table(path: Path, request: Request) -> Source:
+    if export := export_at(path, request):
+        return _of_export(export, request)
     asked = [name for name in (request.label, request.true_label, *request.inputs, *request.ignore) if name]
+    asked += request.label.split(",") if request.label else []
     return source_of_table(read_table(path, [*asked, *request.checked.values()], request.encoding), request)
 
 
 def source_of_table(table: Table, request: Request) -> Source:
-    path = table.path
-    split = _split_column(table, request)
-    known = [request.true_label, *request.checked.values()]
-    if found := find_answers(table, request, [split or "", *table.find(*filter(None, known))]):
+    table = with_choices_rejoined(table)
+    export = export_in_table(table, request)
+    return _of_export(export, request) if export else _of_plain_table(table, request)
+
+
+def _of_export(export: Export, request: Request) -> Source:
+    asked, export = list(request.answers), export.separated(request.label_separator)
+    table, request = export.inputs(request)
+    if asked not in ([], ["auto"], ["none"]) and (len(asked) > 1 or not export.table.find(asked[0])):
+        return _of_plain_table(table, request)
+    if asked == ["none"]:
+        export, table = export.by_answer(table)
+    elif not export.several:
+        found = export.found(replace(table, notes=list(table.notes)))
+        is_crowd = len(set(zip(found.rows, found.workers, strict=True))) > len(set(found.rows))
+        if is_crowd or (asked and len(set(found.workers)) > 1 and not request.positive):
+            return _with_answers(TableAnswers(found, replace(request, label_separator="none")), request)
+    table, request = export.with_labels(table, request)
+    return _of_plain_table(table, replace(request, answers=["none"]))
+
+
+def _of_plain_table(table: Table, request: Request) -> Source:
+    if columns := asked_class_columns(table, request):
+        table, request = with_one_label_column(table, columns, request)
+    path, split = table.path, _split_column(table, request)
+    reserved = [split or "", *table.find(*filter(None, [request.true_label, *request.checked.values()]))]
+    if found := find_answers(table, request, reserved):
         return _with_answers(TableAnswers(found, request), request)
     if request.rules:
         raise ValueError(
             f"--rules is given, and {path} has no columns named like lf_1 or rule_1. List them in --answers."
         )
+    if columns := find_class_columns(table, request, reserved):
+        table, request = with_one_label_column(table, columns, request)
     roles = choose_roles(table, request, split)
     contents = [table.columns[name] for name, kind in roles.inputs.items() if kind in ("text", "pictures")]
     if (
@@ -41,9 +76,12 @@ def source_of_table(table: Table, request: Request) -> Source:
             "Most inputs occur on several lines. If those are several annotators' answers, pass --answers with the "
             "column that says who answered."
         )
-    separator = request.label_separator
+    separator, others = request.label_separator, [*filter(None, [roles.true_label]), *roles.checked.values()]
     if separator is None:
-        separator = find_label_separator(table.columns[roles.label], f"Column {roles.label} of {path}")
+        separator = IN_LISTS if unwrap_lists(table, roles.label, others) else None
+        separator = separator or find_label_separator(table.columns[roles.label], f"Column {roles.label} of {path}")
+    if separator is None and not request.positive:
+        settle_minus_one(table, roles.label, others, _split_rows(table, split))
     return _source(table, roles, split, None if separator == "none" else separator, request)
 
 
@@ -61,6 +99,8 @@ def _with_answers(answers: TableAnswers, request: Request) -> Source:
 
 
 def read_class_folders(root: Path, request: Request) -> Source:
+    if export := export_at(root, request):
+        return _of_export(export, request)
     if request.label or request.true_label or request.checked or request.inputs or request.ignore:
         raise ValueError(
             f"{root} is a folder, so it has no columns to name with --label and the like.{tables_in(root)}"
@@ -69,9 +109,10 @@ def read_class_folders(root: Path, request: Request) -> Source:
     if len(found := set(table.columns["label"]) - {""}) < 2:
         has = f"only {listed(found)}" if found else "none"
         raise ValueError(f"{root} needs a folder for each of two or more classes, and has {has}.{tables_in(root)}")
+    table, separator = as_exported(table, request)
     inputs = {"text": "text"} if "text" in table.columns else {"path": "pictures"}
     note = f"Labels from the names of the folders; {'text' if 'text' in inputs else 'pictures'} from their files."
-    return _source(table, Roles("label", None, "path", inputs, [note]), "split", None, request)
+    return _source(table, Roles("label", None, "path", inputs, [note]), "split", separator, request)
 
 
 def _source(
@@ -82,6 +123,9 @@ def _source(
     request: Request,
     answers: TableAnswers | None = None,
 ) -> Source:
+    for name, kind in roles.inputs.items():
+        if kind == "pictures" and are_renamed(table.columns[name]):
+            split = keep_copies_together(table, name, roles.label, split)
     label, truth, groups = roles.label, roles.true_label, _split_rows(table, split)
     where = str(table.path) if table.path.is_dir() else f"Column {label!r}"
     if request.positive:

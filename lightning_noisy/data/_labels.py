@@ -9,11 +9,14 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._spelling import WHOLE_NUMBER, class_key, tidy
+from lightning_noisy.data._label_cells import IN_LISTS, labels_in, parsed
 from lightning_noisy.data._source import OTHER_CLASS, Source
 
 
 def split_labels(cell: str, separator: str) -> list[str]:
     """The labels in ``a;b`` or ``['a', 'b']``."""
+    if separator == IN_LISTS and isinstance(value := parsed(cell), list) and (labels := labels_in(value)):
+        return labels
     if cell[:1] + cell[-1:] in ("[]", "{}"):
         parts = (re.sub(r"""^(['"])(.*)\1$""", r"\2", part.strip()) for part in cell[1:-1].split(separator))
         return [part for part in parts if part]
@@ -25,12 +28,15 @@ def find_label_separator(cells: Sequence[str], where: str) -> str | None:
     counts = Counter(cell for cell in cells if cell)
     if counts and all(cell[0] + cell[-1] == "[]" for cell in counts):
         return "," if any(len(split_labels(cell, ",")) > 1 for cell in counts) else None
-    for separator in ";|,":
+    for separator in ";|,#":
         groups = {cell: set(map(class_key, split_labels(cell, separator))) for cell in counts}
         joined = [cell for cell, keys in groups.items() if len(keys) > 1 and not WHOLE_NUMBER.fullmatch(cell)]
         sets_with_key = Counter(key for keys in set(map(frozenset, groups.values())) for key in keys)
         parts = {key for cell in joined for key in groups[cell]}
         if not joined or 2 * sum(sets_with_key[key] > 1 for key in parts) <= len(parts):
+            continue
+        # FOOD#PRICE is one class, unless its parts are also labels on their own.
+        if separator == "#" and 2 * len(parts & set(map(class_key, counts))) <= len(parts):
             continue
         if 50 * sum(counts[cell] for cell in joined) < counts.total():
             raise ValueError(

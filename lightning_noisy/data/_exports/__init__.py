@@ -1,0 +1,41 @@
+"""Exports of labelling tools, as plain tables. Each tool has a file, and ``_export`` has what they share."""
+
+from pathlib import Path
+
+from lightning_noisy.data._exports._cvat import from_cvat
+from lightning_noisy.data._exports._doccano import from_annotators_files, from_doccano, from_fasttext
+from lightning_noisy.data._exports._export import Export
+from lightning_noisy.data._exports._label_studio import from_label_studio
+from lightning_noisy.data._exports._mturk import from_mturk
+from lightning_noisy.data._exports._prodigy import from_prodigy
+from lightning_noisy.data._exports._roboflow import from_roboflow, from_split_folders
+from lightning_noisy.data._source import Request
+from lightning_noisy.data._table import Table
+
+
+def export_in_table(table: Table, request: Request) -> Export | None:
+    tools = (from_label_studio, from_mturk, from_prodigy, from_roboflow, from_doccano)
+    return next(filter(None, (tool(table, request) for tool in tools)), None)
+
+
+def export_at(path: Path, request: Request) -> Export | None:
+    """An export that is a folder, or a file that is no table."""
+    if not path.is_dir():
+        is_lines = path.name.lower().removesuffix(".gz").endswith((".txt", ".train", ".valid", ".test"))
+        return from_cvat(path, request) or (from_fasttext(path, request) if is_lines else None)
+    if export := from_split_folders(path, request):
+        return export
+    folders = {own.name for own in path.iterdir() if own.is_dir() and own.name[0] not in "._"} - {"annotations"}
+    if len(folders) > 1 and "images" not in folders:
+        return None
+    return from_cvat(path, request) or from_annotators_files(path, request)
+
+
+def without_bookkeeping(table: Table, request: Request) -> tuple[Table, Request]:
+    """New data, with its columns named as in training if it is an export. Every row is kept."""
+    export = export_in_table(table, request)
+    if export is None:
+        return table, request
+    # What the tool seems to have asked may be an input, where nothing is labelled yet.
+    export.data.append(export.question)
+    return export.inputs(request)
