@@ -1,7 +1,7 @@
 """What a single cell looks like."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
@@ -16,13 +16,39 @@ _DATE = re.compile(
 )
 
 
+class StoredPicture(str):
+    """The cell of a picture that a table holds as bytes. It reads as the row's id, and stays so when columns move."""
+
+    __slots__ = ("files", "row")
+    #: From rows to the paths of their pictures, which it writes out.
+    files: Callable[[Sequence[int]], list[str]]
+    row: int
+
+    def renamed(self, name: str) -> "StoredPicture":
+        cell = StoredPicture(name)
+        cell.files, cell.row = self.files, self.row
+        return cell
+
+
+def picture_files(cells: Sequence[str]) -> list[str]:
+    """The cells, with a path in place of each stored picture."""
+    paths, places = list(cells), dict[Callable[[Sequence[int]], list[str]], dict[int, int]]()
+    for place, cell in enumerate(cells):
+        if isinstance(cell, StoredPicture):
+            places.setdefault(cell.files, {})[place] = cell.row
+    for files, rows in places.items():
+        for place, path in zip(rows, files(list(rows.values())), strict=True):
+            paths[place] = path
+    return paths
+
+
 def name_words(name: str) -> set[str]:
     """The words of ``trueLabel2`` or ``true_label_2``."""
     return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 def looks_like_picture(cell: str) -> bool:
-    return cell.lower().endswith(PICTURE_SUFFIXES)
+    return isinstance(cell, StoredPicture) or cell.lower().endswith(PICTURE_SUFFIXES)
 
 
 def looks_like_date(cell: str) -> bool:

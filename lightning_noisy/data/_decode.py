@@ -7,7 +7,10 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
+from lightning_noisy._memory import check_memory
+
 MAX_BYTES = 2 << 30
+TOO_LARGE = "Keep fewer rows or columns, or save numbers as .npz."
 _GUESSED = (
     "The file is not UTF-8; read it as Windows-1252. If letters look wrong, pass --encoding: its own, such as cp1251, "
     "or utf-8 to find the line at which it is damaged."
@@ -16,7 +19,10 @@ _GUESSED = (
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     """The text of a file, gzipped or not, and a note if its encoding was a guess."""
-    if path.stat().st_size > MAX_BYTES or len(data := _read_bytes(path)) > MAX_BYTES:
+    # The bytes, and the text twice. A folder of many small texts is not worth a check for each.
+    if 1 << 24 < (size := path.stat().st_size) <= MAX_BYTES:
+        check_memory(3 * size, f"The text of {path}", TOO_LARGE)
+    if size > MAX_BYTES or len(data := _read_bytes(path)) > MAX_BYTES:
         raise ValueError(f"{path} holds over {MAX_BYTES >> 30} GiB, the limit. Split it, or save numbers as .npz.")
     # Latin-1 accepts any bytes, so the library never goes on to a statistical detector that may be installed.
     # The padding stops it from logging a false warning about an empty text.
@@ -28,7 +34,7 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
         start = data[:10_000].decode(encoding, "replace").rstrip("\0")
         if len(re.findall(r"[\0-\x08]", start)) > max(1, len(start) / 100):
             raise ValueError(
-                f"{path} is not a text file. Save it as CSV if it is a workbook or Parquet, or unzip it. "
+                f"{path} is not a text file. Unpack it, or save the table as CSV, Parquet or .xlsx. "
                 "If it is UTF-16 with no byte-order mark, pass --encoding utf-16-le or utf-16-be."
             )
         text = data.decode(encoding)

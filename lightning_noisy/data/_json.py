@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import name_key
+from lightning_noisy.data._decode import TOO_LARGE
 from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._header import LABEL_NAMES, TEXT_NAMES
 from lightning_noisy.data._table import Table, listed
@@ -27,6 +29,8 @@ def objects(path: Path, text: str) -> Iterator[tuple[int, Record, Record]]:
         try:
             record, end = decoder.raw_decode(text, start)
             fields = flattened(record)
+        except KeyError as error:
+            raise ValueError(f"{path}, line {line}: two fields go by the name {error}. Rename one.") from None
         except (ValueError, RecursionError, AttributeError):
             raise ValueError(
                 f"{path}, line {line}: {text[start : start + 40].splitlines()[0]!r} does not start a whole JSON "
@@ -38,7 +42,8 @@ def objects(path: Path, text: str) -> Iterator[tuple[int, Record, Record]]:
 
 
 def read_json(path: Path, text: str, asked: Collection[str], notes: list[str]) -> Table:
-    lines, rows, last = [], [], {}
+    check_memory(2 * len(text) + 100 * text.count(","), f"The records of {path}", TOO_LARGE)
+    lines, rows, last = [], [], dict[str, Any]()
     for line, last, fields in objects(path, text):  # noqa: B007
         lines.append(line)
         rows.append(fields)

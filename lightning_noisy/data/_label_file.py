@@ -1,7 +1,5 @@
 """One array of labels from a NumPy or PyTorch file, without running anything that the file names."""
 
-import pickle
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -44,9 +42,11 @@ def read_label_file(path: Path, label: str | None) -> Any:
         raise ValueError(f"label_file must be a .npy, .npz or .pt file, got {path}.")
     try:
         arrays = _load(path)
-    except (pickle.UnpicklingError, zipfile.BadZipFile, AttributeError, EOFError, RuntimeError, TypeError, ValueError):
+    except (MemoryError, PermissionError):
+        raise
+    except Exception:  # NumPy and torch raise a different error for each kind of damage.
         raise ValueError(
-            f"{path} is damaged, or holds objects other than arrays of numbers, which are not loaded. "
+            f"{path} is truncated or damaged, or holds objects other than arrays of numbers, which are not loaded. "
             "Download it again, or save the labels with numpy.save."
         ) from None
     if not isinstance(arrays, Mapping):

@@ -1,5 +1,6 @@
 """Telling tagged sentences and folders of masks from tables and class folders. Doubt goes to the latter."""
 
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -8,14 +9,17 @@ from lightning_noisy.data._cells import looks_like_picture
 from lightning_noisy.data._conll import has_conll_suffix, span_columns, split_blocks, usual_width
 from lightning_noisy.data._decode import is_json, read_text
 from lightning_noisy.data._folders import _files
-from lightning_noisy.data._json_lines import are_tagged, records
+from lightning_noisy.data._formats import TEXT, format_of
+from lightning_noisy.data._json_lines import records, stored_records
 from lightning_noisy.data._mask_folders import File, find_folder, match, sort_files
 from lightning_noisy.data._position_source import MASKS, SENTENCES
-from lightning_noisy.data._sentences import split_files
+from lightning_noisy.data._sentences import is_stored, split_files
 from lightning_noisy.data._source import Request, check_readable
+from lightning_noisy.data._tagged import are_tagged
+from lightning_noisy.data._values import Record
 
 _START = 1_000_000
-_FIRST = 1000
+_FIRST = 200
 _RENAME = "If {} holds tagged sentences, end its name with .conll, and each sentence with an empty line."
 _UNPAIRED = (
     "The folders in {} are taken for classes. If they hold pictures and their masks, give each mask its picture's "
@@ -32,6 +36,8 @@ class Kind(NamedTuple):
 
 def find_kind(path: Path, request: Request) -> Kind:
     check_readable(path)
+    if path.suffix.lower() != ".npz" and is_stored(path):
+        return _of_records(stored_records(path, _FIRST), request)
     if not path.is_dir():
         return _of_file(path, request)
     pictures, masks, others = sort_files(path)
@@ -55,12 +61,17 @@ def _folder(file: File) -> str:
     return file.key.rpartition("/")[0]
 
 
+def _of_records(rows: Iterable[tuple[str, Record]], request: Request) -> Kind:
+    first = [row for _, row in islice(rows, _FIRST)]
+    return Kind(SENTENCES if are_tagged(first, request.label, request.inputs) else None)
+
+
 def _of_file(path: Path, request: Request) -> Kind:
-    if path.name.lower().removesuffix(".gz").endswith((".csv", ".npz")):
+    if path.name.lower().removesuffix(".gz").endswith((".csv", ".npz")) or format_of(path) != TEXT:
         return Kind()
     text = read_text(path, request.encoding)[0]
     if is_json(text):
-        return Kind(SENTENCES if are_tagged([row for _, row in islice(records(path, text), _FIRST)], request) else None)
+        return _of_records(records(path, text), request)
     if has_conll_suffix(path):
         return Kind(SENTENCES)
     blocks = split_blocks(text[:_START])

@@ -14,7 +14,8 @@ from lightning_noisy.data._cells import name_words
 from lightning_noisy.data._conll import Line, has_conll_suffix, read_conll, span_columns, split_blocks, usual_width
 from lightning_noisy.data._decode import is_json, read_text
 from lightning_noisy.data._folders import SPLITS
-from lightning_noisy.data._json_lines import read_json_lines, split_words
+from lightning_noisy.data._formats import ARROW, WORKBOOK, format_of, is_table_folder
+from lightning_noisy.data._json_lines import read_records, records, split_words, stored_records
 from lightning_noisy.data._position_source import MIN_EXAMPLES, PARTS, SENTENCES, PositionSource, ranges, roles
 from lightning_noisy.data._source import Request, check_readable
 from lightning_noisy.data._table import listed
@@ -76,15 +77,18 @@ def read_sentences(path: Path, request: Request) -> PositionSource:
 
 def read_new_sentences(path: Path, request: Request) -> tuple[list[Sentence], list[str], bool]:
     """Sentences to be tagged, notes, and whether they were JSON."""
-    if path.is_dir() or path.name.lower().removesuffix(".gz").endswith((".csv", ".npz", ".npy")):
+    is_table = path.name.lower().removesuffix(".gz").endswith((".csv", ".npz", ".npy")) or format_of(path) == WORKBOOK
+    if is_table or (path.is_dir() and not is_table_folder(path)):
         raise ValueError(
             f"The model tags sentences, so it cannot read {path}. Give a CoNLL file, JSON Lines, or a text file with "
             "a sentence on each line."
         )
+    if format_of(path) == ARROW:
+        return *read_records(path, stored_records(path), _asked(request), False), True
     text, notes = read_text(path, request.encoding)
     blocks = [] if is_json(text) else split_blocks(text)
     if is_json(text) or request.inputs or has_conll_suffix(path) or _has_columns(blocks):
-        sentences, more = (read_json_lines if is_json(text) else read_conll)(path, text, _asked(request), False)
+        sentences, more = _read_text(path, text, _asked(request), False)
     else:
         sentences = [Sentence(words, {}, "") for line in re.split("[\r\n]", text) if (words := split_words(line))]
         more = ["Took each line for a sentence, and split it at spaces and punctuation."]
@@ -116,7 +120,22 @@ def _asked(request: Request) -> dict[str, str]:
     return {flag: name for flag, name in chosen.items() if name} | roles(request)
 
 
+def is_stored(path: Path) -> bool:
+    """Whether it is Parquet or a saved dataset. A folder's text files come before its shards."""
+    if path.is_dir():
+        return is_table_folder(path) and "train" not in split_files(path)
+    return format_of(path) == ARROW
+
+
+def _read_text(path: Path, text: str, asked: dict[str, str], tagged: bool) -> tuple[list[Sentence], list[str]]:
+    if is_json(text):
+        return read_records(path, list(records(path, text)), asked, tagged)
+    return read_conll(path, text, asked, tagged)
+
+
 def _read_files(path: Path, request: Request) -> tuple[list[Sentence], list[str]]:
+    if is_stored(path):
+        return read_records(path, stored_records(path), _asked(request), True)
     files = split_files(path) if path.is_dir() else {"train": [path]}
     sentences, notes, asked = list[Sentence](), list[str](), _asked(request)
     for part in (part for part in PARTS if part in files):
@@ -129,7 +148,7 @@ def _read_files(path: Path, request: Request) -> tuple[list[Sentence], list[str]
         own_asked = asked if part == "train" else {flag: name for flag, name in asked.items() if _has(text, name)}
         if part == "test" and "true-label" in own_asked:
             own_asked.setdefault("label", own_asked["true-label"])
-        found, said = (read_json_lines if is_json(text) else read_conll)(file, text, own_asked, True)
+        found, said = _read_text(file, text, own_asked, True)
         for own in found:
             own.split = own.split if part == "train" else part
         sentences += found

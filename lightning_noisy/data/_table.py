@@ -1,4 +1,4 @@
-"""Reading a delimited text file, as people save it, into columns of strings."""
+"""A table as columns of strings, and reading one from a delimited text file as people save it."""
 
 import csv
 import io
@@ -10,10 +10,12 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import name_key, tidy
-from lightning_noisy.data._cells import looks_like_picture
-from lightning_noisy.data._decode import is_json, read_text
-from lightning_noisy.data._header import Row, filled, find_header
+from lightning_noisy.data._cells import StoredPicture, looks_like_picture, name_words, picture_files
+from lightning_noisy.data._decode import TOO_LARGE, is_json, read_text
+from lightning_noisy.data._formats import ARROW, WORKBOOK, format_of
+from lightning_noisy.data._header import LABEL_NAMES, Row, filled, find_header
 from lightning_noisy.data._numbers import decimal_mark
 
 MAX_CELL = 1_000_000
@@ -30,6 +32,7 @@ class Table:
     Attributes:
         unit: What ``lines`` counts, for messages.
         typed: The columns whose numbers were stored as numbers, and so say nothing of how the others are written.
+        tags: The columns with a tag for each word, which must not pass for several labels of the row.
         vectors: For each column of lists of numbers, the columns that it became.
     """
 
@@ -40,6 +43,7 @@ class Table:
     separator: str = ","
     unit: str = "line"
     typed: set[str] = field(default_factory=set)
+    tags: set[str] = field(default_factory=set)
     vectors: dict[str, list[str]] = field(default_factory=dict)
 
     def find(self, *names: str) -> list[str]:
@@ -50,15 +54,39 @@ class Table:
     def named(self, name: str, flag: str) -> str:
         """The column that the user asked for."""
         if found := [name] if name in self.columns else self.find(name) or self.find(name.removeprefix("Input.")):
+            if flag not in ("--input", "--ignore"):
+                self._refuse_tags(found[0])
             return found[0]
+        if own := self.vectors.get(name):
+            raise ValueError(
+                f"{name} in {self.path} holds lists of {len(own):,} numbers, which are read as the inputs {own[0]} to "
+                f"{own[-1]}, so {flag} cannot name it. If they are labels, call the column labels."
+            )
         raise ValueError(f"{self.path} has no column {name!r}. Pass {flag} with one of: {listed(self.columns, 40)}.")
 
+    def all_named(self, name: str, flag: str) -> list[str]:
+        """The same, or every column that a column of lists of numbers became."""
+        own = [column for key, own in self.vectors.items() if name_key(key) == name_key(name) for column in own]
+        return own or [self.named(name, flag)]
+
     def cells(self, column: str, rows: Iterable[int]) -> list[str]:
+        """Pictures that the table holds as bytes are written out now, and their cells become their files' paths."""
+        if name_key(column) in LABEL_NAMES or name_words(column) & {"label", "labels"}:
+            self._refuse_tags(column)
         values = self.columns[column]
-        return [values[row] for row in rows]
+        cells = [values[row] for row in rows]
+        return picture_files(cells) if any(isinstance(cell, StoredPicture) for cell in cells) else cells
 
     def where(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.lines[row]}"
+
+    def _refuse_tags(self, column: str) -> None:
+        if column in self.tags:
+            raise ValueError(
+                f"{column} in {self.path} has a tag for each word, not the labels of a row. PositionDataModule and "
+                "`lightning-noisy run` read those from a file. If the labels are in another column, name it with "
+                f"--label, and pass --ignore {column}."
+            )
 
     @cached_property
     def decimal_mark(self) -> str | None:
@@ -81,11 +109,20 @@ def read_table(path: Path, asked: Collection[str] = (), encoding: str | None = N
     """Read a table.
 
     Args:
-        path: The file.
+        path: A file in any of the formats, or a folder of which ``is_table_folder`` holds.
         asked: Names of columns that are expected, which help to find the header.
         encoding: Default: UTF-8, UTF-16 or Windows-1252.
         lines_too: Where no separator fits nearly every line, take the lines as one column.
     """
+    # The other readers build on this file, and their libraries are slow to load.
+    if (stored := format_of(path)) == ARROW:
+        from lightning_noisy.data._arrow import read_arrow
+
+        return read_arrow(path, asked, encoding)
+    if stored == WORKBOOK:
+        from lightning_noisy.data._workbook import read_workbook
+
+        return read_workbook(path, asked)
     text, notes = read_text(path, encoding)
     if is_json(text) or (".json" in path.name.lower() and re.match(r"\s*[\[{]", text)):
         from lightning_noisy.data._json import read_json
@@ -100,19 +137,38 @@ def read_table(path: Path, asked: Collection[str] = (), encoding: str | None = N
         separator = hint[1] if hint else _separator(text, lines_too)
         if lines_too and _is_single_column(path, text, separator, asked):
             separator = _NO_SEPARATOR
+        cells = text.count(separator) + text.count("\n")
+        check_memory(20 * cells + 6 * len(text), f"The table {path}", TOO_LARGE)
         rows = _rows(path, text, separator)
     finally:
         csv.field_size_limit(limit)
+    unterminated = rows[-1][0] if rows and not text.endswith(("\n", "\r")) else None
+    return table_of_rows(path, rows, asked, notes, separator, unterminated)
+
+
+def table_of_rows(
+    path: Path,
+    rows: list[Row],
+    asked: Collection[str],
+    notes: list[str],
+    separator: str = "",
+    unterminated: int | None = None,
+    typed: Collection[int] = (),
+) -> Table:
+    """Find the header and the data among the rows of a text or, with no separator, of a sheet."""
+    unit = "line" if separator else "row"
     if not rows:
         raise ValueError(f"{path} is empty: it has no rows.")
     header, start = find_header(rows, asked)
     if skipped := [line for line, cells in rows[:start] if cells != header]:
-        notes.append(f"Skipped titles or units above the data: line {listed(map(str, skipped))}.")
-    unterminated = None if text.endswith(("\n", "\r")) else rows[-1][0]
-    rows = _without_remarks([row for row in rows[start:] if row[1] != header], unterminated, notes)
+        notes.append(f"Skipped titles or units above the data: {unit} {listed(map(str, skipped))}.")
+    rows = _without_remarks([row for row in rows[start:] if row[1] != header], unterminated, notes, unit)
     if not rows:
         raise ValueError(f"{path} is empty: it has a header but no rows.")
     width = _width(header) or Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
+    if not separator and (beside := [line for line, cells in rows if _width(cells) > width]):
+        notes.append(f"Skipped cells to the right of the last heading: row {listed(map(str, beside), 5)}.")
+        rows = [(line, cells[:width]) for line, cells in rows if any(cells[:width])]
     for line, cells in rows:
         cut_off = len(cells) < width and line == unterminated
         if cut_off or (len(cells) > width and _width(cells) > width):
@@ -120,17 +176,18 @@ def read_table(path: Path, asked: Collection[str] = (), encoding: str | None = N
             raise ValueError(f"{path}, line {line}: {len(cells)} cells where {width} are expected. {cause}.")
     if short := [line for line, cells in rows if len(cells) < width]:
         notes.append(f"Too few cells on line {listed(map(str, short), 5)}; took the last ones as empty.")
-    columns: dict[str, list[str]] = {}
+    columns, stored = dict[str, list[str]](), set[str]()
     for i in range(width):
         name = tidy(header[i]) if i < len(header) else ""
         values = [cells[i] if i < len(cells) else "" for _, cells in rows]
         if name in columns and values != columns[name]:
             raise ValueError(f"{path} has two columns named {name!r}. Rename one.")
         if name or any(values):
-            columns[name or f"column{i + 1}"] = values
+            columns[name := name or f"column{i + 1}"] = values
+            stored.update([name] * (i in typed))
     if not header:
         notes.append("Found no header, so the columns are called column1, column2 and so on.")
-    return Table(path, columns, [line for line, _ in rows], notes, separator)
+    return Table(path, columns, [line for line, _ in rows], notes, separator or ",", unit, stored)
 
 
 def _separator(text: str, lines_too: bool) -> str:
@@ -194,7 +251,7 @@ def _parses(text: str) -> bool:
         return False
 
 
-def _without_remarks(rows: list[Row], unterminated: int | None, notes: list[str]) -> list[Row]:
+def _without_remarks(rows: list[Row], unterminated: int | None, notes: list[str], unit: str) -> list[Row]:
     """Drop comments, notes between the paths of pictures, and a row of totals."""
     has_pictures = 2 * sum(any(map(looks_like_picture, cells)) for _, cells in rows[:50]) > len(rows[:50])
     wide = any(len(cells) > 1 for _, cells in rows[:50])
@@ -210,7 +267,7 @@ def _without_remarks(rows: list[Row], unterminated: int | None, notes: list[str]
         if _TOTAL.fullmatch(first) and not any(first in other for _, other in rows[:-1]):
             remarks.add(line)
     if remarks:
-        notes.append(f"Skipped remarks or totals: line {listed(map(str, sorted(remarks)), 5)}.")
+        notes.append(f"Skipped remarks or totals: {unit} {listed(map(str, sorted(remarks)), 5)}.")
     return [row for row in rows if row[0] not in remarks]
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from lightning_noisy.data._cells import looks_like_picture
 from lightning_noisy.data._columns import id_column, named_columns
 from lightning_noisy.data._features import columns_of, make_features, parse_inputs
-from lightning_noisy.data._folders import list_folder
-from lightning_noisy.data._formats import is_table_folder
+from lightning_noisy.data._folders import _files, list_folder
+from lightning_noisy.data._formats import is_example, is_saved_dataset, is_table_folder, shard_files
 from lightning_noisy.data._given_frame import index_ids, table_if_frame
 from lightning_noisy.data._kinds import kind_of
 from lightning_noisy.data._lazy import Inputs
@@ -34,7 +34,7 @@ def read_unlabelled(
         inputs, name = read_npz_inputs(path, request)
         return inputs, None, [f"Inputs from {name}."]
     kinds = columns_of(features)
-    if frame is None and path.is_dir() and not is_table_folder(path):
+    if frame is None and path.is_dir() and not _holds_table(path, kinds):
         table = list_folder(path, request.encoding)
         if list(kinds.values()) != [kind := "text" if "text" in table.columns else "pictures"]:
             raise ValueError(f"{path} holds {kind}, and the model needs a table with the columns {listed(kinds)}.")
@@ -50,7 +50,7 @@ def read_unlabelled(
         names = _match(table, kinds, request)
         found = {name: kind_of(name, cells) for name, cells in table.columns.items() if name not in names}
         column = names[0] if "pictures" in features else next(iter(table.find("id")), id_column(table, found))
-        ids = table.cells(column, range(len(table.lines))) if column else []
+        ids = list(map(str, table.columns[column])) if column else []
         ids = index_ids(data) or ids
     parsed = parse_inputs(table, dict(zip(names, kinds.values(), strict=True)), range(len(table.lines)), request)
     notes = [f"Inputs from {listed(names)}.", *table.notes]
@@ -58,6 +58,15 @@ def read_unlabelled(
         if unknown := sorted(set(cells) - {"", *entry["values"]}):
             notes.append(f"Values of {entry['column']} that the model does not know: {listed(unknown, 5)}.")
     return make_features(parsed, features, request), ids or None, notes
+
+
+def _holds_table(folder: Path, kinds: Mapping[str, str]) -> bool:
+    """A table that lies among the pictures or texts to be labelled is not what was meant."""
+    if not is_table_folder(folder):
+        return False
+    if is_saved_dataset(folder) or list(kinds.values()) not in (["text"], ["pictures"]):
+        return True
+    return sum(map(is_example, _files(folder))) <= len(shard_files(folder))
 
 
 def _match(table: Table, kinds: Mapping[str, str], request: Request) -> list[str]:

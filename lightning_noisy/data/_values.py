@@ -1,7 +1,6 @@
 """From typed values, as JSON, Arrow and pandas hold them, to a table's cells."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
@@ -12,40 +11,44 @@ import numpy as np
 
 from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import tidy
-from lightning_noisy.data._cells import name_words
+from lightning_noisy.data._cells import StoredPicture, name_words
+from lightning_noisy.data._decode import TOO_LARGE
 from lightning_noisy.data._header import LABEL_NAMES
 from lightning_noisy.data._table import Table
+from lightning_noisy.data._tagged import are_tagged, is_flat_list
 
 Record = dict[str, Any]
 
 _CELL_BYTES = 100
+_BOOLEANS, _FRACTIONS, _NESTED = (bool, np.bool_), (float, np.floating, Decimal), (list, tuple, dict, np.ndarray)
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _LABEL_WORDS = {*LABEL_NAMES, "targets", "tag", "answer", "answers", "annotations", "votes", "accept", "choices"}
 
 
 def check_cells(path: Path, cells: int, text_bytes: int = 0) -> None:
     """Refuse a table that cannot fit, before it is read."""
-    remedy = "Keep fewer rows or columns, or save numbers as .npz."
-    check_memory(cells * _CELL_BYTES + 2 * text_bytes, f"The {cells:,} cells of {path}", remedy)
+    check_memory(cells * _CELL_BYTES + 2 * text_bytes, f"The {cells:,} cells of {path}", TOO_LARGE)
 
 
 def cell_of(value: Any) -> str:
     """As a clean CSV file would have it."""
+    if isinstance(value, StoredPicture):
+        return value
     if isinstance(value, str):
         # A lone surrogate is valid JSON, and cannot be written anywhere else.
         return value.strip() if value.isascii() else value.encode(errors="replace").decode().strip()
     if value is None:
         return ""
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, _BOOLEANS):
         return "true" if value else "false"
-    if isinstance(value, float | np.floating | Decimal):
+    if isinstance(value, _FRACTIONS):
         if value != value:
             return ""
-        if abs(value) < 1e19 and value == math.floor(value):
+        if abs(float(value)) < 1e19 and value == int(value):
             return str(int(value))
         # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
         return text + "0" if _GROUPED.fullmatch(text := str(value)) else text
-    if isinstance(value, list | tuple | dict | np.ndarray):
+    if isinstance(value, _NESTED):
         return cell_of(json.dumps(value, ensure_ascii=False, default=_plain))
     return str(value).strip()
 
@@ -54,10 +57,10 @@ def flattened(record: Mapping[Any, Any], prefix: str = "") -> Record:
     """With dotted names for nested fields."""
     fields: Record = {}
     for name, value in record.items():
-        if isinstance(value, dict):
-            fields |= flattened(value, f"{prefix}{name}.")
-        else:
-            fields[f"{prefix}{name}"] = value
+        own = flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+        if twice := [key for key in own if fields.get(key, own[key]) is not own[key] and fields[key] != own[key]]:
+            raise KeyError(twice[0])
+        fields |= own
     return fields
 
 
@@ -77,21 +80,29 @@ def table_of_values(
     """A column of equally long lists of numbers becomes a column for each position."""
     if not lines:
         raise ValueError(f"{path} is empty: it has no rows.")
-    table = Table(path, {}, lines, notes, unit=unit)
+    table, firsts = Table(path, {}, lines, notes, unit=unit), dict[str, list[Any]]()
     for position, (name, values) in enumerate(columns, 1):
         name = tidy(cell_of(name)) or f"column{position}"
+        if any(map(is_flat_list, some := list(map(_as_list, values[:50])))):
+            firsts[name] = some
         for own, cells in _columns(table, name, values).items():
             if table.columns.setdefault(own, cells) != cells:
                 raise ValueError(f"{path} has two columns named {own!r}. Rename one.")
     if not table.columns:
         raise ValueError(f"{path} is empty: it has no columns.")
+    rows = [dict(zip(firsts, own, strict=True)) for own in zip(*firsts.values(), strict=True)]
+    table.tags = {name for name in firsts if are_tagged(rows, name)}
     return table
+
+
+def _as_list(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _columns(table: Table, name: str, values: Sequence[Any]) -> dict[str, list[str]]:
     if (vectors := _vectors(values)) is not None:
         is_label, filled = bool(name_words(name) & _LABEL_WORDS), vectors[~np.isnan(vectors).all(1)]
-        if is_label and np.isin(filled, (0, 1)).all():
+        if name_words(name) & {*LABEL_NAMES, "targets"} and np.isin(filled, (0, 1)).all():
             table.notes.append(f"Took each 1 in the lists of {name} for the class with that position, from 0.")
             return {name: _ticked(vectors)}
         if not is_label or (filled % 1).any():
