@@ -9,6 +9,7 @@ from lightning_noisy._checks import NO_LABEL, check_choice
 from lightning_noisy.audit._checked_input import number_checks, read_checks
 from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, CrowdAudit, checked_crowd_audit
 from lightning_noisy.audit._find import weigh
+from lightning_noisy.audit._indexes import ids_of, likelier, paired, readings
 from lightning_noisy.estimation._crowd import METHODS, Crowd
 from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._probe import probe_of_rows
@@ -49,7 +50,7 @@ def aggregate_labels(
     >>> result.class_names, result.consensus.tolist(), result.next_to_ask(2)
     (['cat', 'dog'], [0, 1, 0, -100], [3, 0])
     """
-    from lightning_noisy.audit._answers_input import read_answers
+    from lightning_noisy.audit._answers_input import index_of_rows, read_answers
 
     check_choice(method, "method", METHODS)
     if method != "auto" and (probs is not None or features is not None):
@@ -57,6 +58,8 @@ def aggregate_labels(
     if method == "dawid-skene" and rules:
         raise ValueError("Dawid-Skene ignores a rule's silence, and gives every row one class. Use method='auto'.")
     given = read_answers(answers, rules, items, class_names)
+    index = index_of_rows(answers, given, items, probs, features)
+    index, (probs, features) = paired(index, "answers", probs=probs, features=features)
     if class_names is None and set(map(str, given.labels)) <= set(map(str, getattr(probs, "columns", ()))):
         class_names = list(probs.columns)
     probs = None if probs is None else as_matrix(probs, "probs")
@@ -69,8 +72,11 @@ def aggregate_labels(
     # Checked labels are written as the answers are.
     numbers = {str(own) for own in given.labels if isinstance(own, int)}
     by_name, tasks = bool(numbers) and numbers <= set(roster.classes or ()), None if given.placed else given.names
-    both = read_checks(_by_row(verified, tasks), "verified"), read_checks(_by_row(reviewed, tasks), "reviewed")
-    checked = number_checks(*both, size, numbered.num_classes, roster.classes, by_name)
+    both = []
+    for name, checks in (("verified", verified), ("reviewed", reviewed)):
+        forms = readings(checks, index, name) if tasks is None else [_by_row(checks, tasks)]
+        both.append(read_checks(likelier(forms, numbered.majority, roster.classes, name), name))
+    checked = number_checks(both[0], both[1], size, numbered.num_classes, roster.classes, by_name)
     del given
 
     alone = Crowd.of(numbered, bool(rules), method=method)
@@ -91,6 +97,7 @@ def aggregate_labels(
             taught = probe and taught_scores(read_rows(features, rows).cpu(), rows, probe, checked, count)
             lesson = teach(evidence, seen, noise, checked, taught, crowd.scores if crowd.judges_itself else None)
     audit = checked_crowd_audit(crowd, roster, lesson, checked)
+    audit.ids, audit._index = audit.ids or ids_of(index), index
     for warning in filter(None, [TAKEN_FOR_RULES * (crowd.rules and not rules), audit._warning]):
         warnings.warn(warning, stacklevel=2)
     return audit

@@ -23,6 +23,7 @@ from lightning_noisy._spelling import (
     tidy,
 )
 from lightning_noisy.audit._classes import normalise_label, number_classes
+from lightning_noisy.audit._indexes import counts_rows, index_of
 from lightning_noisy.estimation._answers import Answers
 
 _LONG = {"task": ITEM_NAMES, "worker": (*WORKER_NAMES, "rule"), "label": ("label", "answer", "vote")}
@@ -142,6 +143,23 @@ def read_answers(value: Any, rules: bool, items: Any = None, class_names: Sequen
         )
     row, length, tasks, placed = _rows(task, items)
     return _without_repeats(GivenAnswers(row, worker, label, names, labels, length, tasks, placed))
+
+
+def index_of_rows(value: Any, given: GivenAnswers, items: Any, *matrices: Any) -> pd.Index | None:
+    """The pandas index that the rows have by the answers or ``items``, if they have one."""
+    theirs = [own for own in map(index_of, matrices) if own is not None and not counts_rows(own)]
+    if items is not None:
+        names = _item_index(items)
+        return names if any(own.isin(names).all() for own in theirs) else index_of(items)
+    if isinstance(value, pd.DataFrame) and _long_columns(value) is None:
+        return value.index
+    if given.length is None and theirs and np.isin(given.row, theirs[0]).all():
+        warnings.warn(
+            "The tasks were taken for positions in probs or features. If they are entries of its index, pass that "
+            "index as items=.",
+            stacklevel=3,
+        )
+    return None
 
 
 def _placed(given: GivenAnswers, table: pd.DataFrame, items: Any) -> GivenAnswers:

@@ -14,6 +14,7 @@ from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.audit._build import audit_from_predictions
 from lightning_noisy.audit._checked_input import number_checks, read_checks
 from lightning_noisy.audit._classes import as_vector, number_classes
+from lightning_noisy.audit._indexes import ids_of, index_of, likelier, paired, readings
 from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.estimation._checked import Checked
@@ -45,15 +46,16 @@ def find_label_issues(
 ) -> LabelAudit:
     """Rank the labels to re-check and estimate the noise, with no training. Give ``probs``, ``features`` or both.
 
-    Both may be tensors, arrays, data frames or memory-mapped files, and are read a few rows at a time.
+    Both may be tensors, arrays, data frames or memory-mapped files, and are read a few rows at a time. Pandas
+    inputs are paired by their index, which gives the ids and is the index of ``to_frame()``.
 
     Args:
         labels: A string or whole number per example. ``None``, NaN, an empty string and ``-100`` mean no label.
         probs: ``[n, C]`` probabilities from a model that did not train on the row, as from cross-validation.
         features: ``[n, d]`` embeddings or measurements, dense or sparse. Each example's neighbours vote on it.
-        verified: True labels of rows drawn at random, as by ``sample``: ``{row: label}``, a Series indexed by row, or
-            an array with -100 elsewhere. The rate, the flags' precision and the accuracy of ``probs`` then have 95%
-            confidence intervals. Leave ``labels`` as they were given.
+        verified: True labels of rows drawn at random, as by ``sample``: ``{row: label}``, a Series indexed as
+            ``labels`` or by row, or an array with -100 elsewhere. The rate, the flags' precision and the accuracy of
+            ``probs`` then have 95% confidence intervals. Leave ``labels`` as they were given.
         reviewed: True labels of rows chosen in any other way. They revise the ranking, and not the rate.
         class_names: The classes, in the order of the columns of ``probs``. By default a data frame's column names
             if they match; else labels from 0 to ``C - 1`` are column numbers, and others are in sorted order.
@@ -69,24 +71,31 @@ def find_label_issues(
         raise ValueError("Give probs (out-of-sample probabilities), features (embeddings), or both.")
     if neighbours is not None:
         check_count(neighbours, "neighbours")
+    index, (probs, features, ids) = paired(index_of(labels), "labels", probs=probs, features=features, ids=ids)
     columns = getattr(probs, "columns", None)
     probs = None if probs is None else as_matrix(probs, "probs")
     features = None if features is None else as_matrix(features, "features")
     given = labels
     labels, num_classes, names = _number(labels, None if probs is None else probs.shape[1], class_names, columns)
-    ids = None if ids is None else [str(name) for name in (ids.tolist() if hasattr(ids, "tolist") else ids)]
+    ids = ids_of(index) if ids is None else [str(name) for name in (ids.tolist() if hasattr(ids, "tolist") else ids)]
     for name, values in (("probs", probs), ("features", features), ("ids", ids)):
         if values is not None and (size := getattr(values, "shape", None) or (len(values),))[0] != len(labels):
             raise ValueError(f"There are {len(labels):,} labels and {size[0]:,} rows of {name}. Give one for each.")
     seen = labels != NO_LABEL
     if (labelled := int(seen.count_nonzero())) < 2:
         raise ValueError(f"Only {labelled} of the {len(labels):,} examples have a label; an audit needs more.")
-    checked = _number_checks(verified, reviewed, given, labels, num_classes, names)
+    checks = {name: readings(own, index, name) for name, own in (("verified", verified), ("reviewed", reviewed))}
+    # Bad ones are refused before the slow part, unless it takes the audit to tell which rows they are about.
+    if is_clear := all(len(both) == 1 for both in checks.values()):
+        checked = _number_checks(checks["verified"][0], checks["reviewed"][0], given, labels, num_classes, names)
 
     probe = None if features is None else probe_of_rows(features, labels, seen, num_classes)
     evidence, noise = weigh(labels, probs, features, probe, num_classes, neighbours)
     del labels
-    audit = replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids)
+    audit = replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids, _index=index)
+    if not is_clear:
+        verified, reviewed = (likelier(both, audit.suggested, names, name) for name, both in checks.items())
+        checked = _number_checks(verified, reviewed, given, audit.labels, num_classes, names)
     return audit if checked is None else _revise(audit, evidence, noise, checked, probs, features)
 
 

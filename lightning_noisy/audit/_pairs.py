@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
+from lightning_noisy.audit._indexes import as_frame
 from lightning_noisy.audit._result import LabelAudit, identify, most_suspect
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class MultiLabelAudit:
     caveat: str | None = None
     # Where each example stands in its file, if the dataset is only part of that file.
     _positions: Tensor | None = field(default=None, repr=False)
+    # The pandas index of the inputs, with an entry for each example.
+    _index: Any = field(default=None, repr=False)
     # The lines of earlier rounds' corrections.
     _decisions: Sequence[Sequence[Any]] = field(default=(), repr=False)
 
@@ -80,9 +83,7 @@ class MultiLabelAudit:
 
     def to_frame(self, *, ids: Sequence[Any] | None = None) -> pd.DataFrame:
         """A row per observed pair, most suspect first, with the columns of :meth:`to_csv`."""
-        import pandas as pd
-
-        return pd.DataFrame(self._columns(self.ranking, self._ids(ids)))
+        return as_frame(self._columns(pairs := self.ranking, self._ids(ids)), pairs[:, 0], self._index)
 
     def to_csv(self, path: str | os.PathLike[str], *, ids: Sequence[Any] | None = None) -> None:
         """Write ``index,id,label,given_label,suggested_label,score,flagged``, most suspect first.
@@ -136,7 +137,7 @@ class MultiLabelAudit:
 
     def _columns(self, pairs: Tensor, ids: list[str] | None) -> dict[str, list[Any]]:
         rows, labels = pairs.T
-        return identify(rows, self._positions, ids) | {
+        return identify(rows, self._positions, ids, self._index) | {
             "label": [self._name(label) for label in labels.tolist()],
             "given_label": self.labels[rows, labels].tolist(),
             "suggested_label": self.suggested[rows, labels].tolist(),

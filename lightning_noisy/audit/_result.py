@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
+from lightning_noisy.audit._indexes import as_frame
 from lightning_noisy.audit._queues import spot_check, worth_reviewing
 from lightning_noisy.estimation._checked import Checked
 
@@ -74,6 +75,8 @@ class LabelAudit:
     _decisions: Sequence[Sequence[Any]] | None = field(default=None, repr=False)
     # Where each example stands in its file, if the dataset is only part of that file.
     _positions: Tensor | None = field(default=None, repr=False)
+    # The pandas index of the inputs, with an entry for each example.
+    _index: Any = field(default=None, repr=False)
     # What the report draws unless it is given other curves.
     _curves: Mapping[str, Sequence[float]] = field(default_factory=dict, repr=False)
 
@@ -98,10 +101,8 @@ class LabelAudit:
         return order[: check_count(n, "n", 0)].tolist()
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per example, most suspect first, with the columns of :meth:`to_csv`."""
-        import pandas as pd
-
-        return pd.DataFrame(self._columns(self.ranking))
+        """A row per example, most suspect first, with the columns of :meth:`to_csv` and the index of pandas inputs."""
+        return as_frame(self._columns(rows := self.ranking), rows, self._index)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write ``index,id,given_label,suggested_label,score,flagged``, most suspect first.
@@ -148,7 +149,7 @@ class LabelAudit:
         return label if self.class_names is None else self.class_names[label]
 
     def _columns(self, rows: Tensor) -> dict[str, list[Any]]:
-        return identify(rows, self._positions, self.ids) | {
+        return identify(rows, self._positions, self.ids, self._index) | {
             "given_label": [self._name(label) for label in self.labels[rows].tolist()],
             "suggested_label": [self._name(label) for label in self.suggested[rows].tolist()],
             "score": self.scores[rows].tolist(),
@@ -161,7 +162,11 @@ def most_suspect(scores: Tensor, chosen: Tensor) -> Tensor:
     return chosen.nonzero()[scores[chosen].argsort(descending=True, stable=True)]
 
 
-def identify(rows: Tensor, positions: Tensor | None, ids: Sequence[str] | None) -> dict[str, list[Any]]:
-    """The columns ``index`` and ``id`` of an audit's table."""
+def identify(
+    rows: Tensor, positions: Tensor | None, ids: Sequence[str] | None, keys: Any = None
+) -> dict[str, list[Any]]:
+    """The columns ``index`` and ``id`` of an audit's table. With no ids, a pandas index may give them."""
     index = (rows if positions is None else positions[rows]).tolist()
+    if ids is None and keys is not None and (own := keys[rows.numpy()].tolist()) != index:
+        return {"index": index, "id": list(map(str, own))}
     return {"index": index, "id": index if ids is None else [ids[row] for row in rows.tolist()]}

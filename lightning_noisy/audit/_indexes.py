@@ -1,0 +1,126 @@
+"""The index of pandas inputs: pairing their rows by it, and keeping it in the results."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lightning_noisy.audit._classes import normalise_label
+
+# How many standard errors more of the checked labels must agree with the audit under one reading of their index.
+_DECISIVE = 2.5
+
+
+def index_of(values: Any) -> Any:
+    """``None`` unless it is a Series or a DataFrame."""
+    return values.index if hasattr(values, "iloc") else None
+
+
+def counts_rows(index: Any) -> bool:
+    """Whether it is 0, 1, 2 and so on, which pandas gives to anything that had no index."""
+    return bool(index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index))))
+
+
+def ids_of(index: Any) -> list[str] | None:
+    return None if index is None or counts_rows(index) else list(map(str, index))
+
+
+def paired(index: Any, first: str, **others: Any) -> tuple[Any, list[Any]]:
+    """The index of the result, and the other inputs with their rows in the order of ``first``, which has ``index``."""
+    for name, values in others.items():
+        own = index_of(values)
+        if own is None or (index is not None and (len(own) != len(index) or own.equals(index))):
+            continue
+        if index is None:
+            index, first = own, name
+            continue
+        shared, both = own.isin(index), f"{first} and {name}"
+        by_place = f"If the rows are in the same order, pass {name}.to_numpy()"
+        if counts_rows(own) or counts_rows(index):
+            if shared.all() and index.isin(own).all():
+                warnings.warn(
+                    f"{both} have the same index in different orders, and were paired by position, since one only "
+                    f"counts the rows. {by_place}; to pair them by index, pass {name}.loc[{first}.index].",
+                    stacklevel=3,
+                )
+            if counts_rows(index):
+                index, first = own, name
+        elif shared.all() and own.is_unique and index.is_unique:
+            others[name] = values.iloc[own.get_indexer(index)]
+        elif not shared.any():
+            warnings.warn(f"{both} have unrelated indexes, and were paired by position. {by_place}.", stacklevel=3)
+        else:
+            fault = (
+                "repeat in different orders"
+                if shared.all()
+                else f"differ: only {name} has {own[~shared].tolist()[0]!r}"
+            )
+            raise ValueError(f"The indexes of {both} {fault}. {by_place}; if not, give both the same index.")
+    return index, list(others.values())
+
+
+def readings(checks: Any, index: Any, name: str) -> list[Any]:
+    """Checked labels by position. If their keys may be positions or entries of ``index``, both, in that order."""
+    is_series = index_of(checks) is not None and checks.ndim == 1
+    if index is None or counts_rows(index) or not (is_series or isinstance(checks, Mapping)):
+        return [checks]
+    if is_series and checks.index.equals(index):
+        return [checks.reset_index(drop=True)]
+    keys = checks.index.tolist() if is_series else list(checks)
+    are_places = all(str(key).removesuffix(".0").isdecimal() and float(key) < len(index) for key in keys)
+    if (are_places and not is_series) or any(isinstance(key, Tensor) for key in keys):
+        return [checks]
+    rows = dict(zip(index, range(len(index)), strict=True))
+    if unknown := [key for key in keys if key not in rows]:
+        if are_places:
+            return [checks]
+        raise ValueError(
+            f"{name} has the row {unknown[0]!r}, which is not in the index of the labels. Key it by that index, or by "
+            "positions from 0."
+        )
+    if not index.is_unique and index[index.duplicated()].isin(keys).any():
+        if not are_places:
+            raise ValueError(f"The index of the labels repeats, so {name} cannot go by it. Give {{position: label}}.")
+        warnings.warn(f"Took the index of {name} for positions, since that of the labels repeats.", stacklevel=4)
+        return [checks]
+    places = [rows[key] for key in keys]
+    if not is_series:
+        return [dict(zip(places, checks.values(), strict=True))]
+    by_index = checks.set_axis(places).sort_index()
+    is_named = index.name is not None and checks.index.name == index.name
+    return [checks.sort_index(), by_index] if are_places and places != keys and not is_named else [by_index]
+
+
+def likelier(both: Sequence[Any], likeliest: Tensor, names: Sequence[str] | None, name: str) -> Any:
+    """Of :func:`readings`. True labels mostly agree with the likeliest classes of their own rows, and not of others."""
+    if len(both) == 1:
+        return both[0]
+    classes = likeliest.tolist()
+
+    def agreeing(checks: Any) -> int:
+        pairs = ((classes[int(row)], str(normalise_label(label))) for row, label in checks.dropna().items())
+        return sum(label == (names[own] if names and label in names else str(own)) for own, label in pairs if own >= 0)
+
+    by_place, by_index = map(agreeing, both)
+    count = max(int(both[0].count()), 1)
+    share = (by_place + by_index) / (2 * count)
+    if abs(by_place - by_index) > _DECISIVE * (2 * count * share * (1 - share)) ** 0.5:
+        return both[by_index > by_place]
+    warnings.warn(
+        f"The index of {name} may hold positions or entries of the labels' index, and was taken for positions. If that "
+        f"is right, pass {name}.to_dict(); if not, pass {name}.reindex(labels.index).",
+        stacklevel=3,
+    )
+    return both[0]
+
+
+def as_frame(columns: Mapping[str, list[Any]], rows: Tensor, index: Any) -> Any:
+    """A table of these rows, under their entries of the index if there is one."""
+    import pandas as pd
+
+    if index is not None:
+        # pandas refuses to sort or merge by a name that is both a column's and the index's.
+        index = index[rows.numpy()].set_names([None if name in columns else name for name in index.names])
+    return pd.DataFrame(columns, index)
