@@ -211,6 +211,11 @@ def test_a_full_disk_or_a_truncated_file_is_named_and_nothing_is_lost(capsys):
         assert (code, f"{name} is truncated" in said) == (2, True)
     code, said = ending(["fit", "-c", "runs/out/config.yaml", "--ckpt_path", "runs/out/last.ckpt"], capsys)
     assert (code, "checkpoint is truncated" in said) == (2, True)
+    text = before[OUT / "config.yaml"]
+    for content, message in ((text[: text.index(b"batch_size") + 11], "batch_size must be"), (b"\xff", "not UTF-8")):
+        Path("cut.yaml").write_bytes(content)
+        code, said = ending(["fit", "-c", "cut.yaml"], capsys)
+        assert (code, message in said) == (2, True)
 
 
 class Failing:
@@ -295,6 +300,11 @@ def test_nothing_that_lightning_takes_is_refused_unseen(monkeypatch):
         assert _from_config.answer_at_once(command, [*flags, *others]) is None
 
 
+class Faulty(Callback):
+    def __init__(self):
+        int("The user's own fault keeps its traceback.")
+
+
 class StopAtStep3(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 2:
@@ -319,6 +329,8 @@ def test_fit_finds_a_local_class_saves_on_sigterm_and_writes_the_audit_in_the_fi
     code, said = ending([*words, f"--trainer.callbacks+={__name__}.StopAtStep3"], capsys)
     assert (code, "--ckpt_path" in said, os.listdir("audit")) == (143, True, [])
     assert torch.load("a.ckpt", weights_only=True)["global_step"] == 3
+    with pytest.raises(ValueError, match="invalid literal"):
+        main([*words, f"--trainer.callbacks+={__name__}.Faulty"])
     main([*words, "--ckpt_path", "a.ckpt"])
     issues = pd.read_csv("audit/issues.csv")
     assert len(issues) == 80

@@ -29,7 +29,7 @@ def in_file(audit: Any, data: Any) -> tuple[Any, Callable[[int], Any]] | None:
         is_open = torch.tensor([row not in review.decided for row in rows])
         audit = replace(audit, scores=audit.scores * is_open, flagged=audit.flagged & is_open)
     else:
-        review, show = source.review, source.show or source.train.inputs.__getitem__
+        review, show = source.review, source.show or source.values
         if ids is None and data.path != "digits":
             ids = list(map(source.content_id, rows))
 

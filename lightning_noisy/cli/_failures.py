@@ -3,6 +3,7 @@
 import errno
 import re
 import traceback
+from pathlib import Path
 
 from lightning_noisy._files import is_out_of_memory
 from lightning_noisy._lightning._processes import is_first_process
@@ -28,7 +29,7 @@ def explain(error: Exception, advice: str, *, started: bool, own_code: bool = Fa
         started: Whether the input had been accepted.
         own_code: Whether the user's classes ran, whose errors they will want to trace.
     """
-    text, places = str(error), [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    text, places = str(error), _files(error)
     if relayed := _FROM_WORKER.match(text):
         places, text = [*places, relayed[1]], relayed[2].strip()
     if _WORKER_DIED.search(text):
@@ -54,10 +55,27 @@ def explain(error: Exception, advice: str, *, started: bool, own_code: bool = Fa
     if isinstance(error, FloatingPointError):
         return FAILED, text
     if own_code:
-        ours = re.search(r"[\\/]lightning_noisy[\\/]", places[-1]) and isinstance(error, ValueError | TypeError)
-        return (BAD_INPUT, text) if ours or type(error).__name__ == "MisconfigurationException" else None
+        return _of_config(error, text, places[-1])
     is_input = isinstance(error, ValueError) or (isinstance(error, TypeError) and not started)
     return (BAD_INPUT, text) if is_input else None
+
+
+def _of_config(error: BaseException, text: str, place: str) -> tuple[int, str] | None:
+    """What this package, Lightning or the parser refuses, as opposed to a fault in the user's classes."""
+    package = next((name for name in ("jsonargparse", "lightning_noisy") if name in Path(place).parts[-3:]), None)
+    # The parser wraps what a constructor raises.
+    if package == "jsonargparse" and (cause := error.__cause__) and cause.__traceback__:
+        return _of_config(cause, str(cause), _files(cause)[-1])
+    if isinstance(error, UnicodeDecodeError) and any("jsonargparse" in own for own in _files(error)[-2:]):
+        return BAD_INPUT, "The configuration is not UTF-8 text. Check the path, or save it again."
+    if isinstance(error, KeyError) and "checkpoint contains only the model" in text:
+        return BAD_INPUT, "--ckpt_path holds only weights. To resume a fit, give a whole checkpoint such as last.ckpt."
+    refused = package and isinstance(error, ValueError | TypeError)
+    return (BAD_INPUT, text) if refused or type(error).__name__ == "MisconfigurationException" else None
+
+
+def _files(error: BaseException) -> list[str]:
+    return [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
 
 
 def _while_loading_checkpoint(error: Exception) -> bool:

@@ -47,9 +47,13 @@ def forgiving_output() -> Iterator[None]:
     with redirect_stdout(out), redirect_stderr(err):
         try:
             yield
+        except SystemExit as stop:
+            out.flush()
+            if stop.code or not out.failure:
+                raise
         finally:
             out.flush()
         if out.failure:
             lost = f"Cannot write to standard output: {out.failure.strerror}"
-            print(f"lightning-noisy: error: {lost}. The command finished, and wrote its files.", file=err, flush=True)
+            print(f"lightning-noisy: error: {lost}. The command itself has finished.", file=err, flush=True)
             raise SystemExit(1)
