@@ -49,6 +49,7 @@ nav:
       - your-module.md
       - command-line.md
       - inputs.md
+      - labelling-tools.md
       - audit.md
       - review.md
       - crowds.md

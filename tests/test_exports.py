@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from lightning_noisy.data import FileDataModule
-from lightning_noisy.data._exports import without_bookkeeping
+from lightning_noisy.data._exports import export_at, without_bookkeeping
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import read_table
 
@@ -282,9 +282,21 @@ def test_several_annotations_are_answers_and_never_rows(form):
     assert labels_of(read(crowd(form, SEVERAL))) == expected(SEVERAL)
 
 
+def test_a_form_may_join_labels_by_commas():
+    labels = [[name[:3] for name in own] for own in SEVERAL]
+    assert labels_of(read(save("b.csv", mturk(lambda own: {"Answer.a": ",".join(own)}, labels)))) == expected(labels)
+
+
 def test_an_annotators_newest_annotation_counts():
     rows = flat(ONE, start=100) + flat([["ash"]] * 4)
     assert labels_of(read(save("e.csv", rows))) == expected(ONE)
+
+
+def test_joined_projects_are_matched_by_their_texts():
+    again = [row | {"id": row["id"] + 100, "meta": {"batch": 2}} for row in flat(ONE, worker=2)]
+    assert labels_of(read(save("e.csv", flat(ONE) + again))) == expected(ONE)
+    restarted = [row | {"id": row["id"] % 18} for row in flat(ONE)]
+    assert labels_of(read(save("e.csv", restarted))) == expected(ONE)
 
 
 def test_columns_can_be_chosen_in_an_export():
@@ -301,7 +313,7 @@ def test_columns_can_be_chosen_in_an_export():
 
 
 def test_new_tasks_have_the_columns_of_the_training_export():
-    table, _ = without_bookkeeping(read_table(Path(save("new.json", tasks([[]] * SIZE)))), Request())
+    table, _ = without_bookkeeping(read_table(Path(save("new.json", tasks([[]] * SIZE)))), ["body"], Request())
     assert table.columns == {"id": [str(row + 1) for row in ROWS], "body": TEXTS}
 
 
@@ -406,6 +418,9 @@ def plain(cells, **columns):
         ([-2, -1, 0, 1, 2], {}, ["-2", "-1", "0", "1", "2"], "for a class"),
         (["['a']", "['b, c']", "[]"], {}, ["a", "b, c"], "[] in label for no label"),
         (["a, b", {"choices": ["a, b", "c"]}], {}, ["a, b", "c"], "several labels"),
+        (["['a' 'b']", "['a']", "['c']"], {}, ["a", "b", "c"], "several labels"),
+        (["[a, b]", "[a]", "[]"], {}, ["a", "b"], "33 to train on, 3 held out"),
+        (["[0,5]", "(5,10]"], {}, ["(5,10]", "[0,5]"], ""),
         (["a", "b", "a#b"], {}, ["a", "b"], "separated by '#'"),
         (["a#x", "a#y", "b#x", "b#y", "C#"], {}, ["a#x", "a#y", "b#x", "b#y", "C#"], ""),
     ],
@@ -414,6 +429,15 @@ def test_cells_that_are_no_classes_as_they_stand(cells, options, classes, said):
     data = read(plain(cells), **options)
     assert data.class_names == classes
     assert said in data.description
+
+
+def test_tables_that_only_have_doccanos_names_are_read_as_any_other():
+    names = {"id": list(ROWS), "Comments": [""] * SIZE}
+    assert read(plain(["a", "b", "a, b"], **names)).class_names == ["a", "b"]
+    assert read(plain([0, 1, 2, -1], **names)).class_names == ["0", "1", "2"]
+    for part in range(2):
+        save(f"set/part-{part}.jsonl", [{"id": r, "text": TEXTS[r], "label": NAMES[r % 3]} for r in ROWS[part::2]])
+    assert export_at(Path("set"), Request()) is None
 
 
 def test_a_test_split_of_minus_one_is_unlabelled():

@@ -39,7 +39,7 @@ def in_rows(table: Table, request: Request, reserved: Sequence[str], worker: str
         return None
     free = [name for name in table.columns if name not in (worker, label)]
     is_sure = is_asked or name_key(worker).startswith(_ONLY_ANNOTATORS)
-    if item := _item_columns(table, free, table.columns[worker], is_sure):
+    if item := item_columns(table, free, table.columns[worker], is_sure):
         form = f"a row for each answer ({listed(item, 3)}; {worker}; {label})"
         return collapsed(table, item, worker, table.columns[label], [label], form)
     if not is_sure or len(set(table.columns[worker])) < 2:
@@ -49,7 +49,7 @@ def in_rows(table: Table, request: Request, reserved: Sequence[str], worker: str
     return Found(rest, list(range(len(table.lines))), table.columns[worker], table.columns[label], form)
 
 
-def _item_columns(table: Table, free: list[str], workers: list[str], is_sure: bool) -> list[str]:
+def item_columns(table: Table, free: list[str], workers: list[str], is_sure: bool) -> list[str]:
     """What the rows of one item have in common: an id, or else their inputs. None if no item has a second answer."""
     size, kinds = len(workers), {name: kind_of(name, table.columns[name]) for name in free}
     contents = [

@@ -22,7 +22,7 @@ def are_ticks(cells: list[str]) -> bool:
 
 
 def ticked(table: Table, columns: list[str]) -> list[list[str] | None]:
-    """The columns that are ticked in each row; ``None`` where none is filled in."""
+    """The columns that are ticked in each row; ``None`` where none is filled in, or only Roboflow's Unlabeled."""
     ticks = []
     for name in columns:
         cells = table.columns[name]
@@ -33,10 +33,14 @@ def ticked(table: Table, columns: list[str]) -> list[list[str] | None]:
                 "if the columns are annotators, list them in --answers."
             )
         ticks.append([_TICKS[class_key(cell)] for cell in cells])
-    return [
-        [name for name, tick in zip(columns, row, strict=True) if tick] if set(row) != {None} else None
-        for row in zip(*ticks, strict=True)
-    ]
+    blank = [name for name in columns if class_key(name) in ("unlabeled", "unlabelled") and len(columns) > 2]
+    table.notes += [f"Took the column {listed(blank)} for no label. If it is a class, rename it."] * bool(blank)
+    labels: list[list[str] | None] = []
+    for cells_of_row in zip(*ticks, strict=True):
+        own = [name for name, tick in zip(columns, cells_of_row, strict=True) if tick]
+        classes = [name for name in own if name not in blank]
+        labels.append(classes if classes or (False in cells_of_row and not own) else None)
+    return labels
 
 
 def asked_class_columns(table: Table, request: Request) -> list[str]:

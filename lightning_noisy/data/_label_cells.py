@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,16 +11,19 @@ from lightning_noisy.data._table import Table
 
 #: The separator of a column whose cells are lists.
 IN_LISTS = ","
-_PLACES = {"start", "start_offset", "startOffset", "x", "points", "rle", "bbox", "xmin"}
+PLACES = {"start", "start_offset", "startOffset", "x", "points", "rle", "bbox", "xmin"}
+_VALUE = r"""(?:'[^']*'|"[^"]*"|-?\d+)"""
+_PRINTED_ARRAY = re.compile(rf"\[\s*{_VALUE}(\s+{_VALUE})+\]")
 
 
 def parsed(cell: str) -> Any:
-    """The list or object that JSON or Python wrote, or else the cell."""
+    """The list or object that JSON, Python or NumPy wrote, or else the cell."""
     if cell[:1] + cell[-1:] not in ("[]", "{}"):
         return cell
+    text = f"[{','.join(re.findall(_VALUE, cell))}]" if _PRINTED_ARRAY.fullmatch(cell) else cell
     for parse in (json.loads, ast.literal_eval):
         try:
-            return value if isinstance(value := parse(cell), list | dict) else cell
+            return value if isinstance(value := parse(text), list | dict) else cell
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return cell
@@ -28,7 +32,7 @@ def parsed(cell: str) -> Any:
 def labels_in(value: Any) -> list[str] | None:
     """``None`` if the value is something else, such as a span or a box."""
     if isinstance(value, dict):
-        if value.keys() & _PLACES:
+        if value.keys() & PLACES:
             return None
         if isinstance(paths := value.get("taxonomy"), list):
             return [" > ".join(map(str, path)) if isinstance(path, list) else str(path) for path in paths]
@@ -51,8 +55,12 @@ def unwrap_lists(table: Table, label: str, others: Collection[str]) -> bool:
     if odd := next((cell for cell, labels in lists.items() if labels is None), None):
         raise ValueError(
             f"{table.where(table.columns[label].index(odd))}: {label} holds {odd:.80}, which looks like spans, boxes "
-            "or polygons and not like classes. Name a column with a class for each whole row with --label."
+            "or polygons and not like classes. Name a column with a class for each whole row with --label, or pass "
+            "--label-separator none to take each cell as it is."
         )
+    # Among bins such as (5,10], the first is written [0,5].
+    if any(cell[:1] + cell[-1:] in ("(]", "[)") for cell in values):
+        return False
     several = any(len(labels or ()) > 1 for labels in lists.values())
     for name in [label, *others] if lists else []:
         own = {cell: labels_in(parsed(cell)) for cell in set(table.columns[name]) - {""}}

@@ -16,7 +16,7 @@ from lightning_noisy.data._exports._roboflow import are_renamed, keep_copies_tog
 from lightning_noisy.data._features import fit_features, make_features, parse_inputs
 from lightning_noisy.data._folders import SPLITS, list_folder, tables_in
 from lightning_noisy.data._kinds import kind_of
-from lightning_noisy.data._label_cells import IN_LISTS, settle_minus_one, unwrap_lists
+from lightning_noisy.data._label_cells import IN_LISTS, parsed, settle_minus_one, unwrap_lists
 from lightning_noisy.data._labels import Classes, find_label_separator
 from lightning_noisy.data._source import Request, Rows, Source, check_class_count, check_classes, limit_rows
 from lightning_noisy.data._table import Table, listed, read_table
@@ -78,8 +78,11 @@ def _of_plain_table(table: Table, request: Request) -> Source:
         )
     separator, others = request.label_separator, [*filter(None, [roles.true_label]), *roles.checked.values()]
     if separator is None:
-        separator = IN_LISTS if unwrap_lists(table, roles.label, others) else None
-        separator = separator or find_label_separator(table.columns[roles.label], f"Column {roles.label} of {path}")
+        cells = table.columns[roles.label]
+        # Beside Label Studio's {"choices": [...]}, any other cell is one label.
+        written = [] if any(cell[:2] == '{"' for cell in cells) else [cell for cell in cells if parsed(cell) == cell]
+        separator = find_label_separator(written, f"Column {roles.label} of {path}")
+        separator = separator or (IN_LISTS if unwrap_lists(table, roles.label, others) else None)
     if separator is None and not request.positive:
         settle_minus_one(table, roles.label, others, _split_rows(table, split))
     return _source(table, roles, split, None if separator == "none" else separator, request)

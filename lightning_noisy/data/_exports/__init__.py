@@ -1,5 +1,7 @@
 """Exports of labelling tools, as plain tables. Each tool has a file, and ``_export`` has what they share."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_noisy.data._exports._cvat import from_cvat
@@ -9,6 +11,7 @@ from lightning_noisy.data._exports._label_studio import from_label_studio
 from lightning_noisy.data._exports._mturk import from_mturk
 from lightning_noisy.data._exports._prodigy import from_prodigy
 from lightning_noisy.data._exports._roboflow import from_roboflow, from_split_folders
+from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table
 
@@ -26,16 +29,14 @@ def export_at(path: Path, request: Request) -> Export | None:
     if export := from_split_folders(path, request):
         return export
     folders = {own.name for own in path.iterdir() if own.is_dir() and own.name[0] not in "._"} - {"annotations"}
-    if len(folders) > 1 and "images" not in folders:
+    if (len(folders) > 1 and "images" not in folders) or {name.lower() for name in folders} & SPLITS.keys():
         return None
     return from_cvat(path, request) or from_annotators_files(path, request)
 
 
-def without_bookkeeping(table: Table, request: Request) -> tuple[Table, Request]:
-    """New data, with its columns named as in training if it is an export. Every row is kept."""
+def without_bookkeeping(table: Table, needed: Collection[str], request: Request) -> tuple[Table, Request]:
+    """New data, with the ``needed`` columns named as in training if it is an export. Every row is kept."""
     export = export_in_table(table, request)
-    if export is None:
+    if export is None or (not export.pictures and all(table.find(name) for name in needed)):
         return table, request
-    # What the tool seems to have asked may be an input, where nothing is labelled yet.
-    export.data.append(export.question)
-    return export.inputs(request)
+    return export.inputs(replace(request, ignore=list(needed)))

@@ -26,7 +26,10 @@ def from_cvat(path: Path, request: Request) -> Export | None:
             return _of_xml(path, request)
         if path.suffix == ".json" and path.parent.name == "annotations":
             return _of_datumaro(path.parent.parent, [path], request)
-        is_list = path.suffix == ".txt" and path.name != "synsets.txt" and (path.parent / "synsets.txt").exists()
+        # Any dataset in ImageNet's style has a train.txt, which is a table as it stands.
+        is_list = (
+            path.suffix == ".txt" and path.stem not in ("synsets", *SPLITS) and (path.parent / "synsets.txt").exists()
+        )
         return _of_lists(path.parent, [path], request) if is_list else None
     if (path / "annotations.xml").exists():
         return _of_xml(path / "annotations.xml", request)

@@ -5,10 +5,12 @@ import io
 import re
 from pathlib import Path
 
+from lightning_noisy._spelling import WORKER_NAMES
 from lightning_noisy.data._decode import read_text
 from lightning_noisy.data._exports._export import Answer, Export, has, regions
 from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._label_cells import labels_in, parsed
+from lightning_noisy.data._labels import find_label_separator
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table, read_table
 
@@ -31,7 +33,16 @@ def from_doccano(table: Table, request: Request, is_sure: bool = False) -> Expor
     own = {cell: labels_in(parsed(cell)) for cell in set(cells)}
     if question in _REGIONS or None in own.values():
         return Export(_FORM, table, data, problem=regions([_REGIONS.get(question, "spans")]))
-    if question == "label" and request.label_separator is None and all(parsed(cell) == cell for cell in own):
+    is_bare = all(parsed(cell) == cell for cell in own)
+    # People give their own tables these names too, and write in them what doccano does not.
+    is_foreign = (
+        is_bare
+        and not request.label_separator
+        and ("-1" in own or find_label_separator([c for c in cells if "#" not in c], str(table.path)))
+    )
+    if not is_sure and (is_foreign or table.find(*WORKER_NAMES) or len(set(table.columns["id"])) < len(cells)):
+        return None
+    if question == "label" and request.label_separator is None and is_bare:
         # C# is a label, and so is FOOD#PRICE if every cell has two parts.
         parts = {cell: re.split(r"(?<=.)#(?!#|$)", cell) for cell in own if cell}
         own |= parts if len(set(map(len, parts.values()))) > 1 else {}
@@ -74,6 +85,13 @@ def from_annotators_files(root: Path, request: Request) -> Export | None:
         if export is None:
             return None
         exports.append(export)
+        # The shards of one table have no item in common.
+        if (
+            len(exports) == 2
+            and not has(export.table, "Comments")
+            and not set(_items(exports[0].table)) & set(_items(export.table))
+        ):
+            return None
     if len(exports) < 2:
         return exports[0] if exports else None
     names = dict.fromkeys(name for export in exports for name in export.table.columns)
@@ -85,7 +103,10 @@ def from_annotators_files(root: Path, request: Request) -> Export | None:
         table.notes += [note for note in export.table.notes if note not in table.notes]
         for name in names:
             table.columns[name] += export.table.columns.get(name, [""] * size)
-    items = list(zip(*(table.columns[name] for name in ("id", *_CONTENTS) if name in names), strict=True))
     problem = next((export.problem for export in exports if export.problem), "")
     form = f"{_FORM}, with a file for each annotator"
-    return Export(form, table, exports[0].data, exports[0].question, answers, items, problem)
+    return Export(form, table, exports[0].data, exports[0].question, answers, _items(table), problem)
+
+
+def _items(table: Table) -> list[tuple[str, ...]]:
+    return list(zip(*(table.columns[name] for name in ("id", *_CONTENTS) if has(table, name)), strict=True))

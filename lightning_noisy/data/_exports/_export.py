@@ -9,7 +9,7 @@ from lightning_noisy._spelling import class_key, name_key
 from lightning_noisy.data._answer_rows import Found, collapsed
 from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._label_cells import IN_LISTS, as_cell
-from lightning_noisy.data._labels import split_labels
+from lightning_noisy.data._labels import find_label_separator, split_labels
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table, listed
 
@@ -57,6 +57,12 @@ class Export:
 
     def separated(self, separator: str | None) -> "Export":
         """As ``--label-separator`` asks: each set of labels as one class, or each label split further."""
+        if separator is None and not self.several:
+            # A form of one's own may join labels. A comma does so only between two that also stand alone.
+            cells = [label for answer in self.answers for label in answer.labels]
+            alone = set(cells)
+            cells = [cell for cell in cells if alone.issuperset(split_labels(cell, ","))]
+            separator = find_label_separator(cells, str(self.table.path))
         if separator is None:
             return self
 
@@ -158,8 +164,8 @@ def has(table: Table, *names: str) -> bool:
 def regions(kinds: Iterable[str]) -> str:
     """The problem of an export that labels parts of its items."""
     return (
-        f"labels {listed(sorted(set(kinds)))}, not whole items. Export a project that classifies them, or convert it "
-        "to tagged sentences or masks"
+        f"holds {listed(sorted(set(kinds)))}, not classes of whole items. Export a project that classifies them, or "
+        "convert it to tagged sentences or masks"
     )
 
 

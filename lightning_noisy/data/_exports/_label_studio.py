@@ -4,12 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from lightning_noisy.data._answer_rows import item_columns
 from lightning_noisy.data._cells import name_words
 from lightning_noisy.data._columns import label_candidates
 from lightning_noisy.data._exports._export import Answer, Export, choose, has, regions
 from lightning_noisy.data._header import LABEL_NAMES
 from lightning_noisy.data._kinds import kind_of
-from lightning_noisy.data._label_cells import labels_in, parsed
+from lightning_noisy.data._label_cells import PLACES, labels_in, parsed
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table, listed
 
@@ -42,7 +43,7 @@ def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> E
                 continue
             for result in annotation["result"] or ():
                 if (labels := labels_in(result.get("value", {}))) is None:
-                    others.add(_REGIONS.get(kind := str(result.get("type")), f"with {kind}"))
+                    others.add(_REGIONS.get(kind := str(result.get("type")), kind))
                 elif labels:
                     worker = _worker(annotation.get("completed_by")) or f"annotation {place + 1}"
                     questions[result.get("from_name") or "label"].append(Answer(row, worker, labels))
@@ -61,36 +62,41 @@ def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> E
 
 def _of_annotations(table: Table, request: Request) -> Export | None:
     """These do not say which columns came with the tasks, and which the annotators filled in."""
-    if not table.find("lead_time", "created_at") or not (ids := table.find("id")):
+    if not table.find("lead_time", "created_at"):
         return None
-    items, blank = table.columns[ids[0]], [""] * len(table.lines)
+    ids, blank = table.find("id"), [""] * len(table.lines)
     workers, numbers = (table.columns[own[0]] if (own := table.find(name)) else blank for name in _BOOKKEEPING[:2])
     data = _unscored([name for name in table.columns if name not in table.find(*_BOOKKEEPING)])
-    export = Export(_FORM, table, data, items=[item or row for row, item in enumerate(items)])
     taken = table.find(*filter(None, [request.true_label, *request.checked.values(), *request.inputs, *request.ignore]))
     free = [name for name in data if name not in (*ids, *taken, *table.find("split"))]
     # Choices among several are written as {"choices": [...]}, which a long text may be taken for.
     nested = {name: cell for name in free if (cell := _first_object(table.columns[name]))}
-    drawn = {name: parsed(cell) for name, cell in nested.items() if labels_in(parsed(cell)) is None}
+    drawn = {name: shape for name, cell in nested.items() if (shape := _shape(parsed(cell)))}
     kinds = {name: kind_of(name, table.columns[name]) for name in free if name not in nested}
     found = [name for name in label_candidates(table, kinds) if kinds[name] not in ("ids", "text")]
-    found += [name for name in nested if name not in drawn]
+    found += [name for name, cell in nested.items() if labels_in(parsed(cell))]
     found = found or [name for name in table.find(*LABEL_NAMES) if name in kinds]
     undone = [row for row, number in enumerate(numbers) if not number] if any(numbers) else []
     found = [name for name in found if not any(table.cells(name, undone))]
-    export.data = [name for name in data if name not in nested and not (undone and name in found)]
+    data = [name for name in data if name not in nested and not (undone and name in found)]
+    # Projects that were joined have the same task under several ids, or the same id for several tasks.
+    given = [name for name in data if name not in (*found, *table.find(request.label or ""))]
+    contents = [name for name in given if kind_of(name, table.columns[name]) in ("text", "pictures")]
+    keys = item_columns(table, given, workers, True) or (ids and [*ids, *contents[:1]])
+    items = list(zip(*map(table.columns.__getitem__, keys), strict=True) if keys else range(len(blank)))
+    export = Export(_FORM, table, data, items=items)
     varying = [name for name in found if len(set(zip(items, table.columns[name], strict=True))) > len(set(items))]
     usual = [name for name in varying or found if name in table.find(*LABEL_NAMES, "choice", "choices", "sentiment")]
     if request.label:
         export.question = table.named(request.label, "--label")
     elif drawn and not varying and not usual:
-        export.problem = regions(_shape(value) for value in drawn.values())
+        export.problem = regions(drawn.values())
     else:
         export.question, export.problem = choose(usual if len(usual) == 1 else varying or found, request)
         if not export.problem and (rest := [name for name in found if name != export.question]):
             table.notes.append(f"If the annotators chose {listed(rest)} and not {export.question}, pass --label.")
     if export.question in drawn:
-        export.problem = regions([_shape(drawn[export.question])])
+        export.problem = regions([drawn[export.question]])
     elif has(table, export.question):
         export.answers = _answers(table, export.question, workers)
     if len({(items[answer.row], answer.worker) for answer in export.answers}) < len(export.answers):
@@ -123,9 +129,10 @@ def _first_object(cells: list[str]) -> str | None:
     return next((cell for cell in cells if cell.startswith(('{"', '[{"')) and parsed(cell) != cell), None)
 
 
-def _shape(value: Any) -> str:
-    first = value[0] if isinstance(value, list) else value
-    return next((_REGIONS[key] for key in first if key in _REGIONS), "parts of its items")
+def _shape(value: Any) -> str | None:
+    if not (first := value[0] if isinstance(value, list) else value).keys() & PLACES:
+        return None
+    return next((_REGIONS[key] for key in first if key in _REGIONS), "regions")
 
 
 def _worker(own: Any) -> str:

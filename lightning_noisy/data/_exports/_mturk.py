@@ -4,13 +4,14 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from lightning_noisy._spelling import name_key
 from lightning_noisy.data._answer_rows import first_of
 from lightning_noisy.data._exports._export import Answer, Export, regions
 from lightning_noisy.data._label_cells import labels_in, parsed
-from lightning_noisy.data._labels import find_label_separator, split_labels
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table, listed
 
+_TICKED = ("true", "on")
 _SHAPES = {"boundingBoxes": "boxes", "polygons": "polygons", "entities": "spans", "keypoints": "points"}
 
 
@@ -41,17 +42,17 @@ def from_mturk(table: Table, request: Request) -> Export | None:
             f"has no answer called {request.label!r}" if request.label else "has several answers for each assignment"
         )
         export.problem = export.problem or f"{cause}. Pass --label with one of: {listed(fields)}"
+    elif len(names) < len(fields) and not request.label:
+        notes.append(f"The answers are those in {listed(names)}. Choose others with --label.")
     export.data = [name for name in export.data if name not in names]
-    columns, separator = [fields.get(name) or table.columns[name] for name in names], None
-    if len(names) == 1 and not request.label_separator and not export.problem and not columns[0][0].startswith("["):
-        separator = find_label_separator(columns[0], str(table.path))
+    columns = [fields.get(name) or table.columns[name] for name in names]
     for row in rows if names else ():
         cells = [column[row] for column in columns]
         if len(names) > 1:
-            ticked = (name for name, cell in zip(names, cells, strict=True) if cell.lower() in ("true", "on", "1"))
+            ticked = (name for name, cell in zip(names, cells, strict=True) if cell.lower() in (*_TICKED, "1"))
             labels = [name.removesuffix(".on").rsplit(".", 1)[-1] for name in ticked]
         else:
-            labels = labels_in(split_labels(cells[0], separator) if separator else parsed(cells[0])) or []
+            labels = labels_in(parsed(cells[0])) or []
         export.answers += [Answer(row, table.columns[worker][row], labels)] * any(cells)
     return export
 
@@ -72,7 +73,7 @@ def _fields(table: Table) -> dict[str, list[str]]:
     for name, cells in table.columns.items():
         for row, cell in enumerate(cells if name.lower().startswith("answer.") else ()):
             value = parsed(cell) if cell.startswith(("[{", '{"')) else cell
-            if name.lower() != "answer.taskanswers":
+            if name_key(name) != "answer.taskanswers":
                 add(name, value if isinstance(value, dict) else cell, row)
             elif cell.startswith("[{") and value == cell:
                 raise ValueError(f"{table.where(row)}: the answer {cell:.80} is not whole JSON. Mend or remove it.")
@@ -94,16 +95,17 @@ def _asked(table: Table, fields: dict[str, list[str]], label: str) -> list[str]:
 
 def _question(fields: dict[str, list[str]]) -> list[str]:
     """The one field that is a choice, or else the buttons or boxes, which are true or false."""
-    ticks = [name for name, cells in fields.items() if {cell.lower() for cell in set(cells)} <= {"true", "false", ""}]
-    ticks = [name for name in ticks if any(fields[name])]
+    ticks = [name for name, cells in fields.items() if {cell.lower() for cell in set(cells)} <= {*_TICKED, "false", ""}]
     choices = [name for name, cells in fields.items() if name not in ticks and 2 * len(set(cells)) <= len(cells)]
     filled = [name for name in choices if 2 * fields[name].count("") < len(fields[name])]
     choices = filled or [name for name in choices if any(fields[name]) and len(ticks) < 2]
     if len(fields) == 1 or len(choices) == 1:
         return choices or list(fields)
+    # A box that everybody ticked is a consent, not a class.
+    ticks = [name for name in ticks if any(fields[name]) and not all(cell.lower() in _TICKED for cell in fields[name])]
     # Buttons of several questions are not one list of classes.
     groups = {name.removesuffix(".on").rpartition(".")[0] for name in ticks}
     is_one = len(groups) == 1 or all(
-        sum(cell.lower() == "true" for cell in row) < 2 for row in zip(*map(fields.__getitem__, ticks), strict=True)
+        sum(cell.lower() in _TICKED for cell in row) < 2 for row in zip(*map(fields.__getitem__, ticks), strict=True)
     )
     return ticks if is_one and not choices else []

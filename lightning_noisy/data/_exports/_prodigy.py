@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_noisy._files import atomic_path
+from lightning_noisy._spelling import WORKER_NAMES, class_key, tidy
+from lightning_noisy.data._answer_rows import first_of
 from lightning_noisy.data._cache import FeatureCache
 from lightning_noisy.data._exports._export import Answer, Export, has, regions
 from lightning_noisy.data._label_cells import labels_in, parsed
@@ -21,20 +23,24 @@ _EMBEDDED = re.compile(r"data:image/([a-z]+)[^,]*;base64,")
 
 def from_prodigy(table: Table, request: Request) -> Export | None:
     blank = [""] * len(table.lines)
-    decisions = table.columns.get("answer", blank)
+    if not has(table, "answer") and not has(table, "_input_hash"):
+        return None
+    decisions = list(map(class_key, table.columns.get("answer", blank)))
     has_marks = any(has(table, name) for name in ("accept", "label", "spans")) and "accept" in decisions
-    if not set(decisions) <= _DECISIONS or not (has_marks or has(table, "_input_hash")):
+    if not has(table, "_input_hash") and not (has_marks and set(decisions) <= _DECISIONS):
         return None
     contents = [name for name in ("image", "text", "html") if has(table, name)][:1]
     data = contents or [name for name in table.columns if name[0] != "_" and name.split(".")[0] not in _BOOKKEEPING]
     export = Export("Prodigy's export", table, [*dict.fromkeys([*table.find("id"), *data])])
+    if odd := sorted(set(decisions) - _DECISIONS):
+        export.problem = f"has the answer {odd[0]!r:.60}. Write accept, reject or ignore"
     if contents == ["image"] and any(map(_EMBEDDED.match, table.columns["image"])):
         export.pictures = str(_unpack_pictures(table))
     # The hash alone has 32 bits, and so collides in large projects.
     export.items = list(
-        zip(table.columns.get("_input_hash", blank), *map(table.columns.__getitem__, data), strict=True)
+        zip(table.columns.get("_input_hash", blank), *(map(tidy, table.columns[name]) for name in data), strict=True)
     )
-    workers = table.columns.get("_annotator_id") or table.columns.get("_session_id", blank)
+    workers = table.columns.get(first_of(table, ["_annotator_id", "_session_id", *WORKER_NAMES]) or "", blank)
     # Unless sessions are named, each start of the server has the time for its name.
     workers = ["" if re.search(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d$", name) else name for name in workers]
     own = [name for name in ("accept", "label") if any(table.columns.get(name, ()))]
@@ -46,7 +52,7 @@ def from_prodigy(table: Table, request: Request) -> Export | None:
         export.answers = [Answer(row, workers[row], _chosen(cells[row], options[row])) for row in rows]
         skipped = len(cells) - len(rows)
     elif export.question == "label":
-        export.answers, skipped = _of_yes_or_no(table, export.items, workers), decisions.count("ignore")
+        export.answers, skipped = _of_yes_or_no(table, export.items, workers, decisions), decisions.count("ignore")
     else:
         rows = [row for row, cell in enumerate(cells) if cell and (export.question != "answer" or cell != "ignore")]
         export.answers = [Answer(row, workers[row], labels_in(parsed(cells[row])) or []) for row in rows]
@@ -69,10 +75,10 @@ def _chosen(cell: str, options: str) -> list[str]:
     return [names.get(label, label) for label in labels_in(parsed(cell)) or ()]
 
 
-def _of_yes_or_no(table: Table, items: Sequence[Hashable], workers: list[str]) -> list[Answer]:
+def _of_yes_or_no(table: Table, items: Sequence[Hashable], workers: list[str], decisions: list[str]) -> list[Answer]:
     """Each record asks whether one label applies."""
     asked: dict[tuple[Hashable, str], tuple[int, dict[str, bool]]] = {}
-    for row, (label, decision) in enumerate(zip(table.columns["label"], table.columns["answer"], strict=True)):
+    for row, (label, decision) in enumerate(zip(table.columns["label"], decisions, strict=True)):
         if label and decision in ("accept", "reject"):
             asked.setdefault((items[row], workers[row]), (row, {}))[1][label] = decision == "accept"
     names = {label for _, own in asked.values() for label in own}

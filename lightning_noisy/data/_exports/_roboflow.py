@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_noisy._spelling import class_key
+from lightning_noisy.data._cells import sample
 from lightning_noisy.data._class_columns import are_ticks, asked_class_columns, ticked
 from lightning_noisy.data._exports._export import Answer, Export, has, regions
 from lightning_noisy.data._folders import SPLITS
@@ -22,7 +24,7 @@ def are_renamed(cells: list[str]) -> bool:
 
 def from_roboflow(table: Table, request: Request) -> Export | None:
     if table.path.name == _FILE and table.find("Pixel Value"):
-        return Export(FORM, table, [], problem=regions(["pixels"]))
+        return Export(FORM, table, [], problem=regions(["masks"]))
     if not has(table, "filename") or not (table.path.name == _FILE or are_renamed(table.columns["filename"])):
         return None
     if has(table, "xmin", "ymin"):
@@ -41,7 +43,7 @@ def from_split_folders(root: Path, request: Request) -> Export | None:
     if (root / _FILE).exists():
         return from_roboflow(read_table(root / _FILE, ["filename"], request.encoding), request)
     if not files:
-        has_boxes = any(root.glob("*/_annotations.*")) or any(root.glob("train/labels/*.rf.*.txt"))
+        has_boxes = any(root.glob("train/_annotations.*")) or any(root.glob("train/labels/*.rf.*.txt"))
         return Export(FORM, Table(root, {}, []), [], problem=regions(["boxes or polygons"])) if has_boxes else None
     tables = [read_table(path, ["filename"], request.encoding) for path in files]
     if not all(has(table, "filename") for table in tables):
@@ -50,7 +52,7 @@ def from_split_folders(root: Path, request: Request) -> Export | None:
     names = dict.fromkeys(name for table in tables for name in table.columns)
     whole = Table(root, {name: [] for name in [*names, "split"]}, [], unit="picture")
     for table in tables:
-        ticked(table, [name for name in table.columns if name != "filename"])
+        ticked(replace(table, notes=[]), _classes(table))  # So that a bad cell is named by its own file and line.
         split, size = table.path.parent.name, len(table.lines)
         own = table.columns | {"filename": [f"{split}/{name}" for name in table.columns["filename"]]}
         for name, cells in whole.columns.items():
@@ -61,23 +63,24 @@ def from_split_folders(root: Path, request: Request) -> Export | None:
 
 
 def _of_classes(table: Table, request: Request) -> Export:
-    classes = [name for name in table.columns if name not in ("filename", "split")]
     taken = [request.true_label, *request.checked.values(), *(p for name in request.ignore for p in name.split(","))]
     left_out = table.find(*filter(None, taken))
     if request.label and not asked_class_columns(table, request):
         name = table.named(request.label, "--label")
         answers = [Answer(row, "", [cell]) for row, cell in enumerate(table.columns[name]) if cell]
         return Export(FORM, table, ["filename"], name, answers)
-    classes = asked_class_columns(table, request) or [name for name in classes if name not in left_out]
-    answers, unlabelled = [], 0
-    for row, own in enumerate(ticked(table, classes)):
-        labels = [name for name in own or () if class_key(name) != "unlabeled"]
-        if own is not None and (labels or not own):
-            answers.append(Answer(row, "", labels))
-        unlabelled += bool(own and not labels)
-    table.notes += [f"Took Unlabeled for no label, in {unlabelled:,} rows."] * bool(unlabelled)
-    question = listed(name for name in classes if class_key(name) != "unlabeled")
-    return Export(FORM, table, ["filename"], question, answers)
+    classes = asked_class_columns(table, request) or [name for name in _classes(table) if name not in left_out]
+    answers = [Answer(row, "", own) for row, own in enumerate(ticked(table, classes)) if own is not None]
+    return Export(FORM, table, ["filename"], listed(classes), answers)
+
+
+def _classes(table: Table) -> list[str]:
+    """Not a column of remarks that someone added. One bad cell does not make it that."""
+    return [
+        name
+        for name, cells in table.columns.items()
+        if 2 * sum(are_ticks([c]) for c in sample(cells)) > len(sample(cells))
+    ]
 
 
 def keep_copies_together(table: Table, column: str, label: str, split: str | None) -> str | None:
