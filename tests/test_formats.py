@@ -114,12 +114,16 @@ SAVES = {
         f"{own}.json": lambda name: FRAME.to_json(name, orient=name[:-5])
         for own in ("split", "index", "columns", "table")
     },
+    "fenced.json": lambda name: write(name, f"```json\n{FRAME.to_json(orient='records')}\n```\n"),
     "lists.json": lambda name: write(name, json.dumps(FRAME.to_dict("list"))),
     "wrapped.json": lambda name: write(name, json.dumps({"version": 1, "rows": FRAME.to_dict("records")})),
     "t.xlsx": FRAME.to_excel,
     "offset.xlsx": lambda name: FRAME.to_excel(name, index=False, startrow=3, startcol=2),
     "workbook.xls": lambda name: workbook(data=rows_of(FRAME)).rename(name),
     "text.xlsx": lambda name: FRAME.to_csv(name, index=False),
+    "lines": lambda name: [
+        write(f"{name}/part-{i}.jsonl", FRAME[i : i + 5].to_dict("records")) for i in range(0, 30, 5)
+    ],
     "shards": lambda name: [write(f"{name}/part-{i}.parquet", FRAME[2 * i : 2 * i + 2]) for i in range(15)],
 }
 
@@ -138,7 +142,7 @@ def test_each_format_reads_as_the_csv_does(name):
 
 def test_records_become_cells():
     records = [
-        {"data": {"text": " a "}, "meta": None, "ok": True, "tags": ["x", "é"], "n": 2**70},
+        {"data": {"text": " a\0 "}, "meta": None, "ok": True, "tags": ["x", "é"], "n": 2**70},
         {"data": {"text": "b"}, "meta": {"source": "web"}, "ok": False, "tags": [], "x": float("nan")},
     ]
     assert columns(write("t.jsonl", records)) == {
@@ -217,6 +221,15 @@ def test_embeddings_are_numbers_and_lists_of_labels_are_labels(name):
         assert np.allclose(source.train.inputs, vectors, rtol=0, atol=1e-9)
     assert saved([[0, 0, 1], [1, 0, 0], [0, 1, 0]]).train.labels[:3].tolist() == [2, 0, 1]
     assert len(read_table(Path(name)).all_named("embedding", "--input")) == 12
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"), [([9] * 11 + [8], "line 12: x has 8 numbers"), ([(3, 3)] * 12, "lists within lists")]
+)
+def test_uneven_lists_of_numbers_are_not_texts(shapes, message):
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match=message):
+        read(write("t.jsonl", [{"x": rng.random(own).tolist(), "label": i % 2} for i, own in enumerate(shapes)]))
 
 
 @pytest.mark.parametrize("form", ["disk", "hub"])
@@ -379,6 +392,7 @@ def zipped(name):
         ("t.parquet", "<!DOCTYPE html>\n<html>", "web page"),
         ("t.json", "[[1, 2], [3, 4]]", "orient="),
         ("t.json", "[]", "empty"),
+        ("t.jsonl", '// Exported\n{"a": 1}', "line 1: '// Exported' does not start"),
         ("t.json", '[{"a": 1}, {"a": 2},', "truncated"),
         ("t.json", '{"images": [{"id": 1}], "annotations": [{"id": 1}]}', "several lists"),
         ("t.jsonl", '{"a.b": 1, "a": {"b": 2}}', "two fields"),

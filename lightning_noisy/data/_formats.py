@@ -9,10 +9,10 @@ from lightning_noisy.data._cells import looks_like_picture
 
 ARROW, WORKBOOK, TEXT = "arrow", "workbook", "text"
 # As on the Hugging Face hub.
-_SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(
-    ("test", "testing", "eval", "evaluation"), "test"
-)
+_SPLITS = dict.fromkeys(("train", "training"), "train")
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_SPLITS |= dict.fromkeys(("test", "testing", "eval", "evaluation"), "test")
+_SHARD = re.compile(r"(part|shard|chunk)[-_]?\d|\d-of-\d")
 _RESAVE = "Save it as .xlsx or CSV."
 _DOWNLOAD = "Download the file itself, or save the table as .xlsx or CSV."
 _REFUSED = {
@@ -78,7 +78,7 @@ def split_of(name: str) -> str:
 
 
 def shard_files(root: Path) -> list[Path]:
-    """Its Parquet files, or else JSON Lines named for splits. None beside folders of examples, which may be classes."""
+    """Its Parquet files, or else JSON Lines named as shards. None beside folders of examples, which may be classes."""
     parquet, lines, with_examples = list[Path](), list[Path](), 0
     for folder, folders, names in os.walk(root):
         if "run.json" in names and folder != str(root):
@@ -91,8 +91,10 @@ def shard_files(root: Path) -> list[Path]:
             return []
         parquet += [Path(folder, name) for name in names if name.lower().endswith((".parquet", ".parq", ".pq"))]
         lines += [Path(folder, name) for name in names if name.lower().endswith((".jsonl", ".jsonl.gz", ".ndjson"))]
+    # Files with other names may each be an annotator's.
+    named = [own.relative_to(root).as_posix() for own in lines]
     has_examples = with_examples or any(map(is_example, os.listdir(root)))
-    if not parquet and (has_examples or not any(split_of(own.relative_to(root).as_posix()) for own in lines)):
+    if not parquet and (has_examples or not any(split_of(name) or _SHARD.search(name) for name in named)):
         return []
     # part-2 comes before part-10.
     return sorted(parquet or lines, key=lambda own: re.sub(r"\d+", lambda n: n[0].zfill(12), own.as_posix()))

@@ -31,10 +31,11 @@ def objects(path: Path, text: str) -> Iterator[tuple[int, Record, Record]]:
             fields = flattened(record)
         except KeyError as error:
             raise ValueError(f"{path}, line {line}: two fields go by the name {error}. Rename one.") from None
-        except (ValueError, RecursionError, AttributeError):
+        except (ValueError, RecursionError, AttributeError) as error:
+            fault = f" ({error.msg} on line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
             raise ValueError(
                 f"{path}, line {line}: {text[start : start + 40].splitlines()[0]!r} does not start a whole JSON "
-                "object. Mend or remove that line; if it is the last, the file may be truncated."
+                f"object{fault}. Mend or remove that line; if it is the last, the file may be truncated."
             ) from None
         yield line, record, fields
     if re.match(r"\s*\[", text) and "]" not in text[end:]:

@@ -33,6 +33,7 @@ class Table:
         unit: What ``lines`` counts, for messages.
         typed: The columns whose numbers were stored as numbers, and so say nothing of how the others are written.
         tags: The columns with a tag for each word, which must not pass for several labels of the row.
+        uneven: The columns of numbers that must not pass for texts, and what is wrong with each.
         vectors: For each column of lists of numbers, the columns that it became.
     """
 
@@ -44,6 +45,7 @@ class Table:
     unit: str = "line"
     typed: set[str] = field(default_factory=set)
     tags: set[str] = field(default_factory=set)
+    uneven: dict[str, str] = field(default_factory=dict)
     vectors: dict[str, list[str]] = field(default_factory=dict)
 
     def find(self, *names: str) -> list[str]:
@@ -73,6 +75,8 @@ class Table:
         """Pictures that the table holds as bytes are written out now, and their cells become their files' paths."""
         if name_key(column) in LABEL_NAMES or name_words(column) & {"label", "labels"}:
             self._refuse_tags(column)
+        if column in self.uneven:
+            raise ValueError(f"{self.uneven[column]} Give each row one flat list of one length, or --ignore {column}.")
         values = self.columns[column]
         cells = [values[row] for row in rows]
         return picture_files(cells) if any(isinstance(cell, StoredPicture) for cell in cells) else cells
@@ -124,12 +128,12 @@ def read_table(path: Path, asked: Collection[str] = (), encoding: str | None = N
 
         return read_workbook(path, asked)
     text, notes = read_text(path, encoding)
-    if is_json(text) or (".json" in path.name.lower() and re.match(r"\s*[\[{]", text)):
+    if fenced := re.fullmatch(r"\s*```\w*(\r?\n.*\n)```\s*", text, re.DOTALL):
+        text = fenced[1]
+    if is_json(text) or (".json" in path.name.lower() and re.match(r"\s*((#|//).*\s+)*[\[{]", text)):
         from lightning_noisy.data._json import read_json
 
         return read_json(path, text, asked, notes)
-    if fenced := re.fullmatch(r"\s*```\w*(\r?\n.*\n)```\s*", text, re.DOTALL):
-        text = fenced[1]
     if hint := re.match(r'"?sep=(.)"?(?=[\r\n])', text):
         text = text[hint.end() :]
     limit = csv.field_size_limit(MAX_CELL)

@@ -21,7 +21,8 @@ Record = dict[str, Any]
 
 _CELL_BYTES = 100
 _BOOLEANS, _FRACTIONS, _NESTED = (bool, np.bool_), (float, np.floating, Decimal), (list, tuple, dict, np.ndarray)
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}(?!\d)")
+_MANY_NUMBERS = re.compile(r"([-+\d.e\[\] ]+,){7,}[-+\d.e\[\] ]+")
 _LABEL_WORDS = {*LABEL_NAMES, "targets", "tag", "answer", "answers", "annotations", "votes", "accept", "choices"}
 
 
@@ -36,7 +37,7 @@ def cell_of(value: Any) -> str:
         return value
     if isinstance(value, str):
         # A lone surrogate is valid JSON, and cannot be written anywhere else.
-        return value.strip() if value.isascii() else value.encode(errors="replace").decode().strip()
+        return (value if value.isascii() else value.encode(errors="replace").decode()).replace("\0", "").strip()
     if value is None:
         return ""
     if isinstance(value, _BOOLEANS):
@@ -47,7 +48,7 @@ def cell_of(value: Any) -> str:
         if abs(float(value)) < 1e19 and value == int(value):
             return str(int(value))
         # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
-        return text + "0" if _GROUPED.fullmatch(text := str(value)) else text
+        return f"{own[0]}0{text[own.end() :]}" if (own := _GROUPED.match(text := str(value))) else text
     if isinstance(value, _NESTED):
         return cell_of(json.dumps(value, ensure_ascii=False, default=_plain))
     return str(value).strip()
@@ -112,6 +113,8 @@ def _columns(table: Table, name: str, values: Sequence[Any]) -> dict[str, list[s
             table.vectors[name] = list(columns)
             table.typed.update(columns)
             return columns
+    elif not name_words(name) & _LABEL_WORDS and (fault := _uneven(table, name, values)):
+        table.uneven[name] = fault
     if not any(isinstance(value, str) for value in values):
         table.typed.add(name)
     return {name: list(map(cell_of, values))}
@@ -134,6 +137,17 @@ def _vectors(values: Sequence[Any]) -> np.ndarray | None:
     vectors = np.full((len(values), found.shape[1]), np.nan, np.float32 if found.dtype == np.float32 else float)
     vectors[rows] = found
     return vectors
+
+
+def _uneven(table: Table, name: str, values: Sequence[Any]) -> str | None:
+    """Why a column of many numbers in each row cannot be inputs."""
+    first = next((row for row, value in enumerate(values) if value is not None), 0)
+    if not isinstance(values[first], _NESTED) or not _MANY_NUMBERS.fullmatch(cell_of(values[first])):
+        return None
+    sizes = [len(own) if isinstance(own, _NESTED) else None if own is None else 1 for own in values]
+    if (other := next((row for row, size in enumerate(sizes) if size not in (None, sizes[first])), None)) is None:
+        return f"{table.where(first)}: {name} holds lists within lists, or numbers beside text."
+    return f"{table.where(other)}: {name} has {sizes[other]:,} numbers, and further up {sizes[first]:,}."
 
 
 def _ticked(vectors: np.ndarray) -> list[str]:
