@@ -153,6 +153,7 @@ def test_records_become_cells():
         "meta.source": ["", "web"],
         "x": ["", ""],
     }
+    assert columns(write("t.jsonl", [{"x": [0.5, 2]}])) == {"x.0": ["0.5"], "x.1": ["2"]}
 
 
 def test_arrow_types_become_cells():
@@ -203,6 +204,7 @@ def test_frames():
         "1.0": ["1"],
         "1.1": ["1"],
     }
+    assert table_of_frame(pd.DataFrame({"a": pd.to_timedelta([90], "s")})).columns == {"a": ["90"]}
     with pytest.raises(ValueError, match="two columns named '1'"):
         table_of_frame(pd.DataFrame([[1, 2]], columns=[1, "1"]))
 
@@ -219,6 +221,8 @@ def test_embeddings_are_numbers_and_lists_of_labels_are_labels(name):
         source = saved(labels)
         assert source.train.labels[:3].tolist() == [[1, 1, 0], [0, 1, 1], [1, 0, 1]]
         assert np.allclose(source.train.inputs, vectors, rtol=0, atol=1e-9)
+    with pytest.raises(ValueError, match="lists of fractions"):
+        saved([[0.2, 0.8], [0.6, 0.4], [0.2, 0.8]])
     assert saved([[0, 0, 1], [1, 0, 0], [0, 1, 0]]).train.labels[:3].tolist() == [2, 0, 1]
     assert len(read_table(Path(name)).all_named("embedding", "--input")) == 12
 

@@ -86,7 +86,8 @@ def _rows_within(path: Path, whole: Record, asked: Collection[str]) -> list[Reco
         if len(lists) > 1:
             raise ValueError(f"{path} holds several lists of records ({listed(lists)}), not one table. {_RECORDS}")
         return next(iter(lists.values()))
-    if values and all(isinstance(own, list) and len(own) == len(values[0]) for own in values):
+    is_line = re.search(r"\.(jsonl|ndjson)", path.name.lower()) is not None
+    if values and not is_line and all(isinstance(own, list) and len(own) == len(values[0]) for own in values):
         return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
     return None
 

@@ -33,7 +33,7 @@ class Table:
         unit: What ``lines`` counts, for messages.
         typed: The columns whose numbers were stored as numbers, and so say nothing of how the others are written.
         tags: The columns with a tag for each word, which must not pass for several labels of the row.
-        uneven: The columns of numbers that must not pass for texts, and what is wrong with each.
+        uneven: The columns of lists of numbers that must not pass for texts or labels, and why.
         vectors: For each column of lists of numbers, the columns that it became.
     """
 
@@ -76,7 +76,7 @@ class Table:
         if name_key(column) in LABEL_NAMES or name_words(column) & {"label", "labels"}:
             self._refuse_tags(column)
         if column in self.uneven:
-            raise ValueError(f"{self.uneven[column]} Give each row one flat list of one length, or --ignore {column}.")
+            raise ValueError(self.uneven[column])
         values = self.columns[column]
         cells = [values[row] for row in rows]
         return picture_files(cells) if any(isinstance(cell, StoredPicture) for cell in cells) else cells

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lightning_noisy._memory import check_memory
-from lightning_noisy._spelling import tidy
+from lightning_noisy._spelling import name_key, tidy
 from lightning_noisy.data._cells import StoredPicture, name_words
 from lightning_noisy.data._decode import TOO_LARGE
 from lightning_noisy.data._header import LABEL_NAMES
@@ -51,7 +52,7 @@ def cell_of(value: Any) -> str:
         return f"{own[0]}0{text[own.end() :]}" if (own := _GROUPED.match(text := str(value))) else text
     if isinstance(value, _NESTED):
         return cell_of(json.dumps(value, ensure_ascii=False, default=_plain))
-    return str(value).strip()
+    return cell_of(value.total_seconds()) if isinstance(value, timedelta) else str(value).strip()
 
 
 def flattened(record: Mapping[Any, Any], prefix: str = "") -> Record:
@@ -106,7 +107,12 @@ def _columns(table: Table, name: str, values: Sequence[Any]) -> dict[str, list[s
         if name_words(name) & {*LABEL_NAMES, "targets"} and np.isin(filled, (0, 1)).all():
             table.notes.append(f"Took each 1 in the lists of {name} for the class with that position, from 0.")
             return {name: _ticked(vectors)}
-        if not is_label or (filled % 1).any():
+        if name_key(name) in LABEL_NAMES and (filled % 1).any():
+            table.uneven[name] = (
+                f"{name} in {table.path} holds lists of fractions, not classes. Save each row's likeliest class, or "
+                "name another column with --label."
+            )
+        elif not is_label or (filled % 1).any():
             check_cells(table.path, vectors.size)
             digits = len(str(vectors.shape[1] - 1))
             columns = {f"{name}.{i:0{digits}}": list(map(cell_of, own)) for i, own in enumerate(vectors.T)}
@@ -114,7 +120,7 @@ def _columns(table: Table, name: str, values: Sequence[Any]) -> dict[str, list[s
             table.typed.update(columns)
             return columns
     elif not name_words(name) & _LABEL_WORDS and (fault := _uneven(table, name, values)):
-        table.uneven[name] = fault
+        table.uneven[name] = f"{fault} Give each row one flat list of one length, or pass --ignore {name}."
     if not any(isinstance(value, str) for value in values):
         table.typed.add(name)
     return {name: list(map(cell_of, values))}
