@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from lightning_noisy.modules._decoupling import DecouplingModule
     from lightning_noisy.modules._dividemix import DivideMixModule
     from lightning_noisy.modules._elr_plus import ELRPlusModule
+    from lightning_noisy.modules._fine_tuning import FineTuningModule
     from lightning_noisy.modules._jocor import JoCoRModule
     from lightning_noisy.modules._low_rank import LowRankHead
     from lightning_noisy.modules._mentornet import MentorNetModule
@@ -68,6 +69,7 @@ _NAMES = {
     "modules._decoupling": "DecouplingModule",
     "modules._dividemix": "DivideMixModule",
     "modules._elr_plus": "ELRPlusModule",
+    "modules._fine_tuning": "FineTuningModule",
     "modules._jocor": "JoCoRModule",
     "modules._low_rank": "LowRankHead",
     "modules._mentornet": "MentorNetModule",

@@ -2,15 +2,17 @@
 
 import re
 from collections import OrderedDict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_noisy._blend import Blend
 from lightning_noisy._checks import check_choice
 from lightning_noisy._pretrained import PretrainedNetwork
 
-__all__ = ["MLP", "CifarResNet", "PretrainedNetwork", "SmallCNN", "Tagger", "TorchvisionNetwork", "UNet"]
+__all__ = ["MLP", "BlendedMLP", "CifarResNet", "PretrainedNetwork", "SmallCNN", "Tagger", "TorchvisionNetwork", "UNet"]
 
 
 class MLP(nn.Module):
@@ -23,6 +25,30 @@ class MLP(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.head(self.body(inputs))
+
+
+class BlendedMLP(MLP):
+    """An :class:`MLP` to which ``BlendCallback`` adds a logistic regression, a discriminant and a random forest.
+
+    In eval mode its logits are then those of their mixture. They are part of its ``state_dict``.
+    """
+
+    def __init__(self, in_features: int, num_classes: int, hidden: int = 256) -> None:
+        super().__init__(in_features, num_classes, hidden)
+        self.blend = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits = self.head(self.body(inputs))
+        if self.blend is not None and not self.training:
+            logits = self.blend(inputs, logits)
+        return logits
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        # The forest's size is known only from what is being loaded.
+        start, device = f"{prefix}blend.", self.head.weight.device
+        tensors = {key.removeprefix(start): own.to(device) for key, own in state.items() if key.startswith(start)}
+        self.blend = Blend(tensors) if tensors else None  # type: ignore[assignment]
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 class _AveragePool(nn.Module):

@@ -20,7 +20,7 @@ from lightning_noisy.workflow._run import make_job
 STORED = Path(__file__).parent / "stored" / "1"
 # From the stored predictions, by the present recipe.
 WORKED_OUT_AGAIN = {"RobustTrainingCallback": ["/memory/likelihoods", "/memory/pulls"]}
-RELEASED = [method for method in METHODS if method.__name__ != "CrowdCallback"]
+RELEASED = [method for method in METHODS if method.__name__ not in ("CrowdCallback", "FineTuningModule")]
 RUN = ["run", "clusters.npz", "--out", "run", "--epochs", "4"]
 
 

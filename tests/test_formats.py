@@ -224,7 +224,7 @@ def test_embeddings_are_numbers_and_lists_of_labels_are_labels(name):
     with pytest.raises(ValueError, match="lists of fractions"):
         saved([[0.2, 0.8], [0.6, 0.4], [0.2, 0.8]])
     assert saved([[0, 0, 1], [1, 0, 0], [0, 1, 0]]).train.labels[:3].tolist() == [2, 0, 1]
-    assert len(read_table(Path(name)).all_named("embedding", "--input")) == 12
+    assert np.allclose(read(name, inputs=["embedding"]).train.inputs, vectors)
 
 
 @pytest.mark.parametrize(
@@ -314,6 +314,7 @@ def test_only_the_stored_pictures_that_are_used_are_written(form, request):
     assert len(cached()) == 12
     table = table_of_frame(data) if form == "frame" else read_table(data)
     assert table.columns["image"] == ids
+    assert read(data, limit=12).ids == ids[:12]
     cached()[0].write_bytes(b"cut")
     rows = [89, 33, 41, *range(12)]
     assert [Path(own).read_bytes() for own in table.cells("image", rows)] == [pictures[row] for row in rows]

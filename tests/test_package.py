@@ -17,6 +17,7 @@ LAYERS = [
         "_memory",
         "_spelling",
         "_tags",
+        "_blend",
         "_hub",
         "_pretrained",
         "networks",

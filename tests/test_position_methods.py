@@ -179,7 +179,10 @@ def test_checked_sentences_are_trained_on_and_counted(form):
     assert result.missing_rate == pytest.approx(float(missing))
     assert result.scores[:10].tolist() == wrong.any(1).float().tolist()
     assert result.positions(row).suggested.tolist() == true[row][true[row] >= 0].tolist()
-    assert not set(result.sample(32)) & {*range(10), 20}
+    # A reviewed example stays in the draw, or the rest would not be a random sample.
+    assert sorted(result.sample(len(y))) == list(range(10, len(y)))
+    shuffled = torch.randperm(len(y), generator=torch.Generator().manual_seed(0)).tolist()
+    assert result.sample(5) != [row for row in shuffled if row >= 10][:5]
     own = (wrong & (true[:10] == 1)).sum(), (true[:10] == 1).sum()
     tracker = robust._positions.tracker
     close(1 - tracker.transition[1, 1:].sum(), (own[0] + 20 * missing) / (own[1] + 20))

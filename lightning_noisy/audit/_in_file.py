@@ -32,6 +32,8 @@ def in_file(audit: Any, data: Any) -> tuple[Any, Callable[[int], Any]] | None:
         review, show = source.review, source.show or source.values
         if ids is None and data.path != "digits":
             ids = list(map(source.content_id, rows))
+        if data._index is not None:
+            audit = replace(audit, _index=data._index[rows])
 
     def shown(row: int) -> Any:
         try:

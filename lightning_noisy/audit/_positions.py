@@ -14,8 +14,10 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
+from lightning_noisy.audit._queues import spot_check
 from lightning_noisy.audit._result import identify
 from lightning_noisy.estimation import NoiseEstimate
+from lightning_noisy.estimation._checked import Checked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -139,6 +141,7 @@ class PositionAudit:
     _snapshots: Snapshots = field(repr=False)
     # The examples whose true labels are known.
     _checked: Tensor = field(repr=False)
+    _verified: Sequence[int] = field(default=(), repr=False)
     # The lines of earlier rounds' corrections, and where each example stands in its file, if a run made this audit.
     _decisions: Sequence[Sequence[Any]] = field(default=(), repr=False)
     _positions: Tensor | None = field(default=None, repr=False)
@@ -160,9 +163,11 @@ class PositionAudit:
         return self._snapshots.view(row, bool(self.flagged[row]))
 
     def sample(self, n: int, seed: int = 0) -> list[int]:
-        """Examples to check for ``verified=``, drawn at random from those not yet checked. Check them in order."""
-        order = torch.randperm(len(self.scores), generator=torch.Generator().manual_seed(seed))
-        return order[(self.seen & ~self._checked)[order]][: check_count(n, "n", 0)].tolist()
+        """Examples to check for ``verified=``, drawn at random from those not yet verified. Check them in order."""
+        rows = torch.tensor(list(self._verified), dtype=torch.long)
+        verified = Checked(rows, rows, torch.ones_like(rows, dtype=torch.bool))
+        order = spot_check(torch.where(self.seen, 0, NO_LABEL), verified, None, seed)
+        return order[: check_count(n, "n", 0)].tolist()
 
     def next_to_review(self, n: int, seed: int = 0) -> list[int]:
         """The most suspect of the unchecked examples, for ``reviewed=``."""

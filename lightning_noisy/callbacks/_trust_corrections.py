@@ -13,7 +13,8 @@ from lightning_noisy.parts import NO_LABEL, check_range, checked_weight
 class TrustCorrections(ObjectiveCallback):
     """Train on the checked labels of a :class:`FileDataModule`, whatever the method, on this package's modules.
 
-    If the data keeps its given labels, a :class:`RobustTrainingCallback` gets them as ``verified`` and ``reviewed``.
+    If the data keeps its given labels, a :class:`RobustTrainingCallback` or a :class:`FineTuningModule` gets them as
+    ``verified`` and ``reviewed``.
     Any other method sees those rows as unlabelled, so it cannot drop, relabel or flag them, and they are trained on
     with plain cross-entropy. Without this callback they are ordinary labels.
 
@@ -43,6 +44,7 @@ class TrustCorrections(ObjectiveCallback):
                 "verified= or reviewed=. Otherwise remove it."
             )
         robust = any(isinstance(callback, RobustTrainingCallback) for callback in run.trainer.callbacks)
+        robust |= getattr(run.module, "learns_from_checked", False)
         self.hands_over = robust and data.keep_given_labels and self._asked is None
         if self.hands_over:
             labels, verified = data.reviewed_labels, data.verified_rows

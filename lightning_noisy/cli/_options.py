@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 
 from lightning_noisy import __version__
-from lightning_noisy.workflow._defaults import DEMO_EPOCHS, EPOCHS
+from lightning_noisy.workflow._defaults import DEMO_EPOCHS, EPOCHS, FINE_TUNING_EPOCHS
 from lightning_noisy.workflow._recipes import METHODS
 
 LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
@@ -45,7 +45,8 @@ def _add_reading_options(add: Callable[..., object]) -> None:
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    kinds = "a folder of class folders; a table of picture paths, texts or numbers; an .npz archive; or 'digits'"
+    kinds = "a folder of class folders; a table of picture paths, texts or numbers (CSV, Parquet, JSON Lines, .xlsx, "
+    kinds += "a saved Hugging Face dataset or a labelling tool's export); an .npz archive; or 'digits'"
     kinds += ". Or tagged sentences as CoNLL or JSON Lines, or a folder with images/ and masks/"
     add("data", metavar="DATA", help=kinds)
     add("--out", required=True, metavar="DIR", help="the folder for the results; the same run resumes there")
@@ -74,15 +75,20 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=METHODS, metavar="NAME", help=f"{', '.join(METHODS)} (default: auto)")
     add("--model", metavar="NAME", help="mlp, cnn or a torchvision name such as resnet18 (default: by the inputs)")
     add("--pretrained", action="store_true", help="start a torchvision model from its ImageNet weights")
-    add("--encoder", metavar="NAME", help="a frozen Hugging Face text or image model, whose features are cached")
+    add("--encoder", metavar="NAME", help="a frozen Hugging Face or timm model, whose features are cached")
+    add("--fine-tune", metavar="NAME", help="such a model, first frozen and then fine-tuned; the better stage is kept")
+    epochs = f"default: {EPOCHS}; fine-tuning {FINE_TUNING_EPOCHS}; digits {DEMO_EPOCHS}"
+    add("--epochs", type=int, help=f"{epochs}; sentences 12 and masks 20, or more if few")
+    add("--batch-size", type=int, help="summed over all devices (default: 128; fine-tuning 32, sentences 16, masks 8)")
     add(
-        "--epochs", type=int, help=f"default: {EPOCHS}; digits {DEMO_EPOCHS}; sentences 12 and masks 20, or more if few"
+        "--lr",
+        type=float,
+        help="Adam's learning rate (default: 0.001; sentences 0.002, masks 0.003; fine-tuning by the model)",
     )
-    add("--batch-size", type=int, help="summed over all devices (default: 128; sentences 16, masks 8)")
-    add("--lr", type=float, help="Adam's learning rate (default: 0.001; sentences 0.002, masks 0.003)")
     add("--seed", type=int, help="default: 0")
     add("--accelerator", help="as in Lightning, such as cpu or gpu (default: auto)")
     add("--devices", help="a count, a list of GPU numbers such as 0,1, or auto (default: 1)")
     add("--precision", help="as in Lightning, such as bf16-mixed (default: 32-true)")
+    add("--workers", type=int, metavar="N", help="that read each batch from disk (default: up to 4, if it is there)")
     compare = "also train with plain cross-entropy and compare (default: yes)"
     add("--baseline", action=argparse.BooleanOptionalAction, help=compare)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_noisy.data._progress import is_first_process
+from lightning_noisy._lightning._processes import is_first_process
 
 
 class FeatureCache:

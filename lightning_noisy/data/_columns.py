@@ -81,7 +81,7 @@ def picture_folder(table: Table, request: Request) -> Path:
 def named_columns(table: Table, names: Sequence[str], flag: str) -> list[str]:
     """A name with commas that is no column's is a list."""
     names = [part for name in names for part in ([name] if table.find(name) else name.split(","))]
-    return [table.named(name, flag) for name in names]
+    return [column for name in names for column in table.all_named(name, flag)]
 
 
 def id_column(table: Table, kinds: dict[str, str]) -> str | None:

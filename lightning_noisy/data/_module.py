@@ -224,6 +224,11 @@ class FileDataModule(LightningDataModule):
         }
 
     @property
+    def rules(self) -> bool:
+        """Whether those answers are the votes of labelling rules."""
+        return bool(self._source.annotations and self._source.annotations.rules)
+
+    @property
     def is_reviewed(self) -> bool:
         """Whether any label has been checked."""
         return bool(self.corrections or self._request.checked)
@@ -275,8 +280,8 @@ class FileDataModule(LightningDataModule):
         request, path = replace(self._request, **chosen), Path(self.path).expanduser()
         if (table := table_if_frame(self._frame)) is not None:
             source = source_of_table(table, request)
-            if (ids := index_ids(self._frame)) and self._frame.index.is_unique and source.ids is None:
-                source.ids = [ids[row] for row in source.index.tolist()]
+            if source.ids is None and self._frame.index.is_unique and (ids := index_ids(self._frame)):
+                source.ids = [ids[line] for line in source.lines]
         elif self.path == "digits":
             if self.label or self.true_label or request.checked or request.encoder or request.inputs:
                 raise ValueError("The digits demo brings its own inputs and labels; leave out --label and the like.")
@@ -316,6 +321,16 @@ class FileDataModule(LightningDataModule):
         rows = torch.randperm(len(free), generator=torch.Generator().manual_seed(self.seed))
         held = rows[free[rows]][: count // 10 if source.validation is None else 0]
         return labelled.index_fill(0, held, False).nonzero()[:, 0], held.sort().values
+
+    @property
+    def _index(self) -> Any:
+        """A DataFrame's index at the training rows."""
+        return None if self._frame is None else self._frame.index[list(self._source.lines)]
+
+    @property
+    def _validation_rows(self) -> Rows:
+        train, held_out = self._as_given, self._split[1]
+        return self._source.validation or Rows(train.inputs[held_out], train.labels[held_out])
 
     def _dataset(self, rows: Rows, chosen: Tensor) -> BatchedDataset:
         labels = rows.labels.masked_fill(rows.labels == OTHER_CLASS, NO_LABEL)

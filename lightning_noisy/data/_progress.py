@@ -1,16 +1,11 @@
 """Progress bars that suit a terminal, a log file and several processes."""
 
-import os
 import sys
 from typing import Any
 
 from tqdm.auto import tqdm
 
-
-def is_first_process() -> bool:
-    """With several devices, Lightning or the cluster starts the same command once for each."""
-    ranks = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
-    return not any(os.environ.get(name, "0") not in ("", "0") for name in ranks)
+from lightning_noisy._lightning._processes import is_first_process
 
 
 def progress(title: str, total: float, **options: Any) -> Any:

@@ -92,6 +92,7 @@ class Source:
 
     Attributes:
         index: The position in the file of each training row.
+        lines: Where each stands in the table as it was given, which may have had several lines for it.
         features: How the inputs were made from the file, as tensors and builtins; ``None`` if they are its arrays.
         digest: Identifies the inputs where they are computed, and so may differ in rounding between machines.
         show: From a training row to its picture or text.
@@ -106,6 +107,7 @@ class Source:
     train: Rows
     class_names: list[str]
     index: Tensor
+    lines: Sequence[int] = ()
     ids: list[str] | None = None
     true_labels: Tensor | None = None
     validation: Rows | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_noisy.data._cells import looks_like_picture
 from lightning_noisy.data._columns import id_column, named_columns
+from lightning_noisy.data._exports import export_at, without_bookkeeping
 from lightning_noisy.data._features import columns_of, make_features, parse_inputs
 from lightning_noisy.data._folders import _files, list_folder
 from lightning_noisy.data._formats import is_example, is_saved_dataset, is_table_folder, shard_files
@@ -42,11 +43,14 @@ def read_unlabelled(
     else:
         if frame is not None:
             table = frame
+        elif export := export_at(path, request):
+            table = export.table
         elif looks_like_picture(path.name):
             table = Table(path, {"path": [path.name]}, [1])
         else:
             asked = [*kinds, *(f"Input.{name}" for name in kinds), *request.inputs]
             table = read_table(path, asked, request.encoding, lines_too=len(kinds) == 1)
+        table, request = without_bookkeeping(table, kinds, request)
         names = _match(table, kinds, request)
         found = {name: kind_of(name, cells) for name, cells in table.columns.items() if name not in names}
         column = names[0] if "pictures" in features else next(iter(table.find("id")), id_column(table, found))

@@ -17,6 +17,7 @@ from lightning_noisy.parts._balance import ClassBalance
 from lightning_noisy.parts._class_table import class_table, every_example
 from lightning_noisy.parts._confident import ConfidentExamples
 from lightning_noisy.parts._crowd_posterior import CrowdPosterior
+from lightning_noisy.parts._feature_posterior import FeaturePosterior
 from lightning_noisy.parts._flip_rates import FlipRates
 from lightning_noisy.parts._label_posterior import Beliefs, LabelPosterior
 from lightning_noisy.parts._mixing import MixMatch, StepGenerator, mixup
@@ -40,6 +41,7 @@ __all__ = [
     "ClassBalance",
     "ConfidentExamples",
     "CrowdPosterior",
+    "FeaturePosterior",
     "FeatureReader",
     "FlipRates",
     "LabelPosterior",

@@ -35,6 +35,7 @@ class PositionChecks(Part):
 
     Attributes:
         verdicts: Of the last step's examples: 0 if not compared, 1 if right and 2 if wrong.
+        verified_rows: The checked examples that were drawn at random.
     """
 
     depends_on_labels = True
@@ -51,6 +52,7 @@ class PositionChecks(Part):
         self._sums = Tally().saved_as("sums")
         self._truth: Tensor | None = None
         self.verdicts: Tensor | None = None
+        self.verified_rows: list[int] = []
 
     @property
     def count(self) -> int:
@@ -80,6 +82,7 @@ class PositionChecks(Part):
         given = run._option("verified"), run._option("reviewed")
         rows, labels, verified = number_position_checks(*given, run.num_examples, run.num_classes, run.class_names)
         self._truth, self.verdicts, self._is_first = None, None, True
+        self.verified_rows = [row for row, own in zip(rows, verified, strict=True) if own]
         if not rows:
             return
         self._slots = torch.full((run.num_examples,), len(rows), dtype=torch.int32, device=run.device)

@@ -38,9 +38,8 @@ class WholeAudit(LabelAuditCallback):
         if ids is None and self._data.keep_given_labels and self._data.path != "digits":
             ids = list(map(source.content_id, range(len(source.index))))
         lines = [] if source.review is None else list(source.review.lines.values())
-        return replace(
-            self._audit(), class_names=source.class_names, ids=ids, _positions=source.index, _decisions=lines
-        )
+        places = {"ids": ids, "_positions": source.index, "_index": self._data._index}
+        return replace(self._audit(), class_names=source.class_names, _decisions=lines, **places)
 
     def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
         raise NotImplementedError

@@ -4,7 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
+from lightning_noisy._hub import pinned_name
 from lightning_noisy.data import FileDataModule
+from lightning_noisy.data._features import encoder_of
 from lightning_noisy.data._given_frame import is_frame
 from lightning_noisy.data._module import as_list
 from lightning_noisy.workflow._recipes import Recipe, spec
@@ -35,7 +37,7 @@ def build_config(settings: Settings, recipe: Recipe, data: FileDataModule) -> di
     """What ``lightning-noisy fit --config`` needs to repeat a run."""
     num_classes = len(data.class_names)
     networks = {
-        name: _network(settings, data.preprocessing["shape"], num_classes)
+        name: _network(settings, data.preprocessing["shape"], num_classes, recipe.blends)
         for name in ("model", "peer")[: 1 + recipe.two_networks]
     }
     callbacks = [recipe.callback] if recipe.callback else []
@@ -44,26 +46,37 @@ def build_config(settings: Settings, recipe: Recipe, data: FileDataModule) -> di
     if recipe.keeps_best_epoch:
         mode = "min" if recipe.monitor == "val_loss" else "max"
         callbacks.append(spec("lightning.pytorch.callbacks.ModelCheckpoint", monitor=recipe.monitor, mode=mode))
+    if recipe.blends:
+        callbacks.append(spec("data.BlendCallback"))
     optimizer = spec("torch.optim.Adam", lr=settings.lr)
-    # A DataFrame has no path, which is then for the user to give.
-    read = data_arguments(settings) | ({"path": None} if is_frame(settings.data) else {})
     return {
         "seed_everything": settings.seed,
         "model": spec(recipe.module, **networks, num_classes=num_classes, optimizer=optimizer, **recipe.arguments),
-        "data": spec("data.FileDataModule", **read, keep_given_labels=data.keep_given_labels),
+        "data": data_entry(settings, data),
         "trainer": {"max_epochs": settings.epochs, "precision": settings.precision, "callbacks": callbacks},
     }
+
+
+def data_entry(settings: Settings, data: FileDataModule, **more: Any) -> dict[str, Any]:
+    arguments = data_arguments(settings) | more | {"keep_given_labels": data.keep_given_labels}
+    if is_frame(settings.data):
+        # It has no path, which is then for the user to give.
+        del arguments["path"]
+    if encoder := encoder_of(data.preprocessing["features"]):
+        arguments["encoder"] = pinned_name(encoder)
+    return spec("data.FileDataModule", **arguments)
 
 
 def _absolute(path: PathLike) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-def _network(settings: Settings, shape: list[int], num_classes: int) -> dict[str, Any]:
+def _network(settings: Settings, shape: list[int], num_classes: int, blends: bool) -> dict[str, Any]:
     # Below 16 pixels three poolings leave nothing to convolve.
     name = settings.model or ("cnn" if len(shape) == 3 and min(shape[1:]) >= 16 else "mlp")
     if name == "mlp":
-        return spec("networks.MLP", in_features=math.prod(shape), num_classes=num_classes, hidden=256)
+        path = "networks.BlendedMLP" if blends else "networks.MLP"
+        return spec(path, in_features=math.prod(shape), num_classes=num_classes, hidden=256)
     if len(shape) != 3:
         raise ValueError(f"--model {name} needs pictures, but each input is {shape[0]} numbers. Use --model mlp.")
     if name == "cnn":

@@ -9,13 +9,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_noisy.data import FileDataModule
-from lightning_noisy.data._source import Rows
+from lightning_noisy.data._blend_callback import BlendCallback, add_blend
 from lightning_noisy.workflow._callbacks import EpochBar, KeepBestEpoch, SeedEachEpoch
 from lightning_noisy.workflow._config import build_config
 from lightning_noisy.workflow._folder import AtomicCheckpoints, resume_point
 from lightning_noisy.workflow._lightning_cli import lightning_cli
 from lightning_noisy.workflow._model_file import model_entries, predict_logits
-from lightning_noisy.workflow._recipes import Recipe, choose_recipe
+from lightning_noisy.workflow._recipes import Recipe, blended, choose_recipe
 from lightning_noisy.workflow._settings import Settings
 
 
@@ -39,16 +39,13 @@ def make_trainer(settings: Settings, callbacks: list[Callback], files: AtomicChe
         raise ValueError(f"Cannot run with {given}: {error}") from None
 
 
-def validation_rows(data: FileDataModule) -> Rows:
-    train, held_out = data._as_given, data._split[1]
-    return data._source.validation or Rows(train.inputs[held_out], train.labels[held_out])
-
-
 class Fit:
     """A method's module, built from the same configuration that ``fit --config`` takes."""
 
-    def __init__(self, settings: Settings, method: str, data: FileDataModule, checkpoint: Path) -> None:
-        self.settings, self.data, self.checkpoint = settings, data, checkpoint
+    def __init__(
+        self, settings: Settings, method: str, data: FileDataModule, checkpoint: Path, may_blend: bool = True
+    ) -> None:
+        self.settings, self.data, self.checkpoint, self._may_blend = settings, data, checkpoint, may_blend
         self.recipe, self.config = self._plan(method)
         self.resume_from = resume_point(checkpoint)
         self.best_epoch, self._files = KeepBestEpoch(self.recipe.monitor), AtomicCheckpoints()
@@ -57,7 +54,9 @@ class Fit:
         config["trainer"] |= {"logger": False, "devices": 1, "accelerator": settings.accelerator}
         built: Any = lightning_cli(config, run=False)
         self.module = built.model
-        self._callbacks = [c for c in built.trainer.callbacks if type(c).__module__.startswith("lightning_noisy.")]
+        ours = [own for own in built.trainer.callbacks if type(own).__module__.startswith("lightning_noisy.")]
+        # A run that resumes after its last epoch calls no hook, so blending is a step of its own.
+        self._callbacks = [own for own in ours if not isinstance(own, BlendCallback)]
 
     def train(self, title: str, *extra: Callback) -> None:
         """Fit to the last epoch, whose weights stay in the module."""
@@ -71,24 +70,30 @@ class Fit:
     def restore_best_epoch(self) -> None:
         self.best_epoch.best.restore(self.module)
 
+    def blend(self) -> str:
+        """Add the classical models, and say with what shares."""
+        return add_blend(self.module, self.data, self._callbacks)
+
     def save_model(self, path: Path) -> None:
         """Every rank calls this, and the first writes."""
         self._files.extra = self._entries()
         self.trainer.save_checkpoint(path, weights_only=True)
 
     def predictions(self) -> dict[str, Any]:
-        """With the present weights, for the ``validation`` rows and any ``test`` rows."""
+        """The logits of the present weights, for the ``validation`` rows and any ``test`` rows."""
         source, device = self.data._source, self.trainer.strategy.root_device
-        parts = {"validation": validation_rows(self.data), "test": source.test}
+        parts = {"validation": self.data._validation_rows, "test": source.test}
         networks = copy.deepcopy(self.module.networks())
         return {
-            name: self.data.task.predict(predict_logits(networks, rows.inputs, self.data.preprocessing, device))[0]
+            name: predict_logits(networks, rows.inputs, self.data.preprocessing, device)
             for name, rows in parts.items()
             if rows is not None
         }
 
     def _plan(self, method: str) -> tuple[Recipe, dict[str, Any]]:
         recipe = choose_recipe(method, self.data)
+        if method == "auto" and self.settings.model is None and self._may_blend:
+            recipe = blended(recipe, self.data)
         return recipe, build_config(self.settings, recipe, self.data)
 
     def _entries(self) -> dict[str, Any]:

@@ -17,8 +17,18 @@ from lightning_noisy.data._source import Source
 
 #: Of the folder's layout and ``run.json``. Every later release must open every earlier version.
 #: A run of version 1 took reviewed rows out of the hold-out, and named rows with no id by their positions.
-FOLDER_VERSION = 2
-_OUTPUTS = ("model.ckpt", "issues.csv", "report.html", "metrics.json", "config.yaml", "last.ckpt", "baseline.ckpt")
+#: Up to version 2, ``auto`` trained a network alone.
+FOLDER_VERSION = 3
+_OUTPUTS: tuple[str, ...] = (
+    "model.ckpt",
+    "issues.csv",
+    "report.html",
+    "metrics.json",
+    "config.yaml",
+    "last.ckpt",
+    "baseline.ckpt",
+)
+_OUTPUTS += ("fine-tuning.ckpt",)
 WORKERS_FILE = "reliability.csv"
 
 
@@ -66,10 +76,12 @@ def check_folder(folder: Path, settings: dict[str, Any]) -> int:
             f"{record} is truncated, damaged or not the record of a run. Restore it, or choose another --out."
         ) from None
     check_version(saved, FOLDER_VERSION, record)
-    earlier.setdefault("labels", None)
+    earlier = {"labels": None, "fine_tune": None} | earlier
     changes = [
         "the data differs, or its corrections"
         if name in ("data", "labels")
+        else f"the encoder's revision was {earlier[name]}, which NAME@REVISION asks for"
+        if name == "revision"
         else f"--{name.replace('_', '-')} was {earlier[name]}, now {value}"
         for name, value in settings.items()
         if earlier.get(name, value) != value

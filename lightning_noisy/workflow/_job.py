@@ -9,18 +9,20 @@ import torch
 import yaml
 
 from lightning_noisy._files import write_text
+from lightning_noisy._lightning._processes import is_first_process
 from lightning_noisy.data import FileDataModule
-from lightning_noisy.data._progress import is_first_process
+from lightning_noisy.data._features import encoder_of
 from lightning_noisy.workflow._audit import whole_audit
 from lightning_noisy.workflow._config import data_arguments
 from lightning_noisy.workflow._fit import Fit, make_trainer
 from lightning_noisy.workflow._folder import check_folder, claim_folder, fingerprint
+from lightning_noisy.workflow._footprint import check_step_fits
 from lightning_noisy.workflow._recipes import PLAIN
 from lightning_noisy.workflow._results import Findings, Result
 from lightning_noisy.workflow._settings import Settings, with_plain_values
 
 # What makes two runs different, besides their data.
-RECORDED = ["method", "model", "pretrained", "encoder", "image_size", "positive"]
+RECORDED = ["method", "model", "pretrained", "encoder", "fine_tune", "image_size", "positive"]
 RECORDED += ["epochs", "batch_size", "lr", "seed", "precision"]
 
 
@@ -35,28 +37,32 @@ class Job:
         settings = with_plain_values(settings)
         self._say = say if is_first_process() else lambda text: None
         self.settings, self.folder = settings, Path(settings.out).expanduser()
-        record = {name: getattr(settings, name) for name in RECORDED}
+        record = self._record()
         version = check_folder(self.folder, record)
         if version == 1:
             # That release took each line of a table for an example.
             self.settings = settings = replace(settings, answers=["none"])
-        self.data = FileDataModule(**data_arguments(settings), keep_given_labels=version > 1)
-        self.data._planned = make_trainer(settings, [])
+        self._planned = make_trainer(settings, [])
+        self.data = self._read(keep_given_labels=version > 1)
         self._say(self.data.description)
         record["data"] = fingerprint(self.data._source)
+        if encoder := encoder_of(self.data._source.features):
+            record["revision"] = encoder["revision"]
         check_folder(self.folder, record)
         self._audit = whole_audit(self.data)
         self._prepare(record, version)
 
     def _prepare(self, record: dict[str, Any], version: int) -> None:
         settings = self.settings
-        self.fit = self.fit_class(settings, settings.method, self.data, self.folder / "last.ckpt")
+        self.fit = self.fit_class(settings, settings.method, self.data, self.folder / "last.ckpt", version > 2)
         self.baseline = self.fit if settings.method in PLAIN else None
         if settings.baseline and self.baseline is None:
             self.baseline = self.fit_class(settings, "early-stopping", self.data, self.folder / "baseline.ckpt")
+        if isinstance(self.data, FileDataModule):
+            check_step_fits(self.fit.module, self.data)
         if is_first_process():
             claim_folder(self.folder, record, version)
-            write_text(self.folder / "config.yaml", yaml.safe_dump(self.fit.config, sort_keys=False))
+            write_text(self.folder / "config.yaml", yaml.safe_dump(self._config(), sort_keys=False))
 
     def run(self) -> Result | None:
         # Adam's state for dead units decays into denormal numbers, which a CPU handles slowly.
@@ -73,8 +79,26 @@ class Job:
         self._say("\n" + result.summary)
         return result
 
+    def _record(self) -> dict[str, Any]:
+        return {name: getattr(self.settings, name) for name in RECORDED}
+
+    def _read(self, keep_given_labels: bool) -> FileDataModule:
+        data = FileDataModule(**data_arguments(self.settings), keep_given_labels=keep_given_labels)
+        data._planned = self._planned
+        return data
+
+    def _config(self) -> dict[str, Any]:
+        return self.fit.config
+
     def _train(self) -> Findings:
-        fit, baseline, method = self.fit, self.baseline, self.settings.method
+        findings = self._train_method()
+        self.fit.save_model(self.folder / "model.ckpt")
+        if self.baseline is not None and self.settings.method != "early-stopping":
+            self._compare(self.baseline, findings)
+        return findings
+
+    def _train_method(self) -> Findings:
+        fit, method = self.fit, self.settings.method
         if fit.resume_from:
             self._say(f"Resuming from {fit.resume_from}.")
         fit.train(method, self._audit)
@@ -83,14 +107,16 @@ class Job:
             findings.predictions["ce"] = fit.predictions()
         if fit.recipe.keeps_best_epoch:
             fit.restore_best_epoch()
-        fit.save_model(self.folder / "model.ckpt")
+        if fit.recipe.blends:
+            findings.lines["Model's members"] = fit.blend()
         findings.predictions[method] = fit.predictions()
         findings.add_curve(method, fit)
-        if baseline is not None and baseline is not fit:
+        return findings
+
+    def _compare(self, baseline: Fit, findings: Findings) -> None:
+        if baseline is not self.fit:
             baseline.train("cross-entropy, to compare")
             findings.predictions["ce"] = baseline.predictions()
             findings.add_curve("ce", baseline)
-        if baseline is not None and method != "early-stopping":
-            baseline.restore_best_epoch()
-            findings.predictions["early-stopping"] = baseline.predictions()
-        return findings
+        baseline.restore_best_epoch()
+        findings.predictions["early-stopping"] = baseline.predictions()

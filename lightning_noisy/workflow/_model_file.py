@@ -7,23 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_noisy._files import is_out_of_memory
 from lightning_noisy.core import Task
 from lightning_noisy.data import FileDataModule, PositionDataModule, preprocess
+from lightning_noisy.data._features import encoder_of
 from lightning_noisy.data._lazy import Inputs, chunks
-from lightning_noisy.networks import MLP, SmallCNN, Tagger, TorchvisionNetwork, UNet
+from lightning_noisy.networks import MLP, BlendedMLP, PretrainedNetwork, SmallCNN, Tagger, TorchvisionNetwork, UNet
 from lightning_noisy.tasks import MulticlassTask, MultiLabelTask
 from lightning_noisy.workflow._folder import check_version
 
 #: Raise it when an entry is added that a reader must not ignore. Every later release reads every earlier version.
-#: Version 2 predicts a class for each word or pixel. Other models are still written as version 1.
-MODEL_VERSION = 2
+#: Version 2 predicts a class for each word or pixel. Version 3 is a blend, or has an encoder whose axes are found or
+#: whose weights are its own. Each model is written in the earliest version that can hold it.
+MODEL_VERSION = 3
 # A checkpoint can name nothing else, so opening one runs no code of its choosing.
-_NETWORKS: dict[str, Any] = {own.__name__: own for own in (MLP, SmallCNN, Tagger, TorchvisionNetwork, UNet)}
+_CLASSES = (MLP, BlendedMLP, PretrainedNetwork, SmallCNN, Tagger, TorchvisionNetwork, UNet)
+_NETWORKS: dict[str, Any] = {own.__name__: own for own in _CLASSES}
 
 
 def model_entries(data: FileDataModule, config: Mapping[str, Any]) -> dict[str, Any]:
     """What is added to Lightning's checkpoint."""
-    return _entries(data, config) | {"format_version": 1, "multi_label": not data.task.single_label}
+    entries, encoder = _entries(data, config), encoder_of(data.preprocessing["features"]) or {}
+    is_new = entries["network"]["class"] in ("BlendedMLP", "PretrainedNetwork") or "finds_channels" in encoder
+    return entries | {"format_version": 3 if is_new else 1, "multi_label": not data.task.single_label}
 
 
 def position_entries(data: PositionDataModule, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,7 +57,9 @@ def load_model(path: Path) -> tuple[list[nn.Module], Task, dict[str, Any]]:
         raise FileNotFoundError(f"{path} does not exist. Give the --out folder of a run that has finished.")
     try:
         saved = dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception:  # torch raises a different error for each kind of damage.
+    except Exception as error:  # torch raises a different error for each kind of damage.
+        if is_out_of_memory(error) or isinstance(error, PermissionError):
+            raise
         raise ValueError(f"{path} is truncated, damaged or not from `lightning-noisy run`.") from None
     if "format_version" in saved:
         check_version(saved, MODEL_VERSION, path)

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from lightning_noisy import LabelAuditCallback
+from lightning_noisy._lightning._processes import is_first_process
 from lightning_noisy.audit import PositionAudit
+from lightning_noisy.audit._in_file import level_with_fitted
 from lightning_noisy.data import PositionDataModule
 from lightning_noisy.data._position_source import MASKS
-from lightning_noisy.data._progress import is_first_process
 from lightning_noisy.workflow._fit import make_trainer
 from lightning_noisy.workflow._folder import check_folder
 from lightning_noisy.workflow._job import RECORDED, Job
@@ -21,7 +22,17 @@ from lightning_noisy.workflow._position_fit import OFFERED, PositionFit, positio
 from lightning_noisy.workflow._position_results import PositionFindings
 from lightning_noisy.workflow._settings import Settings
 
-_FOR_CLASSES = ("answers", "rules", "ignore", "image_folder", "label_separator", "positive", "pretrained", "model")
+_FOR_CLASSES: tuple[str, ...] = (
+    "answers",
+    "rules",
+    "ignore",
+    "image_folder",
+    "label_separator",
+    "positive",
+    "pretrained",
+    "model",
+)
+_FOR_CLASSES += ("fine_tune", "workers")
 
 
 class WholePositionAudit(LabelAuditCallback):
@@ -39,26 +50,11 @@ class WholePositionAudit(LabelAuditCallback):
         if not audit.scores.isfinite().all() or audit.noise_rate != audit.noise_rate:
             raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
         source, review = self._data._source, self._data._review
-        audit = _level_with_fitted(audit, *self._data._split)
+        audit = level_with_fitted(audit, *self._data._split)
         is_open = torch.ones_like(audit.flagged)
         is_open[list(review.decided)] = False
         found = {"scores": audit.scores * is_open, "flagged": audit.flagged & is_open}
         return replace(audit, **found, ids=source.ids, _positions=source.index, _decisions=list(review.lines.values()))
-
-
-def _level_with_fitted(audit: PositionAudit, fitted: list[int], held_out: list[int]) -> PositionAudit:
-    """The network disputes more in examples that it never trained on, which would fill the top of the ranking.
-
-    They are a random sample, so their scores are scaled to the mean of the others', and flagged from the same score on.
-    """
-    own, held = ([row for row in rows if not audit._checked[row]] for rows in (fitted, held_out))
-    odds, scores, flagged = audit.scores / (1 - audit.scores), audit.scores.clone(), audit.flagged.clone()
-    if not (own and held and odds[held].mean() > odds[own].mean()):
-        return audit
-    levelled = odds[held] * odds[own].mean() / odds[held].mean()
-    scores[held] = levelled / (1 + levelled)
-    flagged[held] &= scores[held] > scores[own].where(~flagged[own], 0).max()
-    return replace(audit, scores=scores, flagged=flagged)
 
 
 class PositionJob(Job):

@@ -24,6 +24,8 @@ class Recipe:
     #: Accuracy is kept high, and a loss low.
     monitor: str = "val_accuracy"
     arguments: dict[str, Any] = field(default_factory=dict)
+    #: Whether classical models join the network.
+    blends: bool = False
 
 
 def _with_loss(name: str) -> Recipe:
@@ -102,3 +104,11 @@ def choose_recipe(method: str, data: "FileDataModule") -> Recipe:
         # The given labels of the held-out rows would choose an epoch from before the checked ones were learned.
         return replace(recipe, keeps_best_epoch=False)
     return replace(recipe, monitor="val_reviewed_accuracy")
+
+
+def blended(recipe: Recipe, data: "FileDataModule") -> Recipe:
+    """The recipe of ``auto`` with classical models added, if the inputs are features and the labels can weigh them."""
+    if len(data.preprocessing["shape"]) > 1 or data._request.positive:
+        return recipe
+    # Robust training ends at about its best, and a few noisy labels would choose a worse epoch by chance.
+    return replace(recipe, blends=True, keeps_best_epoch=recipe.keeps_best_epoch and not data.task.single_label)

@@ -15,13 +15,16 @@ from lightning_noisy.audit import CrowdAudit, LabelAudit, MultiLabelAudit, Posit
 from lightning_noisy.audit._summary import how_bad, how_sure, what_next
 from lightning_noisy.audit._with_checks import with_accuracy
 from lightning_noisy.data import FileDataModule
-from lightning_noisy.workflow._fit import Fit, validation_rows
+from lightning_noisy.data._table import listed
+from lightning_noisy.workflow._by_class import rarest_class, scores_by_class
+from lightning_noisy.workflow._fit import Fit
 from lightning_noisy.workflow._folder import WORKERS_FILE
 from lightning_noisy.workflow._reviewed import beside_true_labels
 
 # The prefix in metrics.json of each baseline.
-_BASELINES = {"ce": "baseline_", "early-stopping": "early_stopping_"}
+_BASELINES = {"frozen": "frozen_", "fine-tuned": "fine_tuned_", "ce": "baseline_", "early-stopping": "early_stopping_"}
 NAMES = {"auto": "robust training", "ce": "ordinary training", "early-stopping": "ordinary training stopped early"}
+NAMES |= {"frozen": "frozen features", "fine-tuned": "robust fine-tuning"}
 _CAPTIONS = {"f1": "micro-F1"}
 _CONSISTENCY = "This is an estimate from consistency alone: a mistake that most labellers share does not show in it."
 
@@ -48,24 +51,31 @@ class Findings:
 
     def __init__(self, data: FileDataModule, method: str, audit: LabelAudit | MultiLabelAudit) -> None:
         self.data, self.source, self.method, self.audit = data, data._source, method, audit
+        #: Logits, by method and by part of the data.
         self.predictions: dict[str, dict[str, Any]] = {}
-        self._curves: dict[str, list[float]] = {}
+        #: More for the summary and the report, by caption.
+        self.lines: dict[str, str] = {}
+        #: More for metrics.json.
+        self.figures: dict[str, float] = {}
+        self.names = dict(NAMES)
+        self.curves: dict[str, list[float]] = {}
 
     def add_curve(self, name: str, fit: Fit) -> None:
         # Not the loss: against noisy labels, that of a good and confident model only grows.
-        self._curves[f"{NAMES.get(name, name)}, validation accuracy"] = list(fit.best_epoch.accuracies)
+        self.curves[f"{self.names.get(name, name)}, validation accuracy"] = list(fit.best_epoch.accuracies)
 
     def write(self, folder: Path, keep: bool = False) -> Result:
         """Write issues.csv, report.html and metrics.json, or ``keep`` them if all are there."""
         audit, scores = beside_true_labels(self._with_accuracy(), self.source.true_labels), self._scores()
         facts = {caption: f"{value:.1%}" for caption, value in scores.values() if caption}
         metrics = {"estimated_noise_rate": audit.noise_rate, "flagged": int(audit.flagged.sum())}
-        metrics |= {name: value for name, (_, value) in scores.items()}
+        metrics |= {name: value for name, (_, value) in scores.items()} | self.figures
         headline = {caption: value for caption, value in facts.items() if not caption.startswith("Noisy validation")}
-        page: dict[str, Any] = {"facts": facts, "notes": self.data.description.splitlines(), "show": self._show}
+        notes = [*self.data.description.splitlines(), *(f"{caption}: {text}." for caption, text in self.lines.items())]
+        page: dict[str, Any] = {"facts": facts, "notes": notes, "show": self._show}
         noise, words, measured = f"{audit.noise_rate:.1%}", [_CONSISTENCY, audit.caveat], {}
         if isinstance(audit, LabelAudit):
-            page |= {"facts": headline, "curves": {**self._curves, **audit._curves}, "comparison": self._comparison()}
+            page |= {"facts": headline, "curves": {**self.curves, **audit._curves}, "comparison": self._comparison()}
             noise += f" ({audit.noise_interval[0]:.0%} to {audit.noise_interval[1]:.0%})"
             words[0] = " ".join([how_bad(audit), how_sure(audit), what_next(audit)[0], "The report has the examples."])
             metrics |= _checked_metrics(audit, self.audit.noise_rate)
@@ -86,10 +96,14 @@ class Findings:
         lines = {
             **(headline if self.source.test else facts),
             **measured,
+            **self.lines,
             "Estimated wrong labels": noise,
             "Labels to re-check": f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}",
         }
         return Result(folder, audit, metrics, summarise(folder, lines, words))
+
+    def _predicted(self, method: str, part: str) -> Tensor:
+        return self.data.task.predict(self.predictions[method][part])[0]
 
     def _prefixes(self) -> dict[str, str]:
         """In metrics.json, of the method and each baseline."""
@@ -99,15 +113,26 @@ class Findings:
     def _scores(self) -> dict[str, tuple[str, float]]:
         """By its name in metrics.json, each figure's value, and its caption if it is shown."""
         source, scores, methods = self.source, {}, self._prefixes()
-        parts = [("validation", "Noisy validation", validation_rows(self.data))]
+        rarest = rarest_class(source.train.labels)
+        parts = [("validation", "Noisy validation", self.data._validation_rows)]
         parts += [("test", "Test", source.test)] if source.test else []
         for part, title, rows in parts:
             for method, prefix in methods.items():
                 # A class that training never saw counts as a miss.
-                figures = self.data.task.summarise(self.predictions[method][part], rows.labels)
+                figures = self.data.task.summarise(self._predicted(method, part), rows.labels)
                 for place, (metric, value) in enumerate(figures.items()):
-                    caption = "" if place else f"{title} {_CAPTIONS.get(metric, metric)}, {NAMES.get(method, method)}"
+                    caption = (
+                        "" if place else f"{title} {_CAPTIONS.get(metric, metric)}, {self.names.get(method, method)}"
+                    )
                     scores[f"{prefix}{part}_{metric}"] = (caption, value)
+                if rarest is not None:
+                    probs, name = self.predictions[method][part].softmax(1), listed([source.class_names[rarest]])
+                    for metric, (words, value) in scores_by_class(probs, rows.labels, rarest, name).items():
+                        is_shown = not prefix or metric == "balanced_accuracy"
+                        scores[f"{prefix}{part}_{metric}"] = (
+                            f"{title} {words}, {self.names.get(method, method)}" * is_shown,
+                            value,
+                        )
         if (truth := source.true_labels) is not None:
             known = (truth != NO_LABEL) & (self.audit.labels != NO_LABEL)
             wrong, flagged = (truth != self.audit.labels)[known], self.audit.flagged[known]
@@ -122,16 +147,16 @@ class Findings:
     def _comparison(self) -> dict[str, Tensor] | None:
         if self.method == "early-stopping" or "early-stopping" not in self.predictions:
             return None
-        labels = validation_rows(self.data).labels
+        labels = self.data._validation_rows.labels
         both = (self.method, "early-stopping")
-        return {NAMES.get(method, method): self.predictions[method]["validation"] == labels for method in both}
+        return {self.names.get(method, method): self._predicted(method, "validation") == labels for method in both}
 
     def _with_accuracy(self) -> Any:
         if not isinstance(self.audit, LabelAudit) or self.source.validation is not None:
             return self.audit
         # As given, since a corrected label would be a guess that has seen the answer.
         given = replace(self.audit, labels=self.data._as_given.labels)
-        audit = with_accuracy(given, self.data._split[1], self.predictions[self.method]["validation"])
+        audit = with_accuracy(given, self.data._split[1], self._predicted(self.method, "validation"))
         return replace(audit, labels=self.audit.labels)
 
     def _show(self, row: int) -> Any:

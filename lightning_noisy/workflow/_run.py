@@ -7,10 +7,11 @@ from pathlib import Path
 
 from lightning.pytorch.utilities import disable_possible_user_warnings
 
+from lightning_noisy._lightning._processes import is_first_process
 from lightning_noisy.data._given_frame import is_frame
 from lightning_noisy.data._position_kind import Kind, find_kind
-from lightning_noisy.data._progress import is_first_process
 from lightning_noisy.data._source import Request
+from lightning_noisy.workflow._fine_tune import FineTuningJob
 from lightning_noisy.workflow._folder import holds_classes
 from lightning_noisy.workflow._job import Job
 from lightning_noisy.workflow._lock import only_run_in
@@ -57,7 +58,7 @@ def make_job(settings: Settings, say: Callable[[str], object]) -> Job:
             raise ValueError(
                 f"--{flag} is for tagged sentences or masks, and {path} has a label for each example. Leave it out."
             )
-    return Job(settings, say)
+    return (FineTuningJob if settings.fine_tune else Job)(settings, say)
 
 
 @contextmanager

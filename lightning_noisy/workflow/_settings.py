@@ -42,8 +42,8 @@ class Settings:
 
     Args:
         data: A folder of class folders; a table of picture paths, texts or numbers, as a file or a pandas DataFrame;
-            an ``.npz``; or ``"digits"``. Or tagged sentences, or a folder of pictures with masks: ``epochs``, ``batch_size`` and ``lr`` then have
-            defaults of their own, unless they are given.
+            an ``.npz``; or ``"digits"``. Or tagged sentences, or a folder of pictures with masks. With those, and with
+            ``fine_tune``, ``epochs``, ``batch_size`` and ``lr`` have defaults of their own, unless they are given.
         out: The folder for the results. The same run resumes there.
     """
 
@@ -79,6 +79,7 @@ class Settings:
     devices: int | str = 1
     precision: str = "32-true"
     baseline: bool = True
+    fine_tune: str | None = None
     workers: int | None = None
 
     def __post_init__(self) -> None:
@@ -103,8 +104,13 @@ class Settings:
                 close = difflib.get_close_matches(self.model.lower(), names, 5) or ["resnet18", "efficientnet_b0"]
                 raise ValueError(
                     f"--model {self.model} is not known. Use mlp, cnn or a torchvision classifier, such as "
-                    f"{', '.join(close)}. A Hugging Face model goes in --encoder."
+                    f"{', '.join(close)}. A Hugging Face model goes in --encoder or --fine-tune."
                 )
+        others = {"encoder": self.encoder, "model": self.model, "method": self.method != "auto" and self.method}
+        if self.fine_tune and (given := [f"--{name} {value}" for name, value in others.items() if value]):
+            raise ValueError(
+                f"--fine-tune names the encoder, and has a model and a method of its own. Omit {given[0]}."
+            )
         if self.encoder and self.model not in (None, "mlp"):
             raise ValueError(f"--encoder gives features, and --model {self.model} needs pictures. Leave one out.")
 
@@ -121,7 +127,7 @@ class Settings:
         for field in fields(self):
             value = getattr(self, field.name)
             value = value.item() if isinstance(value, np.generic) else value
-            if value is not None and field.name in ("positive", "encoder", "precision", "background"):
+            if value is not None and field.name in ("positive", "encoder", "fine_tune", "precision", "background"):
                 value = str(value)
             if isinstance(value, os.PathLike) and field.name in ("label", "true_label", "verified", "reviewed"):
                 value = os.fspath(value)

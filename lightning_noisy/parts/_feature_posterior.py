@@ -1,0 +1,155 @@
+"""The belief about each example's true class, from a pretrained network's features before it trains on any label."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize, one_hot
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.audit import aggregate_labels
+from lightning_noisy.audit._checked_input import number_checks
+from lightning_noisy.audit._find import weigh
+from lightning_noisy.core import Part, Run, Step, saved
+from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.estimation._evidence import Evidence, sample_of
+from lightning_noisy.estimation._noise import certainty, is_at_chance, share_to_flag
+from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.estimation._probe import probe_of_rows
+from lightning_noisy.estimation._taught_probe import taught_scores
+from lightning_noisy.estimation._teacher import teach
+from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.parts._last_layer import fit_last_layer, read_features
+from lightning_noisy.parts._teaching import checked_weight
+from lightning_noisy.parts._tracking import RunningPredictions
+
+# How far each visit moves an example's prior to the network's prediction.
+_RATE = 0.5
+# No class may fall below this part of its share, or a hard one would be explained away as noise.
+_LEAST_SHARE = 0.8
+_FLOOR = 1e-6
+# These only bound the cost: of the rows that the last layer is fitted to, times features and classes; and of a chunk.
+_HEAD_WORK, _CHUNK = 1 << 30, 4096
+
+
+class FeaturePosterior(Part):
+    """A prior from frozen features, which the network's own predictions then revise, times the label's likelihood.
+
+    The first prior comes from the other rows' labels alone, as in :func:`find_label_issues`. The likelihood is the
+    confusion between its classes and the labels, scaled to the share of them that an audit would flag. That allows for
+    wrong labels that follow the inputs, which no estimate of T can see. Call :meth:`estimate` before the first step.
+    """
+
+    #: The estimated share of wrong labels; ``None`` before :meth:`estimate`.
+    noise_rate: float | None = saved("noise_rate")
+    # [label, class], and the factor on each class that keeps its share.
+    _likelihoods: Tensor = saved("likelihoods")
+    _factors: Tensor = saved("factors")
+    _shares: Tensor = saved("shares")
+    # What checked labels or several annotators say of each row, how far that is its target, and its weight.
+    _known: list[Tensor] | None = saved("known")
+
+    def __init__(self) -> None:
+        self._prior = RunningPredictions().saved_as("prior")
+        self._start: TopPredictions | None = None
+        # A run has them in its cache.
+        self._read_features = read_features
+
+    def estimate(self, run: Run, network: nn.Module) -> None:
+        """Every rank calls this. It makes one pass, and fits the network's last linear layer to the posterior."""
+        features, given, layer = self._read_features(run, network)
+        run.task.check_labels(given, count := run.num_classes, "The training labels")
+        seen, labels = given != NO_LABEL, given.clamp_min(0)
+        probe = probe_of_rows(features, given, seen, count)
+        evidence, noise = weigh(given, None, features, probe, count, None)
+        parts = (
+            TopPredictions.from_dense(evidence.rows(rows).log_prior(noise).softmax(1), labels[rows])
+            for rows in torch.arange(len(labels)).split(_CHUNK)
+        )
+        self._start = prior = TopPredictions(*map(torch.cat, zip(*parts, strict=True)))
+        prior.probs[~seen] = 0
+        pairs = (prior.predicted * count + labels)[seen].bincount(minlength=count**2).view(count, count)
+        # One more right label for each class, so that a class that is never predicted keeps its labels.
+        confusion = normalize(pairs + torch.eye(count) + 1 / count, p=1)
+        scale = min(share_to_flag(noise) / max(noise.disagreement, _FLOOR), 1.0)
+        self._likelihoods = torch.eye(count).lerp(confusion, scale).T.contiguous()
+        if is_at_chance(noise):
+            run.warn("The frozen features say nothing about the labels, so those are trained on as they are.")
+            self._likelihoods = torch.eye(count)
+        self.noise_rate, self._shares = noise.rate, noise.label_shares.lerp(noise.shares, certainty(noise))
+        self._align(prior)
+        self._known = _known(run, features, given, evidence, noise)
+        rows = sample_of(seen.nonzero()[:, 0], _HEAD_WORK // (features.shape[1] * count))
+        fit_last_layer(
+            run, layer, features[rows], self._posterior(prior.rows(rows).to_dense(count), labels[rows], rows)
+        )
+        self._move(run.device)
+
+    def prepare(self, run: Run) -> None:
+        if self._start is not None:
+            for stored, own in zip(self._prior.values, self._start, strict=True):
+                stored.copy_(own)
+        self._start = None
+
+    def record(self, step: Step) -> tuple[Tensor, Tensor | None]:
+        """Note a step. Returns its ``[B, C]`` posterior, and any ``[B]`` weights, which raise the checked labels."""
+        assert step.ids is not None
+        posterior = self._posterior(self._prior.blend(step.unweighted, _RATE), step.labels, step.ids)
+        return posterior, None if self._known is None else self._known[3].index_select(0, step.ids)
+
+    def end_epoch(self, run: Run) -> None:
+        if self.noise_rate is not None:
+            self._align(self._prior.values)
+
+    def _posterior(self, prior: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
+        posterior = normalize(
+            (prior + _FLOOR) * self._likelihoods.index_select(0, labels) * self._factors, 1, eps=1e-30
+        )
+        if self._known is None:
+            return posterior
+        classes, probs, share = (own.index_select(0, rows) for own in self._known[:3])
+        known = normalize(TopPredictions(classes, probs).to_dense(prior.shape[1]), p=1)
+        return posterior.lerp(known.to(posterior), share.to(posterior)[:, None])
+
+    def _align(self, prior: TopPredictions) -> None:
+        prior = prior.rows(sample_of((prior.confidence > 0).nonzero()[:, 0], _CHUNK))
+        joint = (prior.to_dense(len(self._shares)) + _FLOOR) * self._likelihoods[prior.labels]
+        self._factors, least = torch.ones_like(self._shares), _LEAST_SHARE * self._shares * len(joint)
+        for _ in range(20):
+            mass = normalize(joint * self._factors, p=1, eps=1e-30).sum(0)
+            self._factors = (self._factors * (least + 0.1) / (mass + 0.1)).clamp(1, 1e6)
+
+
+def _known(run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise: NoiseModel) -> list[Tensor] | None:
+    count, seen, checked = run.num_classes, labels != NO_LABEL, None
+    verified, reviewed = run._option("verified"), run._option("reviewed")
+    if verified is not None or reviewed is not None:
+        checked = number_checks(verified, reviewed, len(labels), count, run.class_names)
+    data, weights = getattr(run.trainer, "datamodule", None), torch.ones(len(labels))
+    if (answers := getattr(data, "answers", None)) is not None:
+        probs = _consensus(answers, getattr(data, "rules", False), features, checked, run)
+        top, share = TopPredictions.from_dense(probs.float(), labels.clamp_min(0)), torch.ones(len(labels))
+    elif checked is None:
+        return None
+    else:
+        rows, probe = seen.nonzero()[:, 0], evidence.probe
+        taught = None if probe is None else taught_scores(features[rows], rows, probe, checked, count)
+        lesson = teach(evidence, seen, noise, checked, taught)
+        top = TopPredictions(*map(Tensor.clone, evidence.network)) if lesson is None else lesson.posterior
+        share = torch.full((len(labels),), 0.0 if lesson is None else lesson.trust)
+    if checked is not None:
+        rows, truth, _ = checked.where(checked.labels >= 0)
+        certain = TopPredictions.from_dense(one_hot(truth, count).float(), truth)
+        top.classes[rows], top.probs[rows], share[rows] = certain.classes.to(top.classes), certain.probs, 1
+        weights[rows] = checked_weight(len(rows) / len(labels))
+    return [*top, share, weights]
+
+
+def _consensus(answers: Any, rules: bool, features: Tensor, checked: Checked | None, run: Run) -> Tensor:
+    import pandas as pd
+
+    names: Any = run.class_names or range(run.num_classes)
+    checks: dict[str, Any] = {}
+    for row, label, verified in zip(*(own.tolist() for own in checked or ()), strict=True):
+        checks.setdefault("verified" if verified else "reviewed", {})[row] = names[label]
+    return aggregate_labels(pd.DataFrame(answers), None, features, rules, class_names=list(names), **checks).probs

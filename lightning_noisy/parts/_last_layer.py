@@ -1,0 +1,49 @@
+"""A network's features of every example, and fitting its last linear layer to them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.core import Run
+from lightning_noisy.core._network import LayerHook, call_network
+from lightning_noisy.estimation._linear import fit_logistic, folds_of
+
+
+def read_features(run: Run, network: nn.Module) -> tuple[Tensor, Tensor, nn.Linear]:
+    """From one pass, on the CPU of every rank: the features, the labels, and the layer that makes logits of them."""
+    last: dict[str, Any] = {}
+    hook = LayerHook(lambda layer, inputs, output: last.update(layer=layer, features=inputs[0], output=output))
+
+    def forward(*inputs: Any, **named: Any) -> Tensor:
+        logits = call_network(network, named or inputs[0])
+        run.task.check_first_step(run, logits, logits.new_full(logits.shape[:1], NO_LABEL, dtype=torch.long), NO_LABEL)
+        if not last or last["layer"].bias is None or not torch.equal(last["output"].to(logits), logits):
+            raise ValueError(
+                f"{type(network).__name__} does not end in a linear layer with a bias, whose input would be its "
+                "features, or it gives NaN. Give it such a layer, or use RobustTrainingCallback."
+            )
+        return last["features"]
+
+    hook.attach(layer for layer in network.modules() if isinstance(layer, nn.Linear))
+    try:
+        # A hook added after compilation would never fire.
+        with torch.compiler.set_stance("force_eager"):
+            features, labels = run.predict(forward)
+    finally:
+        hook.detach()
+    return features.float().cpu(), labels.cpu(), last["layer"]
+
+
+@torch.no_grad()
+def fit_last_layer(run: Run, layer: nn.Linear, features: Tensor, targets: Tensor) -> None:
+    """By logistic regression on ``[n, C]`` probabilities."""
+    # One scale for all: some features of an encoder never vary, until the first step of training moves them.
+    mean = features.mean(0)
+    scale = (features - mean).square().mean().sqrt().clamp_min(1e-12)
+    weights = fit_logistic((features - mean) / scale, targets[:, None], folds_of(len(features)))[0]
+    layer.weight.copy_(weights[:-1].T / scale)
+    layer.bias.copy_(weights[-1] - mean / scale @ weights[:-1])
+    for own in layer.parameters():
+        run._ranks.broadcast_(own.data)
