@@ -142,6 +142,9 @@ if __name__ == "__main__":
         "position_ranking",
         "position_fine_tuning",
         "position_cost",
+        "parity",
+        "pretrained_path",
+        "memory",
     ):
         TABLES |= importlib.import_module(script).TABLES
     TABLES |= judge.TABLES

@@ -51,8 +51,8 @@ class Blend(nn.Module):
         groups = self.transition.shape[0]
         inputs, linear = inputs.flatten(1).float(), self.linear.float()
         scores = (inputs @ linear[:, :-1] + linear[:, -1:]).unflatten(2, (groups, -1))
-        own = torch.stack(
-            [grouped(logits.float(), groups).softmax(2), *scores.softmax(3).unbind(), self._forest(inputs)]
+        own = torch.cat(
+            [grouped(logits.float(), groups).softmax(2)[None], scores.softmax(3), self._forest(inputs)[None]]
         )
         own = sharpened(own, self.sharpness[:, None, None, None]) * self.shares[:, None, None, None]
         mixture = through(own[0], self.transition) + own[1:].sum(0)

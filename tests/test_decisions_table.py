@@ -12,6 +12,7 @@ import test_checked as checked
 import test_crowd_callback as crowd
 import test_curricula as curricula
 import test_decisions_audit as audit
+import test_fine_tuning as tuning
 import test_label_correction as labels
 import test_mixmatch as mixmatch
 import test_multi_label as multi_label
@@ -724,4 +725,34 @@ for method in (ln.SelfPacedCallback, ln.CoTeachingModule):
 DECISIONS[ln.LossCorrectionCallback] |= caught(
     by(positions.test_loss_correction_estimates_what_is_left_unmarked),
     position_transition=altered("parts.PositionTracker.settled_transition", identity),
+)
+BELIEFS = "parts._feature_posterior"
+DECISIONS[ln.FineTuningModule] = (
+    caught(
+        by(tuning.test_the_targets_are_the_revised_prior_times_the_likelihood),
+        compute_loss=plain,
+        revised_prior=replaced(f"{BELIEFS}._RATE", 0.0),
+        frozen_prior=skipped("parts.FeaturePosterior.prepare"),
+        squared_prior=replaced(f"{BELIEFS}.certainty", lambda _: 0.0),
+    )
+    | caught(by(tuning.test_the_frozen_stage_is_a_classifier), last_layer=skipped(f"{BELIEFS}.fit_last_layer"))
+    | caught(
+        by(tuning.test_weak_features_overturn_no_more_labels_than_an_audit_would_flag),
+        scaled_confusion=replaced(f"{BELIEFS}.share_to_flag", lambda _: 1.0),
+    )
+    | caught(by(tuning.test_a_hard_rare_class_keeps_its_share), alignment=replaced(f"{BELIEFS}._LEAST_SHARE", 0.0))
+    | caught(
+        by(tuning.test_features_at_chance_leave_the_labels_alone),
+        at_chance=replaced(f"{BELIEFS}._is_guessing", lambda _: False),
+    )
+    | caught(
+        by(tuning.test_the_stage_that_validates_better_is_kept, rate=1000.0),
+        keeps_frozen=skipped("end_validation"),
+    )
+    | caught(
+        by(tuning.test_batch_norm_keeps_its_statistics_and_the_rate_follows_the_weights),
+        statistics=replaced("train", torch.nn.Module.train),
+        schedule=replaced("modules._fine_tuning._rate_at", lambda *_: 1.0),
+    )
+    | caught(by(tuning.test_checked_labels_are_certain_and_teach), checked=skipped(f"{BELIEFS}._known"))
 )

@@ -1,12 +1,21 @@
+import re
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from PIL import Image
 
+from lightning_noisy import FineTuningModule
+from lightning_noisy._pretrained import Encoder, Preparation
 from lightning_noisy.cli import main
-from lightning_noisy.data import FileDataModule, _encoders
+from lightning_noisy.data import FileDataModule, TrustCorrections, _encoders
+from lightning_noisy.networks import PretrainedNetwork
+from lightning_noisy.workflow import Settings, label, run
 
 pytestmark = pytest.mark.slow
 WORDS = ["red", "blue", "very", "old"]
@@ -68,3 +77,130 @@ def test_a_damaged_cache_only_warns():
 def test_the_wrong_encoder_is_refused(data, encoder, message):
     with pytest.raises(ValueError, match=message):
         FileDataModule(data, encoder=encoder).train_dataloader()
+
+
+def test_a_channels_last_model_gives_its_channels_and_a_stored_one_its_old_features():
+    timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
+    name, sizes = "swin_tiny_patch4_window7_224", {"img_size": 16, "embed_dim": 6, "depths": [1], "num_heads": [1]}
+    described = timm.get_pretrained_cfg(name).to_dict() | {"input_size": [3, 16, 16]}
+    config = transformers.TimmWrapperConfig(architecture=name, pretrained_cfg=described, model_args=sizes)
+    (model := transformers.TimmWrapperModel(config).eval()).save_pretrained("swin")
+    data = FileDataModule("pictures", encoder="swin")
+    encoder = data.preprocessing["features"]["pictures"]["encoder"]
+    pixels = Preparation(encoder)([Image.open(Path("pictures", data._source.ids[0]))])
+    wanted = model.timm_model.forward_head(model.timm_model.forward_features(pixels), pre_logits=True)
+    torch.testing.assert_close(data._source.train.inputs[:1], wanted.detach())
+    del encoder["finds_channels"]
+    assert Encoder(encoder)(pixels).shape == (1, 4)
+
+
+def test_a_name_on_the_hub_is_pinned_to_its_commit(monkeypatch):
+    """The hub's cache, as it looks after the model's main branch has moved."""
+    hub = pytest.importorskip("huggingface_hub")
+    home, old, new = Path("hub/models--timm--resnet18.a1_in1k").absolute(), "a" * 40, "b" * 40
+    for commit in (old, new):
+        shutil.copytree("bert", home / "snapshots" / commit)
+    (home / "refs").mkdir()
+    (home / "refs/main").write_text(old)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(home.parent))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    settings = Settings("texts.csv", "out", encoder="resnet18", method="ce", epochs=1)
+    run(settings)
+    assert f"encoder: timm/resnet18.a1_in1k@{old}" in Path("out/config.yaml").read_text()
+    saved = torch.load("out/model.ckpt", weights_only=True)["preprocessing"]["features"]["text"]["encoder"]
+    assert (saved["name"], saved["revision"]) == ("timm/resnet18.a1_in1k", old)
+    (home / "refs/main").write_text(new)
+    with pytest.raises(ValueError, match=f"revision was {old}"):
+        run(settings)
+    run(replace(settings, encoder=f"resnet18@{old}"))
+
+
+def test_a_pretrained_network_has_the_cached_features_whatever_the_padding():
+    texts, network = pd.read_csv("texts.csv")["text"].tolist()[::-1], PretrainedNetwork("bert", 2).eval()
+    cached, (tokens, labels) = (
+        FileDataModule("texts.csv", encoder="bert")._source.train.inputs,
+        network.collate([(text, 1) for text in texts]),
+    )
+    assert (tokens[-1].tolist()[:6], labels.tolist()) == ([2, 8, 5, 5, 3, -1], [1] * 40)
+    torch.testing.assert_close(network.body(tokens), cached.flip(0), atol=1e-5, rtol=0)
+    unused = [name for name, own in network.named_parameters() if not own.requires_grad]
+    assert unused == ["body.model.pooler.dense.weight", "body.model.pooler.dense.bias"]
+    with pytest.raises(TypeError, match="list of strings"):
+        network.prepare("one text")
+
+
+def order_decides():
+    """Frozen, the mean over the words hardly shows their order. Fine-tuning can learn it."""
+    words = [np.random.default_rng(row).choice(WORDS, 5) for row in range(300)]
+    table = pd.DataFrame({"text": map(" ".join, words), "label": [WORDS.index(own[0]) % 2 for own in words]})
+    return table.assign(split=["test"] * 60 + ["val"] * 60 + ["train"] * 180)
+
+
+def test_fine_tuning_is_kept_where_it_validates_better_and_the_manual_exports_it():
+    (table := order_decides()).to_csv("reviews.csv", index=False)
+    result = run(settings := Settings("reviews.csv", "runs/tuned", fine_tune="bert", epochs=12, lr=0.01))
+    metrics = result.metrics
+    assert (metrics["kept_fine_tuned"], metrics["test_accuracy"]) == (1, metrics["fine_tuned_test_accuracy"])
+    assert metrics["test_accuracy"] > 0.95 > 0.85 > metrics["frozen_test_accuracy"]
+    assert "early_stopping_test_accuracy" in metrics
+    assert "the fine-tuned encoder" in result.summary
+    predicted = pd.read_csv(label("runs/tuned", "reviews.csv"))["predicted_label"]
+    assert (predicted == table["label"])[:60].mean() == metrics["test_accuracy"]
+    assert run(settings).metrics == metrics
+    with pytest.raises(ValueError, match="--epochs was 12, now 3"):
+        run(Settings("reviews.csv", "runs/tuned", fine_tune="bert", lr=0.01))
+    with pytest.raises(ValueError, match="--fine-tune was bert, now None"):
+        run(Settings("reviews.csv", "runs/tuned", encoder="bert"))
+
+    shutil.copy("reviews.csv", "new_reviews.csv")
+    page = (Path(__file__).parents[1] / "docs/pretrained.md").read_text(encoding="utf-8")
+    scope = {}
+    for block in re.findall(
+        r"```python\n(.*?)```", page.replace("sentence-transformers/all-MiniLM-L6-v2", "bert"), re.S
+    ):
+        exec(block, scope)
+    assert scope["names"] == list(map(str, predicted))
+    assert Path("exported/encoder/model.safetensors").exists()
+
+
+def test_the_frozen_stage_is_kept_unless_fine_tuning_does_better():
+    options = {"image_size": 16, "epochs": 1, "baseline": False}
+    result = run(Settings("pictures", "out", fine_tune="vit", **options))
+    assert (result.metrics["kept_fine_tuned"], result.metrics["frozen_validation_accuracy"]) == (0, 1)
+    assert "the frozen encoder" in result.summary
+    assert "BlendedMLP" in Path("out/config.yaml").read_text()
+    assert pd.read_csv(label("out", "pictures"))["predicted_label"].tolist() == ["blue"] * 20 + ["red"] * 20
+
+
+def test_fine_tuning_learns_from_each_annotator_and_from_checked_labels():
+    table = pd.read_csv("texts.csv").rename(columns={"label": "annotator_1"})
+    table = table.assign(annotator_2=table["annotator_1"], annotator_3="red", checked=["blue"] + [""] * 39)
+    data = FileDataModule(
+        table, encoder="bert", fine_tune=True, answers=["auto"], reviewed="checked", keep_given_labels=True
+    )
+    module = FineTuningModule(PretrainedNetwork("bert", 2), 2)
+    Trainer(max_epochs=1, logger=False, enable_checkpointing=False, callbacks=[TrustCorrections()]).fit(module, data)
+    classes, probs, share, weights = module.posterior._known
+    wanted = torch.tensor([data.class_names.index(name) for name in ["blue", *table["annotator_1"][1:]]])[
+        data._split[0]
+    ]
+    assert torch.equal(classes.gather(1, probs.argmax(1, keepdim=True))[:, 0], wanted)
+    assert (share.min(), weights[0] > 2, weights[1:].max()) == (1, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"label": ["a;b", "a", "b", "b;c"] * 10}, {}, "several labels in a cell. Use --encoder"),
+        ({}, {"positive": "red"}, "--positive. Use --encoder"),
+        (
+            {"size": np.sin(np.arange(40))},
+            {"inputs": ["text", "size"]},
+            "reads texts alone, and the inputs include size",
+        ),
+    ],
+)
+def test_what_fine_tuning_cannot_take_is_refused_before_anything_is_encoded(change, options, message):
+    with pytest.raises(ValueError, match=message):
+        run(Settings(pd.read_csv("texts.csv").assign(**change), "out", fine_tune="bert", **options))
+    assert not Path("cache").exists()

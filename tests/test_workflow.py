@@ -91,7 +91,10 @@ def test_python_values_give_the_same_run_as_the_flags(capsys):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"data": pd.DataFrame({"label": [0, 1]})}, TypeError, "data must be a path"),
+        ({"data": {"label": [0, 1]}}, TypeError, "data must be a path or a pandas DataFrame"),
+        ({"fine_tune": "bert", "method": "gce"}, ValueError, "Omit --method gce"),
+        ({"fine_tune": "bert", "encoder": "bert"}, ValueError, "Omit --encoder bert"),
+        ({"workers": -1}, ValueError, "workers must be at least 0"),
         ({"out": None}, TypeError, "out must be a path"),
         ({"data": "absent.csv"}, FileNotFoundError, "absent.csv does not exist"),
         ({"out": "data.csv"}, ValueError, "is a file"),
@@ -137,7 +140,7 @@ def test_label_takes_a_checkpoint_other_columns_and_another_file(table):
     for arguments, error, message in [
         ({"run": "absent"}, FileNotFoundError, "absent does not exist"),
         ({"data": "new.csv"}, ValueError, "has no column u, v, w"),
-        ({"data": table}, TypeError, "data must be a path"),
+        ({"data": table.to_numpy()}, TypeError, "data must be a path"),
         ({"out": "data.csv"}, ValueError, "not a file of predictions"),
         ({"accelerator": "CPU"}, ValueError, "accelerator must be one of 'auto', 'cpu'"),
     ]:

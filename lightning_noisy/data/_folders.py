@@ -1,6 +1,8 @@
 """A folder of class folders, as a table of its files."""
 
 import os
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_noisy.data._cells import looks_like_picture
@@ -11,6 +13,21 @@ from lightning_noisy.data._table import Table, listed
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 _SYSTEM_FILES = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
+
+
+@dataclass
+class _TextFiles(Table):
+    """A file is read only when its cell is asked for."""
+
+    encoding: str | None = None
+
+    def cells(self, column: str, rows: Iterable[int]) -> list[str]:
+        if column != "text":
+            return super().cells(column, rows)
+        decoded = {file: read_text(self.path / file, self.encoding) for file in super().cells(column, rows)}
+        if guessed := {file: found[0] for file, (_, found) in decoded.items() if found}:
+            self.notes.append(f"{listed(guessed, 3)}: {next(iter(guessed.values()))}")
+        return [text for text, _ in decoded.values()]
 
 
 def list_folder(root: Path, encoding: str | None) -> Table:
@@ -34,12 +51,10 @@ def list_folder(root: Path, encoding: str | None) -> Table:
         columns["label"].append(folders[0].strip() if folders else "")
     skipped = sorted(set(files) - set(chosen))
     notes = [f"Skipped {len(skipped):,} other files: {listed(skipped, 3)}."] * bool(skipped)
+    lines = list(range(1, len(chosen) + 1))
     if has_text:
-        decoded = {file: read_text(root / file, encoding) for file in chosen}
-        columns["text"] = [text for text, _ in decoded.values()]
-        if guessed := {file: found[0] for file, (_, found) in decoded.items() if found}:
-            notes.append(f"{listed(guessed, 3)}: {next(iter(guessed.values()))}")
-    return Table(root, columns, list(range(1, len(chosen) + 1)), notes)
+        return _TextFiles(root, columns | {"text": chosen}, lines, notes, encoding=encoding)
+    return Table(root, columns, lines, notes)
 
 
 def tables_in(root: Path) -> str:

@@ -83,7 +83,7 @@ def _of_plain_table(table: Table, request: Request) -> Source:
         written = [] if any(cell[:2] == '{"' for cell in cells) else [cell for cell in cells if parsed(cell) == cell]
         separator = find_label_separator(written, f"Column {roles.label} of {path}")
         separator = separator or (IN_LISTS if unwrap_lists(table, roles.label, others) else None)
-    if separator is None and not request.positive:
+    if separator is None and not request.positive and not request.literal:
         settle_minus_one(table, roles.label, others, _split_rows(table, split))
     return _source(table, roles, split, None if separator == "none" else separator, request)
 
@@ -112,7 +112,7 @@ def read_class_folders(root: Path, request: Request) -> Source:
     if len(found := set(table.columns["label"]) - {""}) < 2:
         has = f"only {listed(found)}" if found else "none"
         raise ValueError(f"{root} needs a folder for each of two or more classes, and has {has}.{tables_in(root)}")
-    table, separator = as_exported(table, request)
+    table, separator = (table, None) if request.literal else as_exported(table, request)
     inputs = {"text": "text"} if "text" in table.columns else {"path": "pictures"}
     note = f"Labels from the names of the folders; {'text' if 'text' in inputs else 'pictures'} from their files."
     return _source(table, Roles("label", None, "path", inputs, [note]), "split", separator, request)
@@ -127,7 +127,7 @@ def _source(
     answers: TableAnswers | None = None,
 ) -> Source:
     for name, kind in roles.inputs.items():
-        if kind == "pictures" and are_renamed(table.columns[name]):
+        if kind == "pictures" and not request.literal and are_renamed(table.columns[name]):
             split = keep_copies_together(table, name, roles.label, split)
     label, truth, groups = roles.label, roles.true_label, _split_rows(table, split)
     where = str(table.path) if table.path.is_dir() else f"Column {label!r}"

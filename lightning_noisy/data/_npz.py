@@ -82,7 +82,7 @@ def read_npz_inputs(path: Path, request: Request) -> tuple[Inputs, str]:
 
 def _load(path: Path, required: list[str], optional: Sequence[str] = ()) -> tuple[dict[str, np.ndarray], list[str]]:
     """The arrays asked for, apart from the inputs, and the names of all that the archive holds."""
-    with _reading(path), np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+    with _reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         names = list(archive.files)
         arrays = {name: np.asarray(archive[name]) for name in {*required, *optional} & set(names) - {"x_train"}}
     if missing := [name for name in required if name not in names]:
@@ -113,9 +113,10 @@ def _inputs(array: StoredArray, rows: Tensor | None, request: Request) -> Inputs
 @contextmanager
 def _reading(path: Path, also: tuple[type[Exception], ...] = (ValueError, KeyError)) -> Iterator[None]:
     """Name the file in whatever error its damage causes."""
+    damage = (zipfile.BadZipFile, zlib.error, EOFError, *also)
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, *also) as error:
+    except damage as error:
         if "allow_pickle" in str(error):
             raise ValueError(
                 f"{path} holds Python objects, which are not loaded because they can run code. "

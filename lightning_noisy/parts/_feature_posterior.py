@@ -13,7 +13,7 @@ from lightning_noisy.audit._find import weigh
 from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Evidence, sample_of
-from lightning_noisy.estimation._noise import certainty, is_at_chance, share_to_flag
+from lightning_noisy.estimation._noise import certainty, share_to_flag
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.estimation._taught_probe import taught_scores
@@ -42,6 +42,9 @@ class FeaturePosterior(Part):
 
     #: The estimated share of wrong labels; ``None`` before :meth:`estimate`.
     noise_rate: float | None = saved("noise_rate")
+    # Of the prior. A soft target holds some of the label, which the network would memorise and feed back;
+    # squaring stops that, and is safe only as far as the noise is certain.
+    _power: float = saved("power", 1.0)
     # [label, class], and the factor on each class that keeps its share.
     _likelihoods: Tensor = saved("likelihoods")
     _factors: Tensor = saved("factors")
@@ -73,10 +76,11 @@ class FeaturePosterior(Part):
         confusion = normalize(pairs + torch.eye(count) + 1 / count, p=1)
         scale = min(share_to_flag(noise) / max(noise.disagreement, _FLOOR), 1.0)
         self._likelihoods = torch.eye(count).lerp(confusion, scale).T.contiguous()
-        if is_at_chance(noise):
+        if _is_guessing(noise):
             run.warn("The frozen features say nothing about the labels, so those are trained on as they are.")
             self._likelihoods = torch.eye(count)
         self.noise_rate, self._shares = noise.rate, noise.label_shares.lerp(noise.shares, certainty(noise))
+        self._power = 1 + certainty(noise)
         self._align(prior)
         self._known = _known(run, features, given, evidence, noise)
         rows = sample_of(seen.nonzero()[:, 0], _HEAD_WORK // (features.shape[1] * count))
@@ -102,22 +106,29 @@ class FeaturePosterior(Part):
             self._align(self._prior.values)
 
     def _posterior(self, prior: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
-        posterior = normalize(
-            (prior + _FLOOR) * self._likelihoods.index_select(0, labels) * self._factors, 1, eps=1e-30
-        )
+        posterior = normalize(self._joint(prior, labels) * self._factors, p=1, eps=1e-30)
         if self._known is None:
             return posterior
         classes, probs, share = (own.index_select(0, rows) for own in self._known[:3])
         known = normalize(TopPredictions(classes, probs).to_dense(prior.shape[1]), p=1)
         return posterior.lerp(known.to(posterior), share.to(posterior)[:, None])
 
+    def _joint(self, prior: Tensor, labels: Tensor) -> Tensor:
+        return (prior + _FLOOR) ** self._power * self._likelihoods.index_select(0, labels)
+
     def _align(self, prior: TopPredictions) -> None:
         prior = prior.rows(sample_of((prior.confidence > 0).nonzero()[:, 0], _CHUNK))
-        joint = (prior.to_dense(len(self._shares)) + _FLOOR) * self._likelihoods[prior.labels]
+        joint = self._joint(prior.to_dense(len(self._shares)), prior.labels)
         self._factors, least = torch.ones_like(self._shares), _LEAST_SHARE * self._shares * len(joint)
         for _ in range(20):
             mass = normalize(joint * self._factors, p=1, eps=1e-30).sum(0)
             self._factors = (self._factors * (least + 0.1) / (mass + 0.1)).clamp(1, 1e6)
+
+
+def _is_guessing(noise: NoiseModel) -> bool:
+    """Whether Cohen's kappa between the prior and the labels is under 0.05, or within three standard errors of 0."""
+    chance = min(float(noise.predicted_shares @ noise.label_shares), 1 - _FLOOR)
+    return 1 - noise.disagreement / (1 - chance) < max(0.05, 3 * (chance / (1 - chance) / noise.size) ** 0.5)
 
 
 def _known(run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise: NoiseModel) -> list[Tensor] | None:

@@ -15,7 +15,6 @@ from torch import Tensor
 from lightning_noisy import (
     BinaryNoisyClassifier,
     CrowdCallback,
-    FineTuningModule,
     MultiLabelNoisyClassifier,
     NoisyClassifier,
     ObjectiveCallback,
@@ -170,9 +169,6 @@ class Subject:
         hooks = {name: getattr(ObjectiveCallback, name) for name in DECISIONS}
         if self.is_module:
             hooks = {"training_logits": NoisyClassifier.training_logits, "compute_loss": plain_loss}
-        if issubclass(self.method, FineTuningModule):
-            # Its frozen stage is fitted to the posterior too. It still stops early.
-            hooks |= {"begin_training": NoisyClassifier.begin_training, "observe": NoisyClassifier.observe}
         hooks["finish_loss"] = ObjectiveCallback.finish_loss
         return replace(self, method=type(self.method.__name__, (self.method,), hooks))
 

@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_noisy.workflow._label import label
+    from lightning_noisy.workflow._model_file import Model, load
     from lightning_noisy.workflow._results import Result
     from lightning_noisy.workflow._run import run
     from lightning_noisy.workflow._settings import Settings
 
-__all__ = ["Result", "Settings", "label", "run"]
+__all__ = ["Model", "Result", "Settings", "label", "load", "run"]
 # Each name is imported when it is first used, so that the command can answer before torch has loaded.
 _HOMES = {"Result": "_results", "Settings": "_settings", "label": "_label", "run": "_run"}
+_HOMES |= dict.fromkeys(("Model", "load"), "_model_file")
 
 
 def __dir__() -> list[str]:

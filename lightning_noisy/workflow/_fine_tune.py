@@ -82,9 +82,9 @@ class FineTuningJob(Job):
         changed = {"encoder": None, "fine_tune": own.encoder, "epochs": own.epochs, "batch_size": own.batch_size}
         return super()._record() | changed | {"lr": rate}
 
-    def _read(self, keep_given_labels: bool) -> FileDataModule:
+    def _read(self, version: int) -> FileDataModule:
         # First, so that nothing is encoded for a fit that must be refused.
-        data = FileDataModule(**data_arguments(self._tuning), keep_given_labels=keep_given_labels, fine_tune=True)
+        data = FileDataModule(**data_arguments(self._tuning), keep_given_labels=True, fine_tune=True)
         data._planned = self._planned
         if not data.task.single_label or self._tuning.positive:
             kind = "--positive" if self._tuning.positive else "several labels in a cell"
@@ -94,7 +94,7 @@ class FineTuningJob(Job):
         self._plain = None
         if self._tuning.baseline:
             self._plain = _FineTuningFit(self._tuning, "early-stopping", data, self.folder / "baseline.ckpt")
-        return super()._read(keep_given_labels)
+        return super()._read(version)
 
     def _config(self) -> dict[str, Any]:
         return self._tuned.config

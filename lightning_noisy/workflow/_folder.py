@@ -84,11 +84,16 @@ def check_folder(folder: Path, settings: dict[str, Any]) -> int:
         if name == "revision"
         else f"--{name.replace('_', '-')} was {earlier[name]}, now {value}"
         for name, value in settings.items()
-        if earlier.get(name, value) != value
+        if _unpinned(name, earlier.get(name, value)) != _unpinned(name, value)
     ]
     if changes:
         raise ValueError(f"{folder} holds a different run ({'; '.join(changes)}). Choose another --out.")
     return saved["format_version"]
+
+
+def _unpinned(name: str, value: Any) -> Any:
+    """An encoder's revision is compared on its own."""
+    return value.partition("@")[0] if value and name in ("encoder", "fine_tune") else value
 
 
 def holds_classes(folder: Path) -> bool:

@@ -43,7 +43,7 @@ class Job:
             # That release took each line of a table for an example.
             self.settings = settings = replace(settings, answers=["none"])
         self._planned = make_trainer(settings, [])
-        self.data = self._read(keep_given_labels=version > 1)
+        self.data = self._read(version)
         self._say(self.data.description)
         record["data"] = fingerprint(self.data._source)
         if encoder := encoder_of(self.data._source.features):
@@ -82,9 +82,9 @@ class Job:
     def _record(self) -> dict[str, Any]:
         return {name: getattr(self.settings, name) for name in RECORDED}
 
-    def _read(self, keep_given_labels: bool) -> FileDataModule:
-        data = FileDataModule(**data_arguments(self.settings), keep_given_labels=keep_given_labels)
-        data._planned = self._planned
+    def _read(self, version: int) -> FileDataModule:
+        data = FileDataModule(**data_arguments(self.settings), keep_given_labels=version > 1)
+        data._planned, data._request = self._planned, replace(data._request, literal=version < 3)
         return data
 
     def _config(self) -> dict[str, Any]:

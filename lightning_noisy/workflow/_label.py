@@ -50,7 +50,11 @@ def label(
         unfit = {"image-folder": image_folder} | ({"input": inputs, "encoding": encoding} if kind == MASKS else {})
         if flags := [flag for flag, value in unfit.items() if value]:
             raise ValueError(f"--{flags[0]} does not apply to a model of {kind}. Leave it out.")
-        check_readable(data := as_path(data, "data"))
+        if is_frame(data):
+            raise TypeError(
+                f"A model of {kind} reads a file or a folder, and no DataFrame. Save it, and give its path."
+            )
+        check_readable(data)
         if kind == MASKS:
             lines = draw_masks(mean_of(networks, device), saved, data, out)
         else:

@@ -1,8 +1,9 @@
 """``model.ckpt``: a Lightning checkpoint with all else that is needed to predict from a file."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +49,32 @@ def _entries(data: FileDataModule | PositionDataModule, config: Mapping[str, Any
             "names": [name for name in ("model", "peer") if name in arguments],
         },
     }
+
+
+class Model(NamedTuple):
+    """A run's model.
+
+    Attributes:
+        network: From what :func:`lightning_noisy.data.read_inputs` returns to logits, in eval mode on the CPU.
+        class_names: Of the logits.
+        preprocessing: For ``read_inputs``.
+    """
+
+    network: nn.Module
+    class_names: list[str]
+    preprocessing: dict[str, Any]
+
+
+class _Mean(nn.ModuleList):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.stack([network(inputs) for network in self]).mean(0)
+
+
+def load(run: str | os.PathLike[str]) -> Model:
+    """Open the folder of a run, or its ``model.ckpt``. That runs no code of the file's choosing."""
+    networks, _, saved = load_model(Path(run).expanduser())
+    network = networks[0] if len(networks) == 1 else _Mean(networks).eval()
+    return Model(network, saved["class_names"], saved["preprocessing"])
 
 
 def load_model(path: Path) -> tuple[list[nn.Module], Task, dict[str, Any]]:

@@ -32,7 +32,8 @@ def is_unset(value: object) -> bool:
 
 def as_path(value: Any, name: str) -> Path:
     if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"{name} must be a path, got {type(value).__name__}. Pass a str or a Path.")
+        frame = " or a pandas DataFrame" * (name == "data")
+        raise TypeError(f"{name} must be a path{frame}, got {type(value).__name__}.")
     return Path(value).expanduser()
 
 
