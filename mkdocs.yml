@@ -48,6 +48,7 @@ nav:
       - which-method.md
       - your-module.md
       - command-line.md
+      - pretrained.md
       - inputs.md
       - labelling-tools.md
       - audit.md
@@ -61,6 +62,7 @@ nav:
   - Methods:
       - All methods: methods/index.md
       - methods/robust-training.md
+      - methods/fine-tuning.md
       - methods/robust-losses.md
       - methods/elr.md
       - methods/elr-plus.md
