@@ -23,12 +23,12 @@ from PIL import Image
 
 RESULTS = Path(__file__).with_suffix(".json")
 COUNT, SIDE, CLASSES = 100_000, 224, 4
-WHOLE = ("--model", "mlp", "--epochs", "1", "--no-baseline")
+WHOLE = ("--model", "mlp", "--epochs", "1", "--limit", "10000", "--no-baseline")
 RUNS = {
     "files": ("Files, the default network", "pictures", (), 40),
     "two": ("The same on two devices", "pictures", ("--devices", "2"), 40),
     "array": ("An `.npz`, the default network", "pictures.npz", (), 40),
-    "whole": ("Files, `--model mlp`, a whole run of one epoch", "pictures", WHOLE, None),
+    "whole": ("10,000 of the files, `--model mlp`, a whole run of one epoch", "pictures", WHOLE, None),
 }
 
 

@@ -9,13 +9,24 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import corrupt_labels, corrupt_multilabel, symmetric_transition
 
 FEATURES = 48
+
+
+class _Rows(TensorDataset):
+    """Fetching each row alone would take a seventh of a small fit's time."""
+
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
+        return self[torch.tensor(rows)]
+
+
+def _collate(batch: Any) -> list[Tensor]:
+    return list(batch) if isinstance(batch, tuple) else default_collate(batch)
 
 
 @dataclass
@@ -52,9 +63,9 @@ class Problem:
 
     def loader(self, trainer: Trainer, validation: bool = False) -> DataLoader[Any]:
         """Batches in an order that depends on neither the random state nor the number of ranks."""
-        dataset = TensorDataset(*self.draw(*((self.size // 5 | 1, 2) if validation else (self.size, 1)))[:2])
+        dataset = _Rows(*self.draw(*((self.size // 5 | 1, 2) if validation else (self.size, 1)))[:2])
         sampler: Any = DistributedSampler(dataset, trainer.world_size, trainer.global_rank, shuffle=not validation)
-        return DataLoader(dataset, self.batch_size // trainer.world_size, sampler=sampler)
+        return DataLoader(dataset, self.batch_size // trainer.world_size, sampler=sampler, collate_fn=_collate)
 
     def accuracy(self, module: Any) -> float:
         inputs, _, clean = self.draw(2000, 3)
