@@ -24,9 +24,9 @@ def free_memory() -> float:
 
 def check_memory(size: float, what: str, remedy: str) -> None:
     """Refuse ``what`` if its ``size`` in bytes would leave too little for the rest. ``remedy`` is a sentence."""
-    if size > 0.8 * (free := free_memory()):
+    if (size := 1.25 * size) > (free := free_memory()):
         raise ValueError(
-            f"{what} would need about {size / 2**30:,.1f} GiB of memory, and {free / 2**30:,.1f} GiB is left to this "
+            f"{what} would need about {size / 2**30:,.2f} GiB of memory, and {free / 2**30:,.2f} GiB is left to this "
             f"process. {remedy}"
         )
 

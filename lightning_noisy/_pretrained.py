@@ -143,6 +143,27 @@ class PretrainedNetwork(nn.Module):
         return self.head(self.body(inputs))
 
 
+class OnFrozenFeatures(nn.Module):
+    """A network that was trained on an encoder's standardised features, joined to that encoder."""
+
+    def __init__(self, encoder: Mapping[str, Any], mean: Tensor, std: Tensor, network: nn.Module) -> None:
+        super().__init__()
+        self.prepare, self.body = Preparation(encoder), Encoder(encoder)
+        self.head = nn.Sequential(_Standardise(mean, std), network)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(self.body(inputs))
+
+
+class _Standardise(nn.Module):
+    def __init__(self, mean: Tensor, std: Tensor) -> None:
+        super().__init__()
+        self.mean, self.std = nn.Buffer(mean), nn.Buffer(std)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.std
+
+
 def cannot_read(encoder: Mapping[str, Any], error: Exception) -> ValueError:
     remedy = "Choose another" + ", or leave out --image-size" * ("size" in encoder)
     return ValueError(f"The encoder {encoder['name']} failed on these inputs: {error}. {remedy}.")

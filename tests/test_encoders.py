@@ -152,15 +152,24 @@ def test_fine_tuning_is_kept_where_it_validates_better_and_the_manual_exports_it
     with pytest.raises(ValueError, match="--fine-tune was bert, now None"):
         run(Settings("reviews.csv", "runs/tuned", encoder="bert"))
 
-    shutil.copy("reviews.csv", "new_reviews.csv")
+    follow_the_manual("reviews.csv", predicted)
+
+
+def follow_the_manual(new, predicted, skip=0):
+    shutil.copy(new, "new_reviews.csv")
     page = (Path(__file__).parents[1] / "docs/pretrained.md").read_text(encoding="utf-8")
     scope = {}
     for block in re.findall(
         r"```python\n(.*?)```", page.replace("sentence-transformers/all-MiniLM-L6-v2", "bert"), re.S
-    ):
+    )[skip:]:
         exec(block, scope)
     assert scope["names"] == list(map(str, predicted))
     assert Path("exported/encoder/model.safetensors").exists()
+
+
+def test_a_frozen_encoder_is_exported_with_its_model():
+    run(Settings("texts.csv", "runs/tuned", encoder="bert", epochs=3, baseline=False))
+    follow_the_manual("texts.csv", pd.read_csv(label("runs/tuned", "texts.csv"))["predicted_label"], skip=1)
 
 
 def test_the_frozen_stage_is_kept_unless_fine_tuning_does_better():

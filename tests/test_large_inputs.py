@@ -191,3 +191,25 @@ def test_a_run_of_an_earlier_release_goes_on_reading_minus_one_as_a_class(monkey
     again = run(Settings("data.csv", "out", **FEW))
     assert (again.audit.class_names, again.metrics) == (["-1", "0", "1", "2"], first.metrics)
     assert torch.load("out/model.ckpt", weights_only=True)["network"]["class"] == "MLP"
+
+
+def test_a_resumed_run_shifts_its_pictures_as_an_unbroken_one(monkeypatch):
+    run(Settings(pictures(), "unbroken", **FEW))
+
+    def stop(self, trainer, *_):
+        if trainer.current_epoch:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("lightning_noisy.workflow._callbacks.EpochBar.on_train_batch_end", stop)
+        with pytest.raises(KeyboardInterrupt):
+            run(Settings("pictures", "resumed", **FEW))
+    run(Settings("pictures", "resumed", **FEW))
+    saved = (torch.load(f"{name}/last.ckpt", weights_only=True)["state_dict"] for name in ("unbroken", "resumed"))
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
+
+
+def test_an_empty_category_that_training_never_met_is_named():
+    run(Settings(categories(), "out", inputs=["town"], method="ce", **FEW))
+    label("out", pd.DataFrame({"town": ["town1", None], "size": [1, 2]}), say=(said := []).append)
+    assert "does not know: an empty cell" in said[0]

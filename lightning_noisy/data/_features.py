@@ -141,6 +141,16 @@ def encoder_of(features: Mapping[str, Any] | None) -> dict[str, Any] | None:
     return None if features is None else (features.get("pictures") or features.get("text") or {}).get("encoder")
 
 
+def of_encoder_inputs(features: Mapping[str, Any]) -> dict[str, Any]:
+    """The preprocessing that gives what the encoder itself reads. Token numbers are not standardised."""
+    encoder: Any = encoder_of(features)
+    entries: dict[str, Any] = {"features": {**features, "fine_tune": True}}
+    if "tokens" in encoder:
+        return entries | {"shape": [encoder["tokens"]], "mean": None, "std": None}
+    scale = {key: 255 * torch.tensor(encoder[key])[:, None, None] for key in ("mean", "std")}
+    return entries | scale | {"shape": [3, encoder["size"], encoder["size"]]}
+
+
 def make_features(inputs: Cells, features: Mapping[str, Any], request: Request) -> Inputs:
     """``[n, features]``; or, with no frozen encoder, ``[n, 3, size, size]`` bytes or ``[n, tokens]`` token numbers."""
     encoder, frozen = encoder_of(features), not features.get("fine_tune")

@@ -57,9 +57,11 @@ class BatchedDataset(Dataset[tuple[Tensor, ...]]):
         return _Unfinished(self.transform, values.numpy()) if sent else self.transform(values), self.labels[rows].long()
 
     def loader(
-        self, trainer: Trainer | None, batch_size: int, seed: int, shuffle: bool, num_workers: int = 0
+        self, trainer: Trainer | None, batch_size: int, seed: int, shuffle: bool, num_workers: int = 0, **options: Any
     ) -> DataLoader[Any]:
-        return shared_loader(self, trainer, batch_size, seed, shuffle, collate_fn=tuple, num_workers=num_workers)
+        return shared_loader(
+            self, trainer, batch_size, seed, shuffle, collate_fn=tuple, num_workers=num_workers, **options
+        )
 
 
 def default_workers(inputs: Inputs, trainer: Trainer | None) -> int:

@@ -22,7 +22,7 @@ from lightning_noisy.callbacks._trust_corrections import TrustCorrections
 from lightning_noisy.core import Task
 from lightning_noisy.data._corrections import apply_review
 from lightning_noisy.data._digits import read_digits
-from lightning_noisy.data._features import divisors, encoder_of
+from lightning_noisy.data._features import divisors, encoder_of, of_encoder_inputs
 from lightning_noisy.data._formats import is_table_folder
 from lightning_noisy.data._given_frame import index_ids, is_frame, table_if_frame
 from lightning_noisy.data._labelled import read_class_folders, read_labelled_table, source_of_table
@@ -195,15 +195,8 @@ class FileDataModule(LightningDataModule):
     def preprocessing(self) -> dict[str, Any]:
         """For :func:`read_inputs`, as tensors and builtins: ``shape``, ``mean``, ``std`` and ``features``."""
         inputs, features = self._source.train.inputs, self._source.features
-        if self._request.fine_tune and (encoder := encoder_of(features)):
-            scale = (
-                255 * torch.tensor(encoder[key])[:, None, None] if key in encoder else None for key in ("mean", "std")
-            )
-            return {
-                "shape": list(inputs.shape[1:]),
-                **dict(zip(("mean", "std"), scale, strict=True)),
-                "features": features,
-            }
+        if features and self._request.fine_tune:
+            return of_encoder_inputs(features)
         sample = read(inputs, slice(None, None, max(1, math.prod(inputs.shape) // 50_000_000))).float()
         std, mean = torch.std_mean(sample, (0, *range(2, sample.ndim)), correction=0, keepdim=True)
         std = divisors(features, std[0])
@@ -340,4 +333,5 @@ class FileDataModule(LightningDataModule):
     def _loader(self, rows: Rows, chosen: Tensor | None = None, shuffle: bool = False) -> DataLoader[Any]:
         dataset = self._dataset(rows, torch.arange(len(rows.labels)) if chosen is None else chosen)
         workers = default_workers(rows.inputs, self.trainer) if self.num_workers is None else self.num_workers
-        return dataset.loader(self.trainer, self.batch_size, self.seed, shuffle, workers)
+        # A loader would draw a seed from the global state, and at another moment in a resumed fit.
+        return dataset.loader(self.trainer, self.batch_size, self.seed, shuffle, workers, generator=torch.Generator())

@@ -59,7 +59,7 @@ def read_unlabelled(
     parsed = parse_inputs(table, dict(zip(names, kinds.values(), strict=True)), range(len(table.lines)), request)
     notes = [f"Inputs from {listed(names)}.", *table.notes]
     for entry, cells in zip(features.get("categories", ()), parsed.categories.values(), strict=True):
-        if unknown := sorted(set(cells) - {"", *entry["values"]}):
+        if unknown := [own or "an empty cell" for own in sorted(set(cells) - set(entry["values"]))]:
             notes.append(f"Values of {entry['column']} that the model does not know: {listed(unknown, 5)}.")
     return make_features(parsed, features, request), ids or None, notes
 

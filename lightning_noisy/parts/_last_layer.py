@@ -21,8 +21,9 @@ def read_features(run: Run, network: nn.Module) -> tuple[Tensor, Tensor, nn.Line
         run.task.check_first_step(run, logits, logits.new_full(logits.shape[:1], NO_LABEL, dtype=torch.long), NO_LABEL)
         if not last or last["layer"].bias is None or not torch.equal(last["output"].to(logits), logits):
             raise ValueError(
-                f"{type(network).__name__} does not end in a linear layer with a bias, whose input would be its "
-                "features, or it gives NaN. Give it such a layer, or use RobustTrainingCallback."
+                f"{type(network).__name__} does not end in a linear layer with a bias that gives one row of finite "
+                "logits for each example, as GPT-2's classifier does not. Use PretrainedNetwork(name, num_classes), "
+                "which puts such a layer on any Hugging Face or timm model, or RobustTrainingCallback."
             )
         return last["features"]
 

@@ -106,6 +106,8 @@ class FineTuningJob(Job):
     def _train(self) -> Findings:
         findings, tuned = self._train_method(), self._tuned
         tuned.module.posterior._read_features = self._cached_features
+        # It would speak of its own frozen stage, which is not the one that this run may keep.
+        tuned.module.report = lambda: None
         tuned.train("fine-tuning")
         # The module may have ended on its own frozen stage, a linear layer, for which this run has a better model.
         tuned.restore_best_epoch()

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy._files import is_out_of_memory
+from lightning_noisy._pretrained import OnFrozenFeatures
 from lightning_noisy.core import Task
 from lightning_noisy.data import FileDataModule, PositionDataModule, preprocess
-from lightning_noisy.data._features import encoder_of
+from lightning_noisy.data._features import encoder_of, of_encoder_inputs
 from lightning_noisy.data._lazy import Inputs, chunks
 from lightning_noisy.networks import MLP, BlendedMLP, PretrainedNetwork, SmallCNN, Tagger, TorchvisionNetwork, UNet
 from lightning_noisy.tasks import MulticlassTask, MultiLabelTask
@@ -55,7 +56,8 @@ class Model(NamedTuple):
     """A run's model.
 
     Attributes:
-        network: From what :func:`lightning_noisy.data.read_inputs` returns to logits, in eval mode on the CPU.
+        network: From what :func:`lightning_noisy.data.read_inputs` returns to logits, in eval mode on the CPU. It
+            includes any encoder, frozen or fine-tuned, unless that one's features stand beside other columns.
         class_names: Of the logits.
         preprocessing: For ``read_inputs``.
     """
@@ -74,7 +76,12 @@ def load(run: str | os.PathLike[str]) -> Model:
     """Open the folder of a run, or its ``model.ckpt``. That runs no code of the file's choosing."""
     networks, _, saved = load_model(Path(run).expanduser())
     network = networks[0] if len(networks) == 1 else _Mean(networks).eval()
-    return Model(network, saved["class_names"], saved["preprocessing"])
+    preprocessing, features = saved["preprocessing"], saved["preprocessing"].get("features")
+    encoder = None if "kind" in preprocessing else encoder_of(features)
+    if encoder and not any(features.get(key) for key in ("fine_tune", "numbers", "categories")):
+        network = OnFrozenFeatures(encoder, preprocessing["mean"], preprocessing["std"], network).eval()
+        preprocessing = of_encoder_inputs(features)
+    return Model(network, saved["class_names"], preprocessing)
 
 
 def load_model(path: Path) -> tuple[list[nn.Module], Task, dict[str, Any]]:
