@@ -62,6 +62,13 @@ def test_the_forest_in_tensors_predicts_as_the_one_that_was_fitted(monkeypatch):
     assert np.allclose(ours, fitted[0].predict(new.numpy()), atol=1e-3)
 
 
+def test_many_rare_categories_do_not_blind_the_forest():
+    x = torch.cat([torch.randn(450, 2), F.one_hot(torch.randint(200, (450,)), 200)], 1)
+    true = ((x[:, 0] > 0) ^ (x[:, 1] > 0.5)).long()
+    out_of_bag = _blending._fit_forest(x, F.one_hot(true).float()[:, None], 0)[1]
+    assert (out_of_bag[:, 0].argmax(1) == true).float().mean() > 0.95
+
+
 def test_a_network_that_has_undone_lopsided_noise_is_not_outvoted():
     x = torch.randn(2400, 4)
     true, transition = (x[:, 0] > 0).long(), torch.tensor([[0.55, 0.45], [0.02, 0.98]])

@@ -24,9 +24,9 @@ _MOST_EVIDENCE = 200
 # With this many rows, T is trusted enough to undo half of it.
 _HALF_TRUSTED = 2000
 _SHRINKAGES = (0.01, 0.1, 0.3, 0.6, 0.9)
-_TREES, _GRID = 100, 20
+_TREES, _GRID, _RARE = 100, 20, 0.95
 # These only bound the cost, and the forest's size in a checkpoint.
-_TREE_WORK, _LEAF_VALUES = 100_000, 1 << 21
+_TREE_WORK, _MOST_RARE, _LEAF_VALUES = 100_000, 100, 1 << 21
 
 
 class Examples(NamedTuple):
@@ -160,11 +160,15 @@ def _fit_forest(points: Tensor, targets: Tensor, seed: int) -> tuple[dict[str, T
 
     (size, features), known = points.shape, targets.sum(2, keepdim=True)
     filled = (targets + (1 - known) * targets.sum(0) / known.sum(0).clamp_min(1)).flatten(1)
+    # A rare category can seldom split a node, and must not use up the features that it tries.
+    rare = int(((points == points.amin(0)).float().mean(0) > _RARE).sum())
+    tried = min(int(math.sqrt(features)) + min(rare // 3, _MOST_RARE), features)
+    work = max(math.sqrt(features), tried / 3) * math.sqrt(max(filled.shape[1] / 4, 1))
     forest = RandomForestRegressor(
         _TREES,
         min_samples_leaf=2,
-        max_features="sqrt",
-        max_samples=min(size, math.ceil(_TREE_WORK / math.sqrt(features * max(filled.shape[1] / 4, 1)))),
+        max_features=tried,
+        max_samples=min(size, math.ceil(_TREE_WORK / work)),
         max_leaf_nodes=max(_LEAF_VALUES // (2 * _TREES * filled.shape[1]), 32),
         oob_score=True,
         random_state=seed,
