@@ -15,8 +15,9 @@ from real_files import MINILM, PHOTOGRAPHS, unpack_photographs
 
 RESULTS = Path(__file__).with_suffix(".jsonl")
 RESNET = ("--fine-tune", "timm/resnet18.a1_in1k", "--image-size", "64", "--limit", "5000")
+TEXT_MODEL = ("--fine-tune", MINILM[1], "--precision", "bf16-mixed")
 RUNS = {
-    "news": ("NoisyAG-News, MiniLM", "noisy_ag_news.csv.gz", ("--fine-tune", MINILM[1])),
+    "news": ("NoisyAG-News, MiniLM", "noisy_ag_news.csv.gz", TEXT_MODEL),
     "photos": ("CIFAR-10N worst, ResNet-18", PHOTOGRAPHS, RESNET),
     "clean-photos": ("The same with true labels", PHOTOGRAPHS, (*RESNET, "--label", "true_label")),
 }

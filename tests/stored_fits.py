@@ -88,6 +88,7 @@ CASES = {
     "t-revision": Case(ln.TRevisionModule, stop=7),
     "t-revision-reweighting": Case(ln.TRevisionModule, stop=4),
     "ptd": Case(ln.PTDModule, {"parts": 3}, stop=4),
+    "fine-tuning": Case(ln.FineTuningModule, stop=1, epochs=4),
     "volminnet": Case(ln.VolMinNetModule),
     "binary": Case(ln.BinaryNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True),
     "positive-unlabelled": Case(

@@ -732,6 +732,8 @@ DECISIONS[ln.FineTuningModule] = (
         by(tuning.test_the_targets_are_the_revised_prior_times_the_likelihood),
         compute_loss=plain,
         revised_prior=replaced(f"{BELIEFS}._RATE", 0.0),
+        fresh_predictions=replaced(f"{BELIEFS}._FIRST_RATE", 0.5),
+        gentle_start=replaced(f"{BELIEFS}._FIRST_SHARPENING", 1.0),
         frozen_prior=skipped("parts.FeaturePosterior.prepare"),
         squared_prior=replaced(f"{BELIEFS}.certainty", lambda _: 0.0),
     )

@@ -52,14 +52,14 @@ def test_the_targets_are_the_revised_prior_times_the_likelihood():
             if not trainer.global_step:
                 self.prior = module.posterior._start.to_dense(3)
 
-    module = fit(Watched(network(), 3, lr=0.05), x, y, callbacks=[start := Start()], epochs=2)
+    module = fit(Watched(network(), 3, lr=0.05), x, y, callbacks=[start := Start()], epochs=4)
     prior, beliefs = start.prior, module.posterior
     assert beliefs.noise_rate == pytest.approx(float((y != true).float().mean()), abs=0.03)
     assert beliefs._likelihoods.diagonal().tolist() == pytest.approx([0.7] * 3, abs=0.08)
-    assert len(module.steps) == 2
-    for _, probs, target, weights, loss in module.steps:
-        prior = (prior + probs) / 2
-        wanted = F.normalize((prior + 1e-6) ** 2 * beliefs._likelihoods[y], p=1)
+    schedule = [(0.9, 1.5), (0.7, 2), (0.5, 2), (0.5, 2)]
+    for (_, probs, target, weights, loss), (rate, power) in zip(module.steps, schedule, strict=True):
+        prior = prior.lerp(probs, rate)
+        wanted = F.normalize((prior + 1e-6) ** power * beliefs._likelihoods[y], p=1)
         assert torch.allclose(target, wanted, atol=1e-5)
         assert float(loss) == pytest.approx(float(-(wanted * probs.log()).sum(1).mean()), abs=1e-4)
         assert weights is None

@@ -23,8 +23,11 @@ from lightning_noisy.parts._last_layer import fit_last_layer, read_features
 from lightning_noisy.parts._teaching import checked_weight
 from lightning_noisy.parts._tracking import RunningPredictions
 
-# How far each visit moves an example's prior to the network's prediction.
-_RATE = 0.5
+# How far each visit moves an example's prior to the network's prediction: at first, under certain noise, and later.
+_FIRST_RATE, _RATE = 0.9, 0.5
+# Until it has met a label this often, a network's prediction holds little of it, and is worth more than the frozen one.
+_FRESH_EPOCHS = 2
+_FIRST_SHARPENING = 0.5
 # No class may fall below this part of its share, or a hard one would be explained away as noise.
 _LEAST_SHARE = 0.8
 _FLOOR = 1e-6
@@ -42,9 +45,8 @@ class FeaturePosterior(Part):
 
     #: The estimated share of wrong labels; ``None`` before :meth:`estimate`.
     noise_rate: float | None = saved("noise_rate")
-    # Of the prior. A soft target holds some of the label, which the network would memorise and feed back;
-    # squaring stops that, and is safe only as far as the noise is certain.
-    _power: float = saved("power", 1.0)
+    _certainty: float = saved("certainty", 0.0)
+    _epochs: int = saved("epochs", 0)
     # [label, class], and the factor on each class that keeps its share.
     _likelihoods: Tensor = saved("likelihoods")
     _factors: Tensor = saved("factors")
@@ -80,7 +82,7 @@ class FeaturePosterior(Part):
             run.warn("The frozen features say nothing about the labels, so those are trained on as they are.")
             self._likelihoods = torch.eye(count)
         self.noise_rate, self._shares = noise.rate, noise.label_shares.lerp(noise.shares, certainty(noise))
-        self._power = 1 + certainty(noise)
+        self._certainty = certainty(noise)
         self._align(prior)
         self._known = _known(run, features, given, evidence, noise)
         rows = sample_of(seen.nonzero()[:, 0], _HEAD_WORK // (features.shape[1] * count))
@@ -98,11 +100,13 @@ class FeaturePosterior(Part):
     def record(self, step: Step) -> tuple[Tensor, Tensor | None]:
         """Note a step. Returns its ``[B, C]`` posterior, and any ``[B]`` weights, which raise the checked labels."""
         assert step.ids is not None
-        posterior = self._posterior(self._prior.blend(step.unweighted, _RATE), step.labels, step.ids)
+        rate = _RATE + (_FIRST_RATE - _RATE) * self._certainty * max(1 - self._epochs / _FRESH_EPOCHS, 0.0)
+        posterior = self._posterior(self._prior.blend(step.unweighted, rate), step.labels, step.ids)
         return posterior, None if self._known is None else self._known[3].index_select(0, step.ids)
 
     def end_epoch(self, run: Run) -> None:
         if self.noise_rate is not None:
+            self._epochs += 1
             self._align(self._prior.values)
 
     def _posterior(self, prior: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
@@ -114,7 +118,10 @@ class FeaturePosterior(Part):
         return posterior.lerp(known.to(posterior), share.to(posterior)[:, None])
 
     def _joint(self, prior: Tensor, labels: Tensor) -> Tensor:
-        return (prior + _FLOOR) ** self._power * self._likelihoods.index_select(0, labels)
+        # A soft target holds some of the label, which the network would memorise and feed back. Squaring stops that,
+        # but also keeps the prior's mistakes, so it starts gently, and is safe only as far as the noise is certain.
+        power = 1 + self._certainty * (1.0 if self._epochs else _FIRST_SHARPENING)
+        return (prior + _FLOOR) ** power * self._likelihoods.index_select(0, labels)
 
     def _align(self, prior: TopPredictions) -> None:
         prior = prior.rows(sample_of((prior.confidence > 0).nonzero()[:, 0], _CHUNK))
