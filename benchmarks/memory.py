@@ -2,13 +2,14 @@
 
 python benchmarks/memory.py FOLDER [--only NAME ...]
 
-The folder needs 16 GB. A run that has ``seconds`` is stopped after so long in training.
+The folder needs 16 GB. A run that has ``steps`` is stopped once its progress bar shows so many.
 """
 
 import argparse
 import contextlib
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -25,9 +26,9 @@ RESULTS = Path(__file__).with_suffix(".json")
 COUNT, SIDE, CLASSES = 100_000, 224, 4
 WHOLE = ("--model", "mlp", "--epochs", "1", "--limit", "10000", "--no-baseline")
 RUNS = {
-    "files": ("Files, the default network", "pictures", (), 40),
-    "two": ("The same on two devices", "pictures", ("--devices", "2"), 40),
-    "array": ("An `.npz`, the default network", "pictures.npz", (), 40),
+    "files": ("Files, the default network", "pictures", (), 2),
+    "two": ("The same on two devices", "pictures", ("--devices", "2"), 2),
+    "array": ("An `.npz`, the default network", "pictures.npz", (), 2),
     "whole": ("10,000 of the files, `--model mlp`, a whole run of one epoch", "pictures", WHOLE, None),
 }
 
@@ -53,16 +54,16 @@ def write(path: Path) -> None:
                 member.write(picture(row).tobytes())
 
 
-def peak(data: Path, options: tuple[str, ...], seconds: int | None) -> float:
+def peak(data: Path, options: tuple[str, ...], steps: int | None) -> float:
     """In GiB, over all the processes, with each shared page counted once."""
     shutil.rmtree(out := data.parent / "run", ignore_errors=True)
     command = ["run", data, "--out", out, "--image-size", str(SIDE), "--accelerator", "cpu", *options]
-    process, most, began = psutil.Popen([sys.executable, "-m", "lightning_noisy", *command]), 0, None
+    with (log := data.parent / "log.txt").open("w") as file:
+        process, most = psutil.Popen([sys.executable, "-m", "lightning_noisy", *command], stderr=file), 0
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             most = max(most, sum(own.memory_full_info().pss for own in (process, *process.children(recursive=True))))
-        began = began or ((out / "run.json").exists() and time.monotonic())
-        if seconds and began and time.monotonic() > began + seconds:
+        if steps and any(int(done) >= steps for done in re.findall(r"auto:.*?(\d+)/\d+ \[", log.read_text())):
             process.terminate()
             process.wait()
             return most / 2**30
@@ -87,8 +88,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     options, results = parser.parse_args(), json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in (name for name in options.only if name not in results):
-        _, file, extra, seconds = RUNS[name]
+        _, file, extra, steps = RUNS[name]
         if not (data := options.folder / file).exists():
             write(data)
-        results[name] = round(peak(data, extra, seconds), 2)
+        results[name] = round(peak(data, extra, steps), 2)
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")

@@ -27,6 +27,8 @@ CALLBACKS: dict[str, Callable[[Data], list[Callback]]] = {
     "pes": lambda data: [ln.PESCallback(true_labels=data.true)],
     "self-paced": lambda data: [ln.SelfPacedCallback(true_labels=data.true)],
     "self-paced-geometric": lambda data: [ln.SelfPacedCallback("geometric", true_labels=data.true)],
+    "sop": lambda data: [ln.SOPCallback()],
+    "sop-plus": lambda data: [ln.SOPCallback(consistency=0.9, balance=0.1)],
     "elr": lambda data: [ln.ELRCallback()],
     "joint-optimization": lambda data: [ln.JointOptimizationCallback()],
     "selfie": lambda data: [ln.SELFIECallback()],
@@ -68,6 +70,7 @@ MODULES: dict[str, Callable[..., ln.NoisyClassifier]] = {
     "mentornet-data-driven": data_driven,
     "pes-semi": one(ln.PESSemiModule),
     "dividemix": two(ln.DivideMixModule),
+    "promix": two(ln.ProMixModule),
 }
 
 

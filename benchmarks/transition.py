@@ -50,7 +50,7 @@ MODULES: dict[str, Callable[..., ln.NoisyClassifier]] = {
     "t-revision": lambda truth, **common: ln.TRevisionModule(**common),
     "volminnet": lambda truth, **common: VolMinNetModule(**common),
     "ptd": lambda truth, **common: PTDModule(**common),
-    "ptd-forward": lambda truth, **common: PTDModule(correction="forward", **common),
+    "ptd-reweighting": lambda truth, **common: PTDModule(correction="reweighting", **common),
     "perturbed": lambda truth, **common: ln.TRevisionModule(transition=perturb(truth), **common),
     "perturbed-paper": lambda truth, **common: MODULES["perturbed"](truth, slack_loss="reweighting", **common),
 }

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from lightning_noisy.callbacks._robust_training import RobustTrainingCallback
     from lightning_noisy.callbacks._self_paced import SelfPacedCallback
     from lightning_noisy.callbacks._selfie import SELFIECallback
+    from lightning_noisy.callbacks._sop import SOPCallback
     from lightning_noisy.core import ExampleParameter, ExampleTable, Phase, Run, Step, Tally, saved
     from lightning_noisy.modules._binary import BinaryNoisyClassifier
     from lightning_noisy.modules._co_teaching import CoTeachingModule
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from lightning_noisy.modules._mentornet import MentorNetModule
     from lightning_noisy.modules._multi_label import MultiLabelNoisyClassifier
     from lightning_noisy.modules._pes_semi import PESSemiModule
+    from lightning_noisy.modules._promix import ProMixModule
     from lightning_noisy.modules._ptd import PTDModule
     from lightning_noisy.modules._t_revision import TRevisionModule
     from lightning_noisy.modules._volminnet import VolMinNetModule
@@ -62,6 +64,7 @@ _NAMES = {
     "callbacks._robust_training": "RobustTrainingCallback",
     "callbacks._self_paced": "SelfPacedCallback",
     "callbacks._selfie": "SELFIECallback",
+    "callbacks._sop": "SOPCallback",
     "core": "ExampleParameter ExampleTable Phase Run Step Tally saved",
     "modules._binary": "BinaryNoisyClassifier",
     "modules._co_teaching": "CoTeachingModule",
@@ -75,6 +78,7 @@ _NAMES = {
     "modules._mentornet": "MentorNetModule",
     "modules._multi_label": "MultiLabelNoisyClassifier",
     "modules._pes_semi": "PESSemiModule",
+    "modules._promix": "ProMixModule",
     "modules._ptd": "PTDModule",
     "modules._t_revision": "TRevisionModule",
     "modules._volminnet": "VolMinNetModule",

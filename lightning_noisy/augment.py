@@ -1,4 +1,4 @@
-"""Random views of a batch, for the MixMatch methods. Each example gets a draw of its own."""
+"""Random views of a batch, for the methods that train on them. Each example gets a draw of its own."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from lightning_noisy._checks import check_range, check_rate
 
-__all__ = ["FeatureAugmentation", "ImageAugmentation"]
+__all__ = ["FeatureAugmentation", "ImageAugmentation", "StrongAugmentation"]
 
 
 class ImageAugmentation(nn.Module):
@@ -48,3 +48,29 @@ class FeatureAugmentation(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         deviation = (features - features.mean(0)).square().mean(0).sqrt()
         return features.addcmul(torch.randn_like(features), deviation, value=self.noise)
+
+
+class StrongAugmentation(nn.Module):
+    """A view that is hard to recognise. Pictures are shifted, change contrast and brightness, and lose a square.
+
+    It stands in for RandAugment, which needs pixels that have not been standardised. Other inputs get twice the noise
+    of :class:`FeatureAugmentation`.
+
+    Args:
+        flip: Also mirror half of the pictures.
+    """
+
+    def __init__(self, flip: bool = False) -> None:
+        super().__init__()
+        self._pictures, self._features = ImageAugmentation(flip=flip), FeatureAugmentation(0.6)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.ndim != 4:
+            return self._features(inputs)
+        views, (height, width), device = self._pictures(inputs), inputs.shape[2:], inputs.device
+        contrast, brightness, top, left = torch.rand(4, len(inputs), 1, 1, 1, device=device)
+        deviation, mean = torch.std_mean(views, (1, 2, 3), correction=0, keepdim=True)
+        views = mean + (views - mean) * (0.5 + contrast) + deviation * (brightness - 0.5)
+        rows = (torch.arange(height, device=device)[:, None] / height - top).abs() < 0.25
+        columns = (torch.arange(width, device=device) / width - left).abs() < 0.25
+        return torch.where(rows & columns, mean, views).to(inputs.dtype)

@@ -30,6 +30,8 @@ LARGER = Problem(size=480, num_classes=3, batch_size=16, dtype=torch.float64)
 TRUE_LABELS = SMALL.draw(96, 1)[2]
 TRUE_TAGS = {row: TokenProblem(**vars(SMALL)).draw(96, 1)[2][row] for row in (1, 2, 4, 5)}
 T = [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.2, 0.2, 0.6]]
+# The settings of the first release.
+REWEIGHTED = {"correction": "reweighting", "sharpening": 1}
 
 
 @dataclass
@@ -83,11 +85,16 @@ CASES = {
     "mentornet-spade": Case(ln.MentorNetModule, {"curriculum": "spade"}),
     "mentornet-data-driven": Case(ln.MentorNetModule, {"trusted_labels": TRUE_LABELS, "refit_epochs": [7]}),
     "pes-semi": Case(ln.PESSemiModule),
-    "dividemix": Case(ln.DivideMixModule, {"loss_history": 2}, stop=4),
+    "dividemix": Case(ln.DivideMixModule, {"loss_history": 2, "distrust_disputed": False}, stop=4),
+    "dividemix-disputed": Case(ln.DivideMixModule, stop=4),
     "elr-plus": Case(ln.ELRPlusModule, {"ramp_strength": True}, stop=3),
-    "t-revision": Case(ln.TRevisionModule, stop=7),
-    "t-revision-reweighting": Case(ln.TRevisionModule, stop=4),
-    "ptd": Case(ln.PTDModule, {"parts": 3}, stop=4),
+    "t-revision": Case(ln.TRevisionModule, REWEIGHTED, stop=7),
+    "t-revision-reweighting": Case(ln.TRevisionModule, REWEIGHTED, stop=4),
+    "ptd": Case(ln.PTDModule, {"parts": 3, **REWEIGHTED}, stop=4),
+    "t-revision-forward": Case(ln.TRevisionModule, stop=7),
+    "ptd-forward": Case(ln.PTDModule, {"parts": 3}, stop=7),
+    "sop": Case(ln.SOPCallback, {"consistency": 0.9, "balance": 0.1}),
+    "promix": Case(ln.ProMixModule, stop=4),
     "fine-tuning": Case(ln.FineTuningModule, stop=1, epochs=4),
     "volminnet": Case(ln.VolMinNetModule),
     "binary": Case(ln.BinaryNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True),

@@ -20,7 +20,8 @@ from lightning_noisy.workflow._run import make_job
 STORED = Path(__file__).parent / "stored" / "1"
 # From the stored predictions, by the present recipe.
 WORKED_OUT_AGAIN = {"RobustTrainingCallback": ["/memory/likelihoods", "/memory/pulls"]}
-RELEASED = [method for method in METHODS if method.__name__ not in ("CrowdCallback", "FineTuningModule")]
+LATER = ("CrowdCallback", "FineTuningModule", "ProMixModule", "SOPCallback")
+RELEASED = [method for method in METHODS if method.__name__ not in LATER]
 RUN = ["run", "clusters.npz", "--out", "run", "--epochs", "4"]
 
 

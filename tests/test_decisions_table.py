@@ -19,7 +19,9 @@ import test_multi_label as multi_label
 import test_pes as pes
 import test_position_methods as positions
 import test_probe as probing
+import test_promix as promix
 import test_robust_training as robust
+import test_sop as sop
 import test_transition_methods as transition
 import test_two_networks as two
 import torch
@@ -525,6 +527,10 @@ DECISIONS = {
         sharpening=replaced("modules._dividemix.sharpen", lambda probs: probs),
     )
     | caught(
+        by(mixmatch.test_dividemix_trusts_no_disputed_label_under_pair_flips),
+        disputed_labels=edited("observe", "self.distrust_disputed", "False"),
+    )
+    | caught(
         by(mixmatch.test_dividemix_can_divide_by_the_mean_of_recent_losses, history=2),
         loss_history=edited("begin_epoch", "table.values.clamp_min(0).sum(1) / visits", "table.values[:, 0]"),
     ),
@@ -593,8 +599,13 @@ DECISIONS = {
     | caught(by(PHASES, kind=ln.TRevisionModule), best_epoch=skipped("BestWeights.offer"), revision=NO_SLACK)
     | caught(
         by(transition.test_the_papers_revision_matches_the_worked_gradient),
-        gradient_through_the_weight=edited("reweighted_losses", "detach_weight=not revising", "detach_weight=True"),
+        gradient_through_the_weight=edited("reweighted_losses", "detach_weight=False", "detach_weight=True"),
         renormalisation=edited("with_slack", "/ matrices.sum(-1, keepdim=True).clamp_min(1e-12)", ""),
+    )
+    | caught(
+        by(transition.test_by_default_the_network_is_corrected_forward_and_the_slack_reads_sharp_predictions),
+        forward_correction=edited("reweighted_losses", 'self.correction == "forward"', "False"),
+        sharpening=edited("reweighted_losses", "self.sharpening", "1"),
     ),
     ln.PTDModule: caught(
         by(REWEIGHTS, kind=ln.PTDModule),
@@ -605,7 +616,7 @@ DECISIONS = {
     | caught(
         by(transition.test_ptd_mixes_the_matrices_of_its_parts),
         matrix_per_example=edited("compute_loss", "self.mixtures.read(step).T[:, None, :]", "1 / self.parts"),
-        forward_correction=edited("compute_loss", 'self.correction == "forward"', "False"),
+        forward_correction=edited("reweighted_losses", 'self.correction == "forward"', "False"),
     )
     | caught(
         by(transition.test_ptd_finds_the_noise_of_new_examples_and_keeps_it_in_a_checkpoint, correction="forward"),
@@ -757,4 +768,40 @@ DECISIONS[ln.FineTuningModule] = (
         schedule=replaced("modules._fine_tuning._rate_at", lambda *_: 1.0),
     )
     | caught(by(tuning.test_checked_labels_are_certain_and_teach), checked=skipped(f"{BELIEFS}._known"))
+)
+DECISIONS[ln.SOPCallback] = (
+    caught(
+        by(sop.test_the_loss_and_the_steps_of_u_and_v_on_the_worked_example),
+        loss=ignored("loss"),
+        squared_error=edited("loss", "missed.square().sum(1)", "0 * missed.sum(1)"),
+        absorbed_label=edited("_corrected", "softmax(1) + raised", "softmax(1)"),
+        absorbed_class=edited("_corrected", " - lowered.detach()", ""),
+        v_learns_from_the_error_alone=edited("_corrected", "lowered.detach()", "lowered"),
+    )
+    | caught(
+        by(sop.test_sop_plus_adds_consistency_and_balance),
+        penalty=ignored("penalty"),
+        consistency=edited("penalty", "if self.consistency", "if False"),
+        balance=edited("penalty", "if self.balance", "if False"),
+    )
+    | caught(by(sop.test_a_short_run_starts_further_from_zero), scale=edited("prepare", "or usual", "or 1e-8"))
+)
+DECISIONS[ln.ProMixModule] = caught(
+    by(promix.test_promix_follows_its_recipe_written_out),
+    compute_loss=plain,
+    by_class=edited("begin_epoch", "dropped[labels], labels", "0.5"),
+    confident_labels=edited("_trust", "step.labels) > self.confidence", "step.labels) > 1"),
+    relabelling=edited("_trust", "not self._relabels", "True"),
+    strong_view=edited("_terms", "torch.cat([strong,", "torch.cat([inputs,"),
+    mixup=edited("_terms", "min(draw, 1 - draw)", "0.0"),
+    fmix=edited("_terms", "inputs[pasted].where(mask, inputs)", "inputs"),
+    spare_head=edited("_terms", "torch.add(*both)", "next(both)"),
+    guesses=replaced("modules._promix._GUESS_WEIGHT", 0.0),
+    sharpening=replaced("modules._promix.sharpen", lambda probs: probs),
+    ramp=edited("begin_epoch", "min(progress, 1.0)", "1.0"),
+    debiasing=skipped("end_epoch"),
+) | caught(
+    by(promix.test_relabelling_needs_both_networks_and_fills_nine_tenths_of_a_batch_at_most),
+    agreement=edited("_trust", " & (classes[0] == classes[1])", ""),
+    limit=replaced("modules._promix._MOST_OF_A_BATCH", 1.0),
 )

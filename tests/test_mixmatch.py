@@ -150,6 +150,21 @@ def test_dividemix_can_divide_by_the_mean_of_recent_losses(history, trusted):
     assert (module.clean.values > 0.5).T.tolist() == [[True, True, True, False, False, trusted]] * 2
 
 
+def test_dividemix_trusts_no_disputed_label_under_pair_flips():
+    # Right and wrong labels have nearly the same loss, and a few hard examples have a large one.
+    probs = torch.full((20, 10), 0.01)
+    probs[:10, :2], probs[10:18, :2], probs[18:, 1] = torch.tensor([0.5, 0.42]), torch.tensor([0.42, 0.5]), 0.91
+    options = {"warmup_epochs": 1, "augment": nn.Identity(), "mixup_alpha": 0}
+    module = ln.DivideMixModule(Scripted([probs] * 2), Scripted([probs] * 2), 10, **options)
+    epoch_losses(module, [0] * 20)
+    assert (module.clean.values[:, 0] > 0.5).tolist() == [True] * 10 + [False] * 10
+
+
+def test_dividemix_says_when_it_trusts_no_label():
+    with pytest.warns(UserWarning, match="DivideMixModule trusts no label.*threshold=0.999999999"):
+        Subject(ln.DivideMixModule, {"threshold": 1 - 1e-9}).build(Problem()).run(max_epochs=3)
+
+
 @pytest.mark.parametrize("method", [ln.DivideMixModule, ln.PESSemiModule])
 def test_the_labelled_side_is_mostly_right(method):
     fit = Subject(method, {"true_labels": CLEAN}).build(PROBLEM, adam).run(max_epochs=8)

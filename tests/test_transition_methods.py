@@ -97,7 +97,7 @@ def always_p():
 
 @pytest.mark.parametrize(("kind", "options"), [(ln.TRevisionModule, {}), (PTDModule, {"parts": 1, "shrinkage": 1e9})])
 def test_the_warm_up_is_followed_by_reweighting_and_validation_scores_the_noisy_posterior(kind, options):
-    module = kind(always_p(), 3, epochs=(1, 1, 0), transition=T, optimizer=STILL, **options)
+    module = kind(always_p(), 3, epochs=(1, 1, 0), transition=T, optimizer=STILL, correction="reweighting", **options)
     close(epoch_losses(module, Y, epochs=2, inputs=torch.zeros(1, 1), validate=True), [1.203973, 1.165135])
     close(module.trainer.callback_metrics["val_loss"], 1.171183)
 
@@ -130,6 +130,16 @@ def test_revision_lowers_the_error_of_a_perturbed_matrix(perturbed):
     trainer(max_epochs=8).fit(module, clusters(3000), clusters(300, 1))
     assert transition_error(module.transition_matrix, T) < 0.8 * transition_error(perturbed, T)
     assert module.transition_matrix[T > 0].min() > 0.01
+
+
+def test_by_default_the_network_is_corrected_forward_and_the_slack_reads_sharp_predictions():
+    module = revision(transition=T)
+    module.phase, logits = ln.Phase("revision"), P.float().log().requires_grad_()
+    (loss := module.compute_loss(step_of(logits, Y))).backward()
+    close(loss, [1.171183], 1e-3)
+    close(logits.grad, P - P * T[:, 1] / 0.31, 1e-3)
+    sharp = F.normalize(P**4, p=1).T
+    close(module.slack.grad, -sharp / (sharp.T @ T[:, 1]) * (torch.eye(3)[1] - T[:, 1:2]), 3e-3)
 
 
 def test_the_papers_revision_matches_the_worked_gradient():

@@ -115,12 +115,8 @@ class LossCorrectionCallback(ObjectiveCallback):
         return self._given is None
 
     def setup_run(self, run: Run) -> None:
-        needs_forward = self._given is None and self.estimator == "hoc" and self.forward_fn is None
-        if needs_forward and getattr(run.module.forward, "__qualname__", "") == "LightningModule.forward":
-            raise ValueError(
-                f"estimator='hoc' makes a pass over the data, but {type(run.module).__name__} has no forward. "
-                "Pass forward_fn=, a function from inputs to logits."
-            )
+        if self._given is None and self.estimator == "hoc":
+            run.check_forward(self.forward_fn, "estimator='hoc' makes a pass over the data")
 
     def plan(self, run: Run) -> list[Phase]:
         warm_up = self.warmup_epochs

@@ -124,7 +124,8 @@ class Composition:
                     f"{' and '.join(names)} each set the {decision}, and an example has only one. Keep one of "
                     "them; selections and penalties can be added to it freely."
                 )
-        name = self.first_decider or next((type(m).__name__ for m in self.methods if m.needs_features), None)
+        readers = (type(m).__name__ for m in self.methods if m.needs_features and m is not run.module)
+        name = self.first_decider or next(readers, None)
         if name and getattr(run.module, "mixes_inputs", False) is True:
             raise ValueError(
                 f"{module} trains on mixtures of examples, so {name} cannot decide about single ones. "

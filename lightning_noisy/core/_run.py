@@ -188,6 +188,24 @@ class Run:
         unnamed = self._ranks.max(torch.tensor(len(logits) - len(ids), device=self.device))
         return assemble(self._ranks, torch.cat(logits), torch.cat(labels), None if unnamed else torch.cat(ids), size)
 
+    def forward(self, inputs: Any, forward_fn: Callable[[Any], Any] | None = None) -> Tensor:
+        """Within a step: the logits of other inputs, with their gradient, from a pass in the Trainer's precision.
+
+        Args:
+            inputs: Such as another view of ``step.inputs``.
+            forward_fn: From those to logits. Default: the module.
+        """
+        with self._forward_context():
+            return full_precision(call_network(forward_fn or self.module, inputs))
+
+    def check_forward(self, forward_fn: Callable[[Any], Any] | None, purpose: str) -> None:
+        """In ``setup_run``: refuse a module that :meth:`forward` and :meth:`predict` could not call."""
+        if forward_fn is None and getattr(self.module.forward, "__qualname__", "") == "LightningModule.forward":
+            raise ValueError(
+                f"{purpose}, but {type(self.module).__name__} has no forward. "
+                "Pass forward_fn=, a function from inputs to logits."
+            )
+
     def reinitialise(
         self, blocks: Sequence[nn.Module], seed: int, initialiser: Callable[[nn.Module], Any] | None = None
     ) -> None:

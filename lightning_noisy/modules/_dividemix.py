@@ -3,10 +3,16 @@
 A mixture of two Gaussians over one network's losses says which labels the other may trust. The rest
 count as unlabelled, and each network trains by MixMatch on targets that both have refined.
 
-Departures: both networks update in every step, not an epoch each in turn; and the losses are those
-recorded in the previous epoch's steps, not those of an extra pass in eval mode.
+Departures from the paper and its code:
+
+- Both networks update in every step, not an epoch each in turn. So one guess by each serves both, in training mode;
+  the authors' peer guesses in eval mode, which here would take two more passes.
+- The losses are those recorded in the previous epoch's steps, not those of an extra pass in eval mode.
+- A label that the network disputes counts as no better than a guess. Under lopsided noise a wrong label's loss is
+  hardly above a right one's, and the mixture would otherwise tell easy classes from hard ones.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -36,6 +42,7 @@ class DivideMixModule(TwoNetworkModule):
         ramp_epochs: Over which that weight rises from 0. Default: two fifths of the run, at most 16.
         mixup_alpha: Of the Beta distribution.
         loss_history: Average each loss over this many visits. The paper uses 5 at 90% noise.
+        distrust_disputed: Raise the loss of a label that is not the prediction to at least ``log(num_classes)``.
         prior: The true classes' shares, which the mean prediction is pulled towards. Default: equal.
         seed: Seeds the views and the mixing.
         **kwargs: See :class:`TwoNetworkModule`.
@@ -59,6 +66,7 @@ class DivideMixModule(TwoNetworkModule):
         ramp_epochs: int | None = None,
         mixup_alpha: float = 4.0,
         loss_history: int = 1,
+        distrust_disputed: bool = True,
         prior: Sequence[float] | None = None,
         seed: int = 0,
         **kwargs: Any,
@@ -68,6 +76,7 @@ class DivideMixModule(TwoNetworkModule):
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs")
         self.confidence_penalty, self.threshold = confidence_penalty, check_rate(threshold, "threshold")
         self.mixup_alpha, self._prior = check_range(mixup_alpha, "mixup_alpha"), check_prior(prior, num_classes)
+        self.distrust_disputed = distrust_disputed
         history = check_count(loss_history, "loss_history")
         self._losses = [ExampleTable(history, fill=-1).saved_as("losses") for _ in range(2)]
         #: Each example's probability of being clean, according to ``model`` and to ``peer``.
@@ -86,6 +95,11 @@ class DivideMixModule(TwoNetworkModule):
                 self.clean.values[:, column] = torch.where(visits > 0, clean_probability(losses), 1)
             # With nothing labelled for a network, the epoch is one more of warm-up.
             self._mixing = bool((self.clean.values > self.threshold).any(0).all())
+            if not self._mixing:
+                run.warn(
+                    f"{type(self).__name__} trusts no label, so it trains on plain cross-entropy. Lower "
+                    f"threshold={self.threshold}, or raise warmup_epochs."
+                )
             self._mixmatch.ramp_up(run)
 
     def training_logits(self, inputs: Any) -> list[Tensor]:
@@ -93,7 +107,10 @@ class DivideMixModule(TwoNetworkModule):
 
     def observe(self, step: Step) -> None:
         for table, own in zip(self._losses, step.networks, strict=True):
-            table.write(step, torch.cat([own.label_losses[:, None], table.read(step)[:, :-1]], 1))
+            losses = own.label_losses
+            if self.distrust_disputed:
+                losses = losses.where(own.probs.argmax(1) == step.labels, losses.clamp_min(math.log(self.num_classes)))
+            table.write(step, torch.cat([losses[:, None], table.read(step)[:, :-1]], 1))
 
     def compute_loss(self, step: Step) -> Tensor:
         if not self._mixing:

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 
 from lightning_noisy import ExampleTable, Phase, Run, Step, TRevisionModule, saved
 from lightning_noisy.estimation import fit_part_matrices, fit_parts, mixture_weights, part_products
-from lightning_noisy.losses import LEARNED_FLOOR, forward_loss, full_precision
-from lightning_noisy.parts import FeatureReader, check_choice, check_count, check_range, copy_weights, evaluating
+from lightning_noisy.losses import full_precision
+from lightning_noisy.parts import FeatureReader, check_count, check_range, copy_weights, evaluating
 
 _MAX_ENTRIES = 1 << 26
 
@@ -37,7 +37,7 @@ class PTDModule(TRevisionModule):
         num_classes: The width of the logits.
         parts: The paper's r. With one, the noise is class-conditional. ``parts * num_classes**2`` is limited to
             ``2**26``.
-        correction: ``"reweighting"`` (PTD-R) or ``"forward"`` (PTD-F).
+        correction: ``"forward"`` (PTD-F) or ``"reweighting"`` (PTD-R). Default: the same as ``slack_loss``.
         revise: Whether to end by learning a slack shared by all examples (PTD-R-V and PTD-F-V).
         shrinkage: The weight of the class-conditional T in each part's matrix, counted in anchors.
         **kwargs: See :class:`TRevisionModule`. Its ``transition`` or ``estimator`` gives the class-conditional T,
@@ -54,14 +54,13 @@ class PTDModule(TRevisionModule):
         num_classes: int,
         *,
         parts: int = 10,
-        correction: str = "reweighting",
+        correction: str | None = None,
         revise: bool = True,
         shrinkage: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(model, num_classes, **kwargs)
+        super().__init__(model, num_classes, correction=correction, **kwargs)
         self.parts, self.revise = check_count(parts, "parts"), revise
-        self.correction = check_choice(correction, "correction", ("reweighting", "forward"))
         self.shrinkage = check_range(shrinkage, "shrinkage")
         if parts * num_classes**2 > _MAX_ENTRIES:
             raise ValueError(
@@ -111,8 +110,6 @@ class PTDModule(TRevisionModule):
         matrices = self.trainable_matrices(self.parts_transitions)
         # Only the column of each example's label: [parts, C, B].
         columns = (matrices[:, :, step.labels] * self.mixtures.read(step).T[:, None, :]).sum(0).T
-        if self.correction == "forward":
-            return forward_loss(step.logits.log_softmax(1), columns + LEARNED_FLOOR * columns.requires_grad)
         return self.reweighted_losses(step, columns)
 
     def validation_scores(self, logits: Tensor, labels: Tensor, inputs: Any) -> dict[str, tuple[Tensor, Tensor]]:

@@ -5,12 +5,15 @@ with that T, a slack matrix is learned together with the network to repair it.
 
 Departures from the paper and its code:
 
+- The default is the paper's Forward-R. Its Reweight-R, ``correction="reweighting"``, pulls an example towards a wrong
+  label by ``1 / T[true, label]``, however like the right one that label is in chance, and so memorises lopsided noise.
 - One optimiser runs throughout, its state cleared at each phase. The paper's revision uses a new Adam
   at 5e-7; here ``revision_lr_scale`` slows the network and the slack has ``slack_lr``.
 - ``T + slack`` is clamped at 0 and its rows are renormalised; the authors leave it unconstrained.
 - The slack maximises the likelihood of the noisy labels. The paper trains it through the importance weight,
   whose optimum is not the true T; ``slack_loss="reweighting"`` does that. (One version of the authors' loss
   detaches the weight, and the other adds the slack once more for every row of a batch.)
+- The slack reads sharpened predictions. Soft ones explain wrong labels themselves, and take T to the identity.
 - The fit ends on the best network but the last slack, to which validation accuracy is nearly blind.
 """
 
@@ -21,14 +24,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import Phase, Run, Step, saved
-from lightning_noisy.losses import LEARNED_FLOOR, full_precision, reweighted_loss
+from lightning_noisy.losses import LEARNED_FLOOR, forward_loss, full_precision, reweighted_loss
 from lightning_noisy.modules import LearnedTransitionModule
 from lightning_noisy.noise import check_transition
 from lightning_noisy.parts import TransitionEstimator, check_choice, check_lengths, check_range
 
 
 class TRevisionModule(LearnedTransitionModule):
-    """Warm up, reweight by an estimated T, then revise T, all in one fit.
+    """Warm up, correct by an estimated T, then revise T, all in one fit.
 
     Each phase starts from the best epoch of the one before, and ``fit`` ends on the best of the last,
     judged by the accuracy of ``p @ T`` on the noisy validation labels. With no validation loader a phase
@@ -37,7 +40,7 @@ class TRevisionModule(LearnedTransitionModule):
     Args:
         model: From inputs to logits.
         num_classes: The width of the logits.
-        epochs: The lengths of warm-up, reweighting and revision. Default: a tenth of the run, a half,
+        epochs: The lengths of warm-up, correction and revision. Default: a tenth of the run, a half,
             and the rest.
         transition: The T to start from. Default: estimated after the warm-up, in one pass.
         estimator: ``"anchors"``, ``"dual-t"``, ``"confident-learning"``, ``"hoc"``, or ``"counts"`` for the
@@ -50,6 +53,8 @@ class TRevisionModule(LearnedTransitionModule):
         slack_lr: The slack's learning rate, before any scheduler. Default: ``1e-3 / num_classes``, or 1e-5 under
             the paper's loss.
         slack_loss: What the slack minimises: ``"forward"`` correction, or the paper's ``"reweighting"``.
+        correction: Of the network's loss: ``"forward"`` or ``"reweighting"``. Default: the same as ``slack_loss``.
+        sharpening: The power of the predictions that the slack is fitted to; 1 leaves them as they are.
         **kwargs: See :class:`NoisyClassifier`.
     """
 
@@ -69,6 +74,8 @@ class TRevisionModule(LearnedTransitionModule):
         revision_lr_scale: float = 0.01,
         slack_lr: float | None = None,
         slack_loss: str = "forward",
+        correction: str | None = None,
+        sharpening: float = 4.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, num_classes, **kwargs)
@@ -83,6 +90,8 @@ class TRevisionModule(LearnedTransitionModule):
             self.transition_estimator.check(model, num_classes)
         self.revision_lr_scale = check_range(revision_lr_scale, "revision_lr_scale", 1e-12)
         self.slack_loss = check_choice(slack_loss, "slack_loss", ("forward", "reweighting"))
+        self.correction = check_choice(correction or slack_loss, "correction", ("reweighting", "forward"))
+        self.sharpening = check_range(sharpening, "sharpening", 1)
         usual = 1e-3 / num_classes if slack_loss == "forward" else 1e-5
         self.slack_lr = usual if slack_lr is None else check_range(slack_lr, "slack_lr")
         self.given_transition = None if transition is None else check_transition(transition, num_classes).float()
@@ -143,12 +152,17 @@ class TRevisionModule(LearnedTransitionModule):
     def reweighted_losses(self, step: Step, columns: Tensor) -> Tensor:
         """The loss, given each example's ``T[:, y]``."""
         log_probs, revising = step.logits.log_softmax(1), self.phase.name == "revision"
-        if not revising or self.slack_loss == "reweighting":
-            return reweighted_loss(log_probs, step.labels, columns, detach_weight=not revising)
-        noisy = (step.probs * columns).sum(1)
+        if revising and self.slack_loss == "reweighting":
+            return reweighted_loss(log_probs, step.labels, columns, detach_weight=False)
+        if self.correction == "forward":
+            losses = forward_loss(log_probs, columns.detach() + LEARNED_FLOOR * revising)
+        else:
+            losses = reweighted_loss(log_probs, step.labels, columns.detach())
+        if not revising:
+            return losses
+        noisy = ((self.sharpening * log_probs.detach()).softmax(1) * columns).sum(1)
         # The gradient of -log(noisy) without its value, so that the logged loss compares across phases.
-        slack_term = (noisy.detach() - noisy) / (noisy.detach() + LEARNED_FLOOR)
-        return reweighted_loss(log_probs, step.labels, columns.detach()) + slack_term
+        return losses + (noisy.detach() - noisy) / (noisy.detach() + LEARNED_FLOOR)
 
     def trainable_matrices(self, matrices: Tensor) -> Tensor:
         """``[parts, C, C]`` matrices for a training step."""

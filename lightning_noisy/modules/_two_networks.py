@@ -71,8 +71,13 @@ class TwoNetworkModule(NoisyClassifier):
             # This clips nothing, but has Lightning refuse a fused optimiser, whose gradients are still scaled.
             precision.clip_gradients(optimizer, torch.inf)
         # One norm over both would let either network's gradient shrink the other's.
+        rest = dict.fromkeys(self.parameters())
         for network in self.networks():
-            nn.utils.clip_grad_norm_(network.parameters(), gradient_clip_val)
+            nn.utils.clip_grad_norm_(own := list(network.parameters()), gradient_clip_val)
+            for parameter in own:
+                rest.pop(parameter, None)
+        if trained := [parameter for parameter in rest if parameter.grad is not None]:
+            nn.utils.clip_grad_norm_(trained, gradient_clip_val)
 
     def note_selection(self, step: Step, *masks: Tensor) -> None:
         """Count what was selected from this rank's rows, for the logs and the warning on starved classes."""

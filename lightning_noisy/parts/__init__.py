@@ -20,7 +20,7 @@ from lightning_noisy.parts._crowd_posterior import CrowdPosterior
 from lightning_noisy.parts._feature_posterior import FeaturePosterior
 from lightning_noisy.parts._flip_rates import FlipRates
 from lightning_noisy.parts._label_posterior import Beliefs, LabelPosterior
-from lightning_noisy.parts._mixing import MixMatch, StepGenerator, mixup
+from lightning_noisy.parts._mixing import MixMatch, StepGenerator, fmix_mask, mixup, partners_among
 from lightning_noisy.parts._noise_rate import NoiseRate
 from lightning_noisy.parts._position_auditor import PositionAuditor
 from lightning_noisy.parts._position_selection import SmallClassWatch, small_loss_by_label
@@ -72,7 +72,9 @@ __all__ = [
     "copy_weights",
     "evaluating",
     "every_example",
+    "fmix_mask",
     "fresh_copy",
     "mixup",
+    "partners_among",
     "small_loss_by_label",
 ]

@@ -34,13 +34,24 @@ class StepGenerator(Part):
         self._draws += 1
         return np.random.default_rng([self._seed, self._rank, self._draws])
 
+    @torch.no_grad()
+    def views(self, augment: Callable[[Tensor], Tensor], inputs: Any, count: int = 1) -> Tensor:
+        """Random views of a batch, end to end. The global generator is left as it was."""
+        _check_mixable(inputs)
+        seed = int(self.next().integers(1 << 62))
+        with torch.random.fork_rng(devices=[inputs.device] if inputs.is_cuda else []):
+            torch.default_generator.manual_seed(seed)
+            if inputs.is_cuda:
+                torch.cuda.manual_seed(seed)
+            return torch.cat([augment(inputs) for _ in range(count)])
+
 
 def _check_mixable(inputs: Any) -> None:
     """Refuse token ids, dicts and the like."""
     if not isinstance(inputs, Tensor) or not inputs.is_floating_point():
         kind = getattr(inputs, "dtype", type(inputs).__name__)
         raise TypeError(
-            f"Mixing needs the inputs as one floating-point tensor, got {kind}. "
+            f"Mixing or augmenting needs the inputs as one floating-point tensor, got {kind}. "
             "Train on embeddings, or choose a method that does not mix."
         )
 
@@ -55,6 +66,28 @@ def mixup(generator: np.random.Generator, alpha: float, valid: Tensor, *tensors:
     partners = torch.from_numpy(generator.permutation(len(valid))).to(valid.device, non_blocking=valid.is_cuda)
     partners = torch.where(valid[partners], partners, torch.arange(len(valid), device=valid.device))
     return [tensor.lerp(tensor[partners], min(draw, 1 - draw)) for tensor in tensors]
+
+
+def partners_among(generator: np.random.Generator, chosen: Tensor) -> Tensor:
+    """For each row another to mix it with: a random permutation of the chosen rows. The others get themselves."""
+    order = torch.from_numpy(generator.permutation(len(chosen))).to(chosen.device, non_blocking=chosen.is_cuda)
+    rest = (~chosen).byte()
+    partners = torch.empty_like(order).scatter_(0, rest.argsort(stable=True), order[rest[order].argsort(stable=True)])
+    return partners.where(chosen, torch.arange(len(chosen), device=chosen.device))
+
+
+def fmix_mask(generator: np.random.Generator, inputs: Tensor) -> tuple[Tensor, float]:
+    """Blobs that cover a random share of each input, and that share (FMix; Harris et al., 2020).
+
+    They are the high ground of noise whose spectrum falls with the cube of the frequency. Feature vectors have no
+    order, and get a random subset.
+    """
+    height = generator.standard_normal(shape := inputs.shape[2:] or inputs.shape[1:])
+    if inputs.ndim > 2:
+        frequency = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, shape), indexing="ij"), axis=0)
+        height = np.fft.ifftn(np.fft.fftn(height) / frequency.clip(1 / max(shape)) ** 3).real
+    mask = height > np.quantile(height, generator.random())
+    return torch.from_numpy(mask).to(inputs.device, non_blocking=inputs.is_cuda), float(mask.mean())
 
 
 class MixMatch(Part):
@@ -84,13 +117,7 @@ class MixMatch(Part):
         """Draw two views of the batch, and return each network's log mean prediction over them."""
         _check_mixable(inputs)
         augment = self._augment or (ImageAugmentation() if inputs.ndim == 4 else FeatureAugmentation())
-        seed = int(self._generator.next().integers(1 << 62))
-        # Seeded, so that a resumed run draws the same views.
-        with torch.random.fork_rng(devices=[inputs.device] if inputs.is_cuda else []):
-            torch.default_generator.manual_seed(seed)
-            if inputs.is_cuda:
-                torch.cuda.manual_seed(seed)
-            self._views = torch.cat([augment(inputs), augment(inputs)])
+        self._views = self._generator.views(augment, inputs, 2)
         probs = (full_precision(call_network(network, self._views)).softmax(1) for network in networks)
         return [both.unflatten(0, (2, -1)).mean(0).clamp_min(1e-30).log() for both in probs]
 

@@ -45,6 +45,8 @@ METHODS = {
     "mentornet": Recipe("MentorNetModule"),
     "pes-semi": Recipe("PESSemiModule"),
     "dividemix": Recipe("DivideMixModule", two_networks=True),
+    "promix": Recipe("ProMixModule", two_networks=True),
+    "sop": Recipe(callback=spec("SOPCallback")),
     "elr": Recipe(callback=spec("ELRCallback")),
     "elr-plus": Recipe("ELRPlusModule", two_networks=True),
     "joint-optimization": Recipe(callback=spec("JointOptimizationCallback")),

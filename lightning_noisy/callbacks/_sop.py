@@ -1,0 +1,134 @@
+"""Sparse over-parameterisation, SOP and SOP+ (Liu, Zhu, Qu and You, ICML 2022).
+
+Each example gets parameters that can absorb the error of its label. They enter squared and start near zero, so they
+grow only where the network keeps disputing the label, and there they take its gradient away.
+
+As in the authors' code, and unlike their paper, ``u`` learns from both terms. Departure: in a run shorter than their
+300 epochs the parameters start further from zero, or the network would have memorised the labels before they had grown.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import kl_div, normalize
+
+from lightning_noisy import ExampleParameter, ObjectiveCallback, Run, Step
+from lightning_noisy.augment import StrongAugmentation
+from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.losses import LossFunction, as_distribution, prior_penalty
+from lightning_noisy.parts import StepGenerator, check_prior, check_range
+
+_FLOOR = 1e-4
+_PAPER_EPOCHS, _PAPER_SCALE, _LARGEST_SCALE = 300, 1e-8, 0.1
+
+
+class SOPCallback(ObjectiveCallback):
+    """Let per-example parameters absorb wrong labels. It keeps 4 bytes per example and class, and 4 more.
+
+    ``SOPCallback(consistency=0.9, balance=0.1)`` is SOP+.
+
+    Args:
+        lr_u: The rate of ``u``, which absorbs a label that the network finds unlikely.
+        lr_v: That of ``v``, which absorbs the class that it predicts instead.
+        initial_scale: The deviation of their first values. Default: ``1e-8 ** (epochs / 300)``, from 1e-8 to 0.1.
+        consistency: The weight of the divergence from the prediction to that on a strong view, which takes a second
+            forward pass.
+        balance: The weight of the divergence from ``prior`` to the batch's mean prediction.
+        prior: The true classes' shares. Default: equal.
+        augment: From a batch of inputs to the strong view. Default: ``StrongAugmentation()``.
+        forward_fn: From that view to logits. Default: the module's ``forward``.
+        seed: Seeds the parameters and the views.
+        unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
+    """
+
+    depends_on_labels = True
+
+    def __init__(
+        self,
+        lr_u: float = 10.0,
+        lr_v: float = 10.0,
+        *,
+        initial_scale: float | None = None,
+        consistency: float = 0.0,
+        balance: float = 0.0,
+        prior: Sequence[float] | None = None,
+        augment: nn.Module | Callable[[Tensor], Tensor] | None = None,
+        forward_fn: Callable[[Any], Any] | None = None,
+        seed: int = 0,
+        unpack: Unpack | None = None,
+        logits: str | None = None,
+        classification_term: LossFunction | None = None,
+        ids: IdSource | None = None,
+        num_examples: int | None = None,
+    ) -> None:
+        super().__init__(
+            unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
+        )
+        self.initial_scale = None if initial_scale is None else check_range(initial_scale, "initial_scale", 1e-15, 1)
+        self.consistency, self.balance = check_range(consistency, "consistency"), check_range(balance, "balance")
+        self.prior, self.augment, self.forward_fn = prior, augment or StrongAugmentation(), forward_fn
+        self._generator = StepGenerator(seed).saved_as("generator")
+        self._u = ExampleParameter(lr=check_range(lr_u, "lr_u"), std=1, seed=seed).saved_as("u")
+        self._v = ExampleParameter("classes", lr=check_range(lr_v, "lr_v"), std=1, seed=seed + 1).saved_as("v")
+        self._forward: Callable[[Any], Tensor] | None = None
+        self._view = self._prior = torch.empty(0)
+
+    @property
+    def absorbed(self) -> Tensor:
+        """``[n]``, from 0 to 1: how much of each example's label is absorbed. A large value marks a suspect."""
+        return self._u.values.square().clamp_max(1)
+
+    def claims(self) -> set[str]:
+        # The parameters belong to the given labels, so those cannot be replaced either.
+        return {"target", "loss"}
+
+    def setup_run(self, run: Run) -> None:
+        if self.consistency:
+            run.check_forward(self.forward_fn, f"{type(self).__name__} runs a second view for its consistency term")
+
+    def begin_steps(self, run: Run) -> None:
+        self._prior = check_prior(self.prior, run.num_classes).to(run.device)
+
+    def prepare(self, run: Run) -> None:
+        usual = min(_PAPER_SCALE ** min(run.planned_epochs / _PAPER_EPOCHS, 1), _LARGEST_SCALE)
+        for table in (self._u, self._v):
+            table.values.mul_(self.initial_scale or usual)
+
+    def begin_step(self, run: Run) -> None:
+        self._forward = partial(run.forward, forward_fn=self.forward_fn)
+
+    def observe(self, step: Step) -> None:
+        if self.consistency:
+            self._view = self._generator.views(self.augment, step.inputs)
+
+    def end_step(self, run: Run) -> None:
+        self._forward, self._view = None, torch.empty(0)
+
+    def end_epoch(self, run: Run) -> None:
+        run.log("sop/absorbed", self.absorbed.mean())
+
+    def loss(self, step: Step, target: Tensor) -> Tensor:
+        corrected, error = self._corrected(step)
+        missed = as_distribution(step.probs.argmax(1), error) + error - as_distribution(step.labels, error)
+        return missed.square().sum(1) - (as_distribution(target, error) * corrected.log()).sum(1)
+
+    def penalty(self, step: Step) -> Tensor | None:
+        terms = []
+        if self.consistency:
+            assert self._forward is not None
+            strong = self._forward(self._view).log_softmax(1)
+            terms.append(self.consistency * kl_div(strong, step.probs.to(strong), reduction="none").sum(1))
+        if self.balance:
+            terms.append(self.balance * prior_penalty(step.mean(self._corrected(step)[0]), self._prior))
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def _corrected(self, step: Step) -> tuple[Tensor, Tensor]:
+        """The prediction with each label's error added, and that error."""
+        given = as_distribution(step.labels, step.probs)
+        raised = self._u.read(step).square().clamp_max(1)[:, None] * given
+        lowered = self._v.read(step).square().clamp_max(1) * (1 - given)
+        corrected = (step.logits.softmax(1) + raised - lowered.detach()).clamp_min(_FLOOR)
+        return normalize(corrected, p=1).clamp_min(_FLOOR), raised - lowered
