@@ -44,6 +44,14 @@ plugins:
 
 nav:
   - index.md
+  - Guides:
+      - guides/text.md
+      - guides/pictures.md
+      - guides/tags.md
+      - guides/positions.md
+      - guides/annotators.md
+      - guides/check.md
+      - guides/cluster.md
   - Using it:
       - which-method.md
       - your-module.md
@@ -66,6 +74,7 @@ nav:
       - methods/robust-losses.md
       - methods/elr.md
       - methods/elr-plus.md
+      - methods/sop.md
       - methods/joint-optimization.md
       - methods/selfie.md
       - methods/pes.md
@@ -77,6 +86,7 @@ nav:
       - methods/co-teaching-plus.md
       - methods/jocor.md
       - methods/dividemix.md
+      - methods/promix.md
       - methods/loss-correction.md
       - methods/dual-t.md
       - methods/t-revision.md
@@ -88,8 +98,17 @@ nav:
       - noise.md
       - transition.md
       - theory.md
-      - benchmarks.md
       - references.md
+  - Benchmarks:
+      - Conclusions: benchmarks.md
+      - benchmarks/training.md
+      - benchmarks/audit.md
+      - benchmarks/crowds.md
+      - benchmarks/positions.md
+      - benchmarks/run.md
+      - benchmarks/methods.md
+      - benchmarks/cost.md
+      - benchmarks/protocol.md
   - Extending it:
       - extending.md
       - architecture.md

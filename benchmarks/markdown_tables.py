@@ -1,4 +1,4 @@
-"""Markdown for the tables of docs/benchmarks.md."""
+"""Markdown for the tables of docs/benchmarks/."""
 
 import statistics
 from collections.abc import Iterable, Sequence

@@ -19,7 +19,6 @@ TEXT_MODEL = ("--fine-tune", MINILM[1], "--precision", "bf16-mixed")
 RUNS = {
     "news": ("NoisyAG-News, MiniLM", "noisy_ag_news.csv.gz", TEXT_MODEL),
     "photos": ("CIFAR-10N worst, ResNet-18", PHOTOGRAPHS, RESNET),
-    "clean-photos": ("The same with true labels", PHOTOGRAPHS, (*RESNET, "--label", "true_label")),
 }
 COLUMNS = {
     "Frozen": "frozen_test_accuracy",
@@ -62,8 +61,7 @@ if __name__ == "__main__":
             data = (folder if file == PHOTOGRAPHS else options.data) / file
             if file == PHOTOGRAPHS and not data.exists():
                 unpack_photographs(options.data / "cifar10n.zip", folder)
-            truth = () if "--label" in extra else ("--true-label", "true_label")
-            command = ["run", data, *truth, "--out", folder / name, *extra]
+            command = ["run", data, "--true-label", "true_label", "--out", folder / name, *extra]
             subprocess.run([sys.executable, "-m", "lightning_noisy", *command], check=True)
             with RESULTS.open("a") as file:
                 print(json.dumps([name, json.loads((folder / name / "metrics.json").read_text())]), file=file)

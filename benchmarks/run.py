@@ -51,7 +51,7 @@ def work(job: Job, options: argparse.Namespace) -> dict[str, Any] | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder with the files listed in docs/benchmarks.md")
+    parser.add_argument("data", type=Path, help="the folder with the files listed in docs/benchmarks/protocol.md")
     parser.add_argument("--fashion", type=Path, default=data.FASHION, help="its four .gz files")
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=[])
     parser.add_argument("--datasets", nargs="+", default=[])

@@ -33,10 +33,11 @@ CROWDS = ["news-crowd", "music-crowd"]
 SELECTION = [
     *("decoupling", "co-teaching", "co-teaching-true-rate", "co-teaching-plus", "jocor"),
     *("self-paced", "self-paced-geometric", "mentornet", "mentornet-data-driven", "pes", "pes-semi", "dividemix"),
+    "promix",
 ]
 CORRECTION = [
     *("gce", "elr", "selfie", "joint-optimization", "elr-plus", "sce", "nce-rce"),
-    *("mae", "soft-bootstrap", "hard-bootstrap", "label-smoothing"),
+    *("mae", "soft-bootstrap", "hard-bootstrap", "label-smoothing", "sop", "sop-plus"),
 ]
 
 SUITES = {

@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/benchmarks.md from the saved results.
+"""Rewrite the tables of docs/benchmarks/ from the saved results.
 
 python benchmarks/tables.py
 """
@@ -145,9 +145,11 @@ if __name__ == "__main__":
         "parity",
         "pretrained_path",
         "memory",
+        "jocor_table",
     ):
         TABLES |= importlib.import_module(script).TABLES
     TABLES |= judge.TABLES
-    page = HERE.parent / "docs" / "benchmarks.md"
     marked = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.S)
-    write_text(page, marked.sub(lambda m: f"{m[1]}\n{TABLES[m[2]]()}\n\n{m[3]}", page.read_text(encoding="utf-8")))
+    for page in (HERE.parent / "docs" / "benchmarks").glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        write_text(page, marked.sub(lambda m: f"{m[1]}\n{TABLES[m[2]]()}\n\n{m[3]}", text))

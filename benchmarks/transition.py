@@ -50,15 +50,13 @@ MODULES: dict[str, Callable[..., ln.NoisyClassifier]] = {
     "t-revision": lambda truth, **common: ln.TRevisionModule(**common),
     "volminnet": lambda truth, **common: VolMinNetModule(**common),
     "ptd": lambda truth, **common: PTDModule(**common),
-    "ptd-reweighting": lambda truth, **common: PTDModule(correction="reweighting", **common),
     "perturbed": lambda truth, **common: ln.TRevisionModule(transition=perturb(truth), **common),
-    "perturbed-paper": lambda truth, **common: MODULES["perturbed"](truth, slack_loss="reweighting", **common),
 }
 COMPARED = ["ce", *CALLBACKS, "t-revision", "volminnet", "ptd"]
 
 
 def default_methods(dataset: str) -> list[str]:
-    return [*COMPARED, "ptd-forward" if "instance" in dataset else "perturbed"]
+    return [*COMPARED, *["perturbed"] * ("instance" not in dataset)]
 
 
 def perturb(transition: Tensor) -> Tensor:
@@ -163,15 +161,13 @@ def errors() -> str:
 
 
 def revision() -> str:
-    starts = {"Perturbed": "perturbed", "Estimated": "t-revision"}
+    starts = {"T-Revision": "t-revision", "PTD": "ptd", "A perturbed T": "perturbed"}
     rows = {
         f"{start}, {when} revision": (method, key)
         for start, method in starts.items()
         for when, key in (("before", "initial_error"), ("after", "error"))
     }
-    if any("perturbed-paper" in methods for methods in read_results().values()):
-        rows["Perturbed, after revision by the paper's loss"] = ("perturbed-paper", "error")
-    return _table("Error of T", CLASS_CONDITIONAL, rows, "{:.3f}".format)
+    return _table("Error of T", CLASS_CONDITIONAL + INSTANCE, rows, "{:.3f}".format)
 
 
 def accuracies(datasets: Sequence[str], methods: Sequence[str]) -> str:
@@ -183,13 +179,13 @@ TABLES: dict[str, Callable[[], str]] = {
     "transition-error": errors,
     "transition-revision": revision,
     "transition-accuracy": lambda: accuracies(CLASS_CONDITIONAL, COMPARED),
-    "transition-instance": lambda: accuracies(INSTANCE, [*COMPARED, "ptd-forward"]),
+    "transition-instance": lambda: accuracies(INSTANCE, COMPARED),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder with the files listed in docs/benchmarks.md")
+    parser.add_argument("data", type=Path, help="the folder with the files listed in docs/benchmarks/protocol.md")
     parser.add_argument("--fashion", type=Path, default=data.FASHION, help="its four .gz files")
     parser.add_argument("--datasets", nargs="+", default=INSTANCE + CLASS_CONDITIONAL)
     parser.add_argument("--methods", nargs="+", choices=["ce", *CALLBACKS, *MODULES])

@@ -13,6 +13,7 @@ model:
     num_classes: 10
     warmup_epochs: 10
     threshold: 0.5
+    distrust_disputed: false
     unlabelled_weight: 25.0
     ramp_epochs: 16
     mixup_alpha: 4.0

@@ -11,6 +11,7 @@ model:
   init_args:
     num_classes: 10
     epochs: [20, 200, 200]
+    correction: reweighting
     estimator: anchors
     quantile: 0.97
     revision_lr_scale: 0.01

@@ -166,7 +166,9 @@ def test_sharding_is_refused_where_weights_are_needed():
 def test_the_manuals_cluster_job_starts_and_goes_on():
     root = Path(__file__).parents[1]
     for name in ("job.slurm", "job.yaml"):
-        assert (root / "recipes/cluster" / name).read_text() in (root / "docs/cluster.md").read_text(encoding="utf-8")
+        assert (root / "recipes/cluster" / name).read_text() in (root / "docs/guides/cluster.md").read_text(
+            encoding="utf-8"
+        )
     command = ["fit", "--config", str(root / "recipes/cluster/job.yaml"), "--ckpt_path", "last"]
     alone = ["--trainer.num_nodes=1", "--trainer.devices=1", "--trainer.strategy=auto", "--trainer.precision=32"]
     with pytest.warns(UserWarning, match="no last checkpoint"):

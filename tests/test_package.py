@@ -104,10 +104,7 @@ def test_nothing_is_loaded_before_it_is_needed():
         "README.md",
         "docs/extending.md",
         "docs/audit.md",
-        "docs/review.md",
-        "docs/crowds.md",
         "docs/own-loop.md",
-        "docs/positions.md",
     ],
 )
 def test_the_examples_run(page):

@@ -8,6 +8,7 @@ Departures from the paper and its code, beyond those of T-Revision:
 
 - Parts are fitted by least squares and projected gradient steps, which also suits signed features.
 - Each part's matrix is shrunk towards the class-conditional estimate, as the anchors leave it underdetermined.
+  That estimate is counted among the surest predictions, since a single anchor's noise is its own and not its class's.
 - The slack is added to each part's matrix, so that a step never builds a matrix per example.
 - Validation uses the same parts. The authors fit a second set, and look h up by position in the epoch.
 """
@@ -40,8 +41,9 @@ class PTDModule(TRevisionModule):
         correction: ``"forward"`` (PTD-F) or ``"reweighting"`` (PTD-R). Default: the same as ``slack_loss``.
         revise: Whether to end by learning a slack shared by all examples (PTD-R-V and PTD-F-V).
         shrinkage: The weight of the class-conditional T in each part's matrix, counted in anchors.
-        **kwargs: See :class:`TRevisionModule`. Its ``transition`` or ``estimator`` gives the class-conditional T,
-            ``quantile`` is where a class's anchors begin, and ``features`` names what to split into parts.
+        estimator: Of that T, unless ``transition`` gives it. Default: ``"counts"``, or with a ``quantile``, anchors.
+        **kwargs: See :class:`TRevisionModule`. Its ``quantile`` is where a class's anchors begin, and ``features``
+            names what to split into parts.
     """
 
     parts_transitions: Tensor
@@ -57,9 +59,11 @@ class PTDModule(TRevisionModule):
         correction: str | None = None,
         revise: bool = True,
         shrinkage: float = 1.0,
+        estimator: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(model, num_classes, correction=correction, **kwargs)
+        estimator = estimator or ("counts" if kwargs.get("quantile") is None else "anchors")
+        super().__init__(model, num_classes, correction=correction, estimator=estimator, **kwargs)
         self.parts, self.revise = check_count(parts, "parts"), revise
         self.shrinkage = check_range(shrinkage, "shrinkage")
         if parts * num_classes**2 > _MAX_ENTRIES:

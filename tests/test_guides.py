@@ -1,0 +1,60 @@
+"""Each guide's Python runs as written, on small data and models, and gives what its text says."""
+
+import re
+from pathlib import Path
+
+import pytest
+from test_encoders import tiny_models  # noqa: F401
+
+pytestmark = pytest.mark.slow
+GUIDES = Path(__file__).parents[1] / "docs" / "guides"
+
+
+def follow(guide, *replacements):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (GUIDES / f"{guide}.md").read_text(encoding="utf-8"), re.S))
+    for old, new in replacements:
+        assert old in code
+        code = code.replace(old, new)
+    exec(code, names := {"__name__": "example"})
+    return names
+
+
+def test_every_guide_is_followed():
+    # The cluster's files are run in test_cluster.
+    tested = {name.removeprefix("test_") for name in globals()} | {"cluster"}
+    assert {path.stem for path in GUIDES.glob("*.md")} <= tested
+
+
+def test_text():
+    names = follow("text", ("sentence-transformers/all-MiniLM-L6-v2", "bert"), ("reviews.csv", "texts.csv"))
+    saved = names["AutoModelForSequenceClassification"].from_pretrained("tuned")
+    assert sorted(saved.config.id2label.values()) == ["blue", "red"]
+    assert saved.classifier.weight.equal(names["module"].model.classifier.weight)
+
+
+def test_pictures():
+    names = follow("pictures", ('"resnet18", pretrained=True', '"test_resnet"'), ('"pets"', '"pictures"'))
+    assert names["audit"].result.to_frame()["id"].str.endswith(".png").all()
+    assert "data:image" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_tags():
+    names = follow("tags")
+    assert (names["binary"].positive_rate, names["binary"].negative_rate) == pytest.approx((0.4, 0), abs=0.08)
+    assert (names["predicted"] == names["true"]).float().mean() > 0.93
+
+
+def test_positions():
+    assert 0.1 < follow("positions")["audit"].result.missing_rate < 0.5
+
+
+def test_annotators():
+    names = follow("annotators")
+    assert (names["crowd"].result.consensus.numpy() == names["digits"].target).mean() > 0.9
+
+
+def test_check():
+    names = follow("check")
+    low, high = names["audit"].noise_interval
+    assert names["first"].noise_rate < (wrong := (names["labels"] != names["truth"]).mean()) / 2
+    assert low < wrong < high
