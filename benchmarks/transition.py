@@ -47,22 +47,11 @@ CALLBACKS: dict[str, Callable[[], LossCorrectionCallback]] = {
     "dual-t": DualTCallback,
 }
 MODULES: dict[str, Callable[..., ln.NoisyClassifier]] = {
-    "t-revision": lambda truth, **common: ln.TRevisionModule(**common),
-    "volminnet": lambda truth, **common: VolMinNetModule(**common),
-    "ptd": lambda truth, **common: PTDModule(**common),
-    "perturbed": lambda truth, **common: ln.TRevisionModule(transition=perturb(truth), **common),
+    "t-revision": ln.TRevisionModule,
+    "volminnet": VolMinNetModule,
+    "ptd": PTDModule,
 }
 COMPARED = ["ce", *CALLBACKS, "t-revision", "volminnet", "ptd"]
-
-
-def default_methods(dataset: str) -> list[str]:
-    return [*COMPARED, *["perturbed"] * ("instance" not in dataset)]
-
-
-def perturb(transition: Tensor) -> Tensor:
-    """Move a fifth of each row's weight to classes drawn at random."""
-    draws = torch.empty_like(transition).exponential_(generator=torch.Generator().manual_seed(SEED))
-    return transition.lerp(draws / draws.sum(1, keepdim=True), 0.2)
 
 
 class Curves(protocol.Curves):
@@ -84,7 +73,7 @@ def estimator_errors(network: nn.Module, rows: data.Data, truth: Tensor) -> dict
 
 
 def run(rows: data.Data, method: str) -> dict[str, Any]:
-    """Train and score. The true labels give the counted matrix, which only the perturbed runs train with."""
+    """Train and score. The true labels give the counted matrix, which no run trains with."""
     torch.manual_seed(SEED)
     make, options, epochs, batch_size = protocol.mlp(rows)
     truth = count_transition(rows.true, rows.y, rows.num_classes).cpu()
@@ -92,7 +81,7 @@ def run(rows: data.Data, method: str) -> dict[str, Any]:
     module: Any = PlainModule(make(), **options) if method not in MODULES else None
     validation = None
     if method in MODULES:
-        module = MODULES[method](truth, model=make(), num_classes=rows.num_classes, **options)
+        module = MODULES[method](model=make(), num_classes=rows.num_classes, **options)
         validation = DataLoader(protocol.Rows(rows.x_val, rows.y_val), 1000, collate_fn=tuple)
     curves = Curves(rows)
     trainer = Trainer(
@@ -161,7 +150,7 @@ def errors() -> str:
 
 
 def revision() -> str:
-    starts = {"T-Revision": "t-revision", "PTD": "ptd", "A perturbed T": "perturbed"}
+    starts = {"T-Revision": "t-revision", "PTD": "ptd"}
     rows = {
         f"{start}, {when} revision": (method, key)
         for start, method in starts.items()
@@ -196,7 +185,7 @@ def main() -> None:
     if not options.data.is_dir():
         parser.error(f"{options.data} is not a folder")
     results, failed = read_results(options.results), 0
-    wanted = [(name, method) for name in options.datasets for method in options.methods or default_methods(name)]
+    wanted = [(name, method) for name in options.datasets for method in options.methods or COMPARED]
     todo = [(name, method) for name, method in dict.fromkeys(wanted) if method not in results.get(name, {})]
     print(f"{len(todo)} to run", flush=True)
     multiprocessing.set_forkserver_preload(["lightning_noisy.testing", "torch._dynamo"])

@@ -529,6 +529,7 @@ DECISIONS = {
     | caught(
         by(mixmatch.test_dividemix_trusts_no_disputed_label_under_pair_flips),
         disputed_labels=edited("observe", "self.distrust_disputed", "False"),
+        no_better_than_a_guess=edited("begin_epoch", "self.distrust_disputed", "False"),
     )
     | caught(
         by(mixmatch.test_dividemix_can_divide_by_the_mean_of_recent_losses, history=2),

@@ -150,10 +150,12 @@ def test_dividemix_can_divide_by_the_mean_of_recent_losses(history, trusted):
     assert (module.clean.values > 0.5).T.tolist() == [[True, True, True, False, False, trusted]] * 2
 
 
-def test_dividemix_trusts_no_disputed_label_under_pair_flips():
+@pytest.mark.parametrize("hardest", [0.01, 1e-20])
+def test_dividemix_trusts_no_disputed_label_under_pair_flips(hardest):
     # Right and wrong labels have nearly the same loss, and a few hard examples have a large one.
     probs = torch.full((20, 10), 0.01)
     probs[:10, :2], probs[10:18, :2], probs[18:, 1] = torch.tensor([0.5, 0.42]), torch.tensor([0.42, 0.5]), 0.91
+    probs[18:, 0] = hardest
     options = {"warmup_epochs": 1, "augment": nn.Identity(), "mixup_alpha": 0}
     module = ln.DivideMixModule(Scripted([probs] * 2), Scripted([probs] * 2), 10, **options)
     epoch_losses(module, [0] * 20)

@@ -113,7 +113,7 @@ def _inputs(array: StoredArray, rows: Tensor | None, request: Request) -> Inputs
 @contextmanager
 def _reading(path: Path, also: tuple[type[Exception], ...] = (ValueError, KeyError)) -> Iterator[None]:
     """Name the file in whatever error its damage causes."""
-    damage = (zipfile.BadZipFile, zlib.error, EOFError, *also)
+    damage: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, EOFError, *also)
     try:
         yield
     except damage as error:

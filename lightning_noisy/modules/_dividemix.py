@@ -42,7 +42,8 @@ class DivideMixModule(TwoNetworkModule):
         ramp_epochs: Over which that weight rises from 0. Default: two fifths of the run, at most 16.
         mixup_alpha: Of the Beta distribution.
         loss_history: Average each loss over this many visits. The paper uses 5 at 90% noise.
-        distrust_disputed: Raise the loss of a label that is not the prediction to at least ``log(num_classes)``.
+        distrust_disputed: Raise the loss of a label that is not the prediction to at least ``log(num_classes)``,
+            that of a guess, and trust no loss so large.
         prior: The true classes' shares, which the mean prediction is pulled towards. Default: equal.
         seed: Seeds the views and the mixing.
         **kwargs: See :class:`TwoNetworkModule`.
@@ -92,7 +93,11 @@ class DivideMixModule(TwoNetworkModule):
             for column, table in enumerate(self._losses):
                 visits = (table.values >= 0).sum(1)
                 losses = table.values.clamp_min(0).sum(1) / visits
-                self.clean.values[:, column] = torch.where(visits > 0, clean_probability(losses), 1)
+                clean = clean_probability(losses)
+                if self.distrust_disputed:
+                    # A few very large losses can take the upper component for themselves.
+                    clean = clean * (losses < 0.999 * math.log(self.num_classes))
+                self.clean.values[:, column] = torch.where(visits > 0, clean, 1)
             # With nothing labelled for a network, the epoch is one more of warm-up.
             self._mixing = bool((self.clean.values > self.threshold).any(0).all())
             if not self._mixing:

@@ -54,7 +54,7 @@ def label(
             raise TypeError(
                 f"A model of {kind} reads a file or a folder, and no DataFrame. Save it, and give its path."
             )
-        check_readable(data)
+        check_readable(data := Path(data))
         if kind == MASKS:
             lines = draw_masks(mean_of(networks, device), saved, data, out)
         else:
