@@ -749,6 +749,11 @@ DECISIONS[ln.FineTuningModule] = (
         frozen_prior=skipped("parts.FeaturePosterior.prepare"),
         squared_prior=replaced(f"{BELIEFS}.certainty", lambda _: 0.0),
     )
+    | caught(
+        by(tuning.test_with_no_certain_noise_only_a_good_prior_is_sharpened),
+        good_prior=replaced(f"{BELIEFS}.ramp", lambda *_: 1.0),
+        weak_prior=replaced(f"{BELIEFS}.ramp", lambda *_: 0.0),
+    )
     | caught(by(tuning.test_the_frozen_stage_is_a_classifier), last_layer=skipped(f"{BELIEFS}.fit_last_layer"))
     | caught(
         by(tuning.test_weak_features_overturn_no_more_labels_than_an_audit_would_flag),

@@ -83,6 +83,16 @@ def test_weak_features_overturn_no_more_labels_than_an_audit_would_flag():
     assert (module.steps[0][2].argmax(1) != y).sum() <= ln.find_label_issues(y, features=x).flagged.sum()
 
 
+@pytest.mark.parametrize(("distance", "power"), [(2.4, 1.5), (1.2, 1.0)])
+def test_with_no_certain_noise_only_a_good_prior_is_sharpened(distance, power):
+    x, y, _ = clusters(600, noise=0, distance=distance)
+    module = fit(Watched(network(), 3), x, y)
+    beliefs, (_, _, target, _, _) = module.posterior, module.steps[0]
+    assert beliefs._certainty == 0
+    wanted = F.normalize((beliefs._prior.values.to_dense(3) + 1e-6) ** power * beliefs._likelihoods[y], p=1)
+    assert torch.allclose(target, wanted, atol=1e-5)
+
+
 def test_a_hard_rare_class_keeps_its_share():
     x, _, true = clusters(600, noise=0, shares=(5.0, 5.0, 1.0))
     # The rare class lies within the first, and only the other two have wrong labels.

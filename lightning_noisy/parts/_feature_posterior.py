@@ -13,7 +13,7 @@ from lightning_noisy.audit._find import weigh
 from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Evidence, sample_of
-from lightning_noisy.estimation._noise import certainty, share_to_flag
+from lightning_noisy.estimation._noise import certainty, ramp, share_to_flag
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.estimation._taught_probe import taught_scores
@@ -28,6 +28,8 @@ _FIRST_RATE, _RATE = 0.9, 0.5
 # Until it has met a label this often, a network's prediction holds little of it, and is worth more than the frozen one.
 _FRESH_EPOCHS = 2
 _FIRST_SHARPENING = 0.5
+# A prior that disputes under this share of the labels can overturn few right ones, and is sharpened in any case.
+_FEW_DISPUTES = (0.15, 0.25)
 # No class may fall below this part of its share, or a hard one would be explained away as noise.
 _LEAST_SHARE = 0.8
 _FLOOR = 1e-6
@@ -46,6 +48,7 @@ class FeaturePosterior(Part):
     #: The estimated share of wrong labels; ``None`` before :meth:`estimate`.
     noise_rate: float | None = saved("noise_rate")
     _certainty: float = saved("certainty", 0.0)
+    _sharpening: float = saved("sharpening", 0.0)
     _epochs: int = saved("epochs", 0)
     # [label, class], and the factor on each class that keeps its share.
     _likelihoods: Tensor = saved("likelihoods")
@@ -83,6 +86,7 @@ class FeaturePosterior(Part):
             self._likelihoods = torch.eye(count)
         self.noise_rate, self._shares = noise.rate, noise.label_shares.lerp(noise.shares, certainty(noise))
         self._certainty = certainty(noise)
+        self._sharpening = max(self._certainty, 1 - ramp(noise.disagreement, *_FEW_DISPUTES))
         self._align(prior)
         self._known = _known(run, features, given, evidence, noise)
         rows = sample_of(seen.nonzero()[:, 0], _HEAD_WORK // (features.shape[1] * count))
@@ -119,8 +123,8 @@ class FeaturePosterior(Part):
 
     def _joint(self, prior: Tensor, labels: Tensor) -> Tensor:
         # A soft target holds some of the label, which the network would memorise and feed back. Squaring stops that,
-        # but also keeps the prior's mistakes, so it starts gently, and is safe only as far as the noise is certain.
-        power = 1 + self._certainty * (1.0 if self._epochs else _FIRST_SHARPENING)
+        # but also keeps the prior's mistakes, so it starts gently, and needs certain noise or a good prior.
+        power = 1 + self._sharpening * (1.0 if self._epochs else _FIRST_SHARPENING)
         return (prior + _FLOOR) ** power * self._likelihoods.index_select(0, labels)
 
     def _align(self, prior: TopPredictions) -> None:
