@@ -60,7 +60,7 @@ def test_the_main_job(capsys):
     assert "out/report.html" in capsys.readouterr().out
 
     checkpoint = torch.load("out/model.ckpt", weights_only=True)
-    assert (checkpoint["format_version"], checkpoint["class_names"]) == (1, ["0", "1", "2", "3"])
+    assert (checkpoint["format_version"], checkpoint["class_names"]) == (3, ["0", "1", "2", "3"])
     model = ln.NoisyClassifier.load_from_checkpoint("out/model.ckpt").eval()
     predicted = model(preprocess(7 * X_TEST + 3, checkpoint["preprocessing"])).argmax(1)
     assert (predicted == Y_TEST).float().mean() == pytest.approx(metrics["test_accuracy"])
@@ -223,8 +223,8 @@ def test_lightning_commands_take_the_written_config(method, capsys):
     main(words("--method", method, "--no-baseline", *(reviewed(100) if method == "auto" else ())))
     config = ["--config", "out/config.yaml", "--trainer.enable_progress_bar=false"]
     main(["fit", *config])
-    (best,) = Path("lightning_logs").rglob("*.ckpt")
-    close(saved(best), saved("out/model.ckpt"))
+    (best,) = Path("lightning_logs").rglob("epoch*.ckpt")
+    close(saved(best.with_name("blended.ckpt") if method == "auto" else best), saved("out/model.ckpt"))
     main(["fit", *config, "--ckpt_path", str(best)])
     for command in ("validate", "test", "predict"):
         main([command, *config, "--ckpt_path", "out/model.ckpt"])
