@@ -6,7 +6,7 @@ READY := .venv/.installed
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install $(PIP_FLAGS) -e ".[dev]"
 	touch $@
 
 demo: $(READY)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import subprocess
 from dataclasses import replace
 from functools import reduce, wraps
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import torch
 from helpers import UserModule, loader, trainer
 from lightning.fabric import Fabric
+from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
 from lightning.pytorch import Callback, LightningModule, strategies
 from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
@@ -21,6 +23,7 @@ from stored_fits import CASES, SaveWithinEpoch
 
 import lightning_noisy as ln
 from lightning_noisy._lightning import _internals
+from lightning_noisy._lightning._processes import take_over_ranks
 
 INTERNALS = Path(_internals.__file__)
 # Each name that the package reads or replaces: what has it, and the Lightning code that must still use it.
@@ -77,6 +80,13 @@ def test_lightning_still_has_and_uses_the_name(name):
     if user is not None:
         source = inspect.getsource(pytest.importorskip(user) if isinstance(user, str) else user)
         assert name in source, f"Lightning no longer uses {name} there: mend {INTERNALS.name}."
+
+
+def test_the_ranks_are_taken_from_lightnings_watcher(monkeypatch):
+    with subprocess.Popen(["sleep", "0"]) as rank:
+        watcher = _ChildProcessObserver(0, [rank])
+        monkeypatch.setattr("threading.enumerate", lambda: [watcher])
+        assert (take_over_ranks(), take_over_ranks()) == ([rank], [])
 
 
 def test_the_sharded_strategies_keep_their_names():

@@ -17,8 +17,9 @@ def take_over_ranks() -> list[subprocess.Popen[bytes]]:
     Lightning's thread then no longer watches them. It would answer the exit of one by killing this process.
     """
     ranks: list[subprocess.Popen[bytes]] = []
-    for thread in threading.enumerate():
-        if own := vars(thread).get("_child_processes"):
-            ranks += own
-            vars(thread)["_child_processes"] = []
+    for thread in (own for own in threading.enumerate() if type(own).__module__.startswith("lightning.")):
+        for name, own in list(vars(thread).items()):
+            if isinstance(own, list) and own and isinstance(own[0], subprocess.Popen):
+                ranks += own
+                vars(thread)[name] = []
     return ranks

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Model", "Result", "Settings", "label", "load", "run"]
 # Each name is imported when it is first used, so that the command can answer before torch has loaded.
-_HOMES = {"Result": "_results", "Settings": "_settings", "label": "_label", "run": "_run"}
+_HOMES = {"Result": "._results", "Settings": "._settings", "label": "._label", "run": "._run"}
 _HOMES |= dict.fromkeys(("Model", "load"), "_model_file")
 
 
@@ -25,4 +25,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(_HOMES[name], __name__), name)
