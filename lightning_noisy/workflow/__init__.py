@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["Model", "Result", "Settings", "label", "load", "run"]
 # Each name is imported when it is first used, so that the command can answer before torch has loaded.
 _HOMES = {"Result": "._results", "Settings": "._settings", "label": "._label", "run": "._run"}
-_HOMES |= dict.fromkeys(("Model", "load"), "_model_file")
+_HOMES |= dict.fromkeys(("Model", "load"), "._model_file")
 
 
 def __dir__() -> list[str]:
