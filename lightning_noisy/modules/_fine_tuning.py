@@ -3,7 +3,8 @@
 1. Read every example's features once, with the network frozen.
 2. Estimate the posterior of each true label from them, and fit the last layer to it.
 3. Fine-tune the whole network on that posterior, which its own predictions revise.
-4. End on whichever validated best: the frozen stage, or an epoch of fine-tuning.
+4. End on whichever validates better: the frozen stage, or the last epoch. Among the epochs, noisy labels would choose
+   the one that copies their mistakes.
 
 Fitting the last layer first keeps early gradients from distorting the features (Kumar et al., ICLR 2022).
 """
@@ -45,7 +46,7 @@ class FineTuningModule(NoisyClassifier):
     takes_positions = False
     #: Whether a data module's checked labels should come as ``verified`` and ``reviewed``.
     learns_from_checked = True
-    #: The validation accuracy of the frozen stage, and of the best epoch of fine-tuning; ``None`` until it is known.
+    #: The validation accuracy of the frozen stage, and of the latest epoch of fine-tuning; ``None`` until it is known.
     frozen_accuracy: float | None = saved("frozen_accuracy")
     fine_tuned_accuracy: float | None = saved("fine_tuned_accuracy")
 
@@ -103,7 +104,7 @@ class FineTuningModule(NoisyClassifier):
         self.train()
         if self.posterior.noise_rate is None:
             self.posterior.estimate(run, self.model)
-            # Any validation beats this score. Until then these weights are here to be validated too.
+            # A score of -1 marks weights that the first validation is to score too.
             self.best.offer(self, -1)
 
     def observe(self, step: Step) -> None:
@@ -132,11 +133,10 @@ class FineTuningModule(NoisyClassifier):
             if frozen is not None:
                 # Lightning logs in single precision, and a tie must stay one.
                 self.best.score = self.frozen_accuracy = round(float(frozen), 6)
-        self.fine_tuned_accuracy = max(round(accuracy, 6), self.fine_tuned_accuracy or 0.0)
-        self.best.offer(self, round(accuracy, 6))
+        self.fine_tuned_accuracy = round(accuracy, 6)
 
     def end_training(self, run: Run) -> None:
-        if self.fine_tuned_accuracy is not None:
+        if self.kept == "frozen":
             self.best.show(self)
         self.report()
 

@@ -106,11 +106,9 @@ class FineTuningJob(Job):
     def _train(self) -> Findings:
         findings, tuned = self._train_method(), self._tuned
         tuned.module.posterior._read_features = self._cached_features
-        # It would speak of its own frozen stage, which is not the one that this run may keep.
-        tuned.module.report = lambda: None
+        # It might end on its own frozen stage, a linear layer, for which this run has a better model.
+        tuned.module.end_training = lambda run: None
         tuned.train("fine-tuning")
-        # The module may have ended on its own frozen stage, a linear layer, for which this run has a better model.
-        tuned.restore_best_epoch()
         findings.predictions |= {"frozen": findings.predictions["auto"], "fine-tuned": tuned.predictions()}
         labels = self.data._validation_rows.labels
         frozen, fine_tuned = (
