@@ -28,6 +28,7 @@ WHOLE = ("--model", "mlp", "--epochs", "1", "--limit", "10000", "--no-baseline")
 RUNS = {
     "files": ("Files, the default network", "pictures", (), 2),
     "two": ("The same on two devices", "pictures", ("--devices", "2"), 2),
+    "two-64": ("On two devices, with `--batch-size 64`", "pictures", ("--devices", "2", "--batch-size", "64"), 2),
     "array": ("An `.npz`, the default network", "pictures.npz", (), 2),
     "whole": ("10,000 of the files, `--model mlp`, a whole run of one epoch", "pictures", WHOLE, None),
 }
