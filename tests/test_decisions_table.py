@@ -513,7 +513,6 @@ DECISIONS = {
         by(mixmatch.test_dividemix_follows_its_recipe_written_out),
         warm_up=edited("begin_epoch", "self._mixing = False", "self._mixing = True"),
         confidence_penalty=altered("modules._dividemix.entropy", torch.zeros_like),
-        mixture_split=altered("modules._dividemix.clean_probability", torch.ones_like),
         co_guessing=edited("compute_loss", "clean[:, None]), guessed", "clean[:, None]), own.probs"),
         prior_penalty=altered("modules._dividemix.prior_penalty", torch.zeros_like),
         joint_prediction=ONE_NETWORK,
@@ -530,6 +529,10 @@ DECISIONS = {
         by(mixmatch.test_dividemix_trusts_no_disputed_label_under_pair_flips),
         disputed_labels=edited("observe", "self.distrust_disputed", "False"),
         no_better_than_a_guess=edited("begin_epoch", "self.distrust_disputed", "False"),
+    )
+    | caught(
+        by(mixmatch.test_dividemix_splits_undisputed_labels_by_their_losses),
+        mixture_split=altered("modules._dividemix.clean_probability", torch.ones_like),
     )
     | caught(
         by(mixmatch.test_dividemix_can_divide_by_the_mean_of_recent_losses, history=2),

@@ -135,7 +135,7 @@ def test_a_model_of_format_one_labels_new_data(version_one, capsys):
     assert header == ["index", "id", "predicted_label", "confidence"]
     assert [row[2] for row in rows] == ["big", "unknown", "'=köln", "wordy", "wordy", "wordy"]
     assert rows[5] == ["5", "06", "wordy", f"{np.e / (np.e + 4):.4f}"]
-    assert "does not know: rom" in capsys.readouterr().out
+    assert "does not know: an empty cell, rom" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -162,6 +162,15 @@ def test_dividemix_trusts_no_disputed_label_under_pair_flips(hardest):
     assert (module.clean.values[:, 0] > 0.5).tolist() == [True] * 10 + [False] * 10
 
 
+def test_dividemix_splits_undisputed_labels_by_their_losses():
+    probs = torch.full((20, 10), 0.08)
+    probs[:10], probs[:10, 0], probs[10:, 0] = 0.01, 0.91, 0.28
+    options = {"warmup_epochs": 1, "augment": nn.Identity(), "mixup_alpha": 0}
+    module = ln.DivideMixModule(Scripted([probs] * 2), Scripted([probs] * 2), 10, **options)
+    epoch_losses(module, [0] * 20)
+    assert (module.clean.values[:, 0] > 0.5).tolist() == [True] * 10 + [False] * 10
+
+
 def test_dividemix_says_when_it_trusts_no_label():
     with pytest.warns(UserWarning, match="DivideMixModule trusts no label.*threshold=0.999999999"):
         Subject(ln.DivideMixModule, {"threshold": 1 - 1e-9}).build(Problem()).run(max_epochs=3)
