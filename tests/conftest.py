@@ -1,9 +1,12 @@
+import gc
 import logging
 
 import pytest
 import torch
 
 torch.set_num_threads(1)
+# With the libraries loaded, the collector's usual pace takes a twentieth of the suite's time.
+gc.set_threshold(20_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)
