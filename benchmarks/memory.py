@@ -2,7 +2,7 @@
 
 python benchmarks/memory.py FOLDER [--only NAME ...]
 
-The folder needs 16 GB. A run that has ``steps`` is stopped once its progress bar shows so many.
+The folder needs 16 GB. Each run is stopped once its progress bar shows a few steps.
 """
 
 import argparse
@@ -24,13 +24,11 @@ from PIL import Image
 
 RESULTS = Path(__file__).with_suffix(".json")
 COUNT, SIDE, CLASSES = 100_000, 224, 4
-WHOLE = ("--model", "mlp", "--epochs", "1", "--limit", "10000", "--no-baseline")
 RUNS = {
     "files": ("Files, the default network", "pictures", (), 2),
     "two": ("The same on two devices", "pictures", ("--devices", "2"), 2),
     "two-64": ("On two devices, with `--batch-size 64`", "pictures", ("--devices", "2", "--batch-size", "64"), 2),
     "array": ("An `.npz`, the default network", "pictures.npz", (), 2),
-    "whole": ("10,000 of the files, `--model mlp`, a whole run of one epoch", "pictures", WHOLE, None),
 }
 
 
@@ -55,7 +53,7 @@ def write(path: Path) -> None:
                 member.write(picture(row).tobytes())
 
 
-def peak(data: Path, options: tuple[str, ...], steps: int | None) -> float:
+def peak(data: Path, options: tuple[str, ...], steps: int) -> float:
     """In GiB, over all the processes, with each shared page counted once."""
     shutil.rmtree(out := data.parent / "run", ignore_errors=True)
     command = ["run", data, "--out", out, "--image-size", str(SIDE), "--accelerator", "cpu", *options]
@@ -64,7 +62,7 @@ def peak(data: Path, options: tuple[str, ...], steps: int | None) -> float:
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             most = max(most, sum(own.memory_full_info().pss for own in (process, *process.children(recursive=True))))
-        if steps and any(int(done) >= steps for done in re.findall(r"auto:.*?(\d+)/\d+ \[", log.read_text())):
+        if any(int(done) >= steps for done in re.findall(r"auto:.*?(\d+)/\d+ \[", log.read_text())):
             process.terminate()
             process.wait()
             return most / 2**30
