@@ -142,6 +142,13 @@ def test_by_default_the_network_is_corrected_forward_and_the_slack_reads_sharp_p
     close(module.slack.grad, -sharp / (sharp.T @ T[:, 1]) * (torch.eye(3)[1] - T[:, 1:2]), 3e-3)
 
 
+@pytest.mark.parametrize(("correction", "loss"), [(None, 1.203973 * 0.3 / 0.33), ("forward", 1.108663)])
+def test_a_matrix_near_chance_is_used_by_reweighting_unless_forward_is_asked_for(correction, loss):
+    options = {"transition": 0.3 + 0.1 * torch.eye(3), "correction": correction, "optimizer": STILL}
+    module = ln.TRevisionModule(always_p(), 3, epochs=(0, 1, 0), **options)
+    close(epoch_losses(module, Y, epochs=1, inputs=torch.zeros(1, 1)), [loss])
+
+
 def test_the_papers_revision_matches_the_worked_gradient():
     module = revision(transition=T, slack_loss="reweighting")
     module.phase, logits = ln.Phase("revision"), P.float().log().requires_grad_()

@@ -65,7 +65,7 @@ class FineTuningModule(NoisyClassifier):
         if optimizer is not None and lr is not None:
             raise ValueError(f"lr={lr:g} is for the default optimiser. Give your own optimizer its rate, or omit it.")
         self.lr = _usual_rate(model) if lr is None else check_range(lr, "lr", 1e-12)
-        self._has_own_optimizer = optimizer is not None
+        self._own_optimizer, self._first_lr = optimizer, self.lr
         self.share_checked(verified, reviewed)
         self.posterior, self.best = FeaturePosterior().saved_as("posterior"), BestWeights().saved_as("best")
 
@@ -90,7 +90,8 @@ class FineTuningModule(NoisyClassifier):
         return self
 
     def configure_optimizers(self) -> Any:
-        if self._has_own_optimizer:
+        if self._own_optimizer is not None:
+            self.optimizer = partial(_at_rate, self._own_optimizer, None if self.lr == self._first_lr else self.lr)
             return super().configure_optimizers()
         self.optimizer = partial(torch.optim.AdamW, lr=self.lr)
         if self.lr_scheduler is not None or not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
@@ -148,6 +149,14 @@ class FineTuningModule(NoisyClassifier):
             scores = f"{self.frozen_accuracy:.1%} frozen and {self.fine_tuned_accuracy:.1%} fine-tuned"
             outcome = f"kept the {self.kept} weights. Validation accuracy was {scores}"
         rank_zero_info(f"{type(self).__name__}: {outcome}.")
+
+
+def _at_rate(build: Callable[[Iterable], Any], rate: float | None, parameters: Iterable) -> Any:
+    """The user's optimiser, with any rate that Lightning's finder has put in ``lr``."""
+    optimizer = build(parameters)
+    for group in optimizer.param_groups if rate else ():
+        group["lr"] = rate
+    return optimizer
 
 
 def _usual_rate(model: nn.Module) -> float:

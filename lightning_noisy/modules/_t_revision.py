@@ -29,6 +29,9 @@ from lightning_noisy.modules import LearnedTransitionModule
 from lightning_noisy.noise import check_transition
 from lightning_noisy.parts import TransitionEstimator, check_choice, check_lengths, check_range
 
+# Of the way from chance to 1, for the mean of T's diagonal. Under it forward correction has too little gradient.
+_LEAST_SIGNAL = 0.3
+
 
 class TRevisionModule(LearnedTransitionModule):
     """Warm up, correct by an estimated T, then revise T, all in one fit.
@@ -53,7 +56,8 @@ class TRevisionModule(LearnedTransitionModule):
         slack_lr: The slack's learning rate, before any scheduler. Default: ``1e-3 / num_classes``, or 1e-5 under
             the paper's loss.
         slack_loss: What the slack minimises: ``"forward"`` correction, or the paper's ``"reweighting"``.
-        correction: Of the network's loss: ``"forward"`` or ``"reweighting"``. Default: the same as ``slack_loss``.
+        correction: Of the network's loss: ``"forward"`` or ``"reweighting"``. Default: the same as ``slack_loss``,
+            but reweighting if T is near chance, as after too short a warm-up.
         sharpening: The power of the predictions that the slack is fitted to; 1 leaves them as they are.
         **kwargs: See :class:`NoisyClassifier`.
     """
@@ -91,6 +95,7 @@ class TRevisionModule(LearnedTransitionModule):
         self.revision_lr_scale = check_range(revision_lr_scale, "revision_lr_scale", 1e-12)
         self.slack_loss = check_choice(slack_loss, "slack_loss", ("forward", "reweighting"))
         self.correction = check_choice(correction or slack_loss, "correction", ("reweighting", "forward"))
+        self._may_fall_back, self._near_chance = correction is None, False
         self.sharpening = check_range(sharpening, "sharpening", 1)
         usual = 1e-3 / num_classes if slack_loss == "forward" else 1e-5
         self.slack_lr = usual if slack_lr is None else check_range(slack_lr, "slack_lr")
@@ -125,6 +130,14 @@ class TRevisionModule(LearnedTransitionModule):
         if self.phase.name != "warm-up" and not self._warmed_up:
             self.end_warm_up(run)
             self._warmed_up = True
+            self._judge_transition()
+
+    def begin_training(self, run: Run) -> None:
+        self._judge_transition()
+
+    def _judge_transition(self) -> None:
+        chance, right = 1 / self.num_classes, float(self.initial_transition.diagonal().mean())
+        self._near_chance = self._may_fall_back and right - chance < _LEAST_SIGNAL * (1 - chance)
 
     def compute_loss(self, step: Step) -> Tensor:
         if self.phase.name == "warm-up":
@@ -154,7 +167,7 @@ class TRevisionModule(LearnedTransitionModule):
         log_probs, revising = step.logits.log_softmax(1), self.phase.name == "revision"
         if revising and self.slack_loss == "reweighting":
             return reweighted_loss(log_probs, step.labels, columns, detach_weight=False)
-        if self.correction == "forward":
+        if self.correction == "forward" and not self._near_chance:
             losses = forward_loss(log_probs, columns.detach() + LEARNED_FLOOR * revising)
         else:
             losses = reweighted_loss(log_probs, step.labels, columns.detach())
