@@ -1,6 +1,7 @@
 """The benchmark's datasets, by name: ``source-labels[-variant...]``, such as ``fashion-sym50``."""
 
 import gzip
+import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -126,6 +127,15 @@ def text_features(train: Iterable[str], test: Iterable[str]) -> tuple[Tensor, Te
     x, x_test = (torch.tensor(reduce.transform(texts)).float() for texts in (train, test))
     mean = x.mean(0)
     return (x - mean) / (x - mean).std(), (x_test - mean) / (x - mean).std()
+
+
+def read_mnist(folder: Path, part: str) -> tuple[Tensor, Tensor]:
+    with zipfile.ZipFile(folder / "mnist.zip") as archive:
+        x, y = (
+            torch.tensor(np.frombuffer(archive.read(f"MNIST/raw/{part}-{name}-ubyte"), np.uint8)[header:])
+            for name, header in (("images-idx3", 16), ("labels-idx1", 8))
+        )
+    return x.view(-1, 784) / 255, y.long()
 
 
 def read_fashion(folder: Path) -> dict[str, Tensor]:

@@ -8,14 +8,13 @@ import json
 import logging
 import time
 import warnings
-import zipfile
 from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import numpy as np
 import torch
+from data import read_mnist
 from lightning.pytorch import Callback, Trainer
 from markdown_tables import table
 from protocol import QUIET, Rows, predict
@@ -59,17 +58,9 @@ class Protocol(Callback):
             self.scores.append([float((predict(own, self.x).argmax(1) == self.y).float().mean()) for own in networks])
 
 
-def read(folder: Path, part: str) -> tuple[Tensor, Tensor]:
-    with zipfile.ZipFile(folder / "mnist.zip") as archive:
-        x, y = (
-            torch.tensor(np.frombuffer(archive.read(f"MNIST/raw/{part}-{name}-ubyte"), np.uint8)[header:])
-            for name, header in (("images-idx3", 16), ("labels-idx1", 8))
-        )
-    return x.view(-1, 784) / 255, y.long()
-
-
 def run(folder: Path, cell: str) -> list[float]:
-    (x, true), protocol, (kind, method) = read(folder, "train"), Protocol(*read(folder, "t10k")), cell.split("/")
+    (x, true), test = (read_mnist(folder, part) for part in ("train", "t10k"))
+    protocol, (kind, method) = Protocol(*test), cell.split("/")
     (transition, rate), adam = NOISES[kind], partial(torch.optim.Adam, lr=1e-3, fused=True)
     torch.manual_seed(0)
     if (build := METHODS[method]) is None:

@@ -5,15 +5,13 @@ Seeds under 10,000 are for choosing defaults, and the others for reporting.
 
 import math
 import random
-import zipfile
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
 import torch
-from data import ARCHIVES, FASHION, Data, Rows, read_archive, read_fashion
+from data import ARCHIVES, FASHION, Data, Rows, read_archive, read_fashion, read_mnist
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, normalize, one_hot
@@ -188,12 +186,8 @@ def _real(source: str, folder: Path, fashion: Path) -> tuple[Tensor, Tensor]:
         x, y = load_digits(return_X_y=True)
         return torch.tensor(x).float() / 16, torch.tensor(y)
     if source == "mnist":
-        with zipfile.ZipFile(folder / "mnist.zip") as archive:
-            x, y = (
-                torch.tensor(np.frombuffer(archive.read(f"MNIST/raw/train-{name}-ubyte"), np.uint8)[header:])
-                for name, header in (("images-idx3", 16), ("labels-idx1", 8))
-            )
-        arrays = {"x_train": x / 255, "y_train": y.long()}
+        x, y = read_mnist(folder, "train")
+        arrays = {"x_train": x, "y_train": y}
     else:
         arrays = read_fashion(fashion) if source == "fashion" else read_archive(folder / f"{ARCHIVES[source]}.npz")
     x = arrays["x_train"]

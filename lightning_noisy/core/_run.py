@@ -174,8 +174,7 @@ class Run:
                 batch = self._to_device(batch)
                 inputs, given = split_batch(batch, self._unpack)
                 given = self.task.read_labels(given, "The batch's labels")
-                with self._forward_context():
-                    logits.append(full_precision(call_network(forward_fn or self.module, inputs)))
+                logits.append(self.forward(inputs, forward_fn))
                 labels.append(given.to(self.device))
                 drawn = rows is not None and len(rows) == len(given)
                 # A batch's own ids are positions in the whole training set.

@@ -139,10 +139,6 @@ class FineTuningModule(NoisyClassifier):
     def end_training(self, run: Run) -> None:
         if self.kept == "frozen":
             self.best.show(self)
-        self.report()
-
-    def report(self) -> None:
-        """Log which stage was kept."""
         if self.frozen_accuracy is None:
             outcome = "kept the fine-tuned weights, with no validation of the frozen stage to compare them with"
         else:

@@ -26,6 +26,7 @@ from lightning_noisy.losses import as_distribution, pick
 from lightning_noisy.modules import TwoNetworkModule
 from lightning_noisy.parts import (
     FeatureReader,
+    MixMatch,
     StepGenerator,
     check_count,
     check_range,
@@ -137,11 +138,11 @@ class ProMixModule(TwoNetworkModule):
         strong = self._generator.views(self.augment, step.inputs)
         # Both networks' shares in one collective.
         shares = step.mean(torch.stack([trusted for trusted, _ in self._trusted], 1).to(step.probs))
-        losses = []
-        for column, ((trusted, _), share) in enumerate(zip(self._trusted, shares, strict=True)):
-            labelled, guessed = self._terms(step, column, strong)
-            losses.append(torch.where(trusted, labelled / share.clamp_min(1e-6), guessed / (1 - share).clamp_min(1e-6)))
-        return losses[0] + losses[1]
+        a, b = (
+            MixMatch.balance(torch.stack(self._terms(step, column, strong), 1), trusted, shares[column])
+            for column, (trusted, _) in enumerate(self._trusted)
+        )
+        return a + b
 
     def _trust(self, step: Step, column: int) -> tuple[Tensor, Tensor]:
         """The rows that a network learns from, and their ``[B, C]`` targets."""
