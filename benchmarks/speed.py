@@ -1,9 +1,9 @@
-"""The time of an epoch under each method, as a ratio to plain Lightning cross-entropy.
+"""The time of a whole fit under each method, as a ratio to plain Lightning cross-entropy.
 
-    python benchmarks/speed.py mlp mlp-lean resnet [--repeats 3] [--device cuda]
+    python benchmarks/speed.py operations mlp mlp-lean resnet [--repeats 3] [--device cuda]
 
 All the fits of a setting run in one process and take turns, an epoch each, so they meet the same machine.
-A figure is a phase's total time, without the first epoch of the fit. On a CPU the clock is the thread's own.
+Building the module, the set-up and the epochs' ends all count. On a CPU the clock is the thread's own.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import statistics
 import threading
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -32,6 +31,7 @@ import lightning_noisy as ln
 from lightning_noisy import losses, noise
 from lightning_noisy._files import write_text
 from lightning_noisy.networks import MLP
+from lightning_noisy.testing._cost import OperationCount
 from lightning_noisy.testing._subject import PlainModule
 
 RESULTS = Path(__file__).with_name("speed.json")
@@ -39,8 +39,11 @@ RESULTS = Path(__file__).with_name("speed.json")
 SETTINGS = {
     "mlp": (12_800, (784,), 30),
     "mlp-lean": (12_800, (784,), 30),
+    "operations": (12_800, (784,), 3),
     "resnet": (2048, (3, 32, 32), 6),
 }
+# These fit a probe to the features when the first epoch ends, which is much of their cost in a short fit.
+PROBING = ("audit", "audit and robust", "co-teaching")
 
 
 class Engaged(ln.RobustTrainingCallback):
@@ -48,7 +51,8 @@ class Engaged(ln.RobustTrainingCallback):
 
     def end_epoch(self, run: ln.Run) -> None:
         super().end_epoch(run)
-        self.correction, self._elr_weight = max(self.correction, 0.01), max(self._elr_weight, 0.01)
+        for name in ("correction", "_caution", "_elr_weight"):
+            setattr(self, name, max(getattr(self, name), 0.01))
 
 
 def methods(network: Callable[[], nn.Module], epochs: int) -> dict[str, Callable[[], tuple[Any, list[Callback]]]]:
@@ -61,6 +65,7 @@ def methods(network: Callable[[], nn.Module], epochs: int) -> dict[str, Callable
         "ce, again": attached,
         "audit": lambda: attached(ln.LabelAuditCallback()),
         "robust": lambda: attached(Engaged()),
+        "audit and robust": lambda: attached(ln.LabelAuditCallback(), Engaged()),
         "elr": lambda: attached(ln.ELRCallback()),
         "gce": lambda: attached(ln.RobustLossCallback(losses.GCELoss())),
         "co-teaching": lambda: (ln.CoTeachingModule(network(), network(), 10), []),
@@ -80,7 +85,7 @@ class Turns(Callback):
 
     def __init__(self, device: str) -> None:
         self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
-        self.device, self.seconds, self.phases, self.finished = device, [], [], False
+        self.device, self.seconds, self.finished = device, [], False
 
     def clock(self) -> float:
         if self.device == "cpu":
@@ -90,16 +95,24 @@ class Turns(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0 and trainer.current_epoch:
-            self.on_train_end(trainer, module)
-            self.done.release()
-            self.go.acquire()
-        if batch_idx == 0:
-            named = (part.phase.name for part in (module, *trainer.callbacks) if hasattr(part, "phase"))
-            self.phases.append("".join(named))
-            self.start = self.clock()
+            self.hand_on()
+            self.wait()
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def wait(self) -> None:
+        self.go.acquire()
+        self.start = self.clock()
+
+    def hand_on(self) -> None:
         self.seconds.append(self.clock() - self.start)
+        self.done.release()
+
+
+class StopAfter(Callback):
+    def __init__(self, epochs: int) -> None:
+        self.epochs = epochs
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        trainer.should_stop = trainer.current_epoch + 1 >= self.epochs
 
 
 def measure(setting: str, device: str, only: list[str], epochs: int | None) -> dict[str, float]:
@@ -108,22 +121,37 @@ def measure(setting: str, device: str, only: list[str], epochs: int | None) -> d
     true = torch.randint(10, (size,))
     x = 0.1 * torch.randn(10, *shape)[true] + torch.randn(size, *shape)
     y = noise.corrupt_labels(true, noise.symmetric_transition(10, 0.4), seed=0)
-    if setting == "mlp-lean":
+    if setting in ("mlp-lean", "operations"):
         loader = partial(DataLoader, Rows(x.to(device), y.to(device)), 128, shuffle=True, collate_fn=tuple)
     else:
         loader = partial(DataLoader, TensorDataset(x, y), 128, shuffle=True)
     network = partial(resnet18, num_classes=10) if setting == "resnet" else partial(MLP, 784, 10)
+    if setting == "operations":
+        return count_operations(methods(network, epochs), loader, epochs, device)
     chosen = {name: build for name, build in methods(network, epochs).items() if not only or name in ("ce", *only)}
+    # The process's first fit would be charged with loading the libraries.
+    few = partial(DataLoader, TensorDataset(x[:128], y[:128]), 64)
+    take_turns({"audit": methods(network, epochs)["audit"]}, few, 1, device)
     turns = take_turns(chosen, loader, epochs, device)
-    plain, ratios = turns.pop("ce").seconds, defaultdict(list)
-    for name, turn in turns.items():
-        for phase, seconds, reference in list(zip(turn.phases, turn.seconds, plain, strict=True))[1:]:
-            ratios[f"{name}, {phase}" if phase else name].append((seconds, reference))
-    result = {"ce, ms per step": 1000 * statistics.median(plain[1:]) * 128 / size}
-    for name, pairs in ratios.items():
-        seconds, reference = map(sum, zip(*pairs, strict=True))
-        result[name] = seconds / reference
+    plain = turns.pop("ce").seconds
+    result = {"ce, ms per step": 1000 * statistics.median(plain) * 128 / size}
+    result |= {name: sum(turn.seconds) / sum(plain) for name, turn in turns.items()}
+    later = {name: sum(turn.seconds[1:]) / sum(plain[1:]) for name, turn in turns.items()}
+    result |= {f"{name}, after epoch 1": later[name] for name in PROBING if name in later}
     return {name: round(value, 3) for name, value in result.items()}
+
+
+def count_operations(chosen: dict[str, Any], loader: Callable[[], Any], epochs: int, device: str) -> dict[str, float]:
+    """In a step of the last epoch, views included: those of plain training, and those that each method adds."""
+    counts = {}
+    for name in ("ce", "audit", "robust", "audit and robust", "elr", "gce", "co-teaching"):
+        (module, callbacks), counter = chosen[name](), OperationCount()
+        # The run is longer than it gets, so that labels are withheld.
+        flags = {"max_epochs": 30, "accelerator": device, "devices": 1, **QUIET}
+        Trainer(callbacks=[*callbacks, counter, StopAfter(epochs)], **flags).fit(module, loader())
+        counts[name] = statistics.median(counter.epochs[-1])
+    plain = counts.pop("ce")
+    return {"ce": plain} | {name: count - plain for name, count in counts.items()}
 
 
 def take_turns(chosen: dict[str, Any], loader: Callable[[], Any], epochs: int, device: str) -> dict[str, Turns]:
@@ -132,7 +160,7 @@ def take_turns(chosen: dict[str, Any], loader: Callable[[], Any], epochs: int, d
 
     def fit(name: str) -> None:
         turn = turns[name]
-        turn.go.acquire()
+        turn.wait()
         try:
             torch.set_flush_denormal(True)
             module, callbacks = chosen[name]()
@@ -140,7 +168,7 @@ def take_turns(chosen: dict[str, Any], loader: Callable[[], Any], epochs: int, d
             trainer.fit(module, loader())
         finally:
             turn.finished = True
-            turn.done.release()
+            turn.hand_on()
 
     with ThreadPoolExecutor(len(turns)) as pool:
         fits = [pool.submit(fit, name) for name in turns]
@@ -159,6 +187,8 @@ def ratios_table() -> str:
     def summary(name: str, runs: list[dict[str, float]]) -> str:
         if not (values := [run[name] for run in runs if name in run]):
             return "-"
+        if all(float(value).is_integer() for value in values) and values[0] > 2:
+            return f"{values[0]:.0f}"
         spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
         return f"{statistics.median(values):.2f}{spread}"
 

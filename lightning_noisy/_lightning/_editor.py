@@ -58,8 +58,8 @@ class LossEditor:
 
     def swap_hard(self, loss: Tensor, step: Step, call: LossCall, always: bool) -> None:
         """Replace one cross-entropy. ``always`` notes its slope even if nothing changes."""
-        replaces, change = self._replaces(step), None
-        if replaces or step._penalty is not None:
+        replaces = self._replaces(step)
+        if (change := self._known_gradient(step)) is None and (replaces or step._penalty is not None):
             change = self._gradient(step, step.objective() if replaces else step._objective.mean_penalty(step), loss)
 
         def gradient() -> Tensor | None:
@@ -104,7 +104,10 @@ class LossEditor:
             return
         assert self._engine.batch is not None
         labels = self._engine.batch.labels
-        if term is None:
+        if term is not None and term.alone and (gradient := self._known_gradient(step)) is not None:
+            loss.detach_()
+            change = _WithGradient.apply(step.logits, gradient, step)
+        elif term is None:
             change = finish(step, step.objective(torch.zeros_like(step.logits[:, 0])))
         elif not replaces:
             change = finish(step, step._objective.mean_penalty(step))
@@ -128,6 +131,9 @@ class LossEditor:
     def unit(self) -> float:
         """The slope of a term with a factor of 1. It waits for the device."""
         return float(self._as_lightning_scales(torch.ones((), device=self._engine.run.device)))
+
+    def _known_gradient(self, step: Step) -> Tensor | None:
+        return None if self._engine.needs_loss else step._objective.gradient(step)
 
     def _gradient(self, step: Step, value: Tensor, loss: Tensor, reached: Tensor | None = None) -> Tensor:
         """With respect to the step's detached logits. What a method takes from the network otherwise joins the loss."""
@@ -180,6 +186,22 @@ class LossEditor:
         if self._trainer.accumulate_grad_batches > 1:
             value = value / self._trainer.accumulate_grad_batches
         return value if self._scaler is None else self._scaler.scale(value)
+
+
+class _WithGradient(torch.autograd.Function):
+    """Zero, with the gradient of a step's objective."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, gradient: Tensor, step: Step) -> Tensor:
+        ctx.gradient, ctx.step = gradient, step
+        return logits.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        # A second-order optimiser differentiates the gradient in turn.
+        if torch.is_grad_enabled():
+            return torch.autograd.grad(ctx.step.objective(), ctx.step.logits, slope, create_graph=True)[0], None, None
+        return ctx.gradient * slope, None, None
 
 
 def soft_gradient(step: Step, labels: Tensor, weights: Tensor, change: Tensor | None) -> Tensor:

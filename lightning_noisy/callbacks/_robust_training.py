@@ -29,6 +29,8 @@ _CAUTION, _MOST_CAUTION = 4.0, 0.9
 _ALARM, _GENTLE = 0.04, 0.2
 # The overconfidence over which it fades, where no noise is certain.
 _TOO_SURE = (0.1, 0.15)
+# The chance of disagreeing with the recent predictions, below which the regulariser lets go.
+_LEAST_APART = 1e-4
 
 
 class RobustTrainingCallback(ObjectiveCallback):
@@ -132,7 +134,7 @@ class RobustTrainingCallback(ObjectiveCallback):
             given = as_distribution(step.labels, step.probs) if self._target is None else self._target
             # A row whose target is its own prediction has no gradient.
             self._target = torch.where(withheld[:, None], step.unweighted.probs, given)
-            self._doubted = self._doubted * ~withheld if self._elr_weight else self._doubted
+            self._doubted = self._doubted.masked_fill(withheld, 0) if self._elr_weight else self._doubted
 
     def target(self, step: Step) -> Tensor | None:
         return self._target
@@ -143,9 +145,15 @@ class RobustTrainingCallback(ObjectiveCallback):
     def penalty(self, step: Step) -> Tensor | None:
         if not self._elr_weight:
             return None
-        # The chance of disagreeing with the recent predictions.
         apart = (step.unweighted.logits.softmax(1) * (1 - self._recent)).sum(1)
-        return self._elr_weight * self._doubted * apart.clamp_min(1e-4).log()
+        return self._elr_weight * self._doubted * apart.clamp_min(_LEAST_APART).log()
+
+    def add_penalty_gradient(self, step: Step, gradient: Tensor) -> None:
+        if self._elr_weight:
+            shares = step.probs.addcmul(step.probs, self._recent, value=-1)
+            apart = shares.sum(1, keepdim=True)
+            factors = self._doubted[:, None] / torch.threshold(apart, _LEAST_APART, torch.inf)
+            gradient.addcmul_(shares.addcmul_(step.probs, apart, value=-1), factors, value=self._elr_weight)
 
     def end_epoch(self, run: Run) -> None:
         if self.per_position:

@@ -222,6 +222,11 @@ class Engine:
                 part.observe(step)
         return step
 
+    @property
+    def needs_loss(self) -> bool:
+        """Whether :meth:`finish_loss` does anything."""
+        return bool(self.composition.finishers or self._example_parameters)
+
     def finish_loss(self, step: Step, loss: Tensor) -> Tensor:
         """From the reduced objective to the loss to train on. Per-example parameters learn from it here."""
         for method in self.composition.finishers:

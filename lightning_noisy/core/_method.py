@@ -115,6 +115,18 @@ class ObjectiveMethod(Method):
         """``[B]`` terms whose mean is added, unweighted."""
         return None
 
+    def add_penalty_gradient(self, step: Step, gradient: Tensor) -> None:
+        """Optional, for speed: add each row's gradient of :meth:`penalty` by its logits to ``[B, C]``, in place.
+
+        It may then be called instead of :meth:`penalty`, unless a subclass overrides that one alone.
+        """
+        raise NotImplementedError
+
+    @property
+    def _states_gradient(self) -> bool:
+        nearest = next(own for own in map(vars, (self, *type(self).__mro__)) if "penalty" in own)
+        return "add_penalty_gradient" in nearest
+
     def claims(self) -> set[str]:
         return self._decisions() & {"target", "loss"}
 

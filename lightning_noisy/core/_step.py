@@ -80,7 +80,7 @@ class Objective:
         self.used.add("target")
         for method in self.deciders.get("target", ()):
             if (target := method.target(step)) is not None:
-                return target.detach()
+                return target.detach() if target.requires_grad or target is step.labels else target
         return step.labels
 
     def losses(self, step: Step) -> Tensor | None:
@@ -136,6 +136,21 @@ class Objective:
         objective = kept.sum() / totals[0]
         return objective if penalty is None else objective + torch.where(valid, penalty, 0).sum() / totals[1]
 
+    def gradient(self, step: Step) -> Tensor | None:
+        """That of the objective with respect to the logits, if it is a plain cross-entropy to a soft target, and the
+        penalties state their own. It takes a third of the operations that autograd would."""
+        base, target, penalisers = self.base, step.target, self.deciders.get("penalty", ())
+        if base.function is not None or base.class_weights is not None or base.smoothing:
+            return None
+        if target.shape != step.logits.shape or step._claimed_losses is not None or step._weights:
+            return None
+        if not all(method._states_gradient for method in penalisers):
+            return None
+        gradient = (step.probs * target.sum(1, keepdim=True)).sub_(target)
+        for method in penalisers:
+            method.add_penalty_gradient(step, gradient)
+        return gradient.mul_((step.valid / self.count(step))[:, None])
+
     def count(self, step: Step) -> Tensor:
         """The valid rows of the global batch, per rank."""
         return step._count if self.exchange is None else self._totals(step, step.valid, [])[1]
@@ -187,7 +202,14 @@ class Step:
     @cached_property
     def probs(self) -> Tensor:
         """The softmax of the logits, without gradient."""
-        return self.logits.detach().softmax(1)
+        with torch.no_grad():
+            return self.logits.softmax(1)
+
+    @cached_property
+    def _kept_logits(self) -> Tensor:
+        """A copy for all that keep them beyond the step, since CUDA graphs write the next step's over these."""
+        with torch.no_grad():
+            return self.logits.clone()
 
     @cached_property
     def label_losses(self) -> Tensor:

@@ -170,7 +170,7 @@ class LabelPosterior(Part):
     def withheld(self, step: Step) -> Tensor | None:
         """Which of the step's labels the network must not see."""
         assert step.ids is not None
-        return self._withheld.holds(step.ids) if self._withheld.share else None
+        return self._withheld.among(step.ids)
 
     def beliefs(self, step: Step, recent: Tensor) -> Beliefs:
         """From the end of the first epoch on, given what :meth:`record` returned."""
@@ -183,7 +183,9 @@ class LabelPosterior(Part):
         prior = torch.add(fixed, (recent + _FLOOR).log_(), alpha=self._weights[1]).softmax(1)
         posterior = (prior + _FLOOR).mul_(self._of_step(step, likelihoods))
         posterior.div_(posterior.sum(1, keepdim=True))
-        return Beliefs(prior, posterior, self._doubted.index_select(0, kinds), self._leaning.index_select(0, kinds))
+        doubted = self._doubted.index_select(0, kinds)
+        leaning = doubted if self._leaning is self._doubted else self._leaning.index_select(0, kinds)
+        return Beliefs(prior, posterior, doubted, leaning)
 
     def update(self, run: Run) -> None:
         """Revise the beliefs with the epoch that has just ended."""

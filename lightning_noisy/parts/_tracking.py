@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_noisy.core import ExampleTable, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
@@ -105,6 +105,7 @@ class NoiseTracker(Buffered):
         self._visits = ExampleTable(dtype=torch.int32).saved_as("visits")
         self._probe = FeatureProbe().saved_as("probe") if features else None
         self._is_last_epoch = self._echoing = False
+        self._shared: dict[str, Any] = {}
         self._described: tuple[Any, NoiseEstimate | None] = (None, None)
 
     @property
@@ -159,7 +160,7 @@ class NoiseTracker(Buffered):
         self._is_last_epoch = run.epoch + 1 == run.planned_epochs
 
     def end_epoch(self, run: Run) -> None:
-        self._echoing = run._echoing
+        self._echoing, self._shared = run._echoing, run._shared
 
     def record(self, step: Step) -> None:
         """Note a step's predictions."""
@@ -167,8 +168,7 @@ class NoiseTracker(Buffered):
             self._probe.record(step)
         if not self._complete:
             assert step.ids is not None
-            # A copy, since CUDA graphs write the next step's logits over these.
-            self._buffer(step.unweighted.logits.detach().clone(), step.labels, step.valid, step.ids)
+            self._buffer(step.unweighted._kept_logits, step.labels, step.valid, step.ids)
 
     def update(self, learning: bool | None = None) -> None:
         """Revise the estimate with the epoch that has just ended.
@@ -251,7 +251,7 @@ class NoiseTracker(Buffered):
         follows = self._looked == self.trusted_epoch + 1
         self._protests, self._looked = (*before, protest), epochs
         if learning or follows:
-            noise, support = self._evidence_of(running).fit(seen), 0.0
+            noise, support = self._fit_once(self._evidence_of(running), seen), 0.0
             if trusted is not None:
                 # Noise stays as training goes on. The mistakes of an underfitted network, which look like it, do not.
                 fall = max(trusted.rate - noise.rate, 0.0) / math.log2(epochs / (self.trusted_epoch + 1))
@@ -264,6 +264,15 @@ class NoiseTracker(Buffered):
                 self._keep(trusted, max(support, trusted.support or 0.0))
         elif measured is None:
             self.settled = protest < max(before) / 2 and self._disputed[-1] < self._disputed[self.trusted_epoch] / 2
+
+    def _fit_once(self, evidence: Evidence, seen: Tensor) -> NoiseModel:
+        """Two methods' trackers watch one network, and so mostly have the same evidence."""
+        given = [own for own in tree_leaves((evidence, seen)) if isinstance(own, Tensor)]
+        earlier, noise = self._shared.get("noise", ((), None))
+        if len(earlier) != len(given) or not all(map(torch.equal, earlier, given)):
+            noise = evidence.fit(seen)
+            self._shared["noise"] = [own.clone() for own in given], noise
+        return noise
 
     def _was_underfitted(self, trusted: NoiseModel) -> bool:
         """Whether any later epoch is better than the trusted one. An untrained network also protests at many labels."""

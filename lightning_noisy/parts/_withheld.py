@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_noisy.core import Part, saved
+from lightning_noisy.core import Part, Run, saved
 from lightning_noisy.estimation import ramp
 
 _MOST_SHARE = 0.05
@@ -30,6 +30,20 @@ class WithheldLabels(Part):
     stalled: bool = saved("stalled", False)
     # Its lead over the probe on the withheld labels and on the trained ones, from the second epoch on.
     _leads: tuple[tuple[float, float], ...] = saved("both_leads", ())
+
+    def __init__(self) -> None:
+        self._listed: Tensor | None = None
+
+    def begin_steps(self, run: Run) -> None:
+        self._listed = self.holds(torch.arange(run.num_examples, device=run.device)) if self.share else None
+
+    def begin_epoch(self, run: Run) -> None:
+        if self._listed is None:
+            self.begin_steps(run)
+
+    def among(self, ids: Tensor) -> Tensor | None:
+        """As :meth:`holds`, in one operation, for a step's rows; ``None`` while none is withheld."""
+        return self._listed.index_select(0, ids) if self.share and self._listed is not None else None
 
     @property
     def is_behind(self) -> bool:

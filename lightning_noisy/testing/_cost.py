@@ -23,10 +23,11 @@ _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 class _Operations(TorchDispatchMode):
     def __init__(self, faults: set[str]) -> None:
         super().__init__()
-        self.faults = faults
+        self.faults, self.count = faults, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.count += 1
         integer_index = func is torch.ops.aten.index.Tensor and all(
             index is None or index.dtype != torch.bool for index in args[1]
         )
@@ -72,6 +73,26 @@ class _Probe(Callback):
             return original(*args, **kwargs)
 
         return noted
+
+
+class OperationCount(Callback):
+    """Lists, for each epoch, the tensor operations from the start of each step to the start of the next."""
+
+    def __init__(self) -> None:
+        self.epochs: list[list[int]] = []
+        self._stack, self._operations = ExitStack(), _Operations(set())
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx:
+            self.epochs[-1].append(self._operations.count)
+        else:
+            self.epochs.append([])
+            self._stack.enter_context(self._operations)
+        self._operations.count = 0
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx + 1 == trainer.num_training_batches:
+            self._stack.close()
 
 
 class Compilations(Callback):
