@@ -11,7 +11,7 @@ $(READY): pyproject.toml
 
 demo: $(READY)
 	rm -rf runs/demo
-	$(BIN)/lightning-noisy run digits --out runs/demo
+	$(BIN)/lightning-noisy run confused-digits --out runs/demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal

@@ -30,7 +30,7 @@ def in_file(audit: Any, data: Any) -> tuple[Any, Callable[[int], Any]] | None:
         audit = replace(audit, scores=audit.scores * is_open, flagged=audit.flagged & is_open)
     else:
         review, show = source.review, source.show or source.values
-        if ids is None and data.path != "digits":
+        if ids is None and not data._is_demo:
             ids = list(map(source.content_id, rows))
         if data._index is not None:
             audit = replace(audit, _index=data._index[rows])

@@ -46,8 +46,8 @@ def _add_reading_options(add: Callable[..., object]) -> None:
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     kinds = "a folder of class folders; a table of picture paths, texts or numbers (CSV, Parquet, JSON Lines, .xlsx, "
-    kinds += "a saved Hugging Face dataset or a labelling tool's export); an .npz archive; or 'digits'"
-    kinds += ". Or tagged sentences as CoNLL or JSON Lines, or a folder with images/ and masks/"
+    kinds += "a saved Hugging Face dataset or a labelling tool's export); an .npz archive; tagged sentences as CoNLL or "
+    kinds += "JSON Lines; a folder with images/ and masks/; or a demo, 'digits' or 'confused-digits'"
     add("data", metavar="DATA", help=kinds)
     add("--out", required=True, metavar="DIR", help="the folder for the results; the same run resumes there")
     add("--corrections", action="append", metavar="FILE", help="decisions downloaded from a report; may be repeated")
@@ -77,7 +77,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--pretrained", action="store_true", help="start a torchvision model from its ImageNet weights")
     add("--encoder", metavar="NAME", help="a frozen Hugging Face or timm model, whose features are cached")
     add("--fine-tune", metavar="NAME", help="such a model, first frozen and then fine-tuned; the better stage is kept")
-    epochs = f"default: {EPOCHS}; fine-tuning {FINE_TUNING_EPOCHS}; digits {DEMO_EPOCHS}"
+    epochs = f"default: {EPOCHS}; fine-tuning {FINE_TUNING_EPOCHS}; the demos {DEMO_EPOCHS}"
     add("--epochs", type=int, help=f"{epochs}; sentences 12 and masks 20, or more if few")
     add("--batch-size", type=int, help="summed over all devices (default: 128; fine-tuning 32, sentences 16, masks 8)")
     add(

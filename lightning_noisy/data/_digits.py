@@ -1,14 +1,20 @@
-"""The built-in demo: scikit-learn's digits with planted noise."""
+"""The built-in demos: scikit-learn's digits with planted noise."""
 
 import torch
 
 from lightning_noisy.data._source import Rows, Source, limit_rows
-from lightning_noisy.noise import corrupt_labels, symmetric_transition
+from lightning_noisy.noise import class_map_transition, corrupt_labels, symmetric_transition
 
 _NOISE_RATE = 0.4
+_LOOK_ALIKES = {0: 6, 1: 7, 2: 1, 3: 8, 4: 9, 5: 3, 6: 5, 7: 2, 8: 0, 9: 4}
+#: Each one's T, and what it does to a label.
+DEMOS = {
+    "digits": (lambda: symmetric_transition(10, _NOISE_RATE), "at random"),
+    "confused-digits": (lambda: class_map_transition(10, _NOISE_RATE, _LOOK_ALIKES), "by a similar digit"),
+}
 
 
-def read_digits(limit: int | None) -> Source:
+def read_digits(name: str, limit: int | None) -> Source:
     """Three quarters of the 8x8 digits with wrong labels planted, and a clean quarter to test on."""
     from sklearn.datasets import load_digits
 
@@ -17,7 +23,8 @@ def read_digits(limit: int | None) -> Source:
     inputs = torch.tensor(digits.images, dtype=torch.float32)[order, None]
     clean = torch.tensor(digits.target)[order]
     size = len(clean) * 3 // 4
-    noisy = corrupt_labels(clean[:size], symmetric_transition(10, _NOISE_RATE))
+    transition, how = DEMOS[name]
+    noisy = corrupt_labels(clean[:size], transition())
     rows = limit_rows(noisy, limit)
     return Source(
         Rows(inputs[rows], noisy[rows]),
@@ -25,5 +32,5 @@ def read_digits(limit: int | None) -> Source:
         rows,
         true_labels=clean[rows],
         test=Rows(inputs[size:], clean[size:]),
-        notes=[f"scikit-learn's digits, with {_NOISE_RATE:.0%} of the training labels replaced at random."],
+        notes=[f"scikit-learn's digits, with {_NOISE_RATE:.0%} of the training labels replaced {how}."],
     )

@@ -21,7 +21,7 @@ from lightning_noisy._pretrained import PADDING
 from lightning_noisy.callbacks._trust_corrections import TrustCorrections
 from lightning_noisy.core import Task
 from lightning_noisy.data._corrections import apply_review
-from lightning_noisy.data._digits import read_digits
+from lightning_noisy.data._digits import DEMOS, read_digits
 from lightning_noisy.data._features import divisors, encoder_of, of_encoder_inputs
 from lightning_noisy.data._formats import is_table_folder
 from lightning_noisy.data._given_frame import index_ids, is_frame, table_if_frame
@@ -78,7 +78,7 @@ class FileDataModule(LightningDataModule):
 
     Args:
         path: A folder of class folders; a table of picture paths, texts, numbers or categories, as a file or
-            a DataFrame; an ``.npz`` archive; or ``digits``.
+            a DataFrame; an ``.npz`` archive; or a demo, ``digits`` or ``confused-digits``.
         label: The column or array to train on.
         true_label: A column or array of true labels, for scoring only.
         limit: Use at most this many training rows.
@@ -265,6 +265,10 @@ class FileDataModule(LightningDataModule):
     def predict_dataloader(self) -> DataLoader[Any]:
         return self._loader(self._source.test or self._source.train)
 
+    @property
+    def _is_demo(self) -> bool:
+        return self.path in DEMOS
+
     @cached_property
     def _source(self) -> Source:
         trainer = self.trainer or self._planned
@@ -275,10 +279,10 @@ class FileDataModule(LightningDataModule):
             source = source_of_table(table, request)
             if source.ids is None and self._frame.index.is_unique and (ids := index_ids(self._frame)):
                 source.ids = [ids[line] for line in source.lines]
-        elif self.path == "digits":
+        elif self._is_demo:
             if self.label or self.true_label or request.checked or request.encoder or request.inputs:
                 raise ValueError("The digits demo brings its own inputs and labels; leave out --label and the like.")
-            source = read_digits(self.limit)
+            source = read_digits(self.path, self.limit)
         else:
             check_readable(path)
             read_file = read_npz if path.suffix.lower() == ".npz" else read_labelled_table

@@ -35,7 +35,7 @@ class WholeAudit(LabelAuditCallback):
     def of_all_rows(self) -> LabelAudit | MultiLabelAudit:
         """The audit of every training row, in the file's order. Corrected rows are never suspects."""
         source, ids = self._data._source, self._data._source.ids
-        if ids is None and self._data.keep_given_labels and self._data.path != "digits":
+        if ids is None and self._data.keep_given_labels and not self._data._is_demo:
             ids = list(map(source.content_id, range(len(source.index))))
         lines = [] if source.review is None else list(source.review.lines.values())
         places = {"ids": ids, "_positions": source.index, "_index": self._data._index}

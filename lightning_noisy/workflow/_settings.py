@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_noisy._checks import check_choice, check_count, check_range, check_rate
+from lightning_noisy.data._digits import DEMOS
 from lightning_noisy.data._given_frame import is_frame
 from lightning_noisy.data._module import as_list
 from lightning_noisy.workflow._defaults import DEMO_EPOCHS, EPOCHS
@@ -43,8 +44,9 @@ class Settings:
 
     Args:
         data: A folder of class folders; a table of picture paths, texts or numbers, as a file or a pandas DataFrame;
-            an ``.npz``; or ``"digits"``. Or tagged sentences, or a folder of pictures with masks. With those, and with
-            ``fine_tune``, ``epochs``, ``batch_size`` and ``lr`` have defaults of their own, unless they are given.
+            an ``.npz``; or a demo, ``"digits"`` or ``"confused-digits"``. Or tagged sentences, or a folder of pictures
+            with masks. With those, and with ``fine_tune``, ``epochs``, ``batch_size`` and ``lr`` have defaults of their
+            own, unless they are given.
         out: The folder for the results. The same run resumes there.
     """
 
@@ -117,7 +119,7 @@ class Settings:
 
     @property
     def _is_demo(self) -> bool:
-        return isinstance(self.data, str) and self.data == "digits"
+        return isinstance(self.data, str) and self.data in DEMOS
 
     def _normalise_types(self) -> None:
         """Make Python values what the command line would pass, since ``run.json`` and ``config.yaml`` record them."""
