@@ -33,13 +33,21 @@ NOISES = {
     "symmetric": (noise.symmetric_transition(10, 0.5), 0.5),
     "class-map": (noise.class_map_transition(10, 0.4, noise.MNIST_CLASS_MAP), 0.2),
 }
+
+
+def softmax_twice(logits: Tensor, labels: Tensor) -> Tensor:
+    """The loss in the code of Co-teaching+, which gives probabilities to a function that expects logits."""
+    return torch.nn.functional.cross_entropy(logits.softmax(1), labels, reduction="none")
+
+
 METHODS: dict[str, Any] = {
     "ce": None,
     "co-teaching": ln.CoTeachingModule,
     "co-teaching-plus": partial(ln.CoTeachingPlusModule, warmup_epochs=0),
+    "co-teaching-plus-softmax-twice": partial(ln.CoTeachingPlusModule, warmup_epochs=0, loss=softmax_twice),
     "jocor": partial(ln.JoCoRModule, agreement_weight=0.95),
 }
-PAPER = {"symmetric": (52.66, 89.82, 95.80, 96.64), "class-map": (79.00, 90.28, 93.28, 95.24)}
+PAPER = {"symmetric": (52.66, 89.82, 95.80, 95.80, 96.64), "class-map": (79.00, 90.28, 93.28, 93.28, 95.24)}
 
 
 class Protocol(Callback):

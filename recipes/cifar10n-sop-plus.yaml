@@ -36,6 +36,7 @@ trainer:
       init_args:
         lr_u: 10.0
         lr_v: 10.0
+        warm_up: false
         consistency: 0.9
         balance: 0.1
         augment:

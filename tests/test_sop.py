@@ -22,7 +22,7 @@ class Started(ln.SOPCallback):
 
 
 def test_the_loss_and_the_steps_of_u_and_v_on_the_worked_example():
-    sop = Started(0.1, 0.01)
+    sop = Started(0.1, 0.01, warm_up=False)
     close(epoch_losses(ln.NoisyClassifier(Scripted([P]), 3), Y, sop), [0.674798 + 1.268200])
     # Before it is normalised q is [.34, .55, .19], and the second term's residual is [.84, -.75, -.01].
     close(sop.absorbed, [(0.5 - 0.1 * (1 / 1.08 - 1 / 0.55 - 1.5)) ** 2])
@@ -65,6 +65,21 @@ def test_a_short_run_starts_further_from_zero(epochs, scale):
 
     fitted(None, sop := Noted(), max_epochs=epochs)
     close(sop.scales, [1, 1], 0.3)
+
+
+@pytest.mark.parametrize(
+    ("predicted", "epochs", "waits"),
+    [([50, 70, 80, 81, 90], 20, 4), ([50, 70, 72, 73, 90], 20, 4), ([50, 70, 80, 90, 95], 6, 3), ([70, 60], 20, 2)],
+)
+def test_the_parameters_wait_while_the_network_learns_fast(predicted, epochs, waits):
+    class Noted(ln.SOPCallback):
+        def end_epoch(self, run):
+            absorbed.append(self.absorbed.clone())
+
+    script = [F.one_hot((torch.arange(100) >= count).long(), 3) * 0.7 + 0.1 for count in predicted]
+    script, absorbed = script + script[-1:] * (epochs - len(script)), []
+    epoch_losses(ln.NoisyClassifier(Scripted(script), 3), torch.zeros(100, dtype=torch.long), Noted())
+    assert sum(torch.equal(own, absorbed[0]) for own in absorbed) == waits
 
 
 def test_the_absorbed_labels_are_the_wrong_ones():

@@ -3,8 +3,9 @@
 Each example gets parameters that can absorb the error of its label. They enter squared and start near zero, so they
 grow only where the network keeps disputing the label, and there they take its gradient away.
 
-As in the authors' code, and unlike their paper, ``u`` learns from both terms. Departure: in a run shorter than their
+As in the authors' code, and unlike their paper, ``u`` learns from both terms. Departures: in a run shorter than their
 300 epochs the parameters start further from zero, or the network would have memorised the labels before they had grown.
+From there they would absorb every label that the network has yet to learn, so they wait while it is learning fast.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,14 +16,40 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div, normalize
 
-from lightning_noisy import ExampleParameter, ObjectiveCallback, Run, Step
+from lightning_noisy import ExampleParameter, ObjectiveCallback, Run, Step, saved
 from lightning_noisy.augment import StrongAugmentation
-from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.core import IdSource, Part, Summary, Unpack
 from lightning_noisy.losses import LossFunction, as_distribution, prior_penalty
 from lightning_noisy.parts import StepGenerator, check_prior, check_range
 
 _FLOOR = 1e-4
 _PAPER_EPOCHS, _PAPER_SCALE, _LARGEST_SCALE = 300, 1e-8, 0.1
+# The warm-up ends when an epoch adds less than this share to the network's lead over chance.
+_SLOW_GAIN = 0.03
+
+
+class _WarmUp(Part):
+    """Lasts while the share of labels that the network predicts rises fast, and for half of the run at most."""
+
+    over: bool = saved("over", False)
+    _agreement: float = saved("agreement", 0.0)
+
+    def __init__(self) -> None:
+        self._sums = Summary(_agreeing).saved_as("sums")
+
+    def observe(self, step: Step) -> None:
+        if not self.over:
+            self._sums.add(step.probs, step.labels, step.valid)
+
+    def end_epoch(self, run: Run) -> None:
+        if (sums := self._sums.take()) is not None:
+            before, self._agreement = self._agreement, float(sums[0] / sums[1].clamp_min(1))
+            slowed = self._agreement - before < _SLOW_GAIN * (self._agreement - 1 / run.num_classes)
+            self.over = slowed or 2 * (run.epoch + 1) >= run.planned_epochs
+
+
+def _agreeing(probs: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
+    return torch.stack([(probs.argmax(1) == labels) & valid, valid]).sum(1)
 
 
 class SOPCallback(ObjectiveCallback):
@@ -34,6 +61,7 @@ class SOPCallback(ObjectiveCallback):
         lr_u: The rate of ``u``, which absorbs a label that the network finds unlikely.
         lr_v: That of ``v``, which absorbs the class that it predicts instead.
         initial_scale: The deviation of their first values. Default: ``1e-8 ** (epochs / 300)``, from 1e-8 to 0.1.
+        warm_up: Hold them still while the network is learning fast, for half of the run at most.
         consistency: The weight of the divergence from the prediction to that on a strong view, which takes a second
             forward pass.
         balance: The weight of the divergence from ``prior`` to the batch's mean prediction.
@@ -52,6 +80,7 @@ class SOPCallback(ObjectiveCallback):
         lr_v: float = 10.0,
         *,
         initial_scale: float | None = None,
+        warm_up: bool = True,
         consistency: float = 0.0,
         balance: float = 0.0,
         prior: Sequence[float] | None = None,
@@ -71,10 +100,14 @@ class SOPCallback(ObjectiveCallback):
         self.consistency, self.balance = check_range(consistency, "consistency"), check_range(balance, "balance")
         self.prior, self.augment, self.forward_fn = prior, augment or StrongAugmentation(), forward_fn
         self._generator = StepGenerator(seed).saved_as("generator")
-        self._u = ExampleParameter(lr=check_range(lr_u, "lr_u"), std=1, seed=seed).saved_as("u")
-        self._v = ExampleParameter("classes", lr=check_range(lr_v, "lr_v"), std=1, seed=seed + 1).saved_as("v")
+        self.lr_u, self.lr_v = check_range(lr_u, "lr_u"), check_range(lr_v, "lr_v")
+        self._warm_up = _WarmUp().saved_as("warm_up") if warm_up else None
+        self._u = ExampleParameter(lr=lr_u, std=1, seed=seed).saved_as("u")
+        self._v = ExampleParameter("classes", lr=lr_v, std=1, seed=seed + 1).saved_as("v")
         self._forward: Callable[[Any], Tensor] | None = None
         self._view = self._prior = torch.empty(0)
+        # The loss and the penalty share what was worked out for a step.
+        self._worked_out: dict[int, tuple[Step, Tensor, Tensor]] = {}
 
     @property
     def absorbed(self) -> Tensor:
@@ -89,6 +122,10 @@ class SOPCallback(ObjectiveCallback):
         if self.consistency:
             run.check_forward(self.forward_fn, f"{type(self).__name__} runs a second view for its consistency term")
 
+    def begin_training(self, run: Run) -> None:
+        if self._warm_up is not None:
+            run.warn_if_too_short(self, 2, "to absorb any label after its warm-up")
+
     def begin_steps(self, run: Run) -> None:
         self._prior = check_prior(self.prior, run.num_classes).to(run.device)
 
@@ -99,13 +136,15 @@ class SOPCallback(ObjectiveCallback):
 
     def begin_step(self, run: Run) -> None:
         self._forward = partial(run.forward, forward_fn=self.forward_fn)
+        learns = self._warm_up is None or self._warm_up.over
+        self._u.lr, self._v.lr = self.lr_u * learns, self.lr_v * learns
 
     def observe(self, step: Step) -> None:
         if self.consistency:
             self._view = self._generator.views(self.augment, step.inputs)
 
     def end_step(self, run: Run) -> None:
-        self._forward, self._view = None, torch.empty(0)
+        self._forward, self._view, self._worked_out = None, torch.empty(0), {}
 
     def end_epoch(self, run: Run) -> None:
         run.log("sop/absorbed", self.absorbed.mean())
@@ -127,8 +166,10 @@ class SOPCallback(ObjectiveCallback):
 
     def _corrected(self, step: Step) -> tuple[Tensor, Tensor]:
         """The prediction with each label's error added, and that error."""
-        given = as_distribution(step.labels, step.probs)
-        raised = self._u.read(step).square().clamp_max(1)[:, None] * given
-        lowered = self._v.read(step).square().clamp_max(1) * (1 - given)
-        corrected = (step.logits.softmax(1) + raised - lowered.detach()).clamp_min(_FLOOR)
-        return normalize(corrected, p=1).clamp_min(_FLOOR), raised - lowered
+        if id(step) not in self._worked_out:
+            given = as_distribution(step.labels, step.probs)
+            raised = self._u.read(step).square().clamp_max(1)[:, None] * given
+            lowered = self._v.read(step).square().clamp_max(1) * (1 - given)
+            corrected = (step.logits.softmax(1) + raised - lowered.detach()).clamp_min(_FLOOR)
+            self._worked_out[id(step)] = step, normalize(corrected, p=1).clamp_min(_FLOOR), raised - lowered
+        return self._worked_out[id(step)][1:]
