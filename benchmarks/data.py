@@ -62,15 +62,18 @@ class Rows(TensorDataset):
 
 def load(name: str, seed: int, folder: Path, fashion: Path) -> Data:
     """Variants: a number keeps that many rows; ``imbalanced`` thins the classes from 1:1 down to 20:1;
-    ``keep25`` corrects all but a quarter of the wrong labels; ``animals`` keeps CIFAR-10's bird, cat, deer and dog.
+    ``keep25`` corrects all but a quarter of the wrong labels; ``animals`` keeps CIFAR-10's bird, cat, deer and dog;
+    ``whole`` reads all the photographs.
     """
     source, labels, *variants = name.split("-")
     if source in TEXTS:
         arrays = read_texts(folder / f"{TEXTS[source]}.csv.gz")
     elif source in ARCHIVES:
         arrays = read_archive(folder / f"{ARCHIVES[source]}.npz")
+    elif source == "photos":
+        arrays = photographs(folder / "cifar10n.zip", "whole" in variants)
     else:
-        arrays = photographs(folder / "cifar10n.zip") if source == "photos" else read_fashion(fashion)
+        arrays = read_fashion(fashion)
     x, true, x_test, y_test = (arrays[key] for key in ("x_train", "y_train", "x_test", "y_test"))
     classes = int(true.max()) + 1
     y = arrays[CROWD_LABELS[labels]] if labels in CROWD_LABELS else _plant(labels, x, true, classes, seed)

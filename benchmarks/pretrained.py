@@ -13,13 +13,13 @@ from torch import Tensor, nn
 TRAIN_ROWS, TEST_ROWS = 2500, 1000
 
 
-def photographs(path: Path) -> dict[str, Tensor]:
-    """The first rows of each split, normalised as ImageNet was."""
+def photographs(path: Path, whole: bool = False) -> dict[str, Tensor]:
+    """The first rows of each split, or all of them, normalised as ImageNet was."""
     with zipfile.ZipFile(path) as archive:
         rows = list(csv.DictReader(io.StringIO(archive.read("cifar10n/labels.csv").decode())))
         names = sorted({row["true_label"] for row in rows})
-        train = [row for row in rows if row["split"] == "train"][:TRAIN_ROWS]
-        test = [row for row in rows if row["split"] == "test"][:TEST_ROWS]
+        train = [row for row in rows if row["split"] == "train"][: None if whole else TRAIN_ROWS]
+        test = [row for row in rows if row["split"] == "test"][: None if whole else TEST_ROWS]
         arrays = {"y_noisy": torch.tensor([names.index(row["label"]) for row in train])}
         for split, part in (("train", train), ("test", test)):
             pixels = np.stack([Image.open(io.BytesIO(archive.read(f"cifar10n/{row['path']}"))) for row in part])

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
 from lightning_noisy import losses
-from lightning_noisy.networks import MLP, SmallCNN
+from lightning_noisy.augment import ImageAugmentation
+from lightning_noisy.networks import MLP, CifarResNet, SmallCNN
 from lightning_noisy.parts import evaluating
 from lightning_noisy.testing._subject import PlainModule
 
@@ -183,4 +184,19 @@ def fine_tuning(data: Data) -> Setup:
     return partial(resnet, data.num_classes), {"optimizer": partial(torch.optim.AdamW, lr=5e-4, fused=True)}, 5, 64
 
 
-SETUPS: dict[str, Callable[[Data], Setup]] = {"mlp": mlp, "cnn": cnn, "pretrained": fine_tuning}
+class InTraining(nn.Sequential):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs) if self.training else inputs
+
+
+def from_scratch(data: Data) -> Setup:
+    """recipes/cifar10n-robust-training.yaml cut to 20 epochs and a ResNet-18."""
+    options = {
+        "optimizer": partial(torch.optim.SGD, lr=0.02, momentum=0.9, weight_decay=5e-4),
+        "lr_scheduler": partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=20, eta_min=2e-4),
+    }
+    augment = InTraining(ImageAugmentation(flip=True))
+    return lambda: nn.Sequential(augment, CifarResNet(data.num_classes, depth=18)), options, 20, 128
+
+
+SETUPS: dict[str, Callable[[Data], Setup]] = {"mlp": mlp, "cnn": cnn, "pretrained": fine_tuning, "resnet": from_scratch}

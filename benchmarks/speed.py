@@ -39,7 +39,7 @@ RESULTS = Path(__file__).with_name("speed.json")
 SETTINGS = {
     "mlp": (12_800, (784,), 30),
     "mlp-lean": (12_800, (784,), 30),
-    "operations": (12_800, (784,), 3),
+    "operations": (12_800, (784,), 4),
     "resnet": (2048, (3, 32, 32), 6),
 }
 # These fit a probe to the features when the first epoch ends, which is much of their cost in a short fit.
@@ -107,14 +107,6 @@ class Turns(Callback):
         self.done.release()
 
 
-class StopAfter(Callback):
-    def __init__(self, epochs: int) -> None:
-        self.epochs = epochs
-
-    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        trainer.should_stop = trainer.current_epoch + 1 >= self.epochs
-
-
 def measure(setting: str, device: str, only: list[str], epochs: int | None) -> dict[str, float]:
     size, shape, epochs = *SETTINGS[setting][:2], epochs or SETTINGS[setting][2]
     torch.manual_seed(0)
@@ -127,7 +119,7 @@ def measure(setting: str, device: str, only: list[str], epochs: int | None) -> d
         loader = partial(DataLoader, TensorDataset(x, y), 128, shuffle=True)
     network = partial(resnet18, num_classes=10) if setting == "resnet" else partial(MLP, 784, 10)
     if setting == "operations":
-        return count_operations(methods(network, epochs), loader, epochs, device)
+        return count_operations(methods(network, epochs), loader, device)
     chosen = {name: build for name, build in methods(network, epochs).items() if not only or name in ("ce", *only)}
     # The process's first fit would be charged with loading the libraries.
     few = partial(DataLoader, TensorDataset(x[:128], y[:128]), 64)
@@ -141,14 +133,13 @@ def measure(setting: str, device: str, only: list[str], epochs: int | None) -> d
     return {name: round(value, 3) for name, value in result.items()}
 
 
-def count_operations(chosen: dict[str, Any], loader: Callable[[], Any], epochs: int, device: str) -> dict[str, float]:
+def count_operations(chosen: dict[str, Any], loader: Callable[[], Any], device: str) -> dict[str, float]:
     """In a step of the last epoch, views included: those of plain training, and those that each method adds."""
     counts = {}
     for name in ("ce", "audit", "robust", "audit and robust", "elr", "gce", "co-teaching"):
         (module, callbacks), counter = chosen[name](), OperationCount()
-        # The run is longer than it gets, so that labels are withheld.
-        flags = {"max_epochs": 30, "accelerator": device, "devices": 1, **QUIET}
-        Trainer(callbacks=[*callbacks, counter, StopAfter(epochs)], **flags).fit(module, loader())
+        flags = {"max_epochs": 4, "accelerator": device, "devices": 1, **QUIET}
+        Trainer(callbacks=[*callbacks, counter], **flags).fit(module, loader())
         counts[name] = statistics.median(counter.epochs[-1])
     plain = counts.pop("ce")
     return {"ce": plain} | {name: count - plain for name, count in counts.items()}
@@ -213,7 +204,7 @@ if __name__ == "__main__":
     hardware = "CPU" if options.device == "cpu" else torch.cuda.get_device_name()
     for setting in options.settings:
         runs = []
-        for _ in range(options.repeats):
+        for _ in range(1 if setting == "operations" else options.repeats):
             runs.append(measure(setting, options.device, options.methods, options.epochs))
             saved = json.loads(options.results.read_text()) if options.results.exists() else {}
             write_text(options.results, json.dumps(saved | {f"{setting}, {hardware}": runs}, indent=1) + "\n")

@@ -90,9 +90,14 @@ def test_the_baseline_is_the_run_with_cross_entropy():
 
 
 @pytest.mark.slow
-def test_the_demo_beats_plain_cross_entropy():
-    main(["run", "digits", "--out", "out"])
-    assert metrics_of("out")["test_accuracy"] > metrics_of("out")["baseline_test_accuracy"] + 0.05
+@pytest.mark.parametrize(
+    ("demo", "rival", "lead"), [("digits", "baseline", 0.05), ("confused-digits", "early_stopping", 0.15)]
+)
+def test_the_demo_beats_plain_cross_entropy(demo, rival, lead):
+    main(["run", demo, "--out", "out"])
+    assert metrics_of("out")["test_accuracy"] > metrics_of("out")[f"{rival}_test_accuracy"] + lead
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "robust training did better" in page and "labels of 450 rows" in page
 
 
 @pytest.mark.slow

@@ -123,6 +123,13 @@ def test_the_stage_that_validates_better_is_kept(rate):
     assert bool(model[0].weight[1:3, 1:3].any()) == (rate < 1)
 
 
+def test_the_last_epoch_is_kept_if_asked_for():
+    (x, y, _), (held, _, true), model = clusters(noise=0.1), clusters(seed=1), network(3, nn.Tanh())
+    module = fit(ln.FineTuningModule(model, 3, lr=1000.0, keep_frozen=False), x, y, (held, true), epochs=1, size=32)
+    assert (module.kept, module.frozen_accuracy) == ("fine-tuned", None)
+    assert model[0].weight.abs().max() > 100
+
+
 def test_batch_norm_keeps_its_statistics_and_the_rate_follows_the_weights():
     (x, y, _), rates = clusters(), []
     model = network(3, nn.BatchNorm1d(6), nn.Dropout(0.1), nn.Linear(6, 6)).eval()

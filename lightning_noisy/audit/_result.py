@@ -132,7 +132,7 @@ class LabelAudit:
             facts: More headline figures, by name.
             top: How many suspects to list. The spot check and the rows worth reviewing have as many, up to 100.
             curves: A value per epoch, by name. Names with "accuracy" share a chart, as do those with "loss".
-            comparison: Two entries, the method and then its baseline: by name, a bool vector of the validation
+            comparison: Two entries, the method and then its baseline: by name, a bool vector of the held-out
                 rows that each got right. The report says whether the difference is within chance.
             notes: Sentences to print, such as what was read.
         """

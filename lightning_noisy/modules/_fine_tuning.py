@@ -38,6 +38,7 @@ class FineTuningModule(NoisyClassifier):
         lr: AdamW's highest rate, reached after a tenth of the steps and then lowered to 0. Default: a thousandth of the
             weights' usual size, such as 6e-5 for MiniLM.
         optimizer: From parameters to an optimiser, in place of that one and its schedule.
+        keep_frozen: End on the frozen stage if it validates better. Without this, on the last epoch.
         verified: True labels of rows drawn at random, as for :class:`RobustTrainingCallback`.
         reviewed: True labels of rows chosen in any other way.
         **kwargs: See :class:`NoisyClassifier`.
@@ -57,6 +58,7 @@ class FineTuningModule(NoisyClassifier):
         *,
         lr: float | None = None,
         optimizer: Callable[[Iterable], torch.optim.Optimizer] | None = None,
+        keep_frozen: bool = True,
         verified: Any = None,
         reviewed: Any = None,
         **kwargs: Any,
@@ -65,7 +67,7 @@ class FineTuningModule(NoisyClassifier):
         if optimizer is not None and lr is not None:
             raise ValueError(f"lr={lr:g} is for the default optimiser. Give your own optimizer its rate, or omit it.")
         self.lr = _usual_rate(model) if lr is None else check_range(lr, "lr", 1e-12)
-        self._own_optimizer, self._first_lr = optimizer, self.lr
+        self._own_optimizer, self._first_lr, self.keep_frozen = optimizer, self.lr, keep_frozen
         self.share_checked(verified, reviewed)
         self.posterior, self.best = FeaturePosterior().saved_as("posterior"), BestWeights().saved_as("best")
 
@@ -73,7 +75,8 @@ class FineTuningModule(NoisyClassifier):
     def kept(self) -> str:
         """The stage whose weights the fit ends on: ``"frozen"`` or ``"fine-tuned"``."""
         frozen, tuned = self.frozen_accuracy, self.fine_tuned_accuracy
-        return "frozen" if frozen is not None and tuned is not None and frozen >= tuned else "fine-tuned"
+        is_better = frozen is not None and tuned is not None and frozen >= tuned
+        return "frozen" if is_better and self.keep_frozen else "fine-tuned"
 
     @property
     def shardable(self) -> bool:
@@ -91,7 +94,8 @@ class FineTuningModule(NoisyClassifier):
 
     def configure_optimizers(self) -> Any:
         if self._own_optimizer is not None:
-            self.optimizer = partial(_at_rate, self._own_optimizer, None if self.lr == self._first_lr else self.lr)
+            # Only Lightning's finder changes it.
+            self._takes_found_rate = self.lr != self._first_lr
             return super().configure_optimizers()
         self.optimizer = partial(torch.optim.AdamW, lr=self.lr)
         if self.lr_scheduler is not None or not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
@@ -105,8 +109,9 @@ class FineTuningModule(NoisyClassifier):
         self.train()
         if self.posterior.noise_rate is None:
             self.posterior.estimate(run, self.model)
-            # A score of -1 marks weights that the first validation is to score too.
-            self.best.offer(self, -1)
+            if self.keep_frozen:
+                # A score of -1 marks weights that the first validation is to score too.
+                self.best.offer(self, -1)
 
     def observe(self, step: Step) -> None:
         self._beliefs = self.posterior.record(step)
@@ -137,6 +142,8 @@ class FineTuningModule(NoisyClassifier):
         self.fine_tuned_accuracy = round(accuracy, 6)
 
     def end_training(self, run: Run) -> None:
+        if not self.keep_frozen:
+            return
         if self.kept == "frozen":
             self.best.show(self)
         if self.frozen_accuracy is None:
@@ -145,14 +152,6 @@ class FineTuningModule(NoisyClassifier):
             scores = f"{self.frozen_accuracy:.1%} frozen and {self.fine_tuned_accuracy:.1%} fine-tuned"
             outcome = f"kept the {self.kept} weights. Validation accuracy was {scores}"
         rank_zero_info(f"{type(self).__name__}: {outcome}.")
-
-
-def _at_rate(build: Callable[[Iterable], Any], rate: float | None, parameters: Iterable) -> Any:
-    """The user's optimiser, with any rate that Lightning's finder has put in ``lr``."""
-    optimizer = build(parameters)
-    for group in optimizer.param_groups if rate else ():
-        group["lr"] = rate
-    return optimizer
 
 
 def _usual_rate(model: nn.Module) -> float:

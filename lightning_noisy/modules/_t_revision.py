@@ -5,8 +5,8 @@ with that T, a slack matrix is learned together with the network to repair it.
 
 Departures from the paper and its code:
 
-- The default is the paper's Forward-R. Its Reweight-R, ``correction="reweighting"``, pulls an example towards a wrong
-  label by ``1 / T[true, label]``, however like the right one that label is in chance, and so memorises lopsided noise.
+- The default is the paper's Forward-R. Its Reweight-R, ``correction="reweighting"``, goes on pulling an example
+  towards a wrong label after T has explained that label, and so memorises lopsided noise.
 - One optimiser runs throughout, its state cleared at each phase. The paper's revision uses a new Adam
   at 5e-7; here ``revision_lr_scale`` slows the network and the slack has ``slack_lr``.
 - ``T + slack`` is clamped at 0 and its rows are renormalised; the authors leave it unconstrained.

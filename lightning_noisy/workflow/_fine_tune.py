@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from torch import Tensor
 
-from lightning_noisy import FineTuningModule, NoisyClassifier, Run, Step
+from lightning_noisy import FineTuningModule, Run, Step
 from lightning_noisy._files import write_text
 from lightning_noisy._hub import pinned_name
 from lightning_noisy._lightning._processes import is_first_process
@@ -44,8 +44,6 @@ class PlainFineTuning(FineTuningModule):
     def compute_loss(self, step: Step) -> Tensor:
         return step.losses
 
-    end_validation, end_training = NoisyClassifier.end_validation, NoisyClassifier.end_training
-
 
 class _FineTuningFit(Fit):
     def _plan(self, method: str) -> tuple[Recipe, dict[str, Any]]:
@@ -59,7 +57,8 @@ class _FineTuningFit(Fit):
         callbacks = [spec("data.TrustCorrections")] * data.is_reviewed
         return recipe, {
             "seed_everything": settings.seed,
-            "model": spec(recipe.module, model=network, num_classes=classes, lr=rate),
+            # The module's own frozen stage is a linear layer, and the run has a better model to fall back on.
+            "model": spec(recipe.module, model=network, num_classes=classes, lr=rate, keep_frozen=False),
             "data": data_entry(settings, data, fine_tune=True),
             "trainer": {"max_epochs": settings.epochs, "precision": settings.precision, "callbacks": callbacks},
         }
@@ -106,8 +105,6 @@ class FineTuningJob(Job):
     def _train(self) -> Findings:
         findings, tuned = self._train_method(), self._tuned
         tuned.module.posterior._read_features = self._cached_features
-        # It might end on its own frozen stage, a linear layer, for which this run has a better model.
-        tuned.module.end_training = lambda run: None
         tuned.train("fine-tuning")
         findings.predictions |= {"frozen": findings.predictions["auto"], "fine-tuned": tuned.predictions()}
         labels = self.data._validation_rows.labels

@@ -147,9 +147,12 @@ class Findings:
     def _comparison(self) -> dict[str, Tensor] | None:
         if self.method == "early-stopping" or "early-stopping" not in self.predictions:
             return None
-        labels = self.data._validation_rows.labels
-        both = (self.method, "early-stopping")
-        return {self.names.get(method, method): self._predicted(method, "validation") == labels for method in both}
+        part, labels, test = "validation", self.data._validation_rows.labels, self.source.test
+        # The held-out rows chose each model's epoch, and their wrong labels hide a difference.
+        if test is not None and 2 * int((test.labels != NO_LABEL).sum()) >= len(labels):
+            part, labels = "test", test.labels
+        right = {name: self._predicted(name, part) == labels for name in (self.method, "early-stopping")}
+        return {self.names.get(name, name): own[labels != NO_LABEL] for name, own in right.items()}
 
     def _with_accuracy(self) -> Any:
         if not isinstance(self.audit, LabelAudit) or self.source.validation is not None:
