@@ -270,3 +270,32 @@ def test_a_callback_with_no_fit_behind_it_takes_each_checkpoints_audit():
     trainer(audit, max_epochs=4).fit(module, loader(), ckpt_path="epoch=1.ckpt")
     trainer(audit).validate(module, loader(), ckpt_path="epoch=0.ckpt")
     close(audit.result.scores, fitted.result.scores)
+
+
+class Relabels(ln.ObjectiveCallback):
+    def __init__(self, epochs):
+        super().__init__()
+        self.epochs = epochs
+
+    def target(self, step):
+        return step.labels % 2 if step.epoch in self.epochs else None
+
+
+class RelabellingModule(ln.NoisyClassifier):
+    def compute_loss(self, step):
+        return step.base_loss(step.logits, step.labels % 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "epochs", "blamed"),
+    [
+        (ln.NoisyClassifier, range(8), "Relabels"),
+        (ln.NoisyClassifier, range(4), None),
+        (RelabellingModule, None, "RelabellingModule"),
+    ],
+)
+def test_a_class_that_a_method_has_trained_away_is_reported(kind, epochs, blamed, recwarn):
+    module = kind(torch.nn.Linear(6, 3), 3, optimizer=lambda own: torch.optim.SGD(own, 0.5))
+    trainer(*([Relabels(epochs)] if epochs else []), max_epochs=8).fit(module, loader(dataset(120), 40))
+    said = [str(own.message).split(". ")[0] for own in recwarn if "hardly ever gives" in str(own.message)]
+    assert said == [f"After training with {blamed}, the model hardly ever gives class 2"] * bool(blamed)

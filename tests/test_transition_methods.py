@@ -17,6 +17,7 @@ from lightning_noisy.losses import backward_corrected_loss, forward_corrected_lo
 from lightning_noisy.metrics import CleanAccuracy, transition_error
 from lightning_noisy.noise import corrupt_labels
 from lightning_noisy.parts import _transition
+from lightning_noisy.parts._transition import Sample, TransitionEstimator
 from lightning_noisy.testing import CHECKS, Subject
 
 # Most of class 0 is labelled 1, so cross-entropy gets it wrong.
@@ -100,6 +101,22 @@ def test_the_warm_up_is_followed_by_reweighting_and_validation_scores_the_noisy_
     module = kind(always_p(), 3, epochs=(1, 1, 0), transition=T, optimizer=STILL, correction="reweighting", **options)
     close(epoch_losses(module, Y, epochs=2, inputs=torch.zeros(1, 1), validate=True), [1.203973, 1.165135])
     close(module.trainer.callback_metrics["val_loss"], 1.171183)
+
+
+@pytest.mark.parametrize("estimator", ["anchors", "dual-t"])
+def test_the_anchors_of_an_underfitted_network_are_not_believed(estimator, recwarn):
+    true = torch.arange(900) % 3
+    labels = true.where(torch.arange(900) >= 180, (true + 1) % 3)
+    truth = 0.8 * torch.eye(3) + 0.2 * torch.eye(3).roll(1, 1)
+    fitted = (truth[true] + 1e-4).log() + 0.01 * torch.randn(900, 3)
+
+    def estimate(logits):
+        return TransitionEstimator(estimator).estimate(Sample(logits.softmax(1), labels, logits[:, :0]))
+
+    close(estimate(fitted), truth if estimator == "anchors" else truth @ truth, 0.02)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="warm-up was too short for anchors"):
+        close(estimate(0.3 * torch.eye(3)[true] + 0.01 * torch.randn(900, 3)), truth, 0.05)
 
 
 def test_a_given_matrix_is_checked_and_goes_into_a_safe_checkpoint():
@@ -227,7 +244,7 @@ def test_dual_t_corrects_by_the_worked_matrix_after_its_warm_up():
 
 def test_an_estimate_that_cannot_be_inverted_is_mixed_with_the_identity():
     callback = LossCorrectionCallback(
-        None, "backward", estimator="anchors", quantile=1, forward_fn=lambda x: 1e-4 * x[:, :3]
+        None, "backward", estimator="anchors", quantile=1, forward_fn=lambda x: 1e-4 * x[:, 3:]
     )
     with pytest.warns(UserWarning, match="uses mixing=0.1"):
         assert fitted(None, callback).isfinite().all()

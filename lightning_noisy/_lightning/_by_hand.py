@@ -101,9 +101,9 @@ class ByHand:
             )
         if unlike > _MOST_ASTRAY * moved + 10:
             raise ValueError(
-                "training_step's loss is no cross-entropy, nor a function of the label's probability, so the callbacks "
-                "cannot tell what to replace. Pass classification_term=, that part of your loss as a function of "
-                "(logits, labels). LabelAuditCallback alone needs no argument."
+                "training_step's loss is no cross-entropy, nor a function of the label's probability under the plain "
+                "softmax of the output, so the callbacks cannot tell what to replace. Pass classification_term=, that "
+                "part of your loss as a function of (logits, labels). LabelAuditCallback alone needs no argument."
             )
 
 

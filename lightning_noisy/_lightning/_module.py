@@ -278,6 +278,9 @@ class NoisyClassifier(Returnable, LightningModule):
                 stacklevel=2,
             )
 
+    def _changes_training(self) -> bool:
+        return bool(self.claims()) or type(self).compute_loss is not NoisyClassifier.compute_loss
+
     def _each_network(self, inputs: Any) -> list[Tensor]:
         return [self.label_task.read_logits(call_network(network, inputs)) for network in self.networks()]
 

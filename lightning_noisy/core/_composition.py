@@ -25,6 +25,10 @@ class Composition:
         self.finishers = [method for method in self.methods if overrides(method, "finish_loss")]
         self.edits_loss = bool(self.first_decider or self.finishers)
         self.only_penalties = not (self.finishers or any(self.deciders[name] for name in DECISIONS[:-1]))
+        # The first method that changes the training, unless one of them watches for lost classes itself.
+        changing = [type(method).__name__ for method in self.methods if method._changes_training()]
+        watched = not run.task.single_label or any(hasattr(type(method), "classes_at_risk") for method in self.methods)
+        self.may_lose_classes = None if watched else next(iter(changing), None)
         self.features = _agreed([method.needs_features or None for method in self.methods], "needs_features")
         self._check(run)
         for part in self.listeners():

@@ -18,6 +18,7 @@ from lightning_noisy.core._examples import Examples
 from lightning_noisy.core._exchange import Exchange
 from lightning_noisy.core._features import StepFeatures
 from lightning_noisy.core._ids import Rows
+from lightning_noisy.core._lost_classes import LostClasses
 from lightning_noisy.core._method import Method, overrides
 from lightning_noisy.core._network import WeightSwap, plain_precision
 from lightning_noisy.core._part import Part
@@ -55,6 +56,7 @@ class Engine:
         self.effects: PhaseEffects | None = None
         self.observed = self._repeated = self._prepared = False
         self._features: StepFeatures | None = None
+        self._lost = LostClasses()
         self._plans: list[tuple[Method, Sequence[Phase]]] = []
         self._entered, self._default_dtype = -1, torch.get_default_dtype()
         self._list_parts()
@@ -136,6 +138,7 @@ class Engine:
         if epoch == self._entered:
             return
         self._entered = epoch
+        self._lost.begin_epoch(self.run)
         # The loader may have been replaced.
         self.examples.count()
         beginning = self._apply_phases(epoch)
@@ -218,6 +221,8 @@ class Engine:
         if not self._repeated:
             if self.examples.check is not None:
                 self.examples.check.note(step)
+            if self.composition.may_lose_classes and positions is None and run.num_tags < 2:
+                self._lost.observe(step)
             for part in self._step_listeners["observe"]:
                 part.observe(step)
         return step
@@ -281,6 +286,8 @@ class Engine:
     def end_training(self) -> None:
         self._close_epoch()
         self._call("end_training", self.methods)
+        if name := self.composition.may_lose_classes:
+            self._lost.report(self.run, name)
         self._leave_weights()
 
     def close(self) -> None:

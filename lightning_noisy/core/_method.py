@@ -83,6 +83,9 @@ class Method(Part):
     def _decisions(self) -> set[str]:
         return set()
 
+    def _changes_training(self) -> bool:
+        return bool(self._decisions())
+
     def _can_take_positions(self) -> bool:
         if self.takes_positions is not None:
             return self.takes_positions

@@ -50,7 +50,7 @@ class DivideMixModule(TwoNetworkModule):
     """
 
     mixes_inputs = True
-    starvation_remedy = "Rare and hard classes look noisy to it: pass prior=, or lower threshold."
+    starvation_remedy = "Rare and hard classes look noisy to it. unlabelled_weight=0 limits the harm."
     _mixing: bool = saved("mixing", False)
 
     def __init__(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.core import Part, Run, Step, saved
+from lightning_noisy.core._lost_classes import hardly_predicted
 from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._evidence import Calibration, sample_of
 from lightning_noisy.estimation._noise import certainty, least_rate, ramp, unlearned_classes
@@ -129,7 +130,7 @@ class LabelPosterior(Part):
             return []
         recent = self._recent.values.rows(self._sample(withheld=False))
         predicted, given = (own.bincount(minlength=len(noise.bias)) for own in (recent.predicted, recent.labels))
-        return ((10 * predicted < given) & (given >= 5)).nonzero()[:, 0].tolist()
+        return hardly_predicted(predicted, given)
 
     def prepare(self, run: Run) -> None:
         self._num_tags = run.num_tags

@@ -1,5 +1,7 @@
 """Estimating T in the middle of a fit, with the estimator chosen by name."""
 
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ ESTIMATORS = ("anchors", "dual-t", "confident-learning", "hoc", "counts")
 # Estimates use a random sample where the whole dataset would give more than these: 1 GiB in float32.
 _MAX_PROBABILITIES = 1 << 28
 _MAX_FEATURE_ROWS = 1 << 16
+# Of a network's accuracy, both above chance, for its anchors to be believed.
+_LEAST_CONFIDENCE = 0.95
 
 
 class Sample(NamedTuple):
@@ -85,17 +89,36 @@ class TransitionEstimator:
         probs, labels, num_classes = sample.probs.cpu(), sample.labels.cpu(), sample.probs.shape[1]
         if not probs.isfinite().all():
             raise RuntimeError("The predictions are not finite, so T cannot be estimated. Lower the learning rate.")
-        if self.name == "anchors":
+        known = labels != NO_LABEL
+        if self.name in ("anchors", "dual-t") and _is_underfitted(probs[known], labels[known]):
+            warnings.warn(
+                "The warm-up was too short for anchors: the network is right more often than it is sure, even of its "
+                f"surest examples. T is estimated by 'counts' instead. Lengthen the warm-up to use {self.name!r}.",
+                stacklevel=2,
+            )
+        elif self.name == "anchors":
             return anchor_transition(probs, self.quantile)
-        if self.name == "dual-t":
+        elif self.name == "dual-t":
             return dual_t_transition(probs, labels, 1.0 if self.quantile is None else self.quantile)
         if self.name == "confident-learning":
             return confident_learning_transition(probs, labels)
         if self.name == "hoc":
             return hoc_transition(sample.features, labels, num_classes).cpu()
-        known = labels != NO_LABEL
         top = TopPredictions.from_dense(probs[known], labels[known])
         return counted_transition(top, num_classes).double()
+
+
+def _is_underfitted(probs: Tensor, labels: Tensor) -> bool:
+    """A calibrated network's confidence is its accuracy on average, and more at its anchors: the surest of a class."""
+    confidence, predicted = probs.max(1)
+    at_anchors = sum(
+        len(own) * float(own.kthvalue(math.ceil(0.7 * len(own))).values)
+        for own in confidence[predicted.argsort(stable=True)].split(predicted.bincount().tolist())
+        if len(own)
+    )
+    # Two standard errors of the count at most, below which it may be a small sample's luck.
+    right, chance = int((predicted == labels).sum()) - math.sqrt(len(labels)), len(labels) / probs.shape[1]
+    return at_anchors - chance < _LEAST_CONFIDENCE * (right - chance)
 
 
 def _choose(size: int, limit: int) -> Tensor:

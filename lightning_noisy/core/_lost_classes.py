@@ -1,0 +1,44 @@
+"""The check that a method has not trained a class away, which overall accuracy hides."""
+
+import torch
+from torch import Tensor
+
+from lightning_noisy.core._run import Run
+from lightning_noisy.core._step import Step
+from lightning_noisy.core._tables import Buffered
+
+
+def hardly_predicted(predicted: Tensor, given: Tensor) -> list[int]:
+    """From how often each class is predicted, and how often it is the label."""
+    return ((10 * predicted < given) & (given >= 5)).nonzero()[:, 0].tolist()
+
+
+class LostClasses(Buffered):
+    """Counts an epoch's predictions and labels. It only warns, so this rank's rows will do, and nothing is saved."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts: Tensor | None = None
+
+    def begin_epoch(self, run: Run) -> None:
+        self._reset()
+        self._counts = None
+
+    def observe(self, step: Step) -> None:
+        self._buffer(step.probs, step.labels, step.valid)
+
+    def report(self, run: Run, name: str) -> None:
+        self._flush()
+        if self._counts is None or run.fast_dev_run or not (lost := hardly_predicted(*self._counts)):
+            return
+        run.warn(
+            f"After training with {name}, the model hardly ever gives class {str(lost[:10])[1:-1]}"
+            f"{' and others' * (len(lost) > 10)}. The method may have taken a rare or hard class for noise: compare "
+            "with plain training, or use RobustTrainingCallback, which guards against that."
+        )
+
+    def _process(self, *columns: Tensor) -> None:
+        probs, labels, valid = columns
+        if self._counts is None:
+            self._counts = labels.new_zeros(2, probs.shape[1])
+        self._counts.scatter_add_(1, torch.stack([probs.argmax(1), labels]), valid.long().expand(2, -1))
