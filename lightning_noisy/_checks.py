@@ -1,5 +1,6 @@
 """Argument checks shared by every layer. Each error names the value and the remedy."""
 
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -132,3 +133,8 @@ def check_labels(labels: Any, num_classes: int | None, name: str = "labels") -> 
             f"Number the classes {allowed}, and use {NO_LABEL} for an example with no label."
         )
     return labels
+
+
+def listed_classes(classes: Sequence[int]) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(str, classes[:10])) + " and others" * (len(classes) > 10)

@@ -18,6 +18,10 @@ NO_ANSWER = frozenset(
 SILENCE = NO_ANSWER | {"none", "-1"}
 WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(?:[.,]0{1,2})?")
 _EXPONENT = re.compile(r"[+-]?\d(\.\d+)?[eE][+-]0\d")
+#: The names of splits, as on the Hugging Face hub.
+SPLITS = dict.fromkeys(("train", "training"), "train")
+SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+SPLITS |= dict.fromkeys(("test", "testing", "evaluation", "eval"), "test")
 
 
 def tidy(text: str) -> str:

@@ -87,6 +87,12 @@ def test_what_people_write_for_no_answer_is_none_unless_it_is_listed_as_a_class(
     assert ln.aggregate_labels(table, class_names=[*NAMES, marker]).workers.answers.sum() == 240
 
 
+def test_items_match_a_pivoted_table_whose_tasks_are_numbers():
+    long = pd.DataFrame({"task": [10, 20, 30] * 2, "worker": [*"aaabbb"], "label": [0, 1, 2] * 2})
+    wide = long.pivot(index="task", columns="worker", values="label")
+    assert ln.aggregate_labels(wide, items=[30, 10, 20]).labels.tolist() == [2, 0, 1]
+
+
 def test_items_match_a_pivoted_table_by_its_index():
     table = NAMED.pivot(index="task", columns="worker", values="label")
     close(ln.aggregate_labels(table, items=TASKS[::-1]).probs.flip(0), ln.aggregate_labels(LONG).probs)

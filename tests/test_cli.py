@@ -126,6 +126,9 @@ def test_several_labels_in_a_cell(capsys):
     predicted = pd.read_csv("out/predictions.csv")["predicted_label"]
     assert np.mean([set(a.split(";")) == set(b.split(";")) for a, b in zip(predicted, tags[1], strict=True)]) > 0.7
     assert "needs one label per row" in refusal([*arguments, "--out", "other", "--method", "elr"], capsys)
+    main([*arguments, "--out", "plain", "--method", "ce", "--epochs", "1"])
+    said = " ".join(capsys.readouterr().out.split())
+    assert "the noise was not estimated" in said and "contradicted by the true labels" in said
 
 
 @pytest.mark.slow

@@ -797,6 +797,7 @@ DECISIONS[ln.SOPCallback] = (
         by(sop.test_the_parameters_wait_while_the_network_learns_fast),
         warm_up=edited("begin_step", "self._warm_up.over", "True"),
         until_it_slows=edited("callbacks._sop._WarmUp.end_epoch", "slowed or", ""),
+        not_on_a_plateau=edited("callbacks._sop._WarmUp.end_epoch", "has_begun and", ""),
         half_at_most=edited("callbacks._sop._WarmUp.end_epoch", "2 * (run.epoch + 1)", "0"),
     )
     | caught(by(sop.test_a_short_run_starts_further_from_zero), scale=edited("prepare", "or usual", "or 1e-8"))

@@ -297,5 +297,5 @@ class RelabellingModule(ln.NoisyClassifier):
 def test_a_class_that_a_method_has_trained_away_is_reported(kind, epochs, blamed, recwarn):
     module = kind(torch.nn.Linear(6, 3), 3, optimizer=lambda own: torch.optim.SGD(own, 0.5))
     trainer(*([Relabels(epochs)] if epochs else []), max_epochs=8).fit(module, loader(dataset(120), 40))
-    said = [str(own.message).split(". ")[0] for own in recwarn if "hardly ever gives" in str(own.message)]
-    assert said == [f"After training with {blamed}, the model hardly ever gives class 2"] * bool(blamed)
+    said = [str(own.message).split(". ")[0] for own in recwarn if "hardly ever gave" in str(own.message)]
+    assert said == [f"In its last epoch with {blamed}, the model hardly ever gave class 2"] * bool(blamed)

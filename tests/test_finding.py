@@ -8,8 +8,7 @@ from helpers import T, close
 
 from lightning_noisy.audit import find_label_issues
 from lightning_noisy.estimation import _neighbours, _rows, _votes
-from lightning_noisy.estimation._confident import confident_joint, confident_learning_transition, joint_of_predictions
-from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._confident import confident_joint, confident_learning_transition
 from lightning_noisy.noise import corrupt_labels
 
 NAMES = np.array(["NA", "cat", "dog"])
@@ -30,14 +29,6 @@ def test_the_confident_joint_has_its_worked_value():
     probs, labels = [[0.9, 0.1], [0.7, 0.3], [0.6, 0.4], [0.4, 0.6], [0.2, 0.8], [0.3, 0.7]], [0, 0, 1, 1, 1, 0]
     assert confident_joint(torch.tensor(probs), torch.tensor(labels)).tolist() == [[2, 1], [0, 2]]
     close(confident_learning_transition(probs, labels), [[1, 0], [0.25, 0.75]])
-
-
-@pytest.mark.parametrize("classes", [2, 5])
-def test_the_joint_of_compact_predictions_is_that_of_whole_ones(classes):
-    probs, labels = torch.randn(500, classes).softmax(1), torch.randint(classes, (500,))
-    assert torch.equal(
-        joint_of_predictions(TopPredictions.from_dense(probs, labels), classes)[0], confident_joint(probs, labels)
-    )
 
 
 def test_an_absent_class_gets_an_identity_row_and_a_warning():

@@ -145,6 +145,10 @@ def test_an_encoder_sees_every_word_of_a_long_sentence(monkeypatch):
     Path("bert/vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "rome", "##s"]))
     run(replace(QUICK, encoder="bert"))
     label("out", "a.conll")
+    record = Path("out/run.json")
+    record.write_text(record.read_text().replace('"revision": "', '"revision": "other'))
+    with pytest.raises(ValueError, match="the encoder's revision was other"):
+        run(replace(QUICK, encoder="bert"))
     features, long = _words.fit_words([], "bert"), [["Romes", "\u200b", *["rome"] * 60]]
     (first,) = _words.word_inputs(long, features, None)
     assert first[:, :8].any(1).tolist() == [True, False, *[True] * 60]

@@ -442,6 +442,47 @@ def test_npz_matrices_are_one_hot_or_several_labels():
     assert read_npz(y_train=np.array([[1, 1], [np.nan, 0]] * 10)).train.labels[:2].tolist() == [[1, 1], [-100, 0]]
 
 
+def test_a_one_hot_row_with_no_1_has_no_label():
+    labels, checked = np.eye(2)[np.arange(20) % 2], np.full((20, 2), np.nan)
+    labels[3], checked[0] = np.nan, [0, 1]
+    source = read_npz({"true_label": "y_true"}, y_train=labels, y_true=checked)
+    assert (source.train.labels[:4].tolist(), source.true_labels[:2].tolist()) == ([0, 1, 0, -100], [1, -100])
+    with pytest.raises(ValueError, match="Row 0 of y_true has several 1s"):
+        read_npz({"true_label": "y_true"}, y_train=labels, y_true=np.ones((20, 2)))
+
+
+@pytest.mark.parametrize(("other", "tested"), [("eval", 3), ("unlabeled", 0), ("holdout", None)])
+def test_splits_are_not_taken_for_classes_in_silence(other, tested):
+    for i in range(18):
+        (folder := Path("pets", other if i > 14 else "train", ["cat", "St. Bernard"][i % 2])).mkdir(0o777, True, True)
+        Path(f"img/{i}.png").rename(folder / (f"{i}.png" if i > 1 else str(i)))
+    source = FileDataModule("pets")._source
+    if tested is None:
+        assert any("If they are splits" in note for note in source.notes)
+    else:
+        assert (source.class_names, len(source.train.labels)) == (["cat", "St. Bernard"], 15)
+        assert (len(source.test.labels) if source.test else 0) == tested
+
+
+def test_true_tags_that_training_lacks_are_named():
+    def table(truths):
+        return "x,label,truth\n" + "".join(f"{i / 7},{['a', 'b', 'a;b'][i % 3]},{truths[i % 2]}\n" for i in range(30))
+
+    assert any("left out a|b" in note for note in read(table(["a", "a|b"]), true_label="truth").notes)
+    with pytest.raises(ValueError, match="none of which is among the training classes"):
+        read(table(["b|a", "a|b"]), true_label="truth")
+
+
+def test_an_uncertain_mark_in_a_class_column_is_counted():
+    rows = "".join(f"{i / 7},{i % 2},{-1 if i < 2 else i % 3 > 0:d}\n" for i in range(30))
+    assert any("-1 for 0 in 2 rows" in note for note in read("x,a,b\n" + rows, label="a,b").notes)
+
+
+def test_a_few_blanks_among_numbered_positives():
+    rows = "".join(f"{i / 7},{i % 2 if i else ''}\n" for i in range(30))
+    assert read("x,label\n" + rows, positive="1").train.labels[:3].tolist() == [0, 1, 0]
+
+
 def test_positive_and_unlabelled_rows():
     source = read(TEXTS.replace(",NA", ",").replace(",café\n", ",\n"), positive="dog")
     assert (source.class_names, source.train.labels[:3].tolist()) == (["not dog", "dog"], [0, 0, 1])

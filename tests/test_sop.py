@@ -69,16 +69,17 @@ def test_a_short_run_starts_further_from_zero(epochs, scale):
 
 @pytest.mark.parametrize(
     ("predicted", "epochs", "waits"),
-    [([50, 70, 80, 81, 90], 20, 4), ([50, 70, 72, 73, 90], 20, 4), ([50, 70, 80, 90, 95], 6, 3), ([70, 60], 20, 2)],
+    [([50, 70, 72, 73, 90], 20, 4), ([50, 70, 80, 90, 95], 6, 3), ([70, 60], 20, 2), ([35, 35, 35, 80, 80], 20, 5)],
 )
 def test_the_parameters_wait_while_the_network_learns_fast(predicted, epochs, waits):
     class Noted(ln.SOPCallback):
         def end_epoch(self, run):
             absorbed.append(self.absorbed.clone())
 
-    script = [F.one_hot((torch.arange(100) >= count).long(), 3) * 0.7 + 0.1 for count in predicted]
+    rows = torch.arange(100)
+    script = [F.one_hot((rows + (rows >= count)) % 3, 3) * 0.7 + 0.1 for count in predicted]
     script, absorbed = script + script[-1:] * (epochs - len(script)), []
-    epoch_losses(ln.NoisyClassifier(Scripted(script), 3), torch.zeros(100, dtype=torch.long), Noted())
+    epoch_losses(ln.NoisyClassifier(Scripted(script), 3), rows % 3, Noted())
     assert sum(torch.equal(own, absorbed[0]) for own in absorbed) == waits
 
 

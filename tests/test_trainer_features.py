@@ -208,6 +208,14 @@ def test_the_finder_as_a_callback_leaves_ts_rate_and_informs_the_scheduler():
     assert rates(fitter) == pytest.approx([finder.optimal_lr.suggestion() / 32, 0.04 / 32])
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_finder_as_a_callback_informs_the_schedule_of_fine_tuning():
+    module = ln.FineTuningModule(nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3)), 3)
+    fitter = trainer(finder := LearningRateFinder(num_training_steps=20), max_epochs=5)
+    fitter.fit(module, loader())
+    assert fitter.lr_scheduler_configs[0].scheduler.base_lrs == [finder.optimal_lr.suggestion()]
+
+
 @pytest.mark.parametrize("name", ["lr", "learning_rate"])
 def test_a_subclass_keeps_the_meaning_of_its_own_rate(name):
     class Own(ln.NoisyClassifier):

@@ -176,7 +176,8 @@ class NoisyClassifier(Returnable, LightningModule):
     @kept
     def on_fit_start(self) -> None:
         # As a callback, the finder has just put its rate in every group, T's too, and told no scheduler.
-        if self._takes_found_rate and self.lr != self._rate_in_use and not self.trainer.global_step:
+        reads_rate = self._takes_found_rate or self._rate_in_use is not None
+        if reads_rate and self.lr != self._rate_in_use and not self.trainer.global_step:
             self.trainer.strategy.setup_optimizers(self.trainer)
 
     def configure_optimizers(self) -> Any:

@@ -166,15 +166,16 @@ def _placed(given: GivenAnswers, table: pd.DataFrame, items: Any) -> GivenAnswer
     """A wide table's rows are the dataset's, unless its index names them."""
     index = table.index
     is_named = index.inferred_type == "string" and index.is_unique
-    if items is not None and is_named:
+    # pivot gives the columns a name, and sorts the rows by their tasks, also where those are numbers.
+    is_pivoted = table.columns.name is not None
+    if items is not None and (is_named or (is_pivoted and index.is_unique and index.isin(_item_index(items)).all())):
         row, length, names, _ = _rows(index.to_series(), items)
         return replace(given, row=row[given.row], length=length, names=names)
     if items is not None and len(items) != len(table):
         raise ValueError(f"items has {len(items):,} names, and the table of answers {len(table):,} rows.")
     if items is None and index.equals(pd.RangeIndex(len(table))):
         return given
-    # pivot, which gives the columns a name, sorts the rows.
-    placed = not (is_named and index.is_monotonic_increasing and table.columns.name is not None)
+    placed = not (is_named and index.is_monotonic_increasing and is_pivoted)
     return replace(given, names=(index if items is None else _item_index(items)).tolist(), placed=placed)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
+from lightning_noisy._files import write_csv
 from lightning_noisy.audit._build import highest
 from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.audit._with_checks import transition_of, with_accuracy, with_checks
@@ -171,8 +173,18 @@ def checked_crowd_audit(crowd: Crowd, roster: Roster, lesson: Lesson | None, che
     audit = audit_crowd(crowd, roster, lesson, checked)
     if checked is None:
         return audit
-    audit = with_checks(audit, audit.labels != NO_LABEL, checked, None)
-    # They did not pass as a random sample.
+    return vetted(with_checks(audit, audit.labels != NO_LABEL, checked, None))
+
+
+def write_workers(path: Path, audit: CrowdAudit) -> dict[str, int]:
+    """Write the table of annotators, and return its figures for metrics.json."""
+    workers = audit.workers.reset_index()
+    write_csv(path, [workers.astype(object).fillna("").to_dict("list")])
+    return {"annotators": len(workers), "doubted_annotators": int((workers.verdict != "").sum())}
+
+
+def vetted(audit: CrowdAudit) -> CrowdAudit:
+    """Without the consensus's accuracy, if the verified rows did not pass as a random sample."""
     return audit if audit.num_verified else replace(audit, consensus_accuracy=None, consensus_accuracy_interval=None)
 
 

@@ -69,9 +69,9 @@ class LabelAudit:
     _counted: int = field(default=0, repr=False)
     # The rows that a run's model did not train on.
     _held_out: Tensor | None = field(default=None, repr=False)
-    # The lines of earlier rounds' corrections, if they came from files.
     # What the caveat says about the checked labels.
     _warning: str | None = field(default=None, repr=False)
+    # The lines of earlier rounds' corrections, if they came from files.
     _decisions: Sequence[Sequence[Any]] | None = field(default=None, repr=False)
     # Where each example stands in its file, if the dataset is only part of that file.
     _positions: Tensor | None = field(default=None, repr=False)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy._files import atomic_path, write_csv, write_text
-from lightning_noisy.audit._crowd_audit import CrowdAudit
+from lightning_noisy._files import atomic_path, write_text
+from lightning_noisy.audit._crowd_audit import CrowdAudit, write_workers
 from lightning_noisy.audit._in_file import in_file, reads_a_file
 
 __all__ = ["AuditFolder"]
@@ -55,9 +55,7 @@ class AuditFolder:
                 audit, show = found
         metrics = _metrics(audit)
         if isinstance(audit, CrowdAudit):
-            workers = audit.workers.reset_index()
-            write_csv(self.path / "reliability.csv", [workers.astype(object).fillna("").to_dict("list")])
-            metrics |= {"annotators": len(workers), "doubted_annotators": int((workers.verdict != "").sum())}
+            metrics |= write_workers(self.path / "reliability.csv", audit)
         audit.to_csv(self.path / "issues.csv")
         audit.to_html(self.path / "report.html", show=show, **page)
         write_text(self.path / "metrics.json", json.dumps(metrics, indent=2) + "\n")

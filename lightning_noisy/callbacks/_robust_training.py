@@ -21,7 +21,14 @@ from lightning_noisy import ObjectiveCallback, Run, Step, saved
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.estimation import NoiseEstimate, ramp
 from lightning_noisy.losses import LossFunction, as_distribution
-from lightning_noisy.parts import ClassBalance, LabelPosterior, PositionTargets, WeightAverage, check_range
+from lightning_noisy.parts import (
+    ClassBalance,
+    LabelPosterior,
+    PositionTargets,
+    WeightAverage,
+    check_range,
+    listed_classes,
+)
 
 # The prior's share of the target per share of labels memorised, and its limit.
 _CAUTION, _MOST_CAUTION = 4.0, 0.9
@@ -190,7 +197,7 @@ class RobustTrainingCallback(ObjectiveCallback):
             rank_zero_info(f"{type(self).__name__}: {self._positions.tracker.describe(estimate)}")
         if self.classes_at_risk and not run.fast_dev_run:
             run.warn(
-                f"The model hardly ever predicts class {str(self.classes_at_risk[:10])[1:-1]}, so training is "
+                f"The model hardly ever predicts class {listed_classes(self.classes_at_risk)}, so training is "
                 "starving it. Check those labels, add examples or weight the class."
             )
 

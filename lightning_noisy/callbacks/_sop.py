@@ -26,6 +26,8 @@ _FLOOR = 1e-4
 _PAPER_EPOCHS, _PAPER_SCALE, _LARGEST_SCALE = 300, 1e-8, 0.1
 # The warm-up ends when an epoch adds less than this share to the network's lead over chance.
 _SLOW_GAIN = 0.03
+# Until it is this far beyond always giving the commonest label, the network is on a plateau, and has yet to learn.
+_LEAST_LEAD = 0.05
 
 
 class _WarmUp(Part):
@@ -43,13 +45,17 @@ class _WarmUp(Part):
 
     def end_epoch(self, run: Run) -> None:
         if (sums := self._sums.take()) is not None:
-            before, self._agreement = self._agreement, float(sums[0] / sums[1].clamp_min(1))
-            slowed = self._agreement - before < _SLOW_GAIN * (self._agreement - 1 / run.num_classes)
+            shares, before = sums / sums[1:].sum().clamp_min(1), self._agreement
+            self._agreement, commonest = float(shares[0]), float(shares[1:].max())
+            has_begun = self._agreement > commonest + _LEAST_LEAD * (1 - commonest)
+            slowed = has_begun and self._agreement - before < _SLOW_GAIN * (self._agreement - 1 / run.num_classes)
             self.over = slowed or 2 * (run.epoch + 1) >= run.planned_epochs
 
 
 def _agreeing(probs: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
-    return torch.stack([(probs.argmax(1) == labels) & valid, valid]).sum(1)
+    """How many labels are predicted, and then how many each class has."""
+    given = labels.new_zeros(probs.shape[1]).scatter_add_(0, labels.clamp(0, probs.shape[1] - 1), valid.long())
+    return torch.cat([((probs.argmax(1) == labels) & valid).sum(0, keepdim=True), given])
 
 
 class SOPCallback(ObjectiveCallback):

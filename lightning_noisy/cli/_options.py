@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 
 from lightning_noisy import __version__
-from lightning_noisy.workflow._defaults import DEMO_EPOCHS, EPOCHS, FINE_TUNING_EPOCHS
+from lightning_noisy.workflow._defaults import DEMO_EPOCHS, EPOCHS, FINE_TUNING_BATCH, FINE_TUNING_EPOCHS
 from lightning_noisy.workflow._recipes import METHODS
 
 LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
@@ -81,7 +81,8 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--fine-tune", metavar="NAME", help="such a model, first frozen and then fine-tuned; the better stage is kept")
     epochs = f"default: {EPOCHS}; fine-tuning {FINE_TUNING_EPOCHS}; the demos {DEMO_EPOCHS}"
     add("--epochs", type=int, help=f"{epochs}; sentences 12 and masks 20, or more if few")
-    add("--batch-size", type=int, help="summed over all devices (default: 128; fine-tuning 32, sentences 16, masks 8)")
+    sizes = f"default: 128; fine-tuning {FINE_TUNING_BATCH}, sentences 16, masks 8"
+    add("--batch-size", type=int, help=f"summed over all devices ({sizes})")
     add(
         "--lr",
         type=float,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_noisy._checks import listed_classes
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import Step
 from lightning_noisy.core._tables import Buffered
@@ -32,13 +33,15 @@ class LostClasses(Buffered):
         if self._counts is None or run.fast_dev_run or not (lost := hardly_predicted(*self._counts)):
             return
         run.warn(
-            f"After training with {name}, the model hardly ever gives class {str(lost[:10])[1:-1]}"
-            f"{' and others' * (len(lost) > 10)}. The method may have taken a rare or hard class for noise: compare "
-            "with plain training, or use RobustTrainingCallback, which guards against that."
+            f"In its last epoch with {name}, the model hardly ever gave class {listed_classes(lost)}. The method may "
+            "have taken a rare or hard class for noise: compare with plain training, or use RobustTrainingCallback, "
+            "which guards against that."
         )
 
     def _process(self, *columns: Tensor) -> None:
         probs, labels, valid = columns
+        # A yes-or-no label that is neither is refused when the epoch ends.
+        known = labels.clamp(0, probs.shape[1] - 1)
         if self._counts is None:
             self._counts = labels.new_zeros(2, probs.shape[1])
-        self._counts.scatter_add_(1, torch.stack([probs.argmax(1), labels]), valid.long().expand(2, -1))
+        self._counts.scatter_add_(1, torch.stack([probs.argmax(1), known]), valid.long().expand(2, -1))

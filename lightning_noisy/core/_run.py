@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_noisy._checks import listed_classes
 from lightning_noisy.core._batches import PASS_UNPACK, Unpack, split_batch
 from lightning_noisy.core._ids import ExampleIds
 from lightning_noisy.core._network import (
@@ -145,9 +146,8 @@ class Run:
         starving = (seen >= 5) & (5 * kept * seen.sum() <= seen * kept.sum())
         if classes := starving.nonzero()[:, 0].tolist():
             self.warn(
-                f"{_name(method)} is starving class {str(classes[:10])[1:-1]}"
-                f"{' and others' * (len(classes) > 10)}: it selects almost no example with that label, "
-                f"so the model may never predict it. {remedy}"
+                f"{_name(method)} is starving class {listed_classes(classes)}: it selects almost no example with that "
+                f"label, so the model may never predict it. {remedy}"
             )
 
     def predict(

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_noisy._spelling import ITEM_NAMES, WORKER_NAMES
+from lightning_noisy._spelling import ITEM_NAMES, WORKER_NAMES, name_key
 from lightning_noisy.data._answer_columns import annotator_columns, in_columns, in_pairs
-from lightning_noisy.data._answer_rows import ANSWER_NAMES, Found, first_of, in_rows
+from lightning_noisy.data._answer_rows import ANSWER_NAMES, RULE_WORDS, Found, first_of, in_rows
 from lightning_noisy.data._columns import named_columns
 from lightning_noisy.data._exports import export_in_table
 from lightning_noisy.data._header import PATH_NAMES
@@ -53,7 +53,8 @@ def _joined(table: Table, path: Path, request: Request) -> Found:
     name, other = shared[0] if shared else (ids or "", item or "")
     if found is None and worker is not None and label is not None:
         form = f"a row for each answer ({other}; {worker}; {label})"
-        found = Found(own, list(range(len(own.lines))), own.columns[worker], own.columns[label], form, worker == "rule")
+        rules = name_key(worker) in RULE_WORDS
+        found = Found(own, list(range(len(own.lines))), own.columns[worker], own.columns[label], form, rules)
     elif found is None and worker is None and label is None:
         found = in_columns(own, [column for column in own.columns if column != other and not table.find(column)])
     if found is None:

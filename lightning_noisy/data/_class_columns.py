@@ -35,6 +35,9 @@ def ticked(table: Table, columns: list[str]) -> list[list[str] | None]:
         ticks.append([_TICKS[class_key(cell)] for cell in cells])
     blank = [name for name in columns if class_key(name) in ("unlabeled", "unlabelled") and len(columns) > 2]
     table.notes += [f"Took the column {listed(blank)} for no label. If it is a class, rename it."] * bool(blank)
+    marked = zip(*([class_key(cell) == "-1" for cell in table.columns[name]] for name in columns), strict=True)
+    if count := sum(any(row) and not all(row) for row in marked):
+        table.notes.append(f"Took -1 for 0 in {count:,} rows. To leave single entries unknown, use NaN in an .npz.")
     labels: list[list[str] | None] = []
     for cells_of_row in zip(*ticks, strict=True):
         own = [name for name, tick in zip(columns, cells_of_row, strict=True) if tick]

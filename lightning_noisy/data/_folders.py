@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_noisy._spelling import SPLITS
 from lightning_noisy.data._cells import looks_like_picture
 from lightning_noisy.data._decode import read_text
 from lightning_noisy.data._pictures import is_picture
 from lightning_noisy.data._table import Table, listed
 
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
+_UNLABELLED = {"unlabeled", "unlabelled", "unsup"}
 _SYSTEM_FILES = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
 
 
@@ -33,7 +33,7 @@ class _TextFiles(Table):
 def list_folder(root: Path, encoding: str | None) -> Table:
     """The columns path, label and split, and text if the files are ``.txt``. A file in no class folder has no label."""
     files = _files(root)
-    pictures = [file for file in files if looks_like_picture(file) or ("." not in file and is_picture(root / file))]
+    pictures = [own for own in files if looks_like_picture(own) or (not Path(own).suffix and is_picture(root / own))]
     texts = [file for file in files if file.lower().endswith(".txt")]
     chosen = max(pictures, texts, key=len)
     if not chosen:
@@ -41,7 +41,7 @@ def list_folder(root: Path, encoding: str | None) -> Table:
     has_text = chosen is texts
     tops = {file.split("/")[0].lower() for file in chosen if "/" in file}
     # A folder called "train" may be a class among vehicles, unless it is alone or beside another split.
-    has_splits = bool(tops & {"train", "training"}) and (len(tops) == 1 or len(tops & SPLITS.keys()) > 1)
+    has_splits = bool(tops & {"train", "training"}) and (len(tops - _UNLABELLED) == 1 or len(tops & SPLITS.keys()) > 1)
     if has_splits:
         chosen = [file for file in chosen if file.split("/")[0].lower() in SPLITS]
     columns: dict[str, list[str]] = {"path": chosen, "label": [], "split": []}
@@ -51,6 +51,8 @@ def list_folder(root: Path, encoding: str | None) -> Table:
         columns["label"].append(folders[0].strip() if folders else "")
     skipped = sorted(set(files) - set(chosen))
     notes = [f"Skipped {len(skipped):,} other files: {listed(skipped, 3)}."] * bool(skipped)
+    if not has_splits and tops & {"train", "training"} and all(file.count("/") > 1 for file in chosen):
+        notes.append(f"Took {listed(sorted(tops), 5)} for classes. If they are splits, name them train, val and test.")
     lines = list(range(1, len(chosen) + 1))
     if has_text:
         return _TextFiles(root, columns | {"text": chosen}, lines, notes, encoding=encoding)

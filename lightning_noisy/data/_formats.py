@@ -5,13 +5,10 @@ import re
 import zipfile
 from pathlib import Path
 
+from lightning_noisy._spelling import SPLITS
 from lightning_noisy.data._cells import looks_like_picture
 
 ARROW, WORKBOOK, TEXT = "arrow", "workbook", "text"
-# As on the Hugging Face hub.
-_SPLITS = dict.fromkeys(("train", "training"), "train")
-_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
-_SPLITS |= dict.fromkeys(("test", "testing", "eval", "evaluation"), "test")
 _SHARD = re.compile(r"(part|shard|chunk)[-_]?\d|\d-of-\d")
 _RESAVE = "Save it as .xlsx or CSV."
 _DOWNLOAD = "Download the file itself, or save the table as .xlsx or CSV."
@@ -72,7 +69,7 @@ def is_example(name: str) -> bool:
 def split_of(name: str) -> str:
     """The split that a path names, as ``data/train-00000-of-00002.parquet`` does. Folders come before the file."""
     for part in name.lower().split("/"):
-        if "=" not in part and (found := [_SPLITS[word] for word in re.split(r"[-._ 0-9]+", part) if word in _SPLITS]):
+        if "=" not in part and (found := [SPLITS[word] for word in re.split(r"[-._ 0-9]+", part) if word in SPLITS]):
             return found[0]
     return ""
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_noisy._memory import check_memory
-from lightning_noisy._spelling import name_key
+from lightning_noisy._spelling import SPLITS, name_key
 from lightning_noisy.data._decode import TOO_LARGE
-from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._header import LABEL_NAMES, TEXT_NAMES
 from lightning_noisy.data._table import Table, listed
 from lightning_noisy.data._values import Record, columns_of_records, flattened, table_of_values

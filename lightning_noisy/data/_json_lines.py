@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy._spelling import class_key, name_key
-from lightning_noisy.data._folders import SPLITS
+from lightning_noisy._spelling import SPLITS, class_key, name_key
 from lightning_noisy.data._json import objects
 from lightning_noisy.data._table import listed
 from lightning_noisy.data._tag_names import Sentence

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_noisy._spelling import class_key
+from lightning_noisy._spelling import SPLITS, class_key
 from lightning_noisy.data._answer_tables import find_answers
 from lightning_noisy.data._answers import MAJORITY, TableAnswers
 from lightning_noisy.data._class_columns import asked_class_columns, find_class_columns, with_one_label_column
@@ -14,7 +14,7 @@ from lightning_noisy.data._exports._export import Export
 from lightning_noisy.data._exports._label_studio import with_choices_rejoined
 from lightning_noisy.data._exports._roboflow import are_renamed, keep_copies_together
 from lightning_noisy.data._features import fit_features, make_features, parse_inputs
-from lightning_noisy.data._folders import SPLITS, list_folder, tables_in
+from lightning_noisy.data._folders import list_folder, tables_in
 from lightning_noisy.data._kinds import kind_of
 from lightning_noisy.data._label_cells import IN_LISTS, parsed, settle_minus_one, unwrap_lists
 from lightning_noisy.data._labels import Classes, find_label_separator

@@ -11,6 +11,7 @@ from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._spelling import WHOLE_NUMBER, class_key, tidy
 from lightning_noisy.data._label_cells import IN_LISTS, labels_in, parsed
 from lightning_noisy.data._source import OTHER_CLASS, Source
+from lightning_noisy.data._table import listed
 
 
 def split_labels(cell: str, separator: str) -> list[str]:
@@ -60,9 +61,11 @@ class Classes:
                 spellings.setdefault(key, Counter())[key if WHOLE_NUMBER.fullmatch(key) else tidy(label)] += count
         words = [key for key in spellings if not WHOLE_NUMBER.fullmatch(key)]
         totals = Counter({key: counts.total() for key, counts in spellings.items()})
-        if words and len(spellings) > 2 and 10 * sum(totals[key] for key in words) < totals.total():
+        # Under --positive 1, an empty cell has become "not 1".
+        strays = [key for key in words if not WHOLE_NUMBER.fullmatch(key.removeprefix("not "))]
+        if strays and len(spellings) > 2 and 10 * sum(totals[key] for key in words) < totals.total():
             raise ValueError(
-                f"The labels are class numbers, except for {next(iter(spellings[words[0]]))!r}. "
+                f"The labels are class numbers, except for {next(iter(spellings[strays[0]]))!r}. "
                 "Correct it, or leave the cell empty for an example with no label."
             )
         keys = sorted(spellings, key=lambda key: (0 if words else int(key), key))
@@ -77,15 +80,20 @@ class Classes:
 
     def encode(self, labels: Sequence[str], where: str) -> Tensor:
         """Class numbers, or with a separator a row of 0 and 1 for each cell. An empty cell means no label."""
+        names: Iterable[str] = dict.fromkeys(labels)
         if self._separator:
-            return self._encode_sets(labels, self._separator)
-        numbers = {label: self._numbers.get(class_key(label), OTHER_CLASS) for label in dict.fromkeys(labels)}
+            names = [name for cell in names for name in split_labels(cell, self._separator)]
+        numbers = {name: self._numbers.get(class_key(name), OTHER_CLASS) for name in names}
         if OTHER_CLASS in numbers.values() and max(numbers.values()) < 0:
             raise ValueError(
                 f"{where} has values such as {list(numbers)[:3]}, none of which is among the training classes "
                 f"{self.names[:5]}. Write both the same way."
             )
-        return torch.tensor([numbers[label] for label in labels], dtype=torch.long)
+        if not self._separator:
+            return torch.tensor([numbers[label] for label in labels], dtype=torch.long)
+        if unknown := [name for name, number in numbers.items() if number == OTHER_CLASS]:
+            self.notes.append(f"{where}: left out {listed(unknown, 3)}, which no training row has.")
+        return self._encode_sets(labels, self._separator)
 
     def _encode_sets(self, cells: Sequence[str], separator: str) -> Tensor:
         sets = {cell: row for row, cell in enumerate(dict.fromkeys(cells))}

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_noisy._spelling import tidy
+from lightning_noisy._spelling import SPLITS, tidy
 from lightning_noisy.data._cells import looks_like_picture
-from lightning_noisy.data._folders import SPLITS, _files
+from lightning_noisy.data._folders import _files
 from lightning_noisy.data._table import listed
 
 _PICTURES = "jpegimages|images?|imgs?|pictures|photos|leftimg8bit"

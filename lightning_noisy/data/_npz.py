@@ -36,8 +36,8 @@ def read_npz(path: Path, request: Request) -> Source:
     notes = [f"Inputs from x_train, labels from {label}."]
     if others := [name for name in names if name.startswith("y_") and name not in (*sizes, "y_test")]:
         notes.append(f"Not used: {', '.join(others)}. Choose with --label.")
-    if columns[label].ndim == 2 and (columns[label].sum(1) == 1).all():
-        columns = {name: c.argmax(1) if c.ndim == 2 else c for name, c in columns.items()}
+    if columns[label].ndim == 2 and (columns[label].sum(1) == 1)[(columns[label] != NO_LABEL).any(1)].all():
+        columns = {name: _from_one_hot(c, name) if c.ndim == 2 else c for name, c in columns.items()}
         notes.append("Each row of labels has a single 1, so they were read as one-hot.")
     if len({c.shape[1:] for c in columns.values()}) > 1:
         raise ValueError(f"The labels differ in shape: {', '.join(f'{n} {c.shape}' for n, c in columns.items())}.")
@@ -126,6 +126,14 @@ def _reading(path: Path, also: tuple[type[Exception], ...] = (ValueError, KeyErr
         raise ValueError(
             f"{path} is truncated or is not {kind}. Save it again with numpy.{save}, or download it again."
         ) from error
+
+
+def _from_one_hot(matrix: np.ndarray, name: str) -> np.ndarray:
+    """A row with no 1 has no label."""
+    ones = (matrix == 1).sum(1)
+    if (ones > 1).any():
+        raise ValueError(f"Row {(ones > 1).argmax()} of {name} has several 1s, and the labels are one-hot. Keep one.")
+    return np.where(ones == 1, matrix.argmax(1), NO_LABEL)
 
 
 def _label_column(array: np.ndarray, name: str, size: int) -> np.ndarray:

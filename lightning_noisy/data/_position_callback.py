@@ -17,7 +17,7 @@ class PositionDataCallback(ObjectiveCallback):
       rows are those of the file.
     - A :class:`RobustTrainingCallback` sees the given labels, and gets the checked ones as ``verified`` and
       ``reviewed``. Any other method trains on the checked ones in their place.
-    - For sentences it logs ``val_entity_f1``, or ``val_word_f1`` if the tags are numbers.
+    - For sentences it logs ``val_entity_f1``, or ``val_word_f1`` if the background is not the tag ``O``.
     """
 
     needs_ids = takes_positions = True

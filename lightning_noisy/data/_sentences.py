@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._spelling import SPLITS
 from lightning_noisy.data._cells import name_words
 from lightning_noisy.data._conll import Line, has_conll_suffix, read_conll, span_columns, split_blocks, usual_width
 from lightning_noisy.data._decode import is_json, read_text
-from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._formats import ARROW, WORKBOOK, format_of, is_table_folder
 from lightning_noisy.data._json_lines import read_records, records, split_words, stored_records
 from lightning_noisy.data._position_source import MIN_EXAMPLES, PARTS, SENTENCES, PositionSource, ranges, roles

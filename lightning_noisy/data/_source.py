@@ -42,7 +42,8 @@ class Request:
     device: torch.device | None = None
     #: Whether the inputs are the encoder's own, and not its features.
     fine_tune: bool = False
-    #: Whether to read as for a run folder of version 1 or 2, in which whatever stood for "no label" was a class.
+    #: Whether to read as for a run folder of version 1 or 2: whatever stands for "no label" is a class, and a
+    #: tool's copies of one picture are examples of their own.
     literal: bool = False
     #: How many share this machine's memory.
     processes: int = 1

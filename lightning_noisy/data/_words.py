@@ -53,7 +53,7 @@ def _keys(word: str) -> tuple[str, ...]:
 
 
 def _encode_words(sentences: Words, encoder: Mapping[str, Any], device: torch.device | None) -> list[Tensor]:
-    """The mean of each word's pieces. A long sentence is encoded in windows that overlap by a quarter."""
+    """The normalised sum of a word's pieces. A long sentence is encoded in windows that overlap by a quarter."""
 
     def start(rows: list[int]) -> tuple[list[int], Callable[[list[int]], Sequence[Tensor]]]:
         tokenizer, place = load("AutoTokenizer", encoder, add_prefix_space=True), device_or_best(device)

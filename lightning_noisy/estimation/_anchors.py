@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL, as_float64, as_tensor, check_labels, check_range
+from lightning_noisy._checks import NO_LABEL, as_float64, as_tensor, check_labels, check_range, listed_classes
 from lightning_noisy.noise._matrices import count_transition, normalise_rows
 
 
@@ -39,7 +39,7 @@ def anchor_transition(probs: Any, quantile: float | None = None) -> Tensor:
             rows[c] = probs[probs[:, c].argsort(stable=True)[math.ceil(level * (size - 1) - 1e-9)]]
     if missing := [c for c, count in enumerate(predicted) if not count]:
         warnings.warn(
-            f"{len(missing)} classes are never predicted ({str(missing[:10])[1:-1]}), so they have no anchor "
+            f"{len(missing)} classes are never predicted ({listed_classes(missing)}), so they have no anchor "
             "and their labels are taken as clean. Train for longer before estimating T.",
             stacklevel=2,
         )
@@ -80,7 +80,7 @@ def warn_if_absent(labels: Tensor, num_classes: int) -> Tensor:
     absent = labels[labels != NO_LABEL].bincount(minlength=num_classes) == 0
     if missing := absent.nonzero()[:, 0].tolist():
         warnings.warn(
-            f"{len(missing)} classes are absent from the labels ({str(missing[:10])[1:-1]}), so the data says "
+            f"{len(missing)} classes are absent from the labels ({listed_classes(missing)}), so the data says "
             "nothing about their noise. Add examples of them, or renumber the classes without them.",
             stacklevel=3,
         )

@@ -6,12 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL, check_labels
+from lightning_noisy._checks import NO_LABEL, check_labels, listed_classes
 from lightning_noisy.estimation._rows import as_matrix, row_chunks
-from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.noise._matrices import count_pairs, normalise_rows
-
-_CHUNK = 1 << 15
 
 
 def confident_learning_transition(probs: Any, labels: Any) -> Tensor:
@@ -35,7 +32,7 @@ def confident_learning_transition(probs: Any, labels: Any) -> Tensor:
     joint = confident_joint(probs, labels)
     if missing := (joint.sum(0) == 0).nonzero()[:, 0].tolist():
         warnings.warn(
-            f"{len(missing)} classes are absent or never predicted with confidence ({str(missing[:10])[1:-1]}), "
+            f"{len(missing)} classes are absent or never predicted with confidence ({listed_classes(missing)}), "
             "so their labels are taken as clean. Use a better model, or more examples of them.",
             stacklevel=2,
         )
@@ -56,23 +53,6 @@ def confident_joint(probs: Any, labels: Tensor) -> Tensor:
         best = (part * (part >= thresholds.to(part.device))).max(1)
         likely[rows] = torch.where(best.values > 0, best.indices, -1).cpu()
     return count_pairs(labels, likely, num_classes)
-
-
-def joint_of_predictions(top: TopPredictions, num_classes: int) -> tuple[Tensor, Tensor]:
-    """The confident joint among each example's likeliest few classes, and the count of each label."""
-    labels = top.classes[:, 0].contiguous()
-    thresholds = class_thresholds(top.probs[:, 0], labels, num_classes)
-    likely = torch.full_like(labels, -1)
-    for start in range(0, len(labels), _CHUNK):
-        rows = slice(start, start + _CHUNK)
-        classes, probs = (values.T.contiguous() for values in top.rows(rows))
-        confident = probs >= thresholds.index_select(0, classes.flatten().int()).view_as(probs)
-        best = likely[rows]
-        # The other classes come likeliest first, so going backwards leaves the best of them.
-        for column in range(len(probs) - 1, 0, -1):
-            best = torch.where(confident[column], classes[column], best)
-        likely[rows] = torch.where(confident[0] & (probs[0] >= (probs * confident).amax(0)), classes[0], best)
-    return count_pairs(labels.int(), likely.int(), num_classes), labels.bincount(minlength=num_classes)
 
 
 def class_thresholds(own: Tensor, labels: Tensor, num_classes: int) -> Tensor:

@@ -7,10 +7,11 @@ no noise at all, so the prior must also have anchors: examples whose class it le
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lightning_noisy.estimation._candidates import Candidates
 from lightning_noisy.selection import small_loss
@@ -66,6 +67,9 @@ class NoiseModel:
         """``[B, C]``: the chance of each label under each true class."""
         columns = self.background.repeat(len(labels), 1)
         return columns.scatter_add_(1, self.sources.index_select(0, labels), self.excess.index_select(0, labels))
+
+    def cpu(self) -> Self:
+        return type(self)(**tree_map_only(Tensor, Tensor.cpu, vars(self)))
 
     @property
     def transition(self) -> Tensor:

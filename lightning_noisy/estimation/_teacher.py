@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from lightning_noisy.estimation._annotators import odds_for
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Evidence, sample_of
 from lightning_noisy.estimation._noise import certainty, ramp
@@ -102,7 +103,7 @@ class _Model:
 
     def at_the_ordinary_rate(self, point: Tensor, rows: _Rows) -> Tensor:
         """With the keep moved until as many labels are wrong as under the ordinary posterior."""
-        usual, odds = (_odds_against(self.logits(own, rows), rows.labels) for own in (0 * point, point))
+        usual, odds = (-odds_for(self.logits(own, rows), rows.labels) for own in (0 * point, point))
         shift = 0.0
         for halving in range(12):
             shift += math.copysign(8 / 2**halving, float((odds - shift).sigmoid().sum() - usual.sigmoid().sum()))
@@ -165,7 +166,7 @@ def teach(
     def write(rows: Tensor, logits: Tensor, labels: Tensor) -> None:
         own = TopPredictions.from_dense(logits.softmax(1).float(), labels)
         top.classes[rows], top.probs[rows] = own.classes.to(top.classes.dtype), own.probs
-        odds[rows] = _odds_against(logits, labels).float()
+        odds[rows] = -odds_for(logits, labels).float()
 
     if by_answer and int(checked.verified.sum()) < _FEWEST_VERIFIED:
         point = model.at_the_ordinary_rate(point, read(sample_of(seen.cpu().nonzero()[:, 0], min(_MOST_ROWS, chunk))))
@@ -174,10 +175,6 @@ def teach(
         write(rows, model.logits(point, some), some.labels)
     write(checked.rows, held_out, taught.labels)
     return Lesson(top, odds, trust)
-
-
-def _odds_against(logits: Tensor, labels: Tensor) -> Tensor:
-    return logits.scatter(1, labels[:, None], -math.inf).logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
 
 
 def _chosen_by_answer(labels: Tensor, truth: Tensor, label_shares: Tensor) -> bool:

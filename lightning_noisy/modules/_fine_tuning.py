@@ -93,6 +93,7 @@ class FineTuningModule(NoisyClassifier):
         return self
 
     def configure_optimizers(self) -> Any:
+        self._rate_in_use = self.lr
         if self._own_optimizer is not None:
             # Only Lightning's finder changes it.
             self._takes_found_rate = self.lr != self._first_lr

@@ -47,7 +47,8 @@ class TRevisionModule(LearnedTransitionModule):
             and the rest.
         transition: The T to start from. Default: estimated after the warm-up, in one pass.
         estimator: ``"anchors"``, ``"dual-t"``, ``"confident-learning"``, ``"hoc"``, or ``"counts"`` for the
-            estimate of :class:`NoiseTracker`.
+            estimate of :class:`NoiseTracker`. The first two give way to that, with a warning, if the network is
+            underfitted.
         quantile: See :func:`lightning_noisy.estimation.anchor_transition`.
         features: For ``"hoc"``, the submodule of ``model`` whose output to use. Default: the input of the last
             linear layer.

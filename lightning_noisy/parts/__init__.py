@@ -9,6 +9,7 @@ from lightning_noisy._checks import (
     check_prior,
     check_range,
     check_rate,
+    listed_classes,
 )
 from lightning_noisy.core._features import FeatureReader
 from lightning_noisy.core._network import call_network, copy_weights, evaluating, fresh_copy
@@ -74,6 +75,7 @@ __all__ = [
     "every_example",
     "fmix_mask",
     "fresh_copy",
+    "listed_classes",
     "mixup",
     "partners_among",
     "small_loss_by_label",

@@ -14,7 +14,7 @@ from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, UNRELATED, Crowd
 from lightning_noisy.core import Run, Step, saved
 from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._crowd import Crowd
-from lightning_noisy.estimation._evidence import Calibration, Evidence
+from lightning_noisy.estimation._evidence import Calibration
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.parts._label_posterior import Beliefs, LabelPosterior
@@ -195,8 +195,7 @@ class CrowdPosterior(LabelPosterior):
     def _with_predictions(self) -> Crowd:
         if (noise := self.tracker._noise) is None:
             return self._taught
-        evidence, fields = tree_map_only(Tensor, Tensor.cpu, (self.tracker._evidence, vars(noise)))
-        return self._taught.given(Evidence(*evidence), NoiseModel(**fields), most=1.0)
+        return self._taught.given(tree_map_only(Tensor, Tensor.cpu, self.tracker._evidence), noise.cpu(), most=1.0)
 
     def _store(self, crowd: Crowd, device: torch.device) -> None:
         labels = self._labels.cpu().long().clamp_min(0)

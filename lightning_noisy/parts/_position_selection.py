@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_noisy._checks import listed_classes
 from lightning_noisy.core import Part, Run, Step, Tally, saved
 
 # Losses are compared on a log scale between these, in this many bins.
@@ -61,6 +62,6 @@ class SmallClassWatch(Part):
     def end_training(self, run: Run) -> None:
         if (lost := self._lost) and not run.fast_dev_run:
             run.warn(
-                f"The model hardly ever predicts class {str(lost[:10])[1:-1]}, so training is starving it. "
+                f"The model hardly ever predicts class {listed_classes(lost)}, so training is starving it. "
                 + self._remedy
             )

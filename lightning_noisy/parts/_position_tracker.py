@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_noisy._checks import listed_classes
 from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.estimation._positions import (
@@ -135,7 +136,7 @@ class PositionTracker(Part):
         caveat: str | None = _UNLEARNED * (self._confidence < _LEARNED) + _UNAIDED
         if unlearned := _unlearned(self._trusted):
             caveat = (
-                f"{caveat} Class {str(unlearned[:10])[1:-1]} is hardly predicted, so its labels are taken to be right."
+                f"{caveat} Class {listed_classes(unlearned)} is hardly predicted, so its labels are taken to be right."
             )
         if self.checks.joint is not None:
             interval, caveat = self.checks.interval, self.checks.caveat

@@ -53,12 +53,6 @@ class RunningPredictions(Buffered):
         self._buffer(blended, step.labels, step.valid, step.ids)
         return blended
 
-    def restart_from(self, top: TopPredictions, rows: Tensor) -> None:
-        """Replace the stored predictions of some rows by these, sharpened."""
-        sharpened = TopPredictions(top.classes, torch.nn.functional.normalize(top.probs.square(), p=1))
-        for stored, new in zip(self.values, sharpened, strict=True):
-            stored.copy_(torch.where(rows[:, None], new, stored))
-
     def _process(self, *columns: Tensor) -> None:
         blended, labels, valid, ids = columns
         top = TopPredictions.from_dense(blended, labels)

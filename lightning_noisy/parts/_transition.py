@@ -90,16 +90,16 @@ class TransitionEstimator:
         if not probs.isfinite().all():
             raise RuntimeError("The predictions are not finite, so T cannot be estimated. Lower the learning rate.")
         known = labels != NO_LABEL
-        if self.name in ("anchors", "dual-t") and _is_underfitted(probs[known], labels[known]):
+        if self.name in ("anchors", "dual-t"):
+            quantile = 1.0 if self.quantile is None and self.name == "dual-t" else self.quantile
+            anchors = anchor_transition(probs, quantile)
+            if not _are_underfitted(anchors, probs[known], labels[known]):
+                return anchors if self.name == "anchors" else dual_t_transition(probs, labels, quantile)
             warnings.warn(
-                "The warm-up was too short for anchors: the network is right more often than it is sure, even of its "
-                f"surest examples. T is estimated by 'counts' instead. Lengthen the warm-up to use {self.name!r}.",
+                "The warm-up was too short for anchors: the network is right more often than it is sure, even of "
+                f"those. T is estimated by 'counts' instead. Lengthen the warm-up to use {self.name!r}.",
                 stacklevel=2,
             )
-        elif self.name == "anchors":
-            return anchor_transition(probs, self.quantile)
-        elif self.name == "dual-t":
-            return dual_t_transition(probs, labels, 1.0 if self.quantile is None else self.quantile)
         if self.name == "confident-learning":
             return confident_learning_transition(probs, labels)
         if self.name == "hoc":
@@ -108,14 +108,10 @@ class TransitionEstimator:
         return counted_transition(top, num_classes).double()
 
 
-def _is_underfitted(probs: Tensor, labels: Tensor) -> bool:
-    """A calibrated network's confidence is its accuracy on average, and more at its anchors: the surest of a class."""
-    confidence, predicted = probs.max(1)
-    at_anchors = sum(
-        len(own) * float(own.kthvalue(math.ceil(0.7 * len(own))).values)
-        for own in confidence[predicted.argsort(stable=True)].split(predicted.bincount().tolist())
-        if len(own)
-    )
+def _are_underfitted(anchors: Tensor, probs: Tensor, labels: Tensor) -> bool:
+    """A calibrated network's confidence is its accuracy on average, and no less at its anchors."""
+    predicted = probs.argmax(1)
+    at_anchors = float(anchors.diagonal()[predicted].sum())
     # Two standard errors of the count at most, below which it may be a small sample's luck.
     right, chance = int((predicted == labels).sum()) - math.sqrt(len(labels)), len(labels) / probs.shape[1]
     return at_anchors - chance < _LEAST_CONFIDENCE * (right - chance)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_noisy import LabelAudit, LabelAuditCallback, MultiLabelAudit, Run, saved
+from lightning_noisy.audit._crowd_audit import CrowdAudit, vetted
 from lightning_noisy.audit._pairs import audit_pairs
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.data._lazy import read
@@ -104,7 +105,8 @@ class _WholeClassAudit(WholeAudit):
             return audit
         if not self._data.keep_given_labels:
             return of_version_1(audit, source)
-        return with_review(audit, evidence, noise, source, inputs, scores)
+        audit = with_review(audit, evidence, noise, source, inputs, scores)
+        return vetted(audit) if isinstance(audit, CrowdAudit) else audit
 
     def _probe(self, whole: TopPredictions, seen: Tensor) -> TopPredictions | None:
         """The fit's probe never met the held-out rows. If it read the inputs, one more does."""

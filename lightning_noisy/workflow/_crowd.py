@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit import CrowdAudit
@@ -31,6 +29,6 @@ def of_answers(
     if inputs is not None and crowd.judges_itself:
         probe = probe_of_rows(inputs, labels, labels != NO_LABEL, answers.num_classes, crowd.probe)
         evidence = evidence._replace(probe=probe)
-    crowd = crowd.given(evidence, NoiseModel(**tree_map_only(Tensor, torch.Tensor.cpu, vars(noise))), most=1.0)
+    crowd = crowd.given(evidence, noise.cpu(), most=1.0)
     audit = audit_crowd(crowd, Roster(workers, source.class_names), None, checked)
     return audit, crowd.scores if crowd.judges_itself else None

@@ -44,6 +44,9 @@ class PlainFineTuning(FineTuningModule):
     def compute_loss(self, step: Step) -> Tensor:
         return step.losses
 
+    def _changes_training(self) -> bool:
+        return False
+
 
 class _FineTuningFit(Fit):
     def _plan(self, method: str) -> tuple[Recipe, dict[str, Any]]:

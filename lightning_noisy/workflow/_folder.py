@@ -116,13 +116,17 @@ def resume_point(path: Path) -> Path | None:
     """The checkpoint, if there is one to resume from."""
     if not path.exists():
         return None
+    read_checkpoint(path, "is truncated or damaged. Delete it to train again from the start.")
+    return path
+
+
+def read_checkpoint(path: Path, complaint: str) -> dict[str, Any]:
     try:
-        torch.load(path, map_location="cpu", weights_only=True)
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # torch raises a different error for each kind of damage.
         if is_out_of_memory(error) or isinstance(error, PermissionError):
             raise
-        raise ValueError(f"{path} is truncated or damaged. Delete it to train again from the start.") from None
-    return path
+        raise ValueError(f"{path} {complaint}") from None
 
 
 class AtomicCheckpoints(TorchCheckpointIO):

@@ -10,6 +10,7 @@ import yaml
 
 from lightning_noisy._files import write_text
 from lightning_noisy._lightning._processes import is_first_process
+from lightning_noisy.audit import MultiLabelAudit
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.data._features import encoder_of
 from lightning_noisy.workflow._audit import whole_audit
@@ -24,6 +25,11 @@ from lightning_noisy.workflow._settings import Settings, with_plain_values
 # What makes two runs different, besides their data.
 RECORDED = ["method", "model", "pretrained", "encoder", "fine_tune", "image_size", "positive"]
 RECORDED += ["epochs", "batch_size", "lr", "seed", "precision"]
+
+_NOT_ESTIMATED = (
+    "With several labels in a cell, --method {} takes them all to be right, so the noise was not estimated and nothing "
+    "is flagged. Use --method auto for that."
+)
 
 
 class Job:
@@ -102,7 +108,10 @@ class Job:
         if fit.resume_from:
             self._say(f"Resuming from {fit.resume_from}.")
         fit.train(method, self._audit)
-        findings = self.findings_class(self.data, method, self._audit.of_all_rows())
+        audit = self._audit.of_all_rows()
+        if method in PLAIN and isinstance(audit, MultiLabelAudit):
+            audit = replace(audit, caveat=_NOT_ESTIMATED.format(method))
+        findings = self.findings_class(self.data, method, audit)
         if method == "early-stopping":
             findings.predictions["ce"] = fit.predictions()
         if fit.recipe.keeps_best_epoch:

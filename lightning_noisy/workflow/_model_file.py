@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._files import is_out_of_memory
 from lightning_noisy._pretrained import OnFrozenFeatures
 from lightning_noisy.core import Task
 from lightning_noisy.data import FileDataModule, PositionDataModule, preprocess
@@ -16,7 +15,7 @@ from lightning_noisy.data._features import encoder_of, of_encoder_inputs
 from lightning_noisy.data._lazy import Inputs, chunks
 from lightning_noisy.networks import MLP, BlendedMLP, PretrainedNetwork, SmallCNN, Tagger, TorchvisionNetwork, UNet
 from lightning_noisy.tasks import MulticlassTask, MultiLabelTask
-from lightning_noisy.workflow._folder import check_version
+from lightning_noisy.workflow._folder import check_version, read_checkpoint
 
 #: Raise it when an entry is added that a reader must not ignore. Every later release reads every earlier version.
 #: Version 2 predicts a class for each word or pixel. Version 3 is a blend, or has an encoder whose axes are found or
@@ -89,12 +88,7 @@ def load_model(path: Path) -> tuple[list[nn.Module], Task, dict[str, Any]]:
     path = path / "model.ckpt" if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist. Give the --out folder of a run that has finished.")
-    try:
-        saved = dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # torch raises a different error for each kind of damage.
-        if is_out_of_memory(error) or isinstance(error, PermissionError):
-            raise
-        raise ValueError(f"{path} is truncated, damaged or not from `lightning-noisy run`.") from None
+    saved = read_checkpoint(path, "is truncated, damaged or not from `lightning-noisy run`.")
     if "format_version" in saved:
         check_version(saved, MODEL_VERSION, path)
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_noisy._hub import pinned_name
 from lightning_noisy.data import PositionDataModule
 from lightning_noisy.data._mask_folders import find_folder
 from lightning_noisy.data._position_scores import each_logits
@@ -63,10 +64,13 @@ class PositionFit(Fit):
         if recipe.keeps_best_epoch:
             callbacks.append(spec("lightning.pytorch.callbacks.ModelCheckpoint", monitor=recipe.monitor, mode="max"))
         optimizer = spec("torch.optim.Adam", lr=settings.lr)
+        arguments = position_arguments(settings, data._source.kind)
+        if encoder := data.preprocessing.get("encoder"):
+            arguments["encoder"] = pinned_name(encoder)
         return recipe, {
             "seed_everything": settings.seed,
             "model": spec(recipe.module, **networks, num_classes=len(data.class_names), optimizer=optimizer),
-            "data": spec("data.PositionDataModule", **position_arguments(settings, data._source.kind)),
+            "data": spec("data.PositionDataModule", **arguments),
             "trainer": {"max_epochs": settings.epochs, "precision": settings.precision, "callbacks": callbacks},
         }
 

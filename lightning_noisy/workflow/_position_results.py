@@ -11,7 +11,7 @@ from lightning_noisy._files import write_text
 from lightning_noisy.data._pictures import open_picture
 from lightning_noisy.data._position_scores import CAPTIONS, score
 from lightning_noisy.data._position_source import MASKS
-from lightning_noisy.workflow._results import NAMES, Findings, Result, interval_ends, summarise
+from lightning_noisy.workflow._results import NAMES, Findings, Result, flag_f1, interval_ends, summarise
 
 _NOISY_VALIDATION = (
     "The validation labels are as noisy as the rest, and favour a model that copies their mistakes. To compare the "
@@ -74,11 +74,9 @@ class PositionFindings(Findings):
         known = {row: (own != NO_LABEL) & (source.labels[row] != NO_LABEL) for row, own in truth.items()}
         wrong = torch.stack([(own != source.labels[row])[known[row]].sum() for row, own in truth.items()])
         size, flagged = sum(int(own.sum()) for own in known.values()), self.audit.flagged[list(truth)]
-        total = int(flagged.sum() + (wrong > 0).sum())
-        f1 = 2 * int((flagged & (wrong > 0)).sum()) / total if total else 1.0
         return {
             "true_noise_rate": (f"Wrong among {size:,} {positions} with a true label", int(wrong.sum()) / max(size, 1)),
-            "detection_f1": ("F1 of the flags, against true labels", f1),
+            "detection_f1": ("F1 of the flags, against true labels", flag_f1(flagged, wrong > 0)),
         }
 
     def _show(self, row: int) -> Any:

@@ -73,6 +73,8 @@ class PositionJob(Job):
         self.settings = settings = with_usual_values(settings, kind, len(data._source.index))
         record = {name: getattr(settings, name) for name in (*RECORDED, "background", "missing_rate")}
         record |= {"labels": kind, "data": _fingerprint(data)}
+        if encoder := data.preprocessing.get("encoder"):
+            record["revision"] = encoder["revision"]
         version = check_folder(self.folder, record)
         self._audit = WholePositionAudit(data)
         self._prepare(record, version)

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._files import write_csv, write_text
+from lightning_noisy._files import write_text
 from lightning_noisy.audit import CrowdAudit, LabelAudit, MultiLabelAudit, PositionAudit
+from lightning_noisy.audit._crowd_audit import write_workers
 from lightning_noisy.audit._summary import how_bad, how_sure, what_next
 from lightning_noisy.audit._with_checks import with_accuracy
 from lightning_noisy.data import FileDataModule
@@ -82,9 +83,8 @@ class Findings:
             if (span := audit.accuracy_interval) is not None:
                 measured["True accuracy, by held-out checks"] = f"{audit.accuracy:.1%} ({span[0]:.0%} to {span[1]:.0%})"
         if isinstance(audit, CrowdAudit):
-            workers, doubted = audit.workers.reset_index(), int((audit.workers.verdict != "").sum())
-            write_csv(folder / WORKERS_FILE, [workers.astype(object).fillna("").to_dict("list")])
-            metrics |= {"annotators": len(workers), "doubted_annotators": doubted}
+            metrics |= write_workers(folder / WORKERS_FILE, audit)
+            workers, doubted = audit.workers, metrics["doubted_annotators"]
             poor = f"{doubted:,} no better than guessing; " * bool(doubted)
             measured["Rules" if audit.rules else "Annotators"] = f"{len(workers):,}; {poor}see {folder / WORKERS_FILE}"
         if keep and all((folder / name).exists() for name in ("issues.csv", "report.html", "metrics.json")):
@@ -136,12 +136,9 @@ class Findings:
         if (truth := source.true_labels) is not None:
             known = (truth != NO_LABEL) & (self.audit.labels != NO_LABEL)
             wrong, flagged = (truth != self.audit.labels)[known], self.audit.flagged[known]
-            # From the counts, since torchmetrics would round it to single precision.
-            total = int(flagged.sum() + wrong.sum())
-            f1 = 2 * int((flagged & wrong).sum()) / total if total else 1.0
             share = int(wrong.sum()) / max(len(wrong), 1)
             scores["true_noise_rate"] = (f"Wrong among {len(wrong):,} labels with a true one", share)
-            scores["detection_f1"] = ("F1 of the flags, against true labels", f1)
+            scores["detection_f1"] = ("F1 of the flags, against true labels", flag_f1(flagged, wrong))
         return scores
 
     def _comparison(self) -> dict[str, Tensor] | None:
@@ -191,6 +188,12 @@ def _checked_metrics(audit: LabelAudit, unaided: float) -> dict[str, float]:
         if value is not None and interval is not None:
             metrics |= {name: value, **interval_ends(name, interval)}
     return metrics
+
+
+def flag_f1(flagged: Tensor, wrong: Tensor) -> float:
+    """From the counts, since torchmetrics would round it to single precision."""
+    total = int(flagged.sum() + wrong.sum())
+    return 2 * int((flagged & wrong).sum()) / total if total else 1.0
 
 
 def interval_ends(name: str, interval: tuple[float, float]) -> dict[str, float]:

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit import LabelAudit, MultiLabelAudit
@@ -44,7 +43,7 @@ def with_review(
     if inputs is not None and evidence.probe is not None:
         probed = (seen & (evidence.probe.confidence > 0)).nonzero()[:, 0]
         taught = taught_scores(inputs[probed], probed, evidence.probe, checked, evidence.num_classes)
-    noise = NoiseModel(**tree_map_only(Tensor, Tensor.cpu, vars(noise)))
+    noise = noise.cpu()
     audit = replace(audit, labels=labels, scores=audit.scores * seen, flagged=audit.flagged & seen)
     blind, chances = (audit.noise_rate, audit.noise_interval[1]), chance_wrong(audit.scores) * seen
     audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught, crowd))
@@ -96,7 +95,8 @@ def beside_true_labels(audit: Audit, truth: Tensor | None) -> Audit:
     counted = estimate_share((truth != audit.labels)[known], population=total)
     if counted.interval[0] - _SLACK <= audit.noise_rate <= counted.interval[1] + _SLACK:
         return audit
-    remark = (
+    remark = f"{audit.caveat} " if audit.caveat else ""
+    remark += (
         f"The estimate of {percent(audit.noise_rate)} is contradicted by the true labels: {percent(counted.value)} of "
         f"the {size:,} labels that have one are wrong."
     )

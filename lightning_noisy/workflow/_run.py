@@ -48,7 +48,7 @@ def make_job(settings: Settings, say: Callable[[str], object]) -> Job:
         checked = {role: name for role in ("verified", "reviewed") if (name := getattr(settings, role))}
         names = {"label": settings.label, "true_label": settings.true_label, "encoding": settings.encoding}
         kind = find_kind(path, Request(**names, checked=checked, inputs=settings.inputs or ()))  # type: ignore[arg-type]
-    # A run that read the data as a table or as class folders goes on doing so. None has read JSON.
+    # A run that read the data as a table or as class folders goes on doing so, unless the file is JSON.
     if kind.name and (".json" in path.name.lower() or not holds_classes(Path(settings.out).expanduser())):
         return PositionJob(settings, say, kind.name)
     if kind.hint and is_first_process():

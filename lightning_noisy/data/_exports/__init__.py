@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from lightning_noisy._spelling import SPLITS
 from lightning_noisy.data._exports._cvat import from_cvat
 from lightning_noisy.data._exports._doccano import from_annotators_files, from_doccano, from_fasttext
 from lightning_noisy.data._exports._export import Export
@@ -11,7 +12,6 @@ from lightning_noisy.data._exports._label_studio import from_label_studio
 from lightning_noisy.data._exports._mturk import from_mturk
 from lightning_noisy.data._exports._prodigy import from_prodigy
 from lightning_noisy.data._exports._roboflow import from_roboflow, from_split_folders
-from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table
 

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
-from lightning_noisy._spelling import class_key
+from lightning_noisy._spelling import SPLITS, class_key
 from lightning_noisy.data._decode import read_text
 from lightning_noisy.data._exports._export import Answer, Export, choose, regions
-from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table, listed
 

@@ -5,10 +5,9 @@ import io
 import re
 from pathlib import Path
 
-from lightning_noisy._spelling import WORKER_NAMES
+from lightning_noisy._spelling import SPLITS, WORKER_NAMES
 from lightning_noisy.data._decode import read_text
 from lightning_noisy.data._exports._export import Answer, Export, has, regions
-from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._label_cells import labels_in, parsed
 from lightning_noisy.data._labels import find_label_separator
 from lightning_noisy.data._source import Request

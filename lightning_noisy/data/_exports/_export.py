@@ -5,9 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from lightning_noisy._spelling import class_key, name_key
+from lightning_noisy._spelling import SPLITS, class_key, name_key
 from lightning_noisy.data._answer_rows import Found, collapsed
-from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._label_cells import IN_LISTS, as_cell
 from lightning_noisy.data._labels import find_label_separator, split_labels
 from lightning_noisy.data._source import Request

@@ -5,11 +5,10 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_noisy._spelling import class_key
+from lightning_noisy._spelling import SPLITS, class_key
 from lightning_noisy.data._cells import sample
 from lightning_noisy.data._class_columns import are_ticks, asked_class_columns, ticked
 from lightning_noisy.data._exports._export import Answer, Export, has, regions
-from lightning_noisy.data._folders import SPLITS
 from lightning_noisy.data._source import Request
 from lightning_noisy.data._table import Table, listed, read_table
 
