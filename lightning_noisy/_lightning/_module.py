@@ -72,7 +72,8 @@ class NoisyClassifier(Returnable, LightningModule):
     loss: LossFunction | None
     #: Whether ``compute_loss`` trains on mixtures of examples, which rules out callbacks that decide about single ones.
     mixes_inputs = False
-    _takes_found_rate = False
+    #: Whether ``self.lr``, where Lightning's finder puts its suggestion, replaces the optimiser's rate.
+    takes_found_rate = False
     _rate_in_use: Any = None
 
     def __init__(
@@ -171,20 +172,19 @@ class NoisyClassifier(Returnable, LightningModule):
             and type(self).configure_optimizers is NoisyClassifier.configure_optimizers
             and not any(lightning_hasattr(self, name) for name in ("lr", "learning_rate"))
         ):
-            vars(self).update(lr=None, _takes_found_rate=True)
+            vars(self).update(lr=None, takes_found_rate=True)
 
     @kept
     def on_fit_start(self) -> None:
         # As a callback, the finder has just put its rate in every group, T's too, and told no scheduler.
-        reads_rate = self._takes_found_rate or self._rate_in_use is not None
-        if reads_rate and self.lr != self._rate_in_use and not self.trainer.global_step:
+        if self.takes_found_rate and self.lr != self._rate_in_use and not self.trainer.global_step:
             self.trainer.strategy.setup_optimizers(self.trainer)
 
     def configure_optimizers(self) -> Any:
         groups = list(self.parameter_groups())
         own_rates = {id(group) for group in groups if isinstance(group, dict) and "lr" in group}
         optimizer = self.optimizer(groups)
-        if self._takes_found_rate and self.lr is not None:
+        if self.takes_found_rate and self.lr is not None:
             self._rate_in_use = self.lr
             for group in optimizer.param_groups:
                 if id(group) not in own_rates:

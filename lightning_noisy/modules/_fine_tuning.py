@@ -79,6 +79,10 @@ class FineTuningModule(NoisyClassifier):
         return "frozen" if is_better and self.keep_frozen else "fine-tuned"
 
     @property
+    def takes_found_rate(self) -> bool:  # type: ignore[override]
+        return self.lr != self._first_lr
+
+    @property
     def shardable(self) -> bool:
         return False
 
@@ -93,15 +97,11 @@ class FineTuningModule(NoisyClassifier):
         return self
 
     def configure_optimizers(self) -> Any:
-        self._rate_in_use = self.lr
-        if self._own_optimizer is not None:
-            # Only Lightning's finder changes it.
-            self._takes_found_rate = self.lr != self._first_lr
-            return super().configure_optimizers()
-        self.optimizer = partial(torch.optim.AdamW, lr=self.lr)
-        if self.lr_scheduler is not None or not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
-            return super().configure_optimizers()
-        optimizer = self.optimizer(self.parameter_groups())
+        self.optimizer = self._own_optimizer or partial(torch.optim.AdamW, lr=self.lr)
+        optimizer = super().configure_optimizers()
+        is_own = self._own_optimizer is not None or self.lr_scheduler is not None
+        if is_own or not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+            return optimizer
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate_at(step, steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
