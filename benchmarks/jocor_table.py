@@ -40,14 +40,25 @@ def softmax_twice(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.nn.functional.cross_entropy(logits.softmax(1), labels, reduction="none")
 
 
+def as_in_its_code(*networks: Any, noise_rate: float, **options: Any) -> ln.CoTeachingModule:
+    """The authors' Co-teaching rounds the number kept down. It divides by that twice, which for Adam scales eps."""
+    kept = int((1 - noise_rate) * 128)
+    options["optimizer"] = partial(options["optimizer"], eps=1e-8 * kept)
+    return ln.CoTeachingModule(*networks, noise_rate=1 - kept / 128, **options)
+
+
 METHODS: dict[str, Any] = {
     "ce": None,
     "co-teaching": ln.CoTeachingModule,
+    "co-teaching-as-in-its-code": as_in_its_code,
     "co-teaching-plus": partial(ln.CoTeachingPlusModule, warmup_epochs=0),
     "co-teaching-plus-softmax-twice": partial(ln.CoTeachingPlusModule, warmup_epochs=0, loss=softmax_twice),
     "jocor": partial(ln.JoCoRModule, agreement_weight=0.95),
 }
-PAPER = {"symmetric": (52.66, 89.82, 95.80, 95.80, 96.64), "class-map": (79.00, 90.28, 93.28, 93.28, 95.24)}
+PAPER = {
+    "symmetric": (52.66, 89.82, 89.82, 95.80, 95.80, 96.64),
+    "class-map": (79.00, 90.28, 90.28, 93.28, 93.28, 95.24),
+}
 
 
 class Protocol(Callback):

@@ -1,6 +1,6 @@
 """The time of a whole fit under each method, as a ratio to plain Lightning cross-entropy.
 
-    python benchmarks/speed.py operations mlp mlp-lean resnet [--repeats 3] [--device cuda]
+    python benchmarks/speed.py operations mlp resnet [--repeats 3] [--device cuda]
 
 All the fits of a setting run in one process and take turns, an epoch each, so they meet the same machine.
 Building the module, the set-up and the epochs' ends all count. On a CPU the clock is the thread's own.
@@ -38,9 +38,8 @@ RESULTS = Path(__file__).with_name("speed.json")
 # Rows, the shape of each, and epochs.
 SETTINGS = {
     "mlp": (12_800, (784,), 30),
-    "mlp-lean": (12_800, (784,), 30),
     "operations": (12_800, (784,), 4),
-    "resnet": (2048, (3, 32, 32), 6),
+    "resnet": (2048, (3, 32, 32), 4),
 }
 # These fit a probe to the features when the first epoch ends, which is much of their cost in a short fit.
 PROBING = ("audit", "audit and robust", "co-teaching")
@@ -60,7 +59,7 @@ def methods(network: Callable[[], nn.Module], epochs: int) -> dict[str, Callable
         return PlainModule(network(), torch.optim.Adam), list(callbacks)
 
     third = epochs // 3
-    common = {
+    return {
         "ce": attached,
         "ce, again": attached,
         "audit": lambda: attached(ln.LabelAuditCallback()),
@@ -69,14 +68,9 @@ def methods(network: Callable[[], nn.Module], epochs: int) -> dict[str, Callable
         "elr": lambda: attached(ln.ELRCallback()),
         "gce": lambda: attached(ln.RobustLossCallback(losses.GCELoss())),
         "co-teaching": lambda: (ln.CoTeachingModule(network(), network(), 10), []),
+        "co-teaching, rate given": lambda: (ln.CoTeachingModule(network(), network(), 10, noise_rate=0.4), []),
         "pes": lambda: attached(ln.PESCallback(epochs=[third, third])),
-    }
-    if isinstance(network(), MLP):
-        return common | {"t-revision": lambda: (ln.TRevisionModule(network(), 10), [])}
-    return common | {
-        "nce-rce": lambda: attached(ln.RobustLossCallback(losses.NCERCELoss())),
-        "forward": lambda: attached(ln.LossCorrectionCallback(noise.symmetric_transition(10, 0.4))),
-        "jocor": lambda: (ln.JoCoRModule(network(), network(), 10), []),
+        "t-revision": lambda: (ln.TRevisionModule(network(), 10), []),
     }
 
 
@@ -113,7 +107,7 @@ def measure(setting: str, device: str, only: list[str], epochs: int | None) -> d
     true = torch.randint(10, (size,))
     x = 0.1 * torch.randn(10, *shape)[true] + torch.randn(size, *shape)
     y = noise.corrupt_labels(true, noise.symmetric_transition(10, 0.4), seed=0)
-    if setting in ("mlp-lean", "operations"):
+    if setting == "operations":
         loader = partial(DataLoader, Rows(x.to(device), y.to(device)), 128, shuffle=True, collate_fn=tuple)
     else:
         loader = partial(DataLoader, TensorDataset(x, y), 128, shuffle=True)

@@ -86,7 +86,7 @@ CASES = {
     "mentornet-data-driven": Case(ln.MentorNetModule, {"trusted_labels": TRUE_LABELS, "refit_epochs": [7]}),
     "pes-semi": Case(ln.PESSemiModule),
     "dividemix": Case(ln.DivideMixModule, {"loss_history": 2, "distrust_disputed": False}, stop=4),
-    "dividemix-disputed": Case(ln.DivideMixModule, stop=4),
+    "dividemix-disputed": Case(ln.DivideMixModule, {"distrust_disputed": True}, stop=4),
     "elr-plus": Case(ln.ELRPlusModule, {"ramp_strength": True}, stop=3),
     "t-revision": Case(ln.TRevisionModule, REWEIGHTED, stop=7),
     "t-revision-reweighting": Case(ln.TRevisionModule, REWEIGHTED, stop=4),

@@ -527,8 +527,12 @@ DECISIONS = {
     )
     | caught(
         by(mixmatch.test_dividemix_trusts_no_disputed_label_under_pair_flips),
-        disputed_labels=edited("observe", "self.distrust_disputed", "False"),
+        disputed_labels=edited("observe", "self.distrust_disputed:", "False:"),
         no_better_than_a_guess=edited("begin_epoch", "self.distrust_disputed", "False"),
+    )
+    | caught(
+        by(mixmatch.test_dividemix_keeps_hard_examples_where_wrong_labels_stand_out, distrust="auto"),
+        only_under_lopsided_noise=edited("observe", 'self.distrust_disputed == "auto"', "False"),
     )
     | caught(
         by(mixmatch.test_dividemix_splits_undisputed_labels_by_their_losses),

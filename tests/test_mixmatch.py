@@ -162,6 +162,16 @@ def test_dividemix_trusts_no_disputed_label_under_pair_flips(hardest):
     assert (module.clean.values[:, 0] > 0.5).tolist() == [True] * 10 + [False] * 10
 
 
+@pytest.mark.parametrize(("distrust", "trusted"), [("auto", 12), (True, 8)])
+def test_dividemix_keeps_hard_examples_where_wrong_labels_stand_out(distrust, trusted):
+    own = torch.tensor([0.6] * 4 + [0.5] * 4 + [0.35] * 4 + [0.01] * 8)
+    probs = torch.cat([own[:, None], 0.92 - own[:, None], torch.full((20, 8), 0.01)], 1)
+    options = {"warmup_epochs": 1, "augment": nn.Identity(), "mixup_alpha": 0, "distrust_disputed": distrust}
+    module = ln.DivideMixModule(Scripted([probs] * 2), Scripted([probs] * 2), 10, **options)
+    epoch_losses(module, [0] * 20)
+    assert (module.clean.values[:, 0] > 0.5).tolist() == [True] * trusted + [False] * (20 - trusted)
+
+
 def test_dividemix_splits_undisputed_labels_by_their_losses():
     probs = torch.full((20, 10), 0.08)
     probs[:10], probs[:10, 0], probs[10:, 0] = 0.01, 0.91, 0.28

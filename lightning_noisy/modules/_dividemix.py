@@ -8,14 +8,14 @@ Departures from the paper and its code:
 - Both networks update in every step, not an epoch each in turn. So one guess by each serves both, in training mode;
   the authors' peer guesses in eval mode, which here would take two more passes.
 - The losses are those recorded in the previous epoch's steps, not those of an extra pass in eval mode.
-- A label that the network disputes counts as no better than a guess. Under lopsided noise a wrong label's loss is
-  hardly above a right one's, and the mixture would otherwise tell easy classes from hard ones.
+- Under lopsided noise a wrong label's loss is hardly above a right one's, and the mixture would tell easy classes from
+  hard ones. A label that the network disputes then counts as no better than a guess.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from lightning_noisy import ExampleTable, Phase, Run, Step, saved
 from lightning_noisy.losses import as_distribution, entropy, prior_penalty
 from lightning_noisy.modules import TwoNetworkModule
-from lightning_noisy.parts import MixMatch, check_count, check_prior, check_range, check_rate
+from lightning_noisy.parts import MixMatch, check_choice, check_count, check_prior, check_range, check_rate
 from lightning_noisy.selection import clean_probability, sharpen
 
 
@@ -43,7 +43,8 @@ class DivideMixModule(TwoNetworkModule):
         mixup_alpha: Of the Beta distribution.
         loss_history: Average each loss over this many visits. The paper uses 5 at 90% noise.
         distrust_disputed: Raise the loss of a label that is not the prediction to at least ``log(num_classes)``,
-            that of a guess, and trust no loss so large.
+            that of a guess, and trust no loss so large. ``"auto"`` raises them only where most are below that, since
+            otherwise the mixture finds the wrong labels unaided, and hard examples would be lost for nothing.
         prior: The true classes' shares, which the mean prediction is pulled towards. Default: equal.
         seed: Seeds the views and the mixing.
         **kwargs: See :class:`TwoNetworkModule`.
@@ -67,7 +68,7 @@ class DivideMixModule(TwoNetworkModule):
         ramp_epochs: int | None = None,
         mixup_alpha: float = 4.0,
         loss_history: int = 1,
-        distrust_disputed: bool = True,
+        distrust_disputed: bool | Literal["auto"] = "auto",
         prior: Sequence[float] | None = None,
         seed: int = 0,
         **kwargs: Any,
@@ -77,7 +78,7 @@ class DivideMixModule(TwoNetworkModule):
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs")
         self.confidence_penalty, self.threshold = confidence_penalty, check_rate(threshold, "threshold")
         self.mixup_alpha, self._prior = check_range(mixup_alpha, "mixup_alpha"), check_prior(prior, num_classes)
-        self.distrust_disputed = distrust_disputed
+        self.distrust_disputed = check_choice(distrust_disputed, "distrust_disputed", ("auto", True, False))
         history = check_count(loss_history, "loss_history")
         self._losses = [ExampleTable(history, fill=-1).saved_as("losses") for _ in range(2)]
         #: Each example's probability of being clean, according to ``model`` and to ``peer``.
@@ -114,7 +115,10 @@ class DivideMixModule(TwoNetworkModule):
         for table, own in zip(self._losses, step.networks, strict=True):
             losses = own.label_losses
             if self.distrust_disputed:
-                losses = losses.where(own.probs.argmax(1) == step.labels, losses.clamp_min(math.log(self.num_classes)))
+                disputed, guess = step.valid & (own.probs.argmax(1) != step.labels), math.log(self.num_classes)
+                if self.distrust_disputed == "auto":
+                    disputed &= 2 * (disputed & (losses < guess)).sum() > disputed.sum()
+                losses = losses.clamp_min(guess).where(disputed, losses)
             table.write(step, torch.cat([losses[:, None], table.read(step)[:, :-1]], 1))
 
     def compute_loss(self, step: Step) -> Tensor:
