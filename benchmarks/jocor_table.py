@@ -47,17 +47,31 @@ def as_in_its_code(*networks: Any, noise_rate: float, **options: Any) -> ln.CoTe
     return ln.CoTeachingModule(*networks, noise_rate=1 - kept / 128, **options)
 
 
+class PlusAsInItsCode(ln.CoTeachingPlusModule):
+    """Also rounds the number kept down, unless that leaves none, and divides by it twice."""
+
+    def select(self, losses: Tensor, labels: Tensor, rate: float) -> Tensor:
+        kept = int((1 - rate) * int(losses.isfinite().sum()))
+        return losses.argsort().argsort() < kept if kept else losses.isfinite()
+
+    def compute_loss(self, step: ln.Step) -> Tensor:
+        a, b = step.networks
+        by_a, by_b = self.choose(step, a.losses, b.losses, among=self.disagreement(step))
+        return (a.objective(weight=by_b) + b.objective(weight=by_a)) / by_a.sum().clamp_min(1)
+
+
 METHODS: dict[str, Any] = {
     "ce": None,
     "co-teaching": ln.CoTeachingModule,
     "co-teaching-as-in-its-code": as_in_its_code,
     "co-teaching-plus": partial(ln.CoTeachingPlusModule, warmup_epochs=0),
     "co-teaching-plus-softmax-twice": partial(ln.CoTeachingPlusModule, warmup_epochs=0, loss=softmax_twice),
+    "co-teaching-plus-as-in-its-code": partial(PlusAsInItsCode, warmup_epochs=0, loss=softmax_twice),
     "jocor": partial(ln.JoCoRModule, agreement_weight=0.95),
 }
 PAPER = {
-    "symmetric": (52.66, 89.82, 89.82, 95.80, 95.80, 96.64),
-    "class-map": (79.00, 90.28, 90.28, 93.28, 93.28, 95.24),
+    "symmetric": (52.66, 89.82, 89.82, 95.80, 95.80, 95.80, 96.64),
+    "class-map": (79.00, 90.28, 90.28, 93.28, 93.28, 93.28, 95.24),
 }
 
 

@@ -73,8 +73,9 @@ def grouped(logits: Tensor, groups: int) -> Tensor:
     return logits[:, None] if groups == 1 else torch.stack([torch.zeros_like(logits), logits], 2)
 
 
-def sharpened(probs: Tensor, power: Tensor) -> Tensor:
-    return ((probs + FLOOR / probs.shape[-1]).log() * power).softmax(-1)
+def sharpened(probs: Tensor, power: Tensor, floor: float = FLOOR) -> Tensor:
+    """The floor is an argument, since TorchScript reads no globals."""
+    return ((probs + floor / probs.shape[-1]).log() * power).softmax(-1)
 
 
 def through(probs: Tensor, matrices: Tensor) -> Tensor:
