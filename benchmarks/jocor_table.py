@@ -70,8 +70,8 @@ METHODS: dict[str, Any] = {
     "jocor": partial(ln.JoCoRModule, agreement_weight=0.95),
 }
 PAPER = {
-    "symmetric": (52.66, 89.82, 89.82, 95.80, 95.80, 95.80, 96.64),
-    "class-map": (79.00, 90.28, 90.28, 93.28, 93.28, 93.28, 95.24),
+    "symmetric": {"ce": 52.66, "co-teaching": 89.82, "co-teaching-plus": 95.80, "jocor": 96.64},
+    "class-map": {"ce": 79.00, "co-teaching": 90.28, "co-teaching-plus": 93.28, "jocor": 95.24},
 }
 
 
@@ -113,7 +113,8 @@ def saved() -> dict[str, dict[str, Any]]:
 def paper_table() -> str:
     results, rows = saved(), []
     for kind, published in PAPER.items():
-        for method, paper in zip(METHODS, published, strict=True):
+        for method in METHODS:
+            paper = published[method.removesuffix("-as-in-its-code").removesuffix("-softmax-twice")]
             if scores := results.get(f"{kind}/{method}", {}).get("accuracy"):
                 ours = ", ".join(f"{own:.1f}" for own in scores)
                 rows.append([kind, method, f"{paper:.2f}", ours, f"{mean(scores) - paper:+.1f}"])

@@ -23,7 +23,7 @@ def are_ticks(cells: list[str]) -> bool:
 
 def ticked(table: Table, columns: list[str]) -> list[list[str] | None]:
     """The columns that are ticked in each row; ``None`` where none is filled in, or only Roboflow's Unlabeled."""
-    ticks = []
+    ticks, uncertain = [], []
     for name in columns:
         cells = table.columns[name]
         if not are_ticks(cells):
@@ -32,11 +32,12 @@ def ticked(table: Table, columns: list[str]) -> list[list[str] | None]:
                 f"{table.where(row)}: {name} is {cells[row][:60]!r}, and a class's column holds 0 and 1. Correct it; "
                 "if the columns are annotators, list them in --answers."
             )
-        ticks.append([_TICKS[class_key(cell)] for cell in cells])
+        keys = list(map(class_key, cells))
+        ticks.append([_TICKS[key] for key in keys])
+        uncertain.append([key == "-1" for key in keys])
     blank = [name for name in columns if class_key(name) in ("unlabeled", "unlabelled") and len(columns) > 2]
     table.notes += [f"Took the column {listed(blank)} for no label. If it is a class, rename it."] * bool(blank)
-    marked = zip(*([class_key(cell) == "-1" for cell in table.columns[name]] for name in columns), strict=True)
-    if count := sum(any(row) and not all(row) for row in marked):
+    if count := sum(any(row) and not all(row) for row in zip(*uncertain, strict=True)):
         table.notes.append(f"Took -1 for 0 in {count:,} rows. To leave single entries unknown, use NaN in an .npz.")
     labels: list[list[str] | None] = []
     for cells_of_row in zip(*ticks, strict=True):

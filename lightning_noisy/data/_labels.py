@@ -80,30 +80,25 @@ class Classes:
 
     def encode(self, labels: Sequence[str], where: str) -> Tensor:
         """Class numbers, or with a separator a row of 0 and 1 for each cell. An empty cell means no label."""
-        names: Iterable[str] = dict.fromkeys(labels)
-        if self._separator:
-            names = [name for cell in names for name in split_labels(cell, self._separator)]
-        numbers = {name: self._numbers.get(class_key(name), OTHER_CLASS) for name in names}
+        separator = self._separator
+        cells = {cell: split_labels(cell, separator) if separator else [cell] for cell in dict.fromkeys(labels)}
+        numbers = {name: self._numbers.get(class_key(name), OTHER_CLASS) for own in cells.values() for name in own}
         if OTHER_CLASS in numbers.values() and max(numbers.values()) < 0:
             raise ValueError(
                 f"{where} has values such as {list(numbers)[:3]}, none of which is among the training classes "
                 f"{self.names[:5]}. Write both the same way."
             )
-        if not self._separator:
+        if not separator:
             return torch.tensor([numbers[label] for label in labels], dtype=torch.long)
         if unknown := [name for name, number in numbers.items() if number == OTHER_CLASS]:
             self.notes.append(f"{where}: left out {listed(unknown, 3)}, which no training row has.")
-        return self._encode_sets(labels, self._separator)
-
-    def _encode_sets(self, cells: Sequence[str], separator: str) -> Tensor:
-        sets = {cell: row for row, cell in enumerate(dict.fromkeys(cells))}
+        sets = {cell: row for row, cell in enumerate(cells)}
         matrix = torch.zeros(len(sets), len(self.names), dtype=torch.int8)
         for cell, row in sets.items():
-            numbers = (self._numbers.get(class_key(label), OTHER_CLASS) for label in split_labels(cell, separator))
-            matrix[row, [number for number in numbers if number >= 0]] = 1
+            matrix[row, [numbers[name] for name in cells[cell] if numbers[name] >= 0]] = 1
         if "" in sets:
             matrix[sets[""]] = NO_LABEL
-        return matrix[[sets[cell] for cell in cells]]
+        return matrix[[sets[cell] for cell in labels]]
 
 
 def keep_positive(source: Source, name: str) -> None:
