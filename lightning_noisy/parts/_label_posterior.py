@@ -1,5 +1,6 @@
 """The belief about each example's true class while a network trains on it."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -82,7 +83,10 @@ class LabelPosterior(Part):
     @property
     def certainty(self) -> float:
         """From 0, if the labels could all be right, to 1. T is scaled by it."""
-        return 0.0 if (noise := self.tracker._noise) is None else certainty(noise)
+        if (noise := self.tracker._noise) is None:
+            return 0.0
+        # A slow learner's own mistakes pass for certain noise, so only the probe of the inputs may vouch for any.
+        return certainty(replace(noise, support=self.tracker._probe_support))
 
     @property
     def memorised(self) -> float:
@@ -92,7 +96,8 @@ class LabelPosterior(Part):
     @property
     def stalled(self) -> bool:
         """Whether the network's gains have become mostly memorisation."""
-        return self._withheld.stalled
+        # Slow learning looks just like a stall.
+        return False
 
     @property
     def holding(self) -> float:
@@ -262,7 +267,7 @@ class LabelPosterior(Part):
     def _tabulate(self, noise: NoiseModel) -> None:
         assert self._doubted is not None
         rows, kinds, self._tables = len(self._recent.values.probs), len(self._doubted), None
-        self._scale, self._leaning = certainty(noise), self._doubted
+        self._scale, self._leaning = self.certainty, self._doubted
         if self.stalled and not self._num_tags:
             # A stall is evidence about a class as far as its labels make up the disputed. Were only the other rows
             # held, this class would take them over.

@@ -104,8 +104,8 @@ class FeatureProbe(Part):
         if changed := grown and can_probe(len(rows), values.shape[1], num_classes):
             values = values if len(rows) == len(values) else values[rows]
             top, least = self._probed(values, rows, labels[rows], num_classes)
-            # An untrained network's features are a weak model, whose mistakes would pass for noise.
-            self.least_rate = least if self.reads_inputs else 0.0
+            # Pixels and an untrained network's features make a weak model, whose mistakes would pass for noise.
+            self.least_rate = 0.0 if self._widths[1] else least
             self._predictions = [
                 own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
                 for own in (top.classes.short(), top.probs)
