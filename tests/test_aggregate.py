@@ -201,6 +201,39 @@ def test_a_class_with_few_rules_gets_the_share_that_their_votes_show():
     assert ln.aggregate_labels(votes, rules=True).probs[-1, 0] > 0.2
 
 
+def drawn_rules(seed, choosing, firing):
+    """Three classes of uneven sizes; rules that choose between them, and precise rules of one class, of any breadth."""
+    rng = np.random.default_rng(seed)
+    shares = rng.permutation([0.7, 0.2, 0.1])
+    true, columns = rng.choice(3, 3000, p=shares), []
+    for accuracy, coverage in rng.uniform([0.7, 0.2], [0.95, 0.9], (choosing, 2)):
+        said = np.where(rng.random(3000) < accuracy, true, (true + rng.integers(1, 3, 3000)) % 3)
+        columns.append(np.where(rng.random(3000) < coverage, said, -1))
+    for own, recall in zip(np.arange(firing) % 3, rng.uniform(0.1, 0.7, firing), strict=True):
+        fires = rng.random(3000) < np.where(true == own, recall, 0.15 * recall * shares[own] / (1 - shares[own]))
+        columns.append(np.where(fires, own, -1))
+    return np.stack(columns, 1), true
+
+
+@pytest.mark.parametrize(("choosing", "firing"), [(5, 0), (2, 4), (0, 7)])
+def test_the_consensus_of_rules_beats_their_majority_and_overturns_no_unanimous_row(choosing, firing):
+    leads = []
+    for seed in range(8):
+        votes, true = drawn_rules(seed, choosing, firing)
+        result, named = ln.aggregate_labels(votes, rules=True), (votes[..., None] == np.arange(3)).any(1)
+        consensus, covered = result.consensus.numpy(), named.any(1)
+        assert named[covered, consensus[covered]].all()
+        leads.append((consensus == true)[covered].mean() - (result.labels.numpy() == true)[covered].mean())
+    assert min(leads) > -0.01
+    assert np.mean(leads) > 0.005
+
+
+def test_rules_that_choose_and_depend_on_each_other_are_counted():
+    votes = drawn_rules(0, 3, 0)[0][:, [0, 0, 1, 2]]
+    result = ln.aggregate_labels(votes, rules=True)
+    assert torch.equal(result.consensus, result.labels)
+
+
 def test_workers_who_each_give_one_class_are_taken_for_rules():
     votes = rules(BROAD).answers
     with pytest.warns(UserWarning, match="taken for labelling rules"):

@@ -20,6 +20,8 @@ _FEW_ANSWERS = 20
 # The correlation between the answers to one item: hard items are hard for everybody.
 _CORRELATION = 0.05
 _ITERATIONS, _TOLERANCE = 50, 1e-4
+# Later rounds explain mistakes that annotators share by moving a class into its neighbour, so the default stops early.
+_PULLED_ITERATIONS = 10
 # The most values in the table of posteriors and in the annotators' matrices. Past them each has only an accuracy.
 _MOST_POSTERIORS, _MOST_MATRICES = 1 << 25, 1 << 22
 # With more than a few classes, each entry of the crowd's T also needs this many answers.
@@ -59,7 +61,7 @@ def _fit_matrices(answers: Answers, prior: Prior | None, truth: np.ndarray, pull
     if fixed is not None:
         beliefs = torch.from_numpy(np.log(beliefs + 0.5 / count) + fixed).softmax(1).numpy()
     before = np.inf
-    for _ in range(_ITERATIONS):
+    for _ in range(_PULLED_ITERATIONS if pulled else _ITERATIONS):
         beliefs[known] = np.arange(count) == truth[known, None]
         # [worker, label, true class]
         counts = (given.T @ beliefs).reshape(-1, count, count).astype(np.float64)

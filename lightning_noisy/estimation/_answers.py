@@ -66,14 +66,18 @@ class Answers:
         return len(self.item) - len(self.rows) >= min(_FEWEST_REPEATS, len(self.rows) / 2)
 
     @cached_property
+    def names_several(self) -> np.ndarray:
+        """For each worker, whether it ever gives two different labels."""
+        some = np.zeros(self.num_workers, np.int32)
+        some[self.worker] = self.label
+        return np.bincount(self.worker[self.label != some[self.worker]], minlength=self.num_workers) > 0
+
+    @cached_property
     def like_rules(self) -> bool:
         """Whether nearly all come from workers who give one class only, which says nothing unless silence does too."""
-        totals, some = np.bincount(self.worker, minlength=self.num_workers), np.zeros(self.num_workers, np.int32)
-        some[self.worker] = self.label
-        varied = np.bincount(self.worker[self.label != some[self.worker]], minlength=self.num_workers) > 0
-        steady = ~varied & (totals > 0)
-        plenty = totals[steady].sum() >= max(0.9 * len(self.label), 5 * steady.sum())
-        return bool(plenty and len(np.unique(some[steady])) > 1 and self.overlap)
+        steady = ~self.names_several[self.worker]
+        plenty = steady.sum() >= max(0.9 * len(self.label), 5 * len(np.unique(self.worker[steady])))
+        return bool(plenty and len(np.unique(self.label[steady])) > 1 and self.overlap)
 
     def label_shares(self) -> np.ndarray:
         return (np.bincount(self.label, minlength=self.num_classes) + 1) / (len(self.label) + self.num_classes)

@@ -14,10 +14,11 @@ from lightning_noisy.estimation._answers import Answers, Model, log_odds, suppor
 from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Calibration, Evidence, sample_of
+from lightning_noisy.estimation._independent_rules import fit_independent_rules
 from lightning_noisy.estimation._noise import caveat, least_rate
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._probe import gaussian_scores, scaled
-from lightning_noisy.estimation._rules import fit_rules
+from lightning_noisy.estimation._rules import among_the_votes, fit_rules
 from lightning_noisy.estimation._skill import measure_skill
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.estimation._vetting import vet
@@ -61,7 +62,7 @@ class Crowd:
         if method == "majority" or not (rules or answers.overlap):
             model = _count_votes(answers, truth)
         elif rules:
-            model = fit_rules(answers, truth)
+            model = _weigh_rules(answers, truth)
         else:
             model = fit_annotators(answers, None, truth, method == "auto")
         return cls(answers, rules, truth, model, method)
@@ -250,6 +251,14 @@ def _is_at_chance(top: TopPredictions, kappa: float) -> bool:
     shares = [own.bincount(minlength=int(top.classes.max()) + 1) / size for own in (top.predicted, top.labels)]
     chance = float(shares[0] @ shares[1])
     return 1 - float(top.disagrees.float().mean()) <= chance + kappa * (1 - chance)
+
+
+def _weigh_rules(answers: Answers, truth: np.ndarray) -> Model:
+    """By the first model whose assumptions the votes bear out; failing that, by counting them."""
+    model, chooses = fit_independent_rules(answers, truth), answers.names_several[answers.worker]
+    if model is None and not chooses.any():
+        model = fit_rules(answers, truth)
+    return _count_votes(answers, truth) if model is None else among_the_votes(answers, model)
 
 
 def _count_votes(answers: Answers, truth: np.ndarray) -> Model:

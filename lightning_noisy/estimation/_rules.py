@@ -1,6 +1,6 @@
-"""What labelling rules say by firing, and by staying silent.
+"""What labelling rules say by firing, and by staying silent, where they depend on each other.
 
-Rules of one class either exclude or repeat each other, so a model that takes them for independent finds those
+Rules of one class often exclude or repeat each other, and a model that takes them for independent then finds those
 patterns and not the classes. Here a rule's precision is judged only by the other rules and by how often it fires.
 """
 
@@ -19,15 +19,16 @@ _BREADTH = 0.25
 _SILENCE, _REACH = 0.5, 0.9
 # What a checked row counts for, beside a vote that only other rules can judge.
 _CHECKED = 10.0
+# The log odds by which a row's likeliest voted class leads those with no vote.
+_LEAST_LEAD = 0.1
 _ROUNDS, _STEPS = 6, 10
 
 
 def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
-    """No prior judges a rule: a model of the inputs learns its votes, right or wrong."""
+    """Of rules that each have one class. No prior judges them: a model of the inputs learns their votes."""
     count, size, label = answers.num_classes, answers.size, answers.cells[1]
-    # A rule that names several classes is a rule for each.
-    pairs, rule = np.unique(answers.worker.astype(np.int64) * count + answers.label, return_inverse=True)
-    names, fired = pairs % count, np.bincount(rule)
+    _, first, rule = np.unique(answers.worker, return_index=True, return_inverse=True)
+    names, fired = answers.label[first], np.bincount(rule)
     shares = np.bincount(names, fired**_BREADTH, count) + 0.1
     shares = _PULL * shares / shares.sum() + np.bincount(truth[truth >= 0], minlength=count) / _CHECKED
     shares /= shares.sum()
@@ -70,3 +71,12 @@ def _copies(answers: Answers, rule: np.ndarray, fired: np.ndarray) -> np.ndarray
     cast = sparse.csr_array((np.ones(len(rule), np.float32), (answers.cell, rule)))
     both = (cast.T @ cast).tocoo()
     return np.bincount(both.row, (both.data / (fired[both.row] + fired[both.col] - both.data)) ** 2)
+
+
+def among_the_votes(answers: Answers, model: Model) -> Model:
+    """The shares and the silences are uncertain, so they alone never give a row a class that no rule voted for."""
+    item, label, starts = answers.cells
+    logits = model.logs(np.arange(len(starts))).numpy() + np.log(model.shares, dtype=np.float32)
+    voted, logits[item, label] = np.maximum.reduceat(logits[item, label], starts), -np.inf
+    behind = (logits.max(1) + _LEAST_LEAD - voted).clip(0)
+    return model._replace(table=model.table + answers.by_cell(behind[item]))
