@@ -105,7 +105,7 @@ def _plant(kind: str, x: Tensor, true: Tensor, classes: int, seed: int) -> Tenso
 
 def read_archive(path: Path) -> dict[str, Tensor]:
     with np.load(path) as archive:
-        arrays = {key: torch.tensor(archive[key]) for key in archive.files if key != "class_names"}
+        arrays = {key: torch.tensor(archive[key]) for key in archive.files if key[0] in "xy"}
     std, mean = torch.std_mean(arrays["x_train"].float(), 0)
     return {
         key: (values.float() - mean) / std.clamp_min(1e-8) if key.startswith("x") else values.long()

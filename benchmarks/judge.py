@@ -1,171 +1,156 @@
-"""Robust training and the audit on generated problems, worst cases first.
+"""Robust training and the audit on drawn cases of five families, against what a user would do without them.
 
-    python benchmarks/judge.py DATA [--first 40000] [--count 200] [--results FILE]
+    python benchmarks/judge.py DATA [--families NAME ...] [--tier quick] [--first 50000] [--parts rivals robust]
 
-Each problem is fitted twice in a ``TrainingLoop``: with cross-entropy, which the audit watches, and with
-``RobustTrainingCallback``. The gain is over cross-entropy's last epoch or its best on held-out noisy rows, whichever
-scores higher on the test set. Results are saved as they arrive, and those already saved are skipped.
+``rivals`` are plain cross-entropy at its last epoch, stopped early on held-out noisy rows, with averaged weights, and
+trained again without the rows that an audit flags. ``robust`` is ``RobustTrainingCallback`` as ``fit`` leaves it.
+``repeats`` runs both on three more seeds wherever a gate fails. Results are saved as they arrive, and those already
+saved are skipped, so several processes can share the work. The quick tier takes ten minutes once its rivals are stored.
 """
 
 import argparse
 import json
 import logging
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import mean, quantiles
 from typing import Any
 
-import problems
 import torch
-from data import FASHION, Data
-from markdown_tables import table
-from problems import Problem
+import verdict
+from cases import Case, Classifier
+from data import Data
+from families import FAMILIES
+from lightning.pytorch import Callback, Trainer
+from protocol import QUIET
 from sklearn.metrics import average_precision_score
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 import lightning_noisy as ln
 from lightning_noisy.parts import evaluating
 
-RESULTS = Path(__file__).with_name("judge.jsonl")
+# The number of cases of each family.
+TIERS = {
+    "quick": {"pictures": 4, "tuning": 2, "tables": 20, "slow": 8, "generated": 24},
+    "full": {"pictures": 12, "tuning": 8, "tables": 80, "slow": 32, "generated": 100},
+}
 
 
-def predict(network: nn.Module, inputs: Tensor) -> Tensor:
-    with torch.no_grad(), evaluating(network):
-        return network(inputs)
+def predict(case: Case, network: nn.Module, inputs: Tensor) -> Tensor:
+    with torch.no_grad(), evaluating(network), torch.autocast("cpu", enabled=case.half_precision):
+        return torch.cat([network(some) for some in inputs.split(250)]).float()
 
 
-def score(problem: Problem, data: Data, network: nn.Module) -> dict[str, float]:
-    logits, importance, counts = (
-        predict(network, data.x_test),
-        problems.class_importance(problem),
-        data.y_test.bincount(),
+def score(case: Case, data: Data, network: nn.Module) -> dict[str, Any]:
+    """The test accuracy, and each class's recall."""
+    right, counts = predict(case, network, data.x_test).argmax(1) == data.y_test, data.y_test.bincount()
+    recalls = data.y_test.bincount(right.float()) / counts.clamp_min(1)
+    importance = counts / counts.sum() if case.importance is None else case.importance
+    return {"accuracy": float(recalls @ importance), "recalls": (100 * recalls).round().int().tolist()}
+
+
+def fit(
+    case: Case, data: Data, seed: int, callbacks: Sequence[Callback], rows: Tensor | slice = slice(None)
+) -> nn.Module:
+    torch.manual_seed(seed)
+    loader = case.loader(data.x[rows], data.y[rows])
+    module = Classifier(case, case.class_weights(data.y[rows], data.num_classes), case.epochs * len(loader))
+    precision = "bf16-mixed" if case.half_precision else "32-true"
+    trainer = Trainer(
+        max_epochs=case.epochs, callbacks=list(callbacks), accelerator="cpu", precision=precision, **QUIET
     )
-    recalls = data.y_test.bincount((logits.argmax(1) == data.y_test).float()) / counts
-    losses = data.y_test.bincount(nn.functional.cross_entropy(logits, data.y_test, reduction="none")) / counts
-    return {"accuracy": float(recalls @ importance), "loss": float(losses @ importance), "worst": float(recalls.min())}
+    trainer.fit(module, loader)
+    return module.network
 
 
-def fit(problem: Problem, data: Data, callback: ln.ObjectiveCallback, stops_early: bool) -> dict[str, float]:
-    torch.manual_seed(problem.seed)
-    network, (loader, weights) = problems.make_network(problem), problems.make_loader(problem, data)
-    optimizer, rates = problems.make_optimizer(problem, network, problem.epochs * len(loader))
-    counted = torch.ones(len(data.y_val)) if problem.balancing == "plain" else 1 / data.y_val.bincount()[data.y_val]
-    loss, schedule, best = nn.CrossEntropyLoss(weights), iter(rates), (-1.0, 0.0)
-    with ln.TrainingLoop(network, optimizer, loader, [callback], epochs=problem.epochs, loss=loss) as loop:
-        for _ in loop.epochs():
-            for inputs, _ in loop.batches():
-                optimizer.param_groups[0]["lr"] = next(schedule)
-                optimizer.zero_grad()
-                loop.loss(network(inputs)).backward()
-                optimizer.step()
-            if (
-                stops_early
-                and (held := float(counted @ (predict(network, data.x_val).argmax(1) == data.y_val).float())) > best[0]
-            ):
-                best = held, score(problem, data, network)["accuracy"]
-    return score(problem, data, network) | ({"best": best[1]} if stops_early else {})
-
-
-def judge(seed: int, folder: Path, fashion: Path) -> dict[str, Any]:
-    problem, audit, robust = problems.draw(seed), ln.LabelAuditCallback(), ln.RobustTrainingCallback()
-    data = problems.make_data(problem, folder, fashion)
-    plain, ours = fit(problem, data, audit, True), fit(problem, data, robust, False)
-    wrong, found = data.y != data.true, audit.result
-    plain |= {"rate": found.noise_rate, "low": found.noise_interval[0], "high": found.noise_interval[1]}
-    plain |= {"caveat": found.caveat is not None}
+def findings(audit: ln.LabelAudit, data: Data) -> dict[str, float]:
+    wrong, (low, high) = data.y != data.true, audit.noise_interval
+    found = {"rate": audit.noise_rate, "low": low, "high": high}
     if wrong.any():
-        plain["f1"] = float(2 * (found.flagged & wrong).sum() / (found.flagged.sum() + wrong.sum()))
-        plain["ap"] = float(average_precision_score(wrong, found.scores))
-    estimate = robust.estimate
-    ours |= {"rate": estimate.rate, "low": estimate.interval[0], "high": estimate.interval[1]}
-    ours |= {"caveat": estimate.caveat is not None, "correction": robust.correction}
-    rounded = {
-        name: {key: round(value, 4) for key, value in own.items()} for name, own in (("ce", plain), ("robust", ours))
-    }
-    return {"seed": seed, "true_rate": round(data.noise_rate, 4), **rounded}
+        found["f1"] = float(2 * (audit.flagged & wrong).sum() / (audit.flagged.sum() + wrong.sum()))
+        found["ap"] = float(average_precision_score(wrong, audit.scores))
+    return found
 
 
-def gain(result: dict[str, Any]) -> float:
-    return 100 * (result["robust"]["accuracy"] - max(result["ce"]["accuracy"], result["ce"]["best"]))
+class Rivals(Callback):
+    """Keeps the epoch that agrees best with the held-out labels, and the mean of the last quarter's weights."""
+
+    def __init__(self, case: Case, data: Data) -> None:
+        self.case, self.data, self.agreement = case, data, -1.0
+        self.counted = (
+            torch.ones(len(data.y_val)) if case.balancing == "plain" else 1 / data.y_val.bincount()[data.y_val]
+        )
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.best, self.mean = (AveragedModel(module.network, use_buffers=True) for _ in range(2))
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        agrees = predict(self.case, module.network, self.data.x_val).argmax(1) == self.data.y_val
+        if (agreement := float(self.counted @ agrees.float())) > self.agreement:
+            self.agreement = agreement
+            self.best.module.load_state_dict(module.network.state_dict())
+        if 4 * (trainer.current_epoch + 1) > 3 * self.case.epochs:
+            self.mean.update_parameters(module.network)
 
 
-def worst_cases(results: list[dict[str, Any]], count: int = 5) -> str:
-    rows = [
-        [r["seed"], problems.draw(r["seed"]), f"{100 * r['robust']['accuracy']:.1f}", f"{gain(r):+.1f}"]
-        for r in sorted(results, key=gain)[:count]
-    ]
-    return table(["Seed", "Problem", "Robust", "Gain"], rows)
+def plain(case: Case, data: Data, seed: int) -> dict[str, Any]:
+    return score(case, data, fit(case, data, seed, []))
 
 
-def summary(results: list[dict[str, Any]]) -> str:
-    gains, clean = [gain(r) for r in results], [r for r in results if not r["true_rate"]]
-    accuracy = [100 * (r["robust"]["accuracy"] - r["ce"]["accuracy"]) for r in clean]
-    loss = [r["robust"]["loss"] / r["ce"]["loss"] for r in clean]
-
-    def of(marks: list[bool]) -> str:
-        return f"{sum(marks)} of {len(marks)}"
-
-    def recall(some: list[dict[str, Any]]) -> str:
-        return f"{100 * mean(r['robust']['worst'] - r['ce']['worst'] for r in some):+.1f}"
-
-    rows = [
-        [
-            "Gain: least; quartiles; most",
-            "; ".join(", ".join(f"{g:+.1f}" for g in own) for own in ([min(gains)], quantiles(gains), [max(gains)])),
-        ],
-        ["Mean gain", f"{mean(gains):+.2f}"],
-        ["Lose more than 2; more than 5", f"{of([g < -2 for g in gains])}; {sum(g < -5 for g in gains)}"],
-        ["Clean: lose more than 1 to the last epoch", f"{of([a < -1 for a in accuracy])} (least {min(accuracy):+.1f})"],
-        ["Clean: log loss over 10% higher", f"{of([r > 1.1 for r in loss])} (highest ratio {max(loss):.2f})"],
-        ["Worst class's recall, mean change: all; clean", f"{recall(results)}; {recall(clean)}"],
-    ]
-    for name, key in (("Audit", "ce"), ("Robust", "robust")):
-        own = [(r[key], r["true_rate"]) for r in results]
-        width = 100 * mean(e["high"] - e["low"] for e, _ in own)
-        rows += [
-            [
-                f"{name}: rate off by over 10, with no caveat",
-                of([abs(e["rate"] - t) > 0.1 and not e["caveat"] for e, t in own]),
-            ],
-            [f"{name}: caveats", of([bool(e["caveat"]) for e, _ in own])],
-            [
-                f"{name}: range holds the truth",
-                f"{of([e['low'] <= t <= e['high'] for e, t in own])} (mean width {width:.0f})",
-            ],
-        ]
-    noisy = [r["ce"] for r in results if "ap" in r["ce"]]
-    rows.append(
-        [
-            "Audit: mean F1; average precision",
-            "; ".join(f"{100 * mean(r[key] for r in noisy):.1f}" for key in ("f1", "ap")),
-        ]
-    )
-    return table(["", "Measured"], rows)
+def rivals(case: Case, data: Data, seed: int) -> dict[str, Any]:
+    audit, kept = ln.LabelAuditCallback(), Rivals(case, data)
+    result = score(case, data, fit(case, data, seed, [audit, kept])) | findings(audit.result, data)
+    others = {"stopped": kept.best, "averaged": kept.mean}
+    if case.labels != "clean":
+        others["dropped"] = fit(case, data, seed, [], ~audit.result.flagged)
+    return result | {name: score(case, data, network)["accuracy"] for name, network in others.items()}
 
 
-def read(path: Path = RESULTS) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+def robust(case: Case, data: Data, seed: int, make: Callable[[], Any] = ln.RobustTrainingCallback) -> dict[str, Any]:
+    audit, callback = ln.LabelAuditCallback(), make()
+    network = fit(case, data, seed, [callback, audit])
+    own = {"strength": callback.correction, "own_low": callback.estimate.interval[0]}
+    return score(case, data, network) | findings(audit.result, data) | own
 
 
-TABLES = {"judge": lambda: summary(read()), "judge-worst": lambda: worst_cases(read())}
+def measure(path: Path, key: dict[str, Any], case: Case, way: Callable[..., dict[str, Any]]) -> None:
+    """Unless it is saved. ``key`` has the family, the case's seed, the part and the number of the repeat."""
+    if any(key.items() <= own.items() for own in verdict.lines(path)):
+        return
+    data = case.data()
+    result = way(case, data, key["seed"] + 1_000_000 * key["repeat"])
+    result = {name: round(own, 4) if isinstance(own, float) else own for name, own in result.items()}
+    about = {"case": str(case), "labels": case.labels, "true_rate": round(data.noise_rate, 4)}
+    with path.open("a") as file:
+        print(json.dumps(key | about | result, separators=(",", ":")), file=file)
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--fashion", type=Path, default=FASHION)
-    parser.add_argument("--first", type=int, default=40_000)
-    parser.add_argument("--count", type=int, default=200)
-    parser.add_argument("--results", type=Path, default=RESULTS)
-    options = parser.parse_args()
+
+def quiet() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    seeds = range(options.first, options.first + options.count)
-    for seed in seeds:
-        if seed not in {result["seed"] for result in read(options.results)}:
-            result = judge(seed, options.data, options.fashion)
-            with options.results.open("a") as file:
-                print(json.dumps(result), file=file)
-    results = [result for result in read(options.results) if result["seed"] in seeds]
-    print(worst_cases(results, 10), summary(results), sep="\n\n")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--tier", choices=TIERS, default="full")
+    parser.add_argument("--first", type=int, default=50_000)
+    parser.add_argument("--parts", nargs="+", default=["rivals", "robust", "repeats"])
+    parser.add_argument("--results", type=Path, default=verdict.RESULTS)
+    options = parser.parse_args()
+    quiet()
+    for family in options.families:
+        for seed in range(options.first, options.first + TIERS[options.tier][family]):
+            case, key = FAMILIES[family](seed, options.data), {"family": family, "seed": seed}
+            for part, way in {"rivals": rivals, "robust": robust}.items():
+                if part in options.parts:
+                    measure(options.results, key | {"part": part, "repeat": 0}, case, way)
+            if "repeats" in options.parts and verdict.read(options.results)[family, seed].first_fails:
+                for repeat in (1, 2, 3):
+                    for part, way in {"rivals": plain, "robust": robust}.items():
+                        measure(options.results, key | {"part": part, "repeat": repeat}, case, way)
+    print(verdict.report(options.results))

@@ -1,21 +1,18 @@
-"""Classification problems drawn from a seed: the data, the noise, the network and how it is trained.
-
-Seeds under 10,000 are for choosing defaults, and the others for reporting.
-"""
+"""The judge's generated family: planted noise on small networks, with everything drawn from a seed."""
 
 import math
 import random
 from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
+from functools import cache, partial
 from pathlib import Path
 
 import torch
-from data import ARCHIVES, FASHION, Data, Rows, read_archive, read_fashion, read_mnist
+from architectures import mlp
+from cases import Case
+from data import ARCHIVES, FASHION, Data, read_archive, read_fashion, read_mnist
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, normalize, one_hot
-from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_noisy import noise
 
@@ -59,10 +56,26 @@ class Problem:
         tail = f" {self.imbalance}:1 {self.balancing}" if self.imbalance > 1 else ""
         extras = " bn" * self.batch_norm + " dropout" * bool(self.dropout)
         network = "cnn" if self.network == "cnn" else f"{self.depth}x{self.width}"
-        return (
-            f"{self.source} {self.rows}x{self.inputs}, {self.classes} classes{tail}, {self.noise} {self.rate:.0%}, "
-            f"{network}{extras}, {self.optimizer} {self.schedule}, {self.epochs} epochs of {self.batch_size}"
-        )
+        data = f"{self.source} {self.rows}x{self.inputs}, {self.classes} classes{tail}"
+        return f"{data}, {self.noise} {self.rate:.0%}, {network}{extras}"
+
+
+def case(seed: int, folder: Path) -> Case:
+    problem = draw(seed)
+    return Case(
+        str(problem),
+        "planted" if problem.rate else "clean",
+        partial(make_data, problem, folder),
+        partial(make_network, problem),
+        problem.optimizer,
+        problem.lr,
+        problem.schedule,
+        problem.batch_size,
+        problem.epochs,
+        problem.balancing,
+        class_importance(problem),
+        drop_last=problem.batch_norm,
+    )
 
 
 def draw(seed: int) -> Problem:
@@ -142,42 +155,7 @@ def make_network(problem: Problem) -> nn.Module:
         sizes = [16 * (side // 4) ** 2, problem.width]
     else:
         sizes = [problem.inputs, *[problem.width] * problem.depth]
-    for before, after in pairwise(sizes):
-        layers += [nn.Linear(before, after), *[nn.BatchNorm1d(after)] * problem.batch_norm, nn.ReLU()]
-        layers += [nn.Dropout(problem.dropout)] * bool(problem.dropout)
-    return nn.Sequential(*layers, nn.Linear(sizes[-1], problem.classes))
-
-
-def make_optimizer(problem: Problem, network: nn.Module, steps: int) -> tuple[torch.optim.Optimizer, list[float]]:
-    """With its learning rate at each step."""
-    kind, options = {
-        "adam": (torch.optim.Adam, {}),
-        "adamw": (torch.optim.AdamW, {"weight_decay": 0.05}),
-        "sgd": (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 5e-4}),
-    }[problem.optimizer]
-    factor = {
-        "constant": lambda done: 1.0,
-        "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-        "step": lambda done: 0.1 ** ((done >= 0.5) + (done >= 0.75)),
-        "one-cycle": lambda done: min(0.04 + done / 0.3, (1 - done) / 0.7, 1.0),
-    }[problem.schedule]
-    rates = [problem.lr * factor(step / steps) for step in range(steps)]
-    return kind(network.parameters(), problem.lr, fused=True, **options), rates
-
-
-def make_loader(problem: Problem, data: Data) -> tuple[DataLoader, Tensor | None]:
-    """With the loss's class weights. Both ways of balancing go by the noisy labels, as a user's would."""
-    weights = len(data.y) / (problem.classes * data.y.bincount(minlength=problem.classes).clamp_min(1))
-    sampler = WeightedRandomSampler(weights[data.y].tolist(), len(data.y)) if problem.balancing == "sampler" else None
-    loader = DataLoader(
-        Rows(data.x, data.y),
-        problem.batch_size,
-        shuffle=sampler is None,
-        sampler=sampler,
-        collate_fn=tuple,
-        drop_last=problem.batch_norm,
-    )
-    return loader, weights if problem.balancing == "weights" else None
+    return nn.Sequential(*layers, *mlp([*sizes, problem.classes], problem.batch_norm, problem.dropout))
 
 
 @cache

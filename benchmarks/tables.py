@@ -10,8 +10,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import judge
 import suites
+import verdict
 from markdown_tables import cell, table
 from run import read_results
 
@@ -148,7 +148,7 @@ if __name__ == "__main__":
         "jocor_table",
     ):
         TABLES |= importlib.import_module(script).TABLES
-    TABLES |= judge.TABLES
+    TABLES |= verdict.TABLES
     marked = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.S)
     for page in (HERE.parent / "docs" / "benchmarks").glob("*.md"):
         text = page.read_text(encoding="utf-8")
