@@ -45,6 +45,7 @@ plugins:
 nav:
   - index.md
   - Guides:
+      - guides/photographs.md
       - guides/text.md
       - guides/pictures.md
       - guides/tags.md

@@ -49,7 +49,6 @@ class Case:
     importance: Tensor | None = None
     augmented: bool = False
     drop_last: bool = False
-    half_precision: bool = False
 
     def __str__(self) -> str:
         return f"{self.title}, {self.optimizer} {self.schedule}, {self.epochs} epochs of {self.batch_size}"

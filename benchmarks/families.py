@@ -30,7 +30,7 @@ TABLES = {
     **{name: {"rules": "rules"} for name in ("jira", "hausa", "trec", "youtube", "semeval")},
 }
 # Rows times epochs, so that a fit takes a minute or two.
-MOST_PICTURES, MOST_TUNED = 200_000, 9000
+MOST_PICTURES, MOST_TUNED = 200_000, 5000
 TEST_ROWS = 4000
 
 
@@ -76,8 +76,14 @@ def pictures(seed: int, folder: Path) -> Case:
         epochs,
         augmented=True,
         drop_last=True,
-        half_precision=True,
     )
+
+
+def photographs(seed: int, folder: Path) -> Case:
+    """The fit of docs/guides/photographs.md. The seed draws only the rows."""
+    data = partial(sample, partial(sources.pictures, "cifar", folder), "worst", 4000, seed)
+    network = partial(architectures.cnn, 3, 24, 10)
+    return Case("cifar worst 4000, cnn 24", "people", data, network, "sgd", 0.05, "cosine", 64, 40, augmented=True)
 
 
 def tuning(seed: int, folder: Path) -> Case:
@@ -87,15 +93,15 @@ def tuning(seed: int, folder: Path) -> Case:
     label_sets = {"worst": "people", "random1": "people"} if name == "cifar" else TEXTS[name]
     labels, maker = draw_labels(rng, label_sets, seed)
     while True:
-        rows, epochs = round(log_uniform(rng, 900, 4000)), rng.choice([2, 3, 4, 5, 7, 10])
-        if rows * epochs <= MOST_TUNED * (1 + (name != "news")):
+        rows, epochs = round(log_uniform(rng, 600, 3000)), rng.choice([2, 3, 4, 5, 7, 10])
+        if rows * epochs <= MOST_TUNED * (1 if name == "news" else 1.6):
             break
     is_text = name in TEXTS
     return Case(
         f"{name} {labels} {rows}, {'MiniLM' if is_text else 'ResNet-18'}",
         maker,
         partial(
-            sample, partial(sources.tokens if is_text else sources.pictures, name, folder), labels, rows, seed, 2000
+            sample, partial(sources.tokens if is_text else sources.pictures, name, folder), labels, rows, seed, 1500
         ),
         partial(architectures.MiniLM if is_text else architectures.pretrained_resnet, sources.CLASSES[name]),
         "adamw",
@@ -105,7 +111,6 @@ def tuning(seed: int, folder: Path) -> Case:
         epochs,
         augmented=not is_text,
         drop_last=not is_text,
-        half_precision=True,
     )
 
 
@@ -176,6 +181,7 @@ def slow(seed: int, folder: Path) -> Case:
 
 
 FAMILIES: dict[str, Callable[[int, Path], Case]] = {
+    "photographs": photographs,
     "pictures": pictures,
     "tuning": tuning,
     "tables": tables,

@@ -32,19 +32,19 @@ from lightning_noisy.parts import evaluating
 
 # The number of cases of each family.
 TIERS = {
-    "quick": {"pictures": 4, "tuning": 2, "tables": 20, "slow": 8, "generated": 24},
-    "full": {"pictures": 12, "tuning": 8, "tables": 80, "slow": 32, "generated": 100},
+    "quick": {"photographs": 0, "pictures": 3, "tuning": 1, "tables": 20, "slow": 8, "generated": 24},
+    "full": {"photographs": 3, "pictures": 12, "tuning": 6, "tables": 80, "slow": 32, "generated": 100},
 }
 
 
-def predict(case: Case, network: nn.Module, inputs: Tensor) -> Tensor:
-    with torch.no_grad(), evaluating(network), torch.autocast("cpu", enabled=case.half_precision):
+def predict(network: nn.Module, inputs: Tensor) -> Tensor:
+    with torch.no_grad(), evaluating(network):
         return torch.cat([network(some) for some in inputs.split(250)]).float()
 
 
 def score(case: Case, data: Data, network: nn.Module) -> dict[str, Any]:
     """The test accuracy, and each class's recall."""
-    right, counts = predict(case, network, data.x_test).argmax(1) == data.y_test, data.y_test.bincount()
+    right, counts = predict(network, data.x_test).argmax(1) == data.y_test, data.y_test.bincount()
     recalls = data.y_test.bincount(right.float()) / counts.clamp_min(1)
     importance = counts / counts.sum() if case.importance is None else case.importance
     return {"accuracy": float(recalls @ importance), "recalls": (100 * recalls).round().int().tolist()}
@@ -56,10 +56,7 @@ def fit(
     torch.manual_seed(seed)
     loader = case.loader(data.x[rows], data.y[rows])
     module = Classifier(case, case.class_weights(data.y[rows], data.num_classes), case.epochs * len(loader))
-    precision = "bf16-mixed" if case.half_precision else "32-true"
-    trainer = Trainer(
-        max_epochs=case.epochs, callbacks=list(callbacks), accelerator="cpu", precision=precision, **QUIET
-    )
+    trainer = Trainer(max_epochs=case.epochs, callbacks=list(callbacks), accelerator="cpu", **QUIET)
     trainer.fit(module, loader)
     return module.network
 
@@ -86,7 +83,7 @@ class Rivals(Callback):
         self.best, self.mean = (AveragedModel(module.network, use_buffers=True) for _ in range(2))
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        agrees = predict(self.case, module.network, self.data.x_val).argmax(1) == self.data.y_val
+        agrees = predict(module.network, self.data.x_val).argmax(1) == self.data.y_val
         if (agreement := float(self.counted @ agrees.float())) > self.agreement:
             self.agreement = agreement
             self.best.module.load_state_dict(module.network.state_dict())

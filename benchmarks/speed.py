@@ -46,12 +46,12 @@ PROBING = ("audit", "audit and robust", "co-teaching")
 
 
 class Engaged(ln.RobustTrainingCallback):
-    """With its target and its penalty on, which is when it costs most."""
+    """With soft targets and weights, which is when it costs most, whatever the labels are."""
 
     def end_epoch(self, run: ln.Run) -> None:
         super().end_epoch(run)
-        for name in ("correction", "_caution", "_elr_weight"):
-            setattr(self, name, max(getattr(self, name), 0.01))
+        top = self.posterior._recent.values
+        self.posterior._table = [top.classes.clone(), top.probs.clone()]
 
 
 def methods(network: Callable[[], nn.Module], epochs: int) -> dict[str, Callable[[], tuple[Any, list[Callback]]]]:

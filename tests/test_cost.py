@@ -15,14 +15,6 @@ from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.testing._cost import OperationCount
 
 
-class Engaged(ln.RobustTrainingCallback):
-    """With every part of the recipe on, from the second epoch."""
-
-    def end_epoch(self, run):
-        super().end_epoch(run)
-        self.correction, self._caution, self._elr_weight = 1.0, 0.3, 2.0
-
-
 def noisy_data(size, unlabelled=0.0):
     generator = torch.Generator().manual_seed(0)
     true, draws = torch.arange(size) % 3, torch.rand(size, generator=generator)
@@ -36,8 +28,8 @@ def test_the_two_callbacks_add_at_most_45_operations_in_any_epoch():
         return torch.tensor([median(epoch) for epoch in counter.epochs])
 
     # The weights are averaged in eight steps of an epoch, which here would be all.
-    added = counts(ln.LabelAuditCallback(), robust := Engaged(average_weights=False)) - counts()
-    assert robust.posterior._withheld.share > 0
+    added = counts(ln.LabelAuditCallback(), robust := ln.RobustTrainingCallback(average_weights=False)) - counts()
+    assert robust.correction == 1
     assert added.min() > 0
     assert added.max() <= 45
 
@@ -53,6 +45,13 @@ class Halved(ln.ObjectiveCallback):
         return F.one_hot(step.labels, 3) * step.logits.new_tensor([0.5, 1, 2])
 
 
+class Weighed(ln.ObjectiveCallback):
+    normalise_weights = False
+
+    def weight(self, step):
+        return step.labels / 2
+
+
 def plain(module, x, y):
     return F.cross_entropy(module(x), y)
 
@@ -63,11 +62,12 @@ CASES = {
     "summed": {"step": lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum") / 300},
     "second order": {"kind": SecondOrder},
     "a target that does not sum to 1": {"callback": Halved},
+    "weights alone": {"callback": Weighed},
     "accumulated": {"accumulate_grad_batches": 2},
 }
 
 
-def fit(callback=Engaged, kind=UserModule, step=None, **flags):
+def fit(callback=ln.RobustTrainingCallback, kind=UserModule, step=None, **flags):
     module = kind(step)
     flags = {"precision": "64-true", "max_epochs": 4} | flags
     trainer(callback(), **flags).fit(module, loader(noisy_data(1500, 0.1), 250))
@@ -92,24 +92,22 @@ def test_loss_scaling_reaches_the_stated_gradient():
     close(scaled(1.0), scaled(256.0), 5e-3)
 
 
-def test_the_regulariser_lets_go_where_its_value_does():
-    robust, logits = Engaged(), torch.tensor([[12.0, 0, 0], [2.0, 0, 1]], dtype=torch.float64, requires_grad=True)
-    step = ln.Step(logits, torch.zeros(2, dtype=torch.long), torch.ones(2, dtype=torch.bool))
-    robust._elr_weight, robust._doubted, robust._recent = 2.0, torch.tensor([1.0, 0.5]), step.probs
-    robust.add_penalty_gradient(step, gradient := torch.zeros_like(step.probs))
-    close(gradient, torch.autograd.grad(robust.penalty(step).sum(), logits)[0], 1e-12)
-    assert gradient.any(1).tolist() == [False, True]
+def test_a_penalty_that_states_its_gradient_is_obeyed_and_so_is_a_subclass_that_changes_it():
+    class Pulled(Halved):
+        factor = 0.1
 
-
-def test_a_subclass_that_changes_the_penalty_is_obeyed():
-    class Doubled(Engaged):
         def penalty(self, step):
-            return None if (own := super().penalty(step)) is None else 2 * own
+            return self.factor * step.logits.square().sum(1)
 
-    class Stronger(Engaged):
-        def end_epoch(self, run):
-            super().end_epoch(run)
-            self._elr_weight = 4.0
+        def add_penalty_gradient(self, step, gradient):
+            gradient.add_(step.logits.detach(), alpha=2 * self.factor)
+
+    class Doubled(Pulled):
+        def penalty(self, step):
+            return 2 * super().penalty(step)
+
+    class Stronger(Pulled):
+        factor = 0.2
 
     close(fit(Doubled), fit(Stronger), 1e-7)
 
@@ -126,3 +124,14 @@ def test_two_callbacks_fit_the_same_evidence_once(monkeypatch):
     alone, beside = ln.LabelAuditCallback(), ln.LabelAuditCallback()
     assert count(alone) == count(beside, ln.RobustTrainingCallback(average_weights=False)) > 0
     assert torch.equal(alone.result.scores, beside.result.scores)
+
+
+def test_a_fits_methods_read_one_posterior_and_a_later_fit_of_one_leaves_the_others_theirs():
+    audit, robust, paced = ln.LabelAuditCallback(), ln.RobustTrainingCallback(), ln.SelfPacedCallback()
+    trainer(audit, robust, paced, max_epochs=8).fit(UserModule(), loader(noisy_data(300), 50))
+    assert audit.tracker is robust.posterior.tracker
+    assert audit.result.noise_rate == robust.estimate.rate == paced.noise_rate > 0.3
+    scores = audit.result.scores.clone()
+    trainer(robust).fit(UserModule(), loader())
+    assert torch.equal(audit.result.scores, scores)
+    assert robust.estimate.label_counts.sum() == 40

@@ -49,9 +49,6 @@ def test_the_model_tells_two_annotators_apart_where_they_cannot():
     data = crowd([0.95, 0.1], each=2)
     fit(data, callback := ln.CrowdCallback(data.answers))
     close(callback.result.workers.accuracy.tolist(), [0.97, 0.4], 0.07)
-    # Its own answer decides a row on which the inputs are unsure.
-    logs = callback.posterior._of_answers(torch.arange(400))
-    assert (logs.argmax(1) == torch.tensor(data.answers.query("worker == 0").label.to_numpy())).float().mean() > 0.97
 
 
 def test_the_batches_own_labels_do_not_matter():
@@ -64,19 +61,6 @@ def test_one_annotator_is_robust_training():
     labels, robust = torch.tensor(data.answers.label.to_numpy()), ln.RobustTrainingCallback()
     close(weights(fit(data, robust, labels=labels)[0]), weights(fit(data, ln.CrowdCallback(data.answers))[0]), 1e-3)
     assert robust.correction == 1
-
-
-def test_it_is_regularised_as_robust_training_is():
-    class Alarmed(ln.CrowdCallback):
-        def end_epoch(self, run):
-            super().end_epoch(run)
-            self._elr_weight = self.strength
-
-    data = crowd([0.5] * 4, each=2)
-    sure, plain = (
-        fit(data, Alarmed(data.answers, strength=own))[0](data.x).softmax(1).amax(1).mean() for own in (3, 0)
-    )
-    assert sure > plain + 0.02
 
 
 def test_a_single_answer_counts_for_what_its_annotator_is_worth():

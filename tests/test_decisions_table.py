@@ -151,12 +151,12 @@ DECISIONS = {
     ln.CrowdCallback: caught(
         by(crowd.test_the_first_epoch_trains_on_the_posterior_of_the_answers_alone),
         target=ignored("target"),
-        soft_consensus=altered("parts.CrowdPosterior._without_prior", lambda own: (own > 0.5).float()),
+        soft_consensus=edited("parts.CrowdPosterior._store", "crowd.posterior(rows)", "(9 * crowd.posterior(rows))"),
     )
     | caught(
         by(crowd.test_later_targets_join_the_answers_to_what_the_inputs_say),
-        prior=replaced("parts._crowd_posterior._WEIGHTS", (0.0, 0.0)),
-        likelihood=replaced("parts.CrowdPosterior._of_step", lambda _, step, own: torch.ones_like(own)),
+        prior=edited("parts.CrowdPosterior._revise", "self._with_predictions()", "self._taught"),
+        likelihood=edited("estimation._crowd.Crowd.posterior", " + self.likelihoods(rows)", ""),
     )
     | caught(
         by(crowd.test_the_model_tells_two_annotators_apart_where_they_cannot),
@@ -164,10 +164,9 @@ DECISIONS = {
     )
     | caught(
         by(crowd.test_a_single_answer_counts_for_what_its_annotator_is_worth),
-        single_answers=edited("parts.CrowdPosterior._of_step", "self._scale", "0"),
+        single_answers=skipped("parts.CrowdPosterior._lifts"),
     )
     | caught(by(crowd.test_a_row_with_no_answer_is_not_trained_on), weight=ignored("weight"))
-    | caught(by(crowd.test_it_is_regularised_as_robust_training_is), penalty=ignored("penalty"))
     | caught(
         by(aggregate.test_annotators_with_few_answers_are_pulled_toward_the_crowd),
         pull=replaced("estimation._annotators._toward_the_crowd", lambda counts: counts + 1e-6),
@@ -209,23 +208,32 @@ DECISIONS = {
         warm_up=edited("loss", "self.warmup_epochs", "0"),
     ),
     ln.RobustTrainingCallback: caught(
-        by(robust.test_under_clear_noise_it_trains_on_the_posterior_of_the_recent_predictions),
+        by(robust.test_a_label_is_weighed_by_its_posterior_and_each_class_keeps_its_mass),
+        weight=ignored("weight"),
+        likelihood_of_the_label=altered("estimation._disputes.Confusion.likelihoods", torch.ones_like),
+        class_mass=edited("estimation._trust.Predictions.targets", "masses *=", "_ ="),
+    )
+    | caught(
+        by(robust.test_the_prior_is_a_moving_average_and_strength_sets_its_power),
+        recent_predictions=replaced("parts._label_posterior.RECENT_RATE", 1.0),
+    )
+    | caught(by(robust.test_a_young_network_needs_more_evidence), youth=replaced("estimation._trust.YOUTH", 0))
+    | caught(
+        by(robust.test_disputes_that_gather_where_the_network_is_unsure_are_its_own_mistakes),
+        evidence=replaced("estimation._disputes.Disputes.evidence", 1.0),
+    )
+    | caught(
+        by(robust.test_a_probe_of_the_inputs_teaches_classes_that_the_network_knows_nothing_of),
         target=ignored("target"),
-        recent_predictions=replaced("parts._label_posterior._RECENT_RATE", 1.0),
-        likelihood_of_the_label=edited("parts.LabelPosterior.beliefs", ".mul_(self._of_step(step, likelihoods))", ""),
+        probe=replaced("parts._probing.rows_to_fit", lambda *_: 0),
     )
     | caught(
-        by(robust.test_a_probe_of_the_inputs_corrects_labels_that_the_network_knows_nothing_of),
-        probe=replaced("parts._probing.can_probe", lambda *_: False),
+        by(robust.test_clean_labels_that_a_probe_cannot_read_and_a_network_is_slow_to_learn_are_left_alone),
+        likelier_with_noise=replaced("estimation._trust.LEAST_GAIN", -1e9),
+        only_the_probe_vouches_for_a_table=replaced("parts.NoiseTracker._verdict_on_table", None),
     )
     | caught(
-        by(robust.test_the_probe_gives_way_only_to_a_network_that_is_better_on_withheld_labels),
-        keeping_the_probe=ignored("parts.LabelPosterior._has_improved"),
-        outgrowing_the_probe=altered("parts.LabelPosterior._has_improved", lambda own: own and False),
-    )
-    | caught(
-        by(robust.test_disputes_count_as_noise_only_if_the_network_has_learned),
-        evidence=replaced("parts._label_posterior.certainty", lambda _: 1.0),
+        by(robust.test_disputes_are_reported_as_certain_noise_only_if_the_network_has_learned),
         steady_rate=edited("parts.NoiseTracker._look", " - fall", ""),
         calibration=replaced("parts._tracking._calibration", lambda *_: 1.0),
     )
@@ -234,73 +242,24 @@ DECISIONS = {
         chance=replaced("estimation._noise.is_at_chance", lambda _: False),
     )
     | caught(
-        by(robust.test_labels_are_withheld_only_if_enough_are_disputed_to_measure_by),
-        withholding=skipped("parts._withheld.WithheldLabels.begin"),
-        too_few_to_withhold=replaced("parts._withheld._FEWEST_DISPUTES", 0),
-    )
-    | caught(
-        by(robust.test_the_regulariser_waits_for_memorisation_and_is_weak_for_a_network_that_beats_the_probe),
-        waiting_for_memorisation=edited("end_epoch", "ramp(posterior.memorised, 0, _ALARM)", "1"),
-        weak_regulariser=replaced("callbacks._robust_training._GENTLE", 1.0),
-    )
-    | caught(
-        by(robust.test_with_no_certain_noise_it_holds_a_network_only_once_that_has_stalled, count=1),
-        waiting_for_a_stall=replaced("parts.LabelPosterior.stalled", True),
-    )
-    | caught(
-        by(robust.test_with_no_certain_noise_it_holds_a_network_only_once_that_has_stalled, held=True),
-        holding=replaced("parts.LabelPosterior.holding", 0.0),
-        gains_are_memorisation=edited(
-            "parts._withheld.WithheldLabels._has_stalled", "return harmed or", "return harmed and"
-        ),
-    )
-    | caught(
-        by(robust.test_the_regulariser_lets_go_of_a_held_network_that_is_surer_than_it_is_right),
-        letting_go=replaced("callbacks._robust_training._TOO_SURE", (1.0, 2.0)),
-    )
-    | caught(
-        by(robust.test_a_believed_class_is_held_as_far_as_its_labels_make_up_the_disputed, every=11),
-        holding_a_believed_class=edited("_believed", "self._caution * leaning", "self._caution * self._doubted"),
-        by_its_share=edited("parts.LabelPosterior._tabulate", "self._scale) * share", "self._scale) * share.ceil()"),
+        by(robust.test_a_few_labels_are_withheld_while_the_probe_teaches_and_the_log_has_their_agreement),
+        withholding=replaced("parts._label_posterior.WITHHELD", 0),
     )
     | caught(
         by(probing.test_the_estimate_takes_in_the_rows_that_a_sampler_draws_late),
         latecomers=edited("parts._probing.FeatureProbe.update", "last or ", ""),
     )
     | caught(
-        by(robust.test_a_network_that_gets_worse_has_stalled_whatever_it_seems_to_gain),
-        harm=edited("parts._withheld.WithheldLabels._has_stalled", "return harmed or", "return"),
+        by(robust.test_withheld_labels_move_the_weight_to_a_network_that_is_better_than_the_probe),
+        weighing_the_models=replaced("estimation._trust.SPREAD", 0.01),
     )
     | caught(
-        by(robust.test_a_held_network_does_not_talk_the_estimate_down),
-        estimate_from_before=replaced("parts._label_posterior._PriorTracker._meet_echo", lambda self, own: own),
-        audit_ignores_the_echo=replaced("parts.NoiseTracker._meet_echo", lambda self, own: own),
-    )
-    | caught(
-        by(robust.test_clean_labels_that_only_the_network_can_learn_are_left_alone),
-        noise_must_show_without_anchors=edited("estimation._noise.witnessed_rate", "anchors=0.0", "PROBE_ANCHORS"),
-    )
-    | caught(by(robust.test_the_regulariser_has_its_worked_value), penalty=ignored("penalty"))
-    | caught(
-        by(robust.test_once_it_memorises_the_target_leans_on_the_prior),
-        caution=replaced("callbacks._robust_training._CAUTION", 0.0),
-    )
-    | caught(
-        by(robust.test_withheld_labels_move_the_weight_to_the_better_model),
-        weighing_the_models=replaced("parts._label_posterior.likeliest_weights", lambda _, __, expected: expected),
-    )
-    | caught(
-        by(robust.test_the_labels_of_a_class_that_is_not_predicted_are_believed),
-        class_protection=edited("parts.LabelPosterior._revise", "~unlearned_classes(noise)", "noise.bias < 1e9"),
+        by(robust.test_a_network_that_begins_to_memorise_is_read_as_it_was_before),
+        earlier_predictions=edited("parts.LabelPosterior._led_by_probe", "earlier_fit > fit", "False"),
     )
     | caught(
         by(robust.test_a_shift_of_the_predictions_towards_one_class_is_undone),
-        alignment=altered("parts._label_posterior._aligning_bias", lambda bias: 0 * bias),
-    )
-    | caught(
-        by(robust.test_class_weights_still_balance_the_classes_once_the_labels_are_corrected),
-        weight=ignored("weight"),
-        balancing_only_if_the_user_does=edited("parts.ClassBalance.update", "self._factors = None", "power = 1"),
+        alignment=altered("estimation._trust.aligning_bias", lambda bias: 0 * bias),
     )
     | caught(
         by(robust.test_checkpoints_hold_the_average_and_training_does_not_feel_it),
@@ -328,10 +287,6 @@ DECISIONS = {
         by(checked.test_checked_labels_with_a_slip_are_named_and_spoil_neither_the_rate_nor_the_other_rows),
         unrelated_labels=replaced("estimation._vetting._are_unrelated", lambda *_: False),
         lopsided_sample=replaced("estimation._vetting._divergence", lambda *_: 0.0),
-    )
-    | caught(
-        by(robust.test_a_network_on_a_plateau_has_not_stalled),
-        plateau=edited("parts._withheld.WithheldLabels._has_stalled", " or apparent[-1] < 0", ""),
     )
     | caught(
         by(checked.test_verified_rows_of_clean_data_change_nothing),

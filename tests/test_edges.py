@@ -249,7 +249,7 @@ def stored_scores(path):
 @pytest.mark.parametrize("call", ["validate", "test", "predict"])
 def test_evaluating_an_earlier_checkpoint_leaves_the_fits_audit(call, monkeypatch):
     # With a probe, the first epoch's audit would stand.
-    monkeypatch.setattr("lightning_noisy.parts._probing.can_probe", lambda *_: False)
+    monkeypatch.setattr("lightning_noisy.parts._probing.rows_to_fit", lambda *_: 0)
     fitter, module, audit = audited_fit()
     final, early = copy.deepcopy(audit.result.scores), torch.load("epoch=0.ckpt")
     getattr(fitter, call)(module, loader(), ckpt_path="epoch=0.ckpt")

@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from PIL import Image
 from test_encoders import tiny_models  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -35,6 +37,18 @@ def test_text():
 def test_pictures():
     names = follow("pictures", ('"resnet18", pretrained=True', '"test_resnet"'), ('"pets"', '"pictures"'))
     assert names["audit"].result.to_frame()["id"].str.endswith(".png").all()
+    assert "data:image" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_photographs():
+    Path("cifar10n").mkdir()
+    labels = ["blue", "red"] * 100
+    for row, label in enumerate(labels):
+        Image.new("RGB", (32, 32), label).save(f"cifar10n/{row}.png")
+    labels[:20] = labels[1:21]
+    pd.DataFrame({"path": [f"{row}.png" for row in range(200)], "label": labels}).to_csv("cifar10n/labels.csv")
+    names = follow("photographs", ("EPOCHS = 40", "EPOCHS = 5"))
+    assert set(names["audit"].result.to_frame()["id"][:20]) == {f"{row}.png" for row in range(20)}
     assert "data:image" in Path("report.html").read_text(encoding="utf-8")
 
 

@@ -11,23 +11,28 @@ import torch
 from stored_fits import CASES, RUNS, STORED
 from test_contract import METHODS
 
-from lightning_noisy import RobustTrainingCallback
+import lightning_noisy as ln
 from lightning_noisy.cli import main
 from lightning_noisy.data import FileDataModule
 
 CHECKPOINTS = sorted(STORED.glob("*/active/*.ckpt"))
 # These fits of version 1 were still estimating the noise, and go on with the present estimator.
 # It changes the results whose names match.
-ESTIMATING = {"audit": "audit/", "binary": "audit/"} | dict.fromkeys(
-    ("robust", "co-teaching", "self-paced", "selfie"), ""
-)
+ESTIMATING = {"audit": "audit/", "binary": "audit/"} | dict.fromkeys(("co-teaching", "self-paced", "selfie"), "")
+
+# Before version 4 these followed another recipe. They go on under the present one, and so reach other weights.
+RECIPE_CHANGED = {f"{version}-{name}" for version in "123" for name in ("robust", "crowd")}
 
 
 def test_every_method_has_a_case():
     assert {case.method for case in CASES.values()} == set(METHODS)
 
 
-@pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: f"{path.parts[-3]}-{path.stem}")
+def name_of(path):
+    return f"{path.parts[-3]}-{path.stem}"
+
+
+@pytest.mark.parametrize("path", [own for own in CHECKPOINTS if name_of(own) not in RECIPE_CHANGED], ids=name_of)
 def test_a_resumed_fit_reaches_the_stored_weights_logs_and_audit(path):
     # The fits are in float64, but tables are float32, whose rounding differs between processors.
     expected = torch.load(path.with_suffix(".pt"), weights_only=True)
@@ -40,13 +45,20 @@ def test_a_resumed_fit_reaches_the_stored_weights_logs_and_audit(path):
     torch.testing.assert_close(reached, expected, atol=1e-5, rtol=1e-5)
 
 
-def test_a_robust_fit_of_version_1_keeps_its_estimate_and_goes_on_correcting():
-    path, case = STORED / "1/active/robust.ckpt", CASES["robust"]
-    stored = torch.load(path, weights_only=True)["callbacks"]["RobustTrainingCallback"]
-    (robust := RobustTrainingCallback()).load_state_dict(stored)
-    assert robust.estimate.rate == stored["parts"]["_tracker"]["memory"]["estimate"]["rate"]
-    fit, before = case.build(), case.build()
-    fit.run(max_epochs=case.epochs, resume=path)
+@pytest.mark.parametrize("path", [own for own in CHECKPOINTS if name_of(own) in RECIPE_CHANGED], ids=name_of)
+def test_a_fit_under_an_earlier_recipe_keeps_its_estimate_and_predictions_and_goes_on_correcting(path):
+    case, callbacks = CASES[path.stem], torch.load(path, weights_only=True)["callbacks"]
+    fit, before, loaded = case.build(), case.build(), case.build().method
+    loaded.load_state_dict(stored := callbacks[loaded.state_key])
+    if path.parts[-3] == "1":
+        tracker = stored["parts"]["_tracker"]["memory"]
+        rate, predictions = tracker["estimate"]["rate"], tracker["belief"]
+    else:
+        tracker = stored["parts"]["posterior"]["parts"]["tracker"]["values"]
+        rate, predictions = (tracker.get("before") or tracker["noise"])["rate"], tracker["predictions"]
+    assert loaded.estimate.rate == rate
+    assert all(map(torch.equal, loaded.posterior.tracker.trusted_predictions()[0], predictions))
+    fit.run([ln.LabelAuditCallback()], max_epochs=case.epochs, resume=path)
     before.module.load_state_dict(torch.load(path.with_suffix(".pt"), weights_only=True), strict=False)
     assert fit.method.correction == 1
     assert fit.accuracy > before.accuracy - 0.02

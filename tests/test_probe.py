@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import T, UserModule, close, loader, trainer
-from scripts import clusters, planted
+from scripts import clusters, planted, play
 from torch import nn
 from torch.utils.data import DataLoader, Sampler, TensorDataset, WeightedRandomSampler
 
@@ -147,7 +147,17 @@ def test_the_estimate_takes_in_the_rows_that_a_sampler_draws_late():
 
 def test_two_callbacks_share_one_probe(monkeypatch):
     calls, (clean, noisy) = [], planted(T)
-    monkeypatch.setattr("lightning_noisy.parts._probing.probe", lambda *own: calls.append(1) or probe(*own))
+    monkeypatch.setattr("lightning_noisy.estimation._probe.probe", lambda *own: calls.append(1) or probe(*own))
     audit, robust = ln.LabelAuditCallback(), ln.RobustTrainingCallback()
     trainer(audit, robust, max_epochs=1).fit(UserModule(), loader(TensorDataset(clusters(clean), noisy), 100))
     assert (len(calls), audit.result.noise_rate) == (1, robust.estimate.rate)
+
+
+def test_a_dataset_too_large_to_keep_or_to_fit_is_still_probed_in_every_row(monkeypatch):
+    monkeypatch.setattr("lightning_noisy.estimation._probe._MOST_ROWS", 600)
+    monkeypatch.setattr("lightning_noisy.parts._probing.MOST_FEATURES", 1000)
+    (clean, noisy), audit = planted(T, 3000), ln.LabelAuditCallback()
+    inputs = clusters(clean).repeat(1, 50) + torch.randn(3000, 300)
+    play(audit, [torch.full((3000, 3), 1 / 3)], noisy, inputs)
+    assert (audit.tracker._probe.predictions.predicted == clean).float().mean() > 0.99
+    assert audit.result.noise_rate == pytest.approx(float((noisy != clean).float().mean()), abs=0.02)

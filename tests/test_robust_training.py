@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import P, T, UserModule, Y, close, dataset, fitted, loader, step_of, trainer, weights
+from helpers import P, UserModule, Y, close, dataset, fitted, loader, trainer, weights
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from scripts import clusters, planted, play, predicting
 from test_label_correction import Scripted, epoch_losses, scripted_losses
@@ -14,8 +14,6 @@ import lightning_noisy as ln
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition
-from lightning_noisy.parts import LabelPosterior
-from lightning_noisy.parts._withheld import WithheldLabels
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, adam
 
@@ -36,32 +34,146 @@ def robust_play(script, labels, strength=3.0, **options):
     return robust, play(robust, script, labels, **options)
 
 
-def test_under_clear_noise_it_trains_on_the_posterior_of_the_recent_predictions():
+def weights_in(epoch, probs, labels):
+    """Each row's factor on the gradient of its own label's loss, which must be all that it was trained on."""
+    plain = probs - F.one_hot(labels, probs.shape[1])
+    factors = (epoch.gradient * plain).sum(1) / plain.square().sum(1)
+    close(epoch.gradient, factors[:, None] * plain)
+    return factors
+
+
+def unsure(classes):
+    """Predictions whose confidence says nothing about their rows."""
+    return predicting(classes, 0.75 + 0.01 * torch.rand(len(classes), 1))
+
+
+def test_a_label_is_weighed_by_its_posterior_and_each_class_keeps_its_mass():
+    clean, noisy = planted(PAIRS, 9000)
+    robust, epochs = robust_play([probs := unsure(clean)] * 22, noisy)
+    close(epochs[0].gradient, probs - F.one_hot(noisy))
+    right = F.normalize(probs**1.5 * PAIRS.T[noisy], p=1).gather(1, noisy[:, None])[:, 0]
+    found = weights_in(epochs[-1], probs, noisy)
+    close(found, right / right.mean(), 0.06)
+    close(noisy.bincount(found), noisy.bincount(), 1)
+    assert robust.correction == epochs[-1].logs["robust/correction"] == 1
+    assert epochs[-1].logs["robust/weighed_down"] == pytest.approx(0.3)
+
+
+def test_the_prior_is_a_moving_average_and_strength_sets_its_power():
+    clean, noisy = planted(PAIRS, 9000)
+    first, last = unsure(clean), predicting(clean, 0.5)
+    _, epochs = robust_play([*[first] * 20, last, last], noisy, strength=2)
+    right = F.normalize(first.lerp(last, 0.3) * PAIRS.T[noisy], p=1).gather(1, noisy[:, None])[:, 0]
+    close(weights_in(epochs[-1], last, noisy), right / right.mean(), 0.05)
+    assert robust_play([first] * 22, noisy, strength=0)[0].correction == 0
+
+
+def test_a_young_network_needs_more_evidence():
     clean, noisy = planted(PAIRS)
-    first, last = predicting(clean, 0.7), predicting(clean, 0.9)
-    robust, epochs = robust_play([first, first, last], noisy)
-    close(robust.estimate.transition, PAIRS, 0.02)
-    assert [epoch.logs["robust/correction"] for epoch in epochs] == [0, 1, 1]
-    close(epochs[1].gradient, first - F.one_hot(noisy))
-    posterior = F.normalize(((0.49 + 0.7) * 0.3 * first + 0.3 * last) * PAIRS.T[noisy], p=1)
-    close(epochs[2].gradient, last - posterior, 0.01)
+    strengths = [epoch.logs["robust/correction"] for epoch in robust_play([unsure(clean)] * 12, noisy)[1]]
+    assert 0 < strengths[0] < 0.6
+    assert strengths == sorted(strengths)
+    assert strengths[-1] == 1
 
 
-def test_a_probe_of_the_inputs_corrects_labels_that_the_network_knows_nothing_of():
+def test_disputes_that_gather_where_the_network_is_unsure_are_its_own_mistakes():
+    rows = torch.arange(3000)
+    probs = predicting((rows + (rows >= 2100)) % 3, torch.linspace(0.99, 0.4, 3000)[:, None])
+    robust, epochs = robust_play([probs] * 24, rows % 3)
+    assert robust.correction == 0
+    close(epochs[-1].gradient, probs - F.one_hot(rows % 3))
+
+
+def test_predictions_no_better_than_chance_correct_nothing():
+    # Mostly the commoner class, at random: steady, as sure as it is right, and with its surest rows disputed too.
+    labels, guesses = ((torch.rand(9000) < 0.25).long() for _ in range(2))
+    robust, _ = robust_play([F.one_hot(guesses).double() * 0.4 + 0.3] * 24, labels)
+    assert (robust.correction, robust.estimate.interval[0]) == (0, 0)
+    assert robust.estimate.caveat
+
+
+def test_the_strength_falls_again_when_the_network_turns_out_to_have_been_wrong(monkeypatch):
+    said, (wrong, labels) = [], planted(PAIRS)
+    monkeypatch.setattr("lightning_noisy.callbacks._robust_training.rank_zero_info", said.append)
+    _, epochs = robust_play([*[unsure(wrong)] * 6, *[right := predicting(labels, 0.9)] * 8], labels)
+    assert epochs[5].logs["robust/correction"] > 0.5
+    close(epochs[-1].gradient, right - F.one_hot(labels))
+    assert "ended on the labels as they are" in said[0]
+
+
+def test_a_shift_of_the_predictions_towards_one_class_is_undone():
+    clean, noisy = planted(PAIRS, 3000)
+    probs = F.normalize(unsure(clean) * torch.tensor([8, 1, 1]), p=1)
+    found = weights_in(robust_play([probs] * 16, noisy)[1][-1], probs, noisy)
+    assert found[noisy != clean].max() < 0.5 < 1.1 < found[noisy == clean].min()
+
+
+def test_a_row_whose_label_has_changed_is_trained_on_as_it_is():
+    clean, noisy = planted(PAIRS)
+    robust, _ = robust_play([unsure(clean)] * 4, noisy, inputs=clusters(clean))
+    other = (noisy + 1) % 3
+    robust.observe(step := ln.Step(unsure(clean).log(), other, other >= 0, torch.arange(900)))
+    close(robust.target(step) * robust.weight(step)[:, None], F.one_hot(other))
+
+
+def withheld_in(epoch):
+    return epoch.gradient.abs().sum(1) == 0
+
+
+def test_a_probe_of_the_inputs_teaches_classes_that_the_network_knows_nothing_of():
     clean, noisy = planted(PAIRS)
     guess = (0.01 * torch.randn(900, 3)).softmax(1).double()
     robust, epochs = robust_play([guess, guess], noisy, inputs=clusters(clean))
     assert robust.estimate.rate == pytest.approx(0.3, abs=0.01)
-    assert (guess - epochs[1].gradient)[torch.arange(900), clean].mean() > 0.98
+    trained = ~withheld_in(epochs[1])
+    assert (guess - epochs[1].gradient)[trained, clean[trained]].mean() > 0.95
 
 
-@pytest.mark.parametrize("measured", [False, True])
-def test_the_probe_gives_way_only_to_a_network_that_is_better_on_withheld_labels(measured):
-    clean, noisy = planted(PAIRS, 6000 if measured else 900)
-    script = [predicting(torch.randint(3, clean.shape), 0.34), *(predicting(clean, 0.7 + k / 50) for k in range(4))]
-    robust, _ = robust_play(script, noisy, inputs=clusters(clean, 2.5))
-    assert robust.correction > 0.5
-    assert (robust.estimate.disagreement < 0.305) == measured
+@pytest.mark.parametrize(("size", "count"), [(900, 0.125 * 270), (40_000, 1000)])
+def test_a_few_labels_are_withheld_while_the_probe_teaches_and_the_log_has_their_agreement(size, count):
+    clean, noisy = planted(PAIRS, size)
+    _, epochs = robust_play([unsure(clean)] * 3, noisy, inputs=clusters(clean))
+    assert not withheld_in(epochs[0]).any()
+    withheld = withheld_in(epochs[1])
+    assert withheld.sum() == pytest.approx(count, rel=0.15)
+    assert torch.equal(withheld, withheld_in(epochs[2]))
+    close(epochs[2].logs["robust/withheld_agreement"], (clean == noisy)[withheld].float().mean())
+
+
+def taught(network, size=9000):
+    """How many of the last targets are right, where the classes overlap so that the probe is often wrong."""
+    torch.manual_seed(0)
+    clean, noisy = planted(PAIRS, size)
+    script = network(clean, noisy)
+    last = robust_play(script, noisy, inputs=clusters(clean, 2.0))[1]
+    probs, trained = script[-1](last) if callable(script[-1]) else script[-1], ~withheld_in(last[-1])
+    return float(((probs - last[-1].gradient).argmax(1) == clean)[trained].float().mean())
+
+
+def test_withheld_labels_move_the_weight_to_a_network_that_is_better_than_the_probe():
+    assert taught(lambda clean, _: [predicting(clean, 0.7)] * 4) > 0.98
+
+
+def test_a_network_that_begins_to_memorise_is_read_as_it_was_before():
+    def memorising(clean, noisy):
+        def late(epochs):
+            # It fits the labels that it trains on, and loses its way on the others.
+            return predicting(noisy.where(~withheld_in(epochs[1]), torch.arange(len(noisy)) // 7 % 3), 0.95)
+
+        return [*[predicting(clean, 0.7)] * 3, *[late] * 6]
+
+    assert taught(memorising) > 0.98
+
+
+@pytest.mark.parametrize("columns", [10, 20])
+def test_clean_labels_that_a_probe_cannot_read_and_a_network_is_slow_to_learn_are_left_alone(columns):
+    inputs = torch.randn(3000, columns)
+    labels = (inputs[:, :3].prod(1) > 0).long()
+    # On a plateau: steadily wrong on three rows in ten, and as sure of those as of the rest.
+    plateau = 0.25 + 0.5 * F.one_hot(labels ^ (torch.rand(3000) < 0.3)).double()
+    robust, epochs = robust_play([plateau] * 24, labels, inputs=inputs)
+    assert not any(epoch.logs["robust/correction"] + epoch.logs["robust/noise_rate_low"] for epoch in epochs)
+    assert robust.estimate.caveat
 
 
 def mistaken(share):
@@ -71,7 +183,7 @@ def mistaken(share):
 
 
 @pytest.mark.parametrize(
-    ("script", "corrects"),
+    ("script", "is_certain"),
     [
         ([mistaken(0.2), mistaken(0.2)], True),
         # The mistakes are still falling fast, so they are the network's own.
@@ -81,18 +193,10 @@ def mistaken(share):
     ],
     ids=["steady", "falling", "underconfident"],
 )
-def test_disputes_count_as_noise_only_if_the_network_has_learned(script, corrects):
+def test_disputes_are_reported_as_certain_noise_only_if_the_network_has_learned(script, is_certain):
     robust, _ = robust_play(script, torch.arange(900) % 3)
-    assert robust.correction == corrects
-    assert (robust.estimate.caveat is None) == corrects
-
-
-def test_predictions_no_better_than_chance_correct_nothing():
-    # Mostly the commoner class, at random: steady, as sure as it is right, and with its surest rows disputed too.
-    labels, guesses = ((torch.rand(9000) < 0.25).long() for _ in range(2))
-    robust, _ = robust_play([F.one_hot(guesses).double() * 0.4 + 0.3] * 2, labels)
-    assert (robust.correction, robust.estimate.interval[0]) == (0, 0)
-    assert robust.estimate.caveat
+    assert (robust.estimate.interval[0] > 0.1) == is_certain
+    assert (robust.estimate.caveat is None) == is_certain
 
 
 @pytest.mark.slow
@@ -109,190 +213,24 @@ def test_clean_labels_that_only_the_network_can_learn_are_left_alone():
     assert audit.result.caveat or audit.result.noise_rate < 0.1
 
 
-def unsure_play(late, count=4, labels=None):
-    """Only the least sure fifth is disputed, so no noise is certain. ``late`` takes over from the third epoch."""
-    rows = torch.arange(3000)
-    labels, confidence = rows % 3 if labels is None else labels, torch.linspace(0.99, 0.4, 3000)[:, None]
-    early, fitted = predicting((labels + (rows >= 2400)) % 3, confidence), predicting(labels, confidence.clamp_min(0.9))
-    script = [early, early, *[lambda epochs: late(early, fitted, withheld_in(epochs[1])[:, None])] * count]
-    return (labels, script, *robust_play(script, labels))
-
-
-def only_memorises(early, fitted, withheld):
-    return early.where(withheld, fitted)
-
-
-@pytest.mark.parametrize(
-    ("late", "count", "held"),
-    [(only_memorises, 1, False), (only_memorises, 4, True), (lambda early, fitted, withheld: fitted, 4, False)],
-    ids=["too-soon", "memorises", "learns"],
-)
-def test_with_no_certain_noise_it_holds_a_network_only_once_that_has_stalled(late, count, held):
-    *_, robust, _ = unsure_play(late, count)
-    assert (robust.correction, robust._caution) == (0, 0.9 * held)
-    close(robust._elr_weight, 0.6 * held)
-
-
-def test_the_regulariser_lets_go_of_a_held_network_that_is_surer_than_it_is_right():
-    def certain(early, fitted, withheld):
-        return predicting(only_memorises(early, fitted, withheld).argmax(1), 0.999)
-
-    *_, robust, _ = unsure_play(certain, 12)
-    assert robust.posterior.overconfidence > 0.15
-    assert (robust._caution, robust._elr_weight) == (0.9, 0)
-
-
-def test_a_network_that_gets_worse_has_stalled_whatever_it_seems_to_gain():
-    def stalled(right):
-        part = WithheldLabels()
-        for count in right:
-            disputes = torch.stack([torch.ones(1000, dtype=torch.bool), torch.arange(1000) >= count])
-            part.measure(disputes, disputes)
-        return part.stalled
-
-    assert stalled([800, 760, 760, 760, 760])
-    assert not stalled([800, 790, 790, 790, 790])
-
-
-def test_a_network_on_a_plateau_has_not_stalled():
-    part = WithheldLabels()
-    for right in (540, 500, 500, 500, 500):
-        disputes = torch.stack([torch.arange(1000) >= 700, torch.arange(1000) >= right])
-        part.measure(disputes, disputes)
-    assert (part.stalled, part.is_behind) == (False, True)
-
-
-def test_it_warns_if_it_held_a_network_that_ends_behind_the_probe(monkeypatch, recwarn):
-    unsure_play(only_memorises)
-    assert not recwarn
-    monkeypatch.setattr(WithheldLabels, "is_behind", True)
-    with pytest.warns(UserWarning, match="plain training may be much better"):
-        unsure_play(only_memorises)
-
-
-def test_a_held_network_does_not_talk_the_estimate_down(monkeypatch):
-    labels, script, *_ = unsure_play(only_memorises, 0)
-    monkeypatch.setattr(LabelPosterior, "holding", property(lambda self: float(len(self.tracker._disputed) > 1)))
-    # Held, it grows surer that the disputed labels are wrong.
-    sure = predicting(script[0].argmax(1), 0.999)
-    robust, audit = ln.RobustTrainingCallback(average_weights=False), ln.LabelAuditCallback()
-    play([robust, audit], [*script, *[sure] * 12], labels)
-    assert robust.posterior.tracker.trusted_epoch > audit.tracker.trusted_epoch
-    assert robust.estimate.rate == pytest.approx(audit.result.noise_rate, abs=0.01)
-    assert robust.posterior.tracker._noise.rate > robust.estimate.rate + 0.02
-
-
-def withheld_in(epoch):
-    return epoch.gradient.abs().sum(1) < 1e-9
-
-
-def memorised_play(memorises, inputs=None, strength=3.0):
-    """From the fifth epoch on, the network fits every label that it is trained on."""
-    clean, noisy = planted(PAIRS, 3000)
-
-    def late(epochs):
-        return predicting(noisy.where(~withheld_in(epochs[1]) & memorises, clean), 0.9)
-
-    script = [*[predicting(clean, 0.7)] * 4, *[late] * 4]
-    return clean, noisy, *robust_play(script, noisy, strength, inputs=inputs and clusters(clean, inputs))
-
-
-@pytest.mark.parametrize(("size", "share"), [(900, 0), (3000, 0.05), (60_000, 600 / 18_000)])
-def test_labels_are_withheld_only_if_enough_are_disputed_to_measure_by(size, share):
-    clean, noisy = planted(PAIRS, size)
-    _, epochs = robust_play([predicting(clean, 0.7)] * 3, noisy)
-    assert not withheld_in(epochs[0]).any()
-    assert withheld_in(epochs[1]).float().mean() == pytest.approx(share, abs=0.001)
-    assert torch.equal(withheld_in(epochs[1]), withheld_in(epochs[2]))
-
-
-@pytest.mark.parametrize(("memorises", "distance", "expected"), [(False, 6, 0), (True, 6, 3), (True, None, 3 / 5)])
-def test_the_regulariser_waits_for_memorisation_and_is_weak_for_a_network_that_beats_the_probe(
-    memorises, distance, expected
-):
-    *_, epochs = memorised_play(memorises, distance)
-    assert epochs[3].logs["robust/regulariser"] == 0
-    close(epochs[-1].logs["robust/regulariser"], expected)
-
-
-def test_the_regulariser_has_its_worked_value():
-    (clean, noisy, _, weak), (*_, none) = (memorised_play(True, strength=strength) for strength in (3, 0))
-    kept = ~withheld_in(none[1])
-    late, early = predicting(noisy.where(kept, clean), 0.9), predicting(clean, 0.7)
-    recent = (1 - 0.7**4) * (0.7**4 * early + late)
-    close(weak[-1].loss - none[-1].loss, 3 / 5 * (kept * (1 - (recent * late).sum(1)).log()).mean())
-
-
-def test_once_it_memorises_the_target_leans_on_the_prior():
-    # The classes overlap, so that the label has a say in the posterior.
-    def label_share(memorises):
-        torch.manual_seed(0)
-        clean, noisy, robust, _ = memorised_play(memorises, 2.5, strength=0)
-        robust.observe(step := step_of(predicting(clean, 0.7).log(), noisy))
-        prior, posterior, *_ = robust.posterior.beliefs(step, robust._recent)
-        kept = ~robust.posterior.withheld(step)
-        return float((robust.target(step) - prior)[kept].abs().sum() / (posterior - prior)[kept].abs().sum())
-
-    close([label_share(False), label_share(True)], [1, 0.1], 0.03)
-
-
-def test_withheld_labels_move_the_weight_to_the_better_model():
-    clean, noisy = planted(PAIRS, 9000)
-    right, wrong = predicting(clean, 0.9), predicting((clean + 2) % 3, 0.9)
-    # The tracker keeps the early predictions, and the recent ones turn bad.
-    _, epochs = robust_play([right, right, right, wrong, wrong, wrong, wrong], noisy, strength=0)
-    kept = ~withheld_in(epochs[1])
-    assert ((wrong - epochs[-1].gradient)[torch.arange(9000), clean][kept]).mean() > 0.9
-
-
-def test_the_labels_of_a_class_that_is_not_predicted_are_believed():
-    clean, noisy = planted(T)
-    probs = predicting(clean % 2, 0.7)
-    with pytest.warns(UserWarning, match="hardly ever predicts class 2"):
-        robust, epochs = robust_play([probs] * 3, noisy)
-    assert robust.correction > 0.5
-    assert "hardly ever predicts class 2" in robust.estimate.caveat
-    close((probs - epochs[2].gradient)[noisy == 2, 2].min(), 1)
-
-
-@pytest.mark.parametrize(("every", "held"), [(3, 1.0), (11, 0.45)])
-def test_a_believed_class_is_held_as_far_as_its_labels_make_up_the_disputed(every, held, monkeypatch):
-    monkeypatch.setattr("lightning_noisy.parts._label_posterior.unlearned_classes", lambda _: torch.arange(3) == 2)
-    rows = torch.arange(3000)
-    labels, script, robust, _ = unsure_play(only_memorises, labels=(rows % 2).where(rows % every > 0, 2))
-    robust.observe(step := step_of(script[0].log(), labels))
-    prior = robust.posterior.beliefs(step, robust._recent).prior
-    trained = (labels == 2) & ~robust.posterior.withheld(step)
-    close((1 - robust.target(step)[trained, 2]).sum() / (1 - prior[trained, 2]).sum(), 0.9 * held, 0.03)
-
-
 def test_the_closing_message_tells_what_it_did_and_not_what_it_would_do_next(monkeypatch):
     said, (clean, noisy) = [], planted(PAIRS)
     monkeypatch.setattr("lightning_noisy.callbacks._robust_training.rank_zero_info", said.append)
-    for epochs in (2, 3):
-        assert robust_play([predicting(clean, 0.7)] * epochs, noisy)[0].correction == 1
-    assert ["It corrected for them" in line for line in said] == [False, True]
+    for epochs in (1, 2):
+        assert robust_play([unsure(clean)] * epochs, noisy, inputs=clusters(clean))[0].correction == 1
+    assert ["with 30% of the labels weighed down" in line for line in said] == [False, True]
 
 
-def test_a_shift_of_the_predictions_towards_one_class_is_undone():
-    clean, noisy = planted(PAIRS)
-    probs = F.normalize(predicting(clean, 0.8) * torch.tensor([4, 1, 1]), p=1)
-    _, epochs = robust_play([probs] * 3, noisy)
-    close((probs - epochs[2].gradient).mean(0), [1 / 3] * 3, 0.02)
-
-
-@pytest.mark.parametrize("weighted", [False, True])
-def test_class_weights_still_balance_the_classes_once_the_labels_are_corrected(weighted):
+def test_a_rare_class_keeps_its_labels_mass_once_they_are_corrected():
     # Half of the rare label's rows are of other classes.
-    rows = torch.arange(1260)
-    clean = (rows % 2).where(rows < 1200, 2)
-    noisy = clean.where(rows >= 60, 2)
-    weights = (420 / noisy.bincount() if weighted else torch.ones(3)).double()
-    probs = F.normalize(predicting(clean, 0.95) * weights, p=1)
-    robust, _ = robust_play([probs] * 4, noisy, weights=weights if weighted else None)
-    robust.observe(step := step_of(probs.log() - weights.log(), noisy))
-    mass = robust.target(step) * (1 if robust.weight(step) is None else robust.weight(step)[:, None])
-    assert mass.sum(0)[2] == pytest.approx(120 if weighted else 60, rel=0.15)
+    rows = torch.arange(2520)
+    clean = (rows % 2).where(rows < 2400, 2)
+    noisy = clean.where(rows >= 120, 2)
+    robust, _ = robust_play([probs := predicting(clean, 0.95)] * 3, noisy, inputs=clusters(clean))
+    robust.observe(step := ln.Step(probs.log(), noisy, noisy >= 0, rows))
+    mass = (robust.target(step) * robust.weight(step)[:, None])[:, 2]
+    assert mass.sum() == pytest.approx(240, rel=0.05)
+    assert mass[clean == 2].sum() > 0.7 * 240
 
 
 def test_it_reports_the_rate_with_an_interval():
@@ -365,9 +303,9 @@ def test_the_average_hardly_lags_in_a_short_run():
     assert 0 < (lag() - last).norm() < 0.02 * (last - start).norm()
 
 
-@pytest.mark.parametrize(("classes", "most"), [(3, 130), (1000, 100)])
+@pytest.mark.parametrize(("classes", "most"), [(3, 130), (1000, 110)])
 def test_state_is_about_a_hundred_bytes_per_example_and_there_is_no_extra_pass(classes, most):
-    """The probe of a small dataset takes 30 more."""
+    """A probe takes 30 more, and 60 beyond that while it teaches."""
     robust, module, calls = (
         ln.RobustTrainingCallback(average_weights=False),
         ln.NoisyClassifier(torch.nn.Linear(6, classes), classes),

@@ -13,6 +13,7 @@ from lightning_noisy._lightning._capture import LossCapture
 from lightning_noisy._lightning._internals import Patches, is_deepspeed, is_sharded, tensor_parallel_size
 from lightning_noisy._lightning._monitors import Monitors
 from lightning_noisy._lightning._spawn import Parcel
+from lightning_noisy._lightning._validation import NoisyValidation
 from lightning_noisy.core import Method, Run
 from lightning_noisy.core._batches import split_batch
 from lightning_noisy.core._engine import Engine
@@ -95,6 +96,7 @@ class Adapter(Callback):
         # This package's modules call the engine from their own training_step.
         self._capture = LossCapture(trainer, self.engine) if composition.reads_steps and not ours else None
         self._patches = Patches(trainer, self.engine, self, lambda: Parcel(composition.methods))
+        self._validation: NoisyValidation | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._refresh(trainer)
@@ -151,12 +153,28 @@ class Adapter(Callback):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self.engine.begin_validation()
             self._monitors.hold(trainer.current_epoch)
+            # With several heads there is no telling whose a cross-entropy is.
+            if self.run._reads_validation and not self._prefix:
+                self._validation = NoisyValidation(trainer, self.run)
+
+    def on_validation_batch_start(
+        self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._validation is not None:
+            self._validation.start()
 
     def on_validation_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        if self._validation is not None:
+            self._validation.stop()
         if self._ours and self.engine.composition.needs_accuracy:
             module._score_if_overridden(batch, batch_idx, dataloader_idx)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if self._validation is not None:
+            self._validation.finish()
+            self._validation = None
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         # A step that on_train_batch_start broke off has no end of its own.
@@ -178,6 +196,8 @@ class Adapter(Callback):
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         with self._patches:
+            if self._validation is not None:
+                self._validation.stop()
             if self._capture is not None:
                 self._capture.remove()
             self.engine.close()

@@ -11,7 +11,7 @@ from lightning_noisy import LabelAudit, MultiLabelAudit, ObjectiveCallback, Run,
 from lightning_noisy.audit.files import AuditFolder
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import NO_LABEL, ClassAuditor, PositionAuditor
+from lightning_noisy.parts import NO_LABEL, FitPosterior, PositionAuditor
 from lightning_noisy.tasks import PairAuditor
 
 _MIXED = (
@@ -87,13 +87,13 @@ class LabelAuditCallback(ObjectiveCallback):
         self.share_missing(background)
         self._positions = PositionAuditor().saved_as("positions")
         #: What gathers the audit. The task chooses it.
-        self.auditor: Any = ClassAuditor().saved_as("tracker").only_for("examples")
+        self.auditor: Any = FitPosterior().saved_as("tracker").only_for("examples")
         self._cached: tuple[Any, Any] = (None, None)
 
     @property
-    def tracker(self) -> ClassAuditor:
+    def tracker(self) -> FitPosterior:
         """The noise estimate and the margins. It stays empty on :class:`MultiLabelNoisyClassifier`."""
-        return self.auditor if isinstance(self.auditor, ClassAuditor) else ClassAuditor()
+        return self.auditor if isinstance(self.auditor, FitPosterior) else FitPosterior()
 
     @property
     def result(self) -> LabelAudit:
@@ -118,7 +118,7 @@ class LabelAuditCallback(ObjectiveCallback):
 
     def restore_parts(self, keys: Collection[str]) -> None:
         # A checkpoint may be read with no fit, and so with no task to ask.
-        if "auditor" in keys and isinstance(self.auditor, ClassAuditor):
+        if "auditor" in keys and isinstance(self.auditor, FitPosterior):
             self._use(PairAuditor())
 
     def prepare(self, run: Run) -> None:
@@ -134,7 +134,8 @@ class LabelAuditCallback(ObjectiveCallback):
         self._ids(run.num_examples // (run.num_tags or 1))
 
     def observe(self, step: Step) -> None:
-        self._in_use.record(step)
+        if not isinstance(self._in_use, FitPosterior):
+            self._in_use.record(step)
 
     def end_epoch(self, run: Run) -> None:
         self._mixed_share, self._source_rows = run.mixed_share or self._mixed_share, run.source_rows
@@ -142,7 +143,8 @@ class LabelAuditCallback(ObjectiveCallback):
             if (noise := self._positions.tracker.noise) is not None:
                 run.log("audit/noise_rate", noise.rate)
             return
-        self.auditor.update()
+        if not isinstance(self.auditor, FitPosterior):
+            self.auditor.update()
         if (rates := self.tracker.rates) is not None:
             run.log("audit/noise_rate", rates[1])
 
@@ -160,7 +162,7 @@ class LabelAuditCallback(ObjectiveCallback):
         return self._positions if self.per_position else self.auditor
 
     def _use(self, own: Any) -> None:
-        auditor = ClassAuditor().saved_as("tracker") if own is None else own.saved_as("auditor")
+        auditor = FitPosterior().saved_as("tracker") if own is None else own.saved_as("auditor")
         if type(auditor) is not type(self.auditor):
             self.auditor = auditor.only_for("examples")
 

@@ -60,7 +60,7 @@ class CrowdCallback(RobustTrainingCallback):
             num_examples=num_examples,
         )
         self.share_checked(verified, reviewed, None if class_names is None else [str(name) for name in class_names])
-        self.posterior = CrowdPosterior(answers, rules, class_names, items).saved_as("posterior")
+        self.posterior = CrowdPosterior(answers, rules, class_names, items, self.strength / 2).saved_as("posterior")
         self.out = None if out is None else AuditFolder(out)
 
     @property

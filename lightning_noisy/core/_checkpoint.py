@@ -7,16 +7,18 @@ from typing import Any
 from lightning_noisy.core._method import Method
 from lightning_noisy.core._part import UNDECLARED, Part
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # By class, what version 1 called a key, where that is not the key itself or the key after an underscore.
 # An empty name marks a part whose contents its owner held, and _NEW one that version 1 lacked. None marks an entry
 # that is no longer kept: the recipe works such things out again from the stored predictions.
 _NEW = "+"
 _VERSION_1: dict[str, dict[str, str | None]] = {
-    "RobustTrainingCallback": {"posterior": "", "balance": _NEW, "elr_weight": "pull"}
-    | dict.fromkeys(("likelihoods", "pulls", "at_risk", "alarm", "memorised", "when_learned", "_sums")),
-    "LabelPosterior": {"withheld": _NEW, "teaching": _NEW},
+    "RobustTrainingCallback": {"posterior": ""}
+    | dict.fromkeys(
+        ("likelihoods", "pull", "pulls", "caution", "at_risk", "alarm", "memorised", "when_learned", "_sums")
+    ),
+    "LabelPosterior": {"teaching": _NEW},
     "NoiseTracker": {"predictions": "belief", "probe": _NEW},
     "WholeAudit": {"predictions": "belief"},
     "DivideMixModule": {"mixmatch": ""},
@@ -25,13 +27,20 @@ _VERSION_1: dict[str, dict[str, str | None]] = {
     "MixMatch": {"generator": "", "first_epoch": "mixmatch_began"},
     "FlipClassifier": {"checked": None, "_strays": None},
 }
-# By class, the keys that version 2 lacked, which start from their defaults, and the values that only it had.
-_VERSION_2 = {
-    "WithheldLabels": (("both_leads",), ("leads", "harmed")),
-    "_PriorTracker": (("before",), ()),
-    "CheckedTracker": (("checked",), ()),
-    "FeatureProbe": (("taught",), ()),
-    "LabelPosterior": (("teaching",), ()),
+# For each later version and class: the keys that it lacked, which start from their defaults, and those that the next
+# version dropped. The latter were all worked out from the stored predictions.
+_CHANGES: dict[int, dict[str, tuple[str, str]]] = {
+    2: {"CheckedTracker": ("checked", ""), "FeatureProbe": ("taught", ""), "LabelPosterior": ("teaching", "")},
+    3: {
+        "RobustTrainingCallback": ("", "caution elr_weight balance"),
+        "LabelPosterior": (
+            "strength weighed_down unseen_agreement unlearned decided confusion best withheld_share revised_after",
+            "weights bias doubted num_tags withheld",
+        ),
+        "FitPosterior": ("margins checked", ""),
+        "NoiseRate": ("estimated", ""),
+        "CrowdPosterior": ("", "table shares calibration"),
+    },
 }
 
 
@@ -48,7 +57,7 @@ def load_method(method: Method, state: Mapping[str, Any], strict: bool = True) -
             f"{FORMAT_VERSION}. Upgrade lightning_noisy."
         )
     method._use_positions(bool(state["progress"].get("per_position")))
-    tree = {1: _from_version_1, 2: _from_version_2}[version](method, state) if version < FORMAT_VERSION else state
+    tree = _from_version_1(method, state) if version == 1 else _from_version(version, method, state)
     if differences := list(_differences(method, tree, "")):
         message = (
             f"The saved state does not fit this {name}: {'; '.join(differences)}. Build it with the class and the "
@@ -94,14 +103,18 @@ def _load(part: Part, state: Mapping[str, Any]) -> None:
             _load(inner, state["parts"][key])
 
 
-def _from_version_2(part: Part, state: Mapping[str, Any]) -> dict[str, Any]:
+def _from_version(version: int, part: Part, state: Mapping[str, Any]) -> dict[str, Any]:
     part.restore_parts(state["parts"].keys())
     values, attributes, own = dict(state["values"]), part._saved_attributes(), part._parts()
-    parts = {key: _from_version_2(own[key], inner) if key in own else inner for key, inner in state["parts"].items()}
-    for added, dropped in (_VERSION_2.get(base.__name__, ((), ())) for base in type(part).__mro__):
-        values = {key: value for key, value in values.items() if key not in dropped}
-        values |= {key: getattr(type(part), attributes[key]) for key in added if key not in own}
-        parts |= {key: _fresh(own[key]) for key in added if key in own}
+    parts = {key: _from_version(version, own[key], it) if key in own else it for key, it in state["parts"].items()}
+    names = [base.__name__ for base in type(part).__mro__]
+    if version < 4 and "CheckedTracker" in names and (shown := values.pop("before", None)):
+        # Robust training kept the estimate that it showed apart from the one that it trained by.
+        values["noise"] = shown
+    for added, dropped in (_CHANGES[n].get(name, ("", "")) for n in range(version, FORMAT_VERSION) for name in names):
+        values, parts = ({key: it[key] for key in it if key not in dropped.split()} for it in (values, parts))
+        values = {key: getattr(type(part), attributes[key]) for key in added.split() if key in attributes} | values
+        parts |= {key: _fresh(own[key]) for key in added.split() if key in own and key not in parts}
     return {"values": values, "parts": parts, "memory": state["memory"]}
 
 
@@ -136,4 +149,7 @@ def _take_from_version_1(part: Part, memory: dict[str, Any], parts: dict[str, An
             taken[key] = _fresh(inner)
         elif name := next((name for name in candidates if name in parts), None):
             taken[key] = _from_version_1(inner, parts.pop(name))
+        elif part._one_per_fit:
+            # Only the audit kept margins.
+            taken[key] = _fresh(inner)
     return {"values": values, "parts": taken, "memory": {}}

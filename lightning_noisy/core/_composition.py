@@ -74,6 +74,30 @@ class Composition:
                 )
             method._progress["per_position"] = True
 
+    def share_parts(self) -> None:
+        """Give all the holders of a part that is one per fit the same one."""
+        for kind, places in self._places_of_shared().items():
+            kept = max((getattr(*place) for place in places), key=kind._seniority)
+            kept._is_shared = len(places) > 1
+            for holder, name in places:
+                setattr(holder, name, kept)
+
+    def unshare_parts(self) -> None:
+        """Before a new fit, which must not wipe what the other methods of an earlier one still hold."""
+        for kind, places in self._places_of_shared().items():
+            for holder, name in places:
+                if (old := getattr(holder, name))._is_shared:
+                    setattr(holder, name, new := kind())
+                    new._saved_key, new._serves_positions = old._saved_key, old._serves_positions
+
+    def _places_of_shared(self) -> dict[type[Part], list[tuple[Part, str]]]:
+        places: dict[type[Part], list[tuple[Part, str]]] = {}
+        for holder in (part for method in self.methods for part in method._walk()):
+            for name, value in vars(holder).items():
+                if isinstance(value, Part) and value._one_per_fit:
+                    places.setdefault(type(value), []).append((holder, name))
+        return places
+
     def listeners(self) -> list[Part]:
         """All that get hooks, each once. A method that another merely holds is that one's to call."""
         return [part for own in self.listeners_by_method().values() for part in own]

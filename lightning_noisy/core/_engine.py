@@ -49,6 +49,8 @@ class Engine:
                 method._use_positions(False)
         self.run, self.composition = run, Composition(callbacks, run)
         self.methods = self.composition.methods
+        if run.global_step == 0:
+            self.composition.unshare_parts()
         run._unpack = self.composition.option("unpack")
         run._option = self.composition.option
         self.examples = Examples(run, self.composition)
@@ -83,6 +85,7 @@ class Engine:
     def start(self, wrapper: nn.Module | None) -> None:
         """Whenever training starts or resumes, after any checkpoint is loaded. ``wrapper`` may be DDP's."""
         run, needs_ids = self.run, self.composition.needs_ids
+        self.composition.share_parts()
         self._list_parts()
         if any(method.per_position for method in self.methods):
             self.use_positions()
@@ -386,4 +389,3 @@ class Engine:
         for method in open_methods:
             method._progress["ended"] = method._progress["begun"]
             self._call("end_epoch", [method])
-        self.run._shared.clear()

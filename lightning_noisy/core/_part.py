@@ -52,6 +52,8 @@ class Part:
     #: Whether this part starts afresh when a fit is continued on other labels.
     depends_on_labels = False
     _saved_key: str | None = None
+    # Whether the engine keeps a single one of this class for all the methods of a fit; and whether it has done so.
+    _one_per_fit = _is_shared = False
     # Whether the fit has labels per token or pixel; and the value that it must have for this part to be in use, if any.
     _per_position = False
     _serves_positions: bool | None = None
@@ -170,6 +172,10 @@ class Part:
         self.memory.update(_moved(self.memory, device))
         for name in self._saved_attributes().values():
             setattr(self, name, _moved(getattr(self, name), device))
+
+    def _seniority(self) -> tuple[int, ...]:
+        """Of several that are to become one, the greatest is kept."""
+        return ()
 
     def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
         """What :meth:`_allocate` is about to take."""

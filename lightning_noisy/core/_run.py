@@ -26,6 +26,7 @@ from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._scoring import assemble, batches_to_score
 from lightning_noisy.core._task import Task
 from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.estimation._disputes import Confusion
 from lightning_noisy.losses._base import full_precision
 
 
@@ -94,6 +95,9 @@ class Run:
     _batch_has_labels: bool = True
     # Whether a method holds the network to its own predictions, which then say nothing new about the labels.
     _echoing: bool = False
+    # Whether a method wants the validation labels scored; and the noise that it has trained the network to leave out.
+    _reads_validation: bool = False
+    _corrected_noise: Confusion | None = None
     # With several heads, only the first's methods may replace the weights.
     _owns_weights: bool = True
     _max_epochs: int | None = None
@@ -103,8 +107,6 @@ class Run:
     _option: Callable[[str], Any] = lambda name: None
     _unpack: Unpack | None = None
     _ids: ExampleIds = field(default_factory=ExampleIds)
-    # What one method has worked out at this epoch's end, and another need not.
-    _shared: dict[str, Any] = field(default_factory=dict)
     _logs: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

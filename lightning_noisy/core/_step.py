@@ -137,16 +137,25 @@ class Objective:
         return objective if penalty is None else objective + torch.where(valid, penalty, 0).sum() / totals[1]
 
     def gradient(self, step: Step) -> Tensor | None:
-        """That of the objective with respect to the logits, if it is a plain cross-entropy to a soft target, and the
-        penalties state their own. It takes a third of the operations that autograd would."""
+        """That of the objective with respect to the logits, in a third of the operations that autograd would take.
+
+        It is known for a plain cross-entropy with a soft target or weights, if no weight enters the denominator and
+        the penalties state their own.
+        """
         base, target, penalisers = self.base, step.target, self.deciders.get("penalty", ())
         if base.function is not None or base.class_weights is not None or base.smoothing:
             return None
-        if target.shape != step.logits.shape or step._claimed_losses is not None or step._weights:
+        if step._claimed_losses is not None or any(in_denominator for _, in_denominator in step._weights):
+            return None
+        if step._weights and step.logits.ndim == 2:
+            target = as_distribution(target, step.logits)
+        if target.shape != step.logits.shape:
             return None
         if not all(method._states_gradient for method in penalisers):
             return None
         gradient = (step.probs * target.sum(1, keepdim=True)).sub_(target)
+        for weights, _ in step._weights:
+            gradient = torch.where(weights[:, None] != 0, gradient * weights.detach()[:, None], 0)
         for method in penalisers:
             method.add_penalty_gradient(step, gradient)
         return gradient.mul_((step.valid / self.count(step))[:, None])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lightning_noisy.estimation._candidates import FLOOR, Candidates
+from lightning_noisy.estimation._candidates import FLOOR, Candidates, log_probabilities
 from lightning_noisy.estimation._evidence import NETWORK_ANCHORS, Evidence
 from lightning_noisy.estimation._posterior import fit_noise
 from lightning_noisy.estimation._rows import read_rows
@@ -24,13 +24,19 @@ _FOLDS, _ROUNDS, _NEAREST = 5, 8, 10
 _SHRINKAGES = (0.03, 0.2, 0.6, 0.95)
 # These only bound the cost.
 _WIDTH, _SAMPLE, _NOISE_SAMPLE = 384, 8192, 3072
-_MOST_FEATURES, _MOST_PROBABILITIES = 1 << 26, 1 << 22
+MOST_FEATURES, _MOST_PROBABILITIES, _MOST_ROWS = 1 << 26, 1 << 22, 1 << 16
 
 
 def can_probe(rows: int, width: int, num_classes: int) -> bool:
     """Whether every fold has examples to learn from, and the work fits in a few hundred megabytes."""
-    fits = 0 < rows * width <= _MOST_FEATURES and rows * num_classes <= _MOST_PROBABILITIES
+    fits = 0 < rows * width <= MOST_FEATURES and rows * num_classes <= _MOST_PROBABILITIES
     return fits and rows >= 2 * _FOLDS * num_classes
+
+
+def rows_to_fit(rows: int, num_classes: int) -> int:
+    """How many rows :func:`probe_any_size` learns from; 0 if that is too few for so many classes."""
+    count = min(rows, _MOST_ROWS, _MOST_PROBABILITIES // num_classes)
+    return count if count >= 2 * _FOLDS * num_classes else 0
 
 
 class _Round(NamedTuple):
@@ -56,6 +62,31 @@ def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredi
 
 #: In place of :func:`probe`: from the descriptions of some rows, those rows and their labels.
 OtherProbe = Callable[[list[Tensor], Tensor, Tensor], TopPredictions]
+
+
+def probe_any_size(
+    views: list[Tensor], rows: Tensor, labels: Tensor, num_classes: int, other: OtherProbe | None = None
+) -> TopPredictions:
+    """A large dataset is probed on a sample. A regression on that probe's scores then scores the other rows."""
+    fit = other or (lambda views, _, labels: probe(views, labels, num_classes))
+    if (count := rows_to_fit(len(rows), num_classes)) == len(rows):
+        return fit(views, rows, labels)
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+    sample, first = order[:count], order[:_SAMPLE]
+    parts = [fit([view[sample] for view in views], rows[sample], labels[sample])]
+
+    def described(some: Tensor) -> Tensor:
+        """The scaling and the kernel go by the first rows, so every chunk begins with the same ones."""
+        points = scaled(torch.cat([view[torch.cat([first, some])].float() for view in views], 1))
+        spaces = (space / space[: len(first)].std() for space in (points, _through_kernel(points)))
+        return torch.cat([*spaces, torch.ones(len(points), 1)], 1)[len(first) :].nan_to_num_()
+
+    known = described(sample)
+    moments = (known.T @ known).double() + torch.eye(known.shape[1])
+    slopes = torch.linalg.solve(moments, (known.T @ log_probabilities(parts[0], num_classes)).double()).float()
+    for some in order[count:].split(count):
+        parts.append(TopPredictions.from_dense((described(some) @ slopes).softmax(1), labels[some]))
+    return TopPredictions(*map(torch.cat, zip(*parts, strict=True))).rows(order.argsort())
 
 
 def probe_of_rows(
@@ -108,7 +139,7 @@ def _through_kernel(points: Tensor) -> Tensor:
     kernel = distances.mul_(-2 / distances[:_SAMPLE].mean().clamp_min(1e-30)).exp_()
     values, vectors = torch.linalg.eigh(kernel[:count].double())
     kernel = kernel @ (vectors / (values.clamp_min(0) + 1e-4).sqrt()).float()
-    return kernel.sub_(kernel.mean(0))
+    return kernel.sub_(kernel[:_SAMPLE].mean(0))
 
 
 def _whitened(points: Tensor, given: Tensor, labels: Tensor) -> Tensor:

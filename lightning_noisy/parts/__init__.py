@@ -14,13 +14,13 @@ from lightning_noisy._checks import (
 from lightning_noisy.core._features import FeatureReader
 from lightning_noisy.core._network import call_network, copy_weights, evaluating, fresh_copy
 from lightning_noisy.parts._auditor import ClassAuditor
-from lightning_noisy.parts._balance import ClassBalance
 from lightning_noisy.parts._class_table import class_table, every_example
 from lightning_noisy.parts._confident import ConfidentExamples
 from lightning_noisy.parts._crowd_posterior import CrowdPosterior
 from lightning_noisy.parts._feature_posterior import FeaturePosterior
+from lightning_noisy.parts._fit_posterior import FitPosterior
 from lightning_noisy.parts._flip_rates import FlipRates
-from lightning_noisy.parts._label_posterior import Beliefs, LabelPosterior
+from lightning_noisy.parts._label_posterior import LabelPosterior
 from lightning_noisy.parts._mixing import MixMatch, StepGenerator, fmix_mask, mixup, partners_among
 from lightning_noisy.parts._noise_rate import NoiseRate
 from lightning_noisy.parts._position_auditor import PositionAuditor
@@ -36,14 +36,13 @@ from lightning_noisy.parts._weights import BestWeights, WeightAverage
 
 __all__ = [
     "NO_LABEL",
-    "Beliefs",
     "BestWeights",
     "ClassAuditor",
-    "ClassBalance",
     "ConfidentExamples",
     "CrowdPosterior",
     "FeaturePosterior",
     "FeatureReader",
+    "FitPosterior",
     "FlipRates",
     "LabelPosterior",
     "MixMatch",

@@ -6,22 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize
 from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, UNRELATED, CrowdAudit, checked_crowd_audit
 from lightning_noisy.core import Run, Step, saved
-from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._crowd import Crowd
-from lightning_noisy.estimation._evidence import Calibration
-from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.estimation._disputes import Confusion
 from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.parts._label_posterior import Beliefs, LabelPosterior
+from lightning_noisy.losses import as_distribution
+from lightning_noisy.parts._checked_tracker import CheckedTracker
+from lightning_noisy.parts._label_posterior import LabelPosterior
 from lightning_noisy.parts._own_labels import OwnLabels
 
-# Of the trusted predictions, calibrated on the answers, and of the recent ones.
-_WEIGHTS = (1.0, 0.25)
 _AMBIGUOUS = (
     "The training dataset is a Subset, and the tasks were taken for positions in it. If they are rows of the dataset "
     "beneath it, pass items=range(len(that dataset)). If not, items=range(len(the subset)) says so."
@@ -29,7 +27,9 @@ _AMBIGUOUS = (
 
 
 class CrowdPosterior(LabelPosterior):
-    """A :class:`LabelPosterior` whose label is the answers' consensus, and whose likelihood is that of all of them.
+    """A :class:`LabelPosterior` whose label is the answers' consensus, and whose target is their posterior.
+
+    With one answer for each item it is the ordinary recipe, in which a label counts for what its annotator is worth.
 
     Args:
         answers: This and the other arguments are those of :class:`CrowdCallback`.
@@ -38,16 +38,16 @@ class CrowdPosterior(LabelPosterior):
     # The dataset's length, its classes' number and names, and its rows in the dataset that it is a subset of.
     _layout: dict[str, Any] | None = saved("layout")
     _digest: int = saved("digest", 0)
-    # Each row's likelihood, its consensus first. With single labels, only what its annotator changes about T's.
-    _table: list[Tensor] | None = saved("table")
-    _shares: Tensor | None = saved("shares")
-    _calibration: list[Tensor] | None = saved("calibration")
     _unrelated: bool = saved("unrelated", False)
-    # What the table was fitted to: the trusted epoch, and the rows seen and probed.
+    # What the annotators were last fitted to: the trusted epoch, and the rows seen and probed.
     _fitted_to: tuple[int, ...] = saved("fitted_to", ())
 
-    def __init__(self, answers: Any, rules: bool, class_names: Any = None, items: Any = None) -> None:
-        super().__init__()
+    def __init__(
+        self, answers: Any, rules: bool, class_names: Any = None, items: Any = None, power: float = 1.5
+    ) -> None:
+        super().__init__(power)
+        # Its labels are the consensus, which the fit's other methods do not see.
+        self.tracker = CheckedTracker().saved_as("tracker")
         self._reading = rules, items, class_names
         self._own_labels = OwnLabels().saved_as("own_labels")
         self._given: Any = None if answers is None else self._read(answers)
@@ -63,10 +63,10 @@ class CrowdPosterior(LabelPosterior):
         if self._layout is None:
             return None
         tracker = self.tracker
-        if self._result is None or self._result[0] is not self._table:
+        if self._result is None or self._result[0] != self._fitted_to:
             crowd, checked = self._with_predictions(), tracker._checked
             lesson = None if tracker._noise is None else tracker._lesson()
-            self._result = self._table, checked_crowd_audit(crowd, self._alone[1], lesson, checked)
+            self._result = self._fitted_to, checked_crowd_audit(crowd, self._alone[1], lesson, checked)
         return self._result[1]
 
     @property
@@ -93,6 +93,8 @@ class CrowdPosterior(LabelPosterior):
                     "The answers differ from those that this fit began with. Start a new fit, from its weights."
                 )
             self._attach(run)
+            if not self._revised_after:
+                self._store(self._with_predictions(), run)
         super().begin_training(run)
 
     def prepare(self, run: Run) -> None:
@@ -101,7 +103,7 @@ class CrowdPosterior(LabelPosterior):
         self._layout["names"] = None if names is None else [str(name) for name in names]
         self._digest = self._digest_of_answers()
         self._attach(run)
-        self._store(self._taught, run.device)
+        self._store(self._taught, run)
         if self._alone[0].rules and not self._reading[0]:
             run.warn(TAKEN_FOR_RULES)
         given, rows = self._given, run.source_rows
@@ -113,38 +115,22 @@ class CrowdPosterior(LabelPosterior):
         if self._unrelated and not run.fast_dev_run:
             run.warn(UNRELATED)
 
-    def relabel(self, step: Step) -> Step:
-        """The step with the consensus for its labels. A row with no answer is not valid."""
+    def decide(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
+        """As if the consensus were the label. A row with no answer has a weight of 0."""
         assert step.ids is not None
         self._own_labels.record(step)
         labels = self._labels.index_select(0, step.ids).long()
-        if self._answered:
-            return replace(step, labels=labels)
-        return replace(step, labels=labels.clamp_min(0), valid=step.valid & (labels >= 0))
-
-    def standing(self, step: Step, recent: Tensor) -> Tensor:
-        if self._bias is None or not self._alone[0].judges_itself:
-            return self._without_prior(step)
-        return self.beliefs(step, recent).posterior
-
-    def _without_prior(self, step: Step) -> Tensor:
-        assert step.ids is not None and self._shares is not None
-        if not self._alone[0].judges_itself:
-            return one_hot(step.labels, len(self._shares)).to(step.probs)
-        return (self._of_answers(step.ids) + self._shares.log()).softmax(1).to(step.probs)
-
-    def beliefs(self, step: Step, recent: Tensor) -> Beliefs:
-        own = super().beliefs(step, recent)
-        if not self._alone[0].judges_itself:
-            return own
-        return own._replace(
-            posterior=self._without_prior(step)
-            .to(own.posterior)
-            .lerp_(own.posterior, own.doubted[:, None].to(own.posterior))
-        )
+        valid = step.valid if self._answered else step.valid & (labels >= 0)
+        step = replace(step, labels=labels if self._answered else labels.clamp_min(0), valid=valid)
+        self.tracker.record(step)
+        target, weights = super().decide(step)
+        if not self._answered:
+            weights = valid if weights is None else valid * weights
+        return as_distribution(step.labels, step.probs) if target is None else target, weights
 
     def update(self, run: Run) -> None:
         self._own_labels.compare(run, self._alone[0].answers.majority, self._alone[1].classes)
+        self.tracker.update()
         super().update(run)
 
     def _read(self, answers: Any) -> Any:
@@ -197,50 +183,36 @@ class CrowdPosterior(LabelPosterior):
             return self._taught
         return self._taught.given(tree_map_only(Tensor, Tensor.cpu, self.tracker._evidence), noise.cpu(), most=1.0)
 
-    def _store(self, crowd: Crowd, device: torch.device) -> None:
-        labels = self._labels.cpu().long().clamp_min(0)
-        # The step has T's column already.
-        own = crowd if crowd.judges_itself else replace(crowd, noise=None)
-        parts = (TopPredictions.from_dense(own.likelihoods(rows).softmax(1), labels[rows]) for rows in own.chunks())
-        classes, probs = zip(*((part.classes.int(), part.probs) for part in parts), strict=True)
-        self._table, self._shares = (
-            [torch.cat(classes).to(device), torch.cat(probs).to(device)],
-            crowd.shares.to(device),
-        )
+    def _store(self, crowd: Crowd, run: Run) -> None:
         self._unrelated = crowd.unrelated
-        self._calibration = None if crowd.calibration is None else [part.to(device) for part in crowd.calibration]
+        if not crowd.judges_itself:
+            return
+        labels, count = self._labels.cpu().long(), crowd.answers.num_classes
+        parts = (
+            TopPredictions.from_dense(crowd.posterior(rows).softmax(1), labels[rows].clamp_min(0))
+            for rows in crowd.chunks()
+        )
+        table, answered = TopPredictions(*map(torch.cat, zip(*parts, strict=True))), labels >= 0
+        noise = Confusion.counted(table.predicted[answered], crowd.answers.majority[answered], count, count)
+        table.classes[:, 0], self.strength = labels, 1.0
+        self._keep(TopPredictions(table.classes.int(), normalize(table.probs.float(), p=1)), noise, run)
 
-    def _of_answers(self, rows: Tensor) -> Tensor:
-        assert self._table is not None and self._shares is not None
-        return log_probabilities(TopPredictions(*(own.index_select(0, rows) for own in self._table)), len(self._shares))
-
-    def _revise(self, noise: NoiseModel, measure: bool) -> None:
+    def _revise(self, run: Run, epochs: int) -> None:
         tracker, probe = self.tracker, self.tracker._evidence.probe
         seen, probed = tracker.trusted_predictions()[1], 0 if probe is None else int(probe.confidence.count_nonzero())
         if (state := (tracker.trusted_epoch, int(seen.sum()), probed)) != self._fitted_to:
             self._fitted_to = state
-            self._store(self._with_predictions(), seen.device)
-        super()._revise(noise, measure)
+            self._store(self._with_predictions(), run)
+        if self._alone[0].judges_itself:
+            self._revised_after = epochs
+        else:
+            super()._revise(run, epochs)
 
-    def _expected(self, noise: NoiseModel) -> tuple[tuple[float, ...], Tensor]:
-        assert self._shares is not None
-        return (_WEIGHTS, self._shares) if self._alone[0].judges_itself else super()._expected(noise)
-
-    def _weigh(self, logits: Tensor, rows: Tensor, likelihoods: Tensor) -> tuple[float, ...]:
-        if self._alone[0].rules:
-            # The inputs predict a rule's votes whether or not they are right.
-            return self._weights
-        own = self._of_answers(rows).exp() if self._alone[0].judges_itself else likelihoods
-        return super()._weigh(logits, rows, own)
-
-    def _trusted_logits(self, rows: Tensor, noise: NoiseModel | Calibration) -> Tensor:
-        assert self._calibration is not None
-        return super()._trusted_logits(rows, Calibration(*self._calibration) if self._alone[0].judges_itself else noise)
-
-    def _of_step(self, step: Step, likelihoods: Tensor) -> Tensor:
-        assert step.ids is not None
-        own = self._of_answers(step.ids)
-        return own.exp_() if self._alone[0].judges_itself else own.mul_(self._scale).exp_().mul_(likelihoods)
+    def _lifts(self) -> Tensor:
+        crowd = self._with_predictions()
+        lifts = torch.zeros(crowd.answers.size, dtype=torch.float32)
+        lifts[crowd.answers.rows] = torch.from_numpy(crowd.model.table.sum(1)).float()
+        return self.strength * lifts
 
     def _reset(self) -> None:
         super()._reset()

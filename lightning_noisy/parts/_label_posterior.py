@@ -1,301 +1,171 @@
-"""The belief about each example's true class while a network trains on it."""
-
-from dataclasses import replace
-from typing import Any, NamedTuple
+"""What to train each example on, given the posterior of its true class, as that is revised during a fit."""
 
 import torch
 from torch import Tensor
 
-from lightning_noisy.core import Part, Run, Step, saved
+from lightning_noisy.core import Run, Step, saved
 from lightning_noisy.core._lost_classes import hardly_predicted
-from lightning_noisy.estimation._candidates import log_probabilities
-from lightning_noisy.estimation._evidence import Calibration, sample_of
-from lightning_noisy.estimation._noise import certainty, least_rate, ramp, unlearned_classes
-from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.core._tables import Buffered
+from lightning_noisy.estimation._disputes import Confusion
+from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._trust import Predictions, Prior, ProbeVerdict
 from lightning_noisy.parts._checked_tracker import CheckedTracker
+from lightning_noisy.parts._fit_posterior import FitPosterior
 from lightning_noisy.parts._teaching import Teaching
 from lightning_noisy.parts._tracking import RunningPredictions
-from lightning_noisy.parts._withheld import WithheldLabels, lead_of, likeliest_weights
 
-# As in early-learning regularisation.
-_RECENT_RATE = 0.3
-_FLOOR = 1e-6
-# The memorised share at which a stalled network is held in full.
-_HELD = 0.1
-# These only bound the cost of an epoch's end, and of the tables that spare a step most of its work.
-_SAMPLE_ROWS, _SAMPLE_VALUES, _TABLE_VALUES = 4096, 1 << 20, 1 << 22
-
-
-class Beliefs(NamedTuple):
-    """About a step's examples.
-
-    Attributes:
-        prior: ``[B, C]``, before the label is read.
-        posterior: ``[B, C]``, after it.
-        doubted: ``[B]``, from 0 to 1: how far the label may be overruled. It is 0 for a class not yet learned.
-        leaning: ``[B]``: how far the target may lean on the prior. It is more where a class is held unlearned.
-    """
-
-    prior: Tensor
-    posterior: Tensor
-    doubted: Tensor
-    leaning: Tensor
+#: How far each visit moves an example's recent prediction.
+RECENT_RATE = 0.3
+#: While the probe teaches, the share of the rows that is withheld, for each share of labels that it surely disputes.
+WITHHELD = 0.125
+# These only bound the cost: the most rows to withhold, and how much the run grows between two revisions.
+_MOST_WITHHELD, _GROWTH = 1000, 1.1
+# Multiples of the golden ratio spread any run of ids evenly, so every rank and every resumed fit withholds alike.
+_GOLDEN, _PERIOD = 2654435769, 1 << 32
 
 
-class _PriorTracker(CheckedTracker):
-    """A held network's later epochs make a better prior, but they echo it. So the estimate shown is from before."""
+class LabelPosterior(Buffered):
+    """Gives each example a weight, and where a probe of the inputs shows the noise, also a soft target.
 
-    _before: dict[str, Any] | None = saved("before")
+    Call :meth:`decide` from ``observe`` and :meth:`update` from ``end_epoch``.
 
-    @property
-    def _shown(self) -> NoiseModel | None:
-        return self._noise if self._before is None else NoiseModel(**self._before)
-
-    def _meet_echo(self, learning: bool | None) -> bool | None:
-        self._before = self._before or self._fitted
-        return learning
-
-
-class LabelPosterior(Part):
-    """A prior from the tracker's evidence and the network's recent predictions, times the likelihood of the label.
-
-    A few labels are withheld from the network to weigh the two, and to measure memorisation. Call :meth:`record` from
-    ``observe`` and :meth:`update` from ``end_epoch``, and train on no label that :meth:`withheld` marks.
+    Args:
+        power: On the network's recent predictions, in the prior.
     """
 
     depends_on_labels = True
-    # Of the tracker's prior and of the recent predictions.
-    _weights: tuple[float, ...] = saved("weights", (0.0, 1.0))
-    _bias: Tensor | None = saved("bias")
-    # For each label; with tags, for each answer to each.
-    _doubted: Tensor | None = saved("doubted")
-    _num_tags: int = saved("num_tags", 0)
+    #: From 0, which leaves the labels alone, to 1: how much of the noise that it sees is acted on.
+    strength: float = saved("strength", 0.0)
+    #: The share of the labels that count for under half.
+    weighed_down: float = saved("weighed_down", 0.0)
+    #: The share of the withheld labels that the network predicts; ``None`` if there are none.
+    unseen_agreement: float | None = saved("unseen_agreement")
+    #: Classes that the network hardly predicts.
+    unlearned: tuple[int, ...] = saved("unlearned", ())
+    # Each row's classes, its label first, and their shares of its loss. With one column, that is only a weight.
+    _table: list[Tensor] | None = saved("decided")
+    # The noise that was last acted on.
+    _confusion: list[Tensor] | None = saved("confusion")
+    # The network's predictions as they were when they best foretold the withheld labels.
+    _best: list[Tensor] | None = saved("best")
+    _withheld_share: float = saved("withheld_share", 0.0)
+    _revised_after: int = saved("revised_after", 0)
 
-    def __init__(self) -> None:
-        self.tracker = _PriorTracker().saved_as("tracker")
+    def __init__(self, power: float = 1.5) -> None:
+        super().__init__()
+        self._power = power
+        #: The account of the noise, and the probe.
+        self.tracker: CheckedTracker = FitPosterior().saved_as("tracker")
         self._recent = RunningPredictions().saved_as("targets")
-        self._withheld = WithheldLabels().saved_as("withheld")
         #: What the fit's checked labels change.
         self.teaching = Teaching().saved_as("teaching")
-        self._tables: tuple[Tensor, Tensor] | None = None
-        self._scale, self._leaning = 0.0, torch.empty(0)
-
-    @property
-    def certainty(self) -> float:
-        """From 0, if the labels could all be right, to 1. T is scaled by it."""
-        if (noise := self.tracker._noise) is None:
-            return 0.0
-        # A slow learner's own mistakes pass for certain noise, so only the probe of the inputs may vouch for any.
-        return certainty(replace(noise, support=self.tracker._probe_support))
-
-    @property
-    def memorised(self) -> float:
-        """The most that the network has yet memorised, as a share of the labels that it would otherwise dispute."""
-        return self._withheld.memorised
-
-    @property
-    def stalled(self) -> bool:
-        """Whether the network's gains have become mostly memorisation."""
-        # Slow learning looks just like a stall.
-        return False
-
-    @property
-    def holding(self) -> float:
-        """From 0 to 1, how far a network that only memorises should be held, though the noise is not certain."""
-        return self.stalled * (1 - self.certainty) * ramp(self.memorised, 0, _HELD)
-
-    @property
-    def overconfidence(self) -> float:
-        """How much surer the network is on the withheld rows than it is right, less the certain noise."""
-        if (noise := self.tracker._noise) is None or not len(rows := self._sample(withheld=True)):
-            return 0.0
-        recent = self._recent.values.rows(rows)
-        return float((recent.confidence - 1 + recent.disagrees.float()).mean()) - least_rate(noise)
-
-    @property
-    def outgrown(self) -> float:
-        """From 0 to 1, how sure it is that the network is a better model than the probe of the features."""
-        return self._withheld.outgrown
-
-    @property
-    def is_behind(self) -> bool:
-        """Whether the network is, on the withheld labels, a worse model than the probe."""
-        return self._withheld.is_behind
-
-    @property
-    def label_counts(self) -> Tensor:
-        """Of the examples met so far."""
-        top, seen = self.tracker.trusted_predictions()
-        return top.classes[:, 0][seen].bincount(minlength=self.tracker._num_classes)
-
-    @property
-    def unlearned(self) -> list[int]:
-        """Classes that the network hardly predicts."""
-        if (noise := self.tracker._noise) is None:
-            return []
-        recent = self._recent.values.rows(self._sample(withheld=False))
-        predicted, given = (own.bincount(minlength=len(noise.bias)) for own in (recent.predicted, recent.labels))
-        return hardly_predicted(predicted, given)
-
-    def prepare(self, run: Run) -> None:
-        self._num_tags = run.num_tags
-        self.begin_epoch(run)
-
-    def begin_training(self, run: Run) -> None:
-        if (noise := self.tracker._noise) is not None and self._bias is not None:
-            self._tabulate(noise)
-        elif noise is not None:
-            # A checkpoint of format 1 has the predictions, and nothing that is worked out from them.
-            self._revise(noise, measure=False)
-        if self.teaching.began:
-            self.teaching.begin_if_due(run, self.tracker)
-        run._echoing = self._echoes
-
-    def begin_epoch(self, run: Run) -> None:
-        self.teaching.begin_if_due(run, self.tracker)
-        run._echoing = self._echoes
 
     @property
     def description(self) -> str | None:
         """For the log, if the noise of the labels is not what there is to say."""
         return None
 
-    def relabel(self, step: Step) -> Step:
-        """The step whose labels are the evidence. Give the other methods that one."""
-        return step
+    def begin_training(self, run: Run) -> None:
+        if self.tracker._noise is not None and not self._revised_after:
+            # A checkpoint of an earlier format has the predictions, and nothing that is now worked out from them.
+            self._revise(run, max(len(self.tracker._disputed), 1))
+        if self.teaching.began:
+            self.teaching.begin_if_due(run, self.tracker)
+        self._announce(run)
 
-    def standing(self, step: Step, recent: Tensor) -> Tensor | None:
-        """``[B, C]``: the target while no noise is certain; ``None`` for the labels."""
-        return None
+    def prepare(self, run: Run) -> None:
+        self.begin_epoch(run)
 
-    def record(self, step: Step) -> Tensor:
-        """Note a step, and return the ``[B, C]`` recent predictions of its examples."""
-        self.tracker.record(step)
-        return self._recent.blend(step.unweighted, _RECENT_RATE)
+    def begin_epoch(self, run: Run) -> None:
+        self.teaching.begin_if_due(run, self.tracker)
+        self._announce(run)
 
-    def withheld(self, step: Step) -> Tensor | None:
-        """Which of the step's labels the network must not see."""
+    def decide(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
+        """Note a step, and return its ``[B, C]`` targets and ``[B]`` weights. ``None`` leaves either as it is."""
         assert step.ids is not None
-        return self._withheld.among(step.ids)
-
-    def beliefs(self, step: Step, recent: Tensor) -> Beliefs:
-        """From the end of the first epoch on, given what :meth:`record` returned."""
-        assert step.ids is not None and self._doubted is not None
-        kinds = step.labels + 2 * (step.ids % self._num_tags) if self._num_tags else step.labels
-        if self._tables is None:
-            fixed, likelihoods = self._fixed_logits(step.ids), self._likelihoods(kinds)
-        else:
-            fixed, likelihoods = self._tables[0].index_select(0, step.ids), self._tables[1].index_select(0, kinds)
-        prior = torch.add(fixed, (recent + _FLOOR).log_(), alpha=self._weights[1]).softmax(1)
-        posterior = (prior + _FLOOR).mul_(self._of_step(step, likelihoods))
-        posterior.div_(posterior.sum(1, keepdim=True))
-        doubted = self._doubted.index_select(0, kinds)
-        leaning = doubted if self._leaning is self._doubted else self._leaning.index_select(0, kinds)
-        return Beliefs(prior, posterior, doubted, leaning)
+        self._buffer(step.unweighted._kept_logits, step.labels, step.valid, step.ids)
+        target, weights = None, None
+        if self._table is not None:
+            classes, masses = (own.index_select(0, step.ids) for own in self._table)
+            # A row that is new, or has another label than it had, is trained on as it is.
+            known = classes[:, 0] == step.labels
+            weights = masses.sum(1).where(known, 1)
+            if masses.shape[1] > 1:
+                shares = (masses[:, 1:] * (known / weights.clamp_min(1e-12))[:, None]).to(step.probs)
+                target = torch.zeros_like(step.probs).scatter_add_(1, classes[:, 1:].long().clamp_min_(0), shares)
+                target.scatter_add_(1, step.labels[:, None], 1 - shares.sum(1, keepdim=True))
+        return self.teaching.apply(step, target, weights) if self.teaching.began else (target, weights)
 
     def update(self, run: Run) -> None:
         """Revise the beliefs with the epoch that has just ended."""
-        self.tracker.update(self._has_improved())
-        if (noise := self.tracker._noise) is not None:
-            self._revise(noise, measure=bool(self._withheld.share))
-            # One epoch to withhold them, and one to use what they show.
-            if run.epoch + 2 < run.planned_epochs:
-                self._withheld.begin(noise.disagreement * int(self.label_counts.sum()))
+        if self.tracker._noise is None:
+            return
+        recent = self._recent.values
+        seen, count = recent.confidence > 0, self.tracker._num_classes
+        counts = (own[seen].bincount(minlength=count) for own in (recent.predicted, recent.labels))
+        self.unlearned = tuple(hardly_predicted(*counts))
+        if len(withheld := self._withheld(seen.nonzero()[:, 0])):
+            self.unseen_agreement = 1 - float(recent.disagrees[withheld].float().mean())
+        if run.epoch + 1 >= _GROWTH * self._revised_after:
+            self._revise(run, run.epoch + 1)
 
-    @property
-    def _echoes(self) -> bool:
-        return self.holding > 0 or self.tracker._before is not None or self.teaching.began
+    def _revise(self, run: Run, epochs: int) -> None:
+        self._revised_after, self._table, self.strength, self.weighed_down = epochs, None, 0.0, 0.0
+        tracker, predictions = self.tracker, self._predictions(self._recent.values)
+        assert tracker._probe is not None
+        if not len(predictions.rows):
+            return
+        if (teacher := tracker._verdict_on_table) is None:
+            prior, self.strength = predictions.led_by_network(tracker._probe.verdict(tracker._num_classes), epochs)
+        elif teacher.sees_noise and teacher.strength:
+            predictions, prior = self._led_by_probe(predictions, teacher)
+            share = min(WITHHELD * teacher.confident_share, _MOST_WITHHELD / len(predictions.rows))
+            self.strength, self._withheld_share = teacher.strength, self._withheld_share or share
+        else:
+            self._withheld_share, self._best, self.unseen_agreement = 0.0, None, None
+        if self.strength:
+            noise = prior.disputes.confusion
+            table = predictions.targets(prior, noise.scaled(self.strength), teacher is not None, self._lifts())
+            self._keep(table, noise, run, self._withheld(predictions.rows))
 
-    def _has_improved(self) -> bool | None:
-        """A network trained on the probe's posterior echoes it, so only withheld labels can show it to be better."""
-        if (noise := self.tracker._noise) is None or not self.tracker._rests_on_inputs(noise) or not certainty(noise):
-            return None
-        rows = self._sample(withheld=True)
-        network, trusted = self.tracker._running.values.rows(rows), self.tracker._evidence.rows(rows).log_prior(noise)
-        lead, error = lead_of(torch.stack([trusted.argmax(1) != network.labels, network.disagrees]))
-        return lead > error
+    def _led_by_probe(self, recent: Predictions, probe: ProbeVerdict) -> tuple[Predictions, Prior]:
+        """With the network's recent predictions, unless it has begun to memorise and earlier ones were better."""
+        withheld = self._withheld(recent.rows)
+        prior, fit = recent.led_by_probe(probe, withheld)
+        best = self._best and self._predictions(TopPredictions(*self._best))
+        # Under a sampler, earlier predictions may lack rows that have come since.
+        if best and len(best.rows) == len(recent.rows):
+            earlier, earlier_fit = best.led_by_probe(probe, withheld)
+            if earlier_fit > fit:
+                return best, earlier
+        self._best = [own.clone() for own in self._recent.values] if len(withheld) else None
+        return recent, prior
 
-    def _revise(self, noise: NoiseModel, measure: bool) -> None:
-        trained, (self._weights, shares) = self._sample(withheld=False), self._expected(noise)
-        logits, shares = self._logits(trained, noise), shares.cpu().double()
-        if measure and len(held := self._sample(withheld=True)):
-            self._withheld.measure(self._disputes(held), self._disputes(trained))
-            own, labels = self._logits(held, noise), self._recent.values.classes[held, 0].long()
-            own[1] += _aligning_bias(logits[1], shares)
-            self._weights = self._weigh(own, held, noise.likelihoods(labels))
-        bias = _aligning_bias(self._weights[0] * logits[0] + self._weights[1] * logits[1], shares)
-        self._bias = bias.float().to(noise.bias.device)
-        self._doubted = self._doubted_tags() if self._num_tags else (~unlearned_classes(noise)).float()
-        self._tabulate(noise)
+    def _predictions(self, network: TopPredictions) -> Predictions:
+        return Predictions(self.tracker._evidence_of(network), self._power, max(self.tracker._num_tags, 1))
 
-    def _expected(self, noise: NoiseModel) -> tuple[tuple[float, ...], Tensor]:
-        """The weights, until withheld labels say otherwise, and the classes' shares."""
-        return (1.0, 0.0) if noise.by_probe else (0.0, 1.0), noise.label_shares.lerp(noise.shares, certainty(noise))
+    def _withheld(self, rows: Tensor) -> Tensor:
+        return rows[(rows + 1) * _GOLDEN % _PERIOD < int(self._withheld_share * _PERIOD)]
 
-    def _weigh(self, logits: Tensor, rows: Tensor, likelihoods: Tensor) -> tuple[float, ...]:
-        return likeliest_weights(logits, likelihoods.cpu().double(), self._weights)
+    def _lifts(self) -> Tensor | None:
+        """What else is known about each label, as a change in its log odds of being right."""
+        return None
 
-    def _trusted_logits(self, rows: Tensor, noise: NoiseModel | Calibration) -> Tensor:
-        return self.tracker._evidence.rows(rows).log_prior(noise)
+    def _keep(self, table: TopPredictions, noise: Confusion, run: Run, withheld: Tensor | None = None) -> None:
+        self._table, self._confusion = ([own.to(run.device) for own in values] for values in (table, noise))
+        self.weighed_down = float((table.probs[:, 0] < 0.5)[table.labels >= 0].float().mean())
+        if withheld is not None:
+            self._table[1][withheld] = 0
 
-    def _of_step(self, step: Step, likelihoods: Tensor) -> Tensor:
-        """From the likelihoods of the step's labels, those of all its evidence."""
-        return likelihoods
+    def _announce(self, run: Run) -> None:
+        """Tell the other methods and the validation what the network is being trained on."""
+        run._echoing = self.teaching.began
+        run._reads_validation = not self.tracker._num_tags
+        run._corrected_noise = None if self._confusion is None else Confusion(*self._confusion)
 
-    def _sample(self, withheld: bool) -> Tensor:
-        rows = self.tracker.trusted_predictions()[1].nonzero()[:, 0]
-        most = max(min(_SAMPLE_ROWS, _SAMPLE_VALUES // self.tracker._num_classes), 1)
-        return sample_of(rows[self._withheld.holds(rows) == withheld], most)
-
-    def _logits(self, rows: Tensor, noise: NoiseModel) -> Tensor:
-        recent = log_probabilities(self._recent.values.rows(rows), len(noise.bias)).exp_().add_(_FLOOR).log_()
-        return torch.stack([self._trusted_logits(rows, noise), recent]).cpu().double()
-
-    def _disputes(self, rows: Tensor) -> Tensor:
-        network, probe = self._recent.values.rows(rows).disagrees, self.tracker._evidence.probe
-        return torch.stack([torch.ones_like(network) if probe is None else probe.rows(rows).disagrees, network])
-
-    def _doubted_tags(self) -> Tensor:
-        """A tag that is yet to be learned has all its rarer answers disputed, and no count tells that from noise."""
-        top, seen = self._recent.values, self.tracker.trusted_predictions()[1].view(-1, self._num_tags)
-        given, predicted = (
-            torch.stack([((answers.view_as(seen) == answer) & seen).sum(0) for answer in (0, 1)])
-            for answers in (top.labels, top.predicted)
-        )
-        return (((predicted / given.clamp_min(1)).amin(0) - 0.5) / 0.4).clamp(0, 1).float().repeat_interleave(2)
-
-    def _tabulate(self, noise: NoiseModel) -> None:
-        assert self._doubted is not None
-        rows, kinds, self._tables = len(self._recent.values.probs), len(self._doubted), None
-        self._scale, self._leaning = self.certainty, self._doubted
-        if self.stalled and not self._num_tags:
-            # A stall is evidence about a class as far as its labels make up the disputed. Were only the other rows
-            # held, this class would take them over.
-            share = (noise.label_shares / max(noise.disagreement, _FLOOR)).clamp_max(1)
-            self._leaning = torch.maximum(self._doubted, (1 - self._scale) * share)
-        if max(rows, kinds) * len(noise.bias) <= _TABLE_VALUES:
-            numbers = torch.arange(max(rows, kinds), device=noise.bias.device)
-            self._tables = self._fixed_logits(numbers[:rows]), self._likelihoods(numbers[:kinds])
-
-    def _fixed_logits(self, rows: Tensor) -> Tensor:
-        noise = self.tracker._noise
-        assert noise is not None and self._bias is not None
-        return self._bias.add(self._trusted_logits(rows, noise), alpha=self._weights[0])
-
-    def _likelihoods(self, kinds: Tensor) -> Tensor:
-        noise = self.tracker._noise
-        assert noise is not None and self._doubted is not None
-        labels, doubt = kinds % len(noise.bias), self._scale * self._doubted.index_select(0, kinds)[:, None]
-        return (noise.likelihoods(labels) * doubt).scatter_add_(1, labels[:, None], 1 - doubt)
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._tables = None
-
-
-def _aligning_bias(logits: Tensor, shares: Tensor) -> Tensor:
-    """What gives each class its share. It undoes a sampler's shift, and stops a hard class from wasting away."""
-    bias, wanted = torch.zeros_like(shares), shares * len(logits) + 1
-    for _ in range(10):
-        bias += (wanted / ((logits + bias).softmax(1).sum(0) + 1)).log()
-    return bias
+    def _process(self, *columns: Tensor) -> None:
+        logits, labels, valid, ids = columns
+        step = Step(logits, labels, valid, ids)
+        is_new = self._recent._probs.read(step).sum(1, keepdim=True) == 0
+        self._recent.blend(step, torch.where(is_new, 1.0, RECENT_RATE).to(step.logits))
+        self._recent._flush()

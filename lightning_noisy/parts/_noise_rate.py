@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import check_rate
-from lightning_noisy.core import Part, Step, saved
+from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation._positions import from_transition
+from lightning_noisy.parts._fit_posterior import FitPosterior
 from lightning_noisy.parts._position_tracker import PositionTracker
-from lightning_noisy.parts._tracking import NoiseTracker
 
 
 class _LabelRates(PositionTracker):
@@ -22,11 +22,14 @@ class _LabelRates(PositionTracker):
 
 
 class NoiseRate(Part):
-    """A method's ``noise_rate`` argument: a number, or ``"auto"`` to follow a :class:`NoiseTracker`."""
+    """A method's ``noise_rate`` argument: a number, or ``"auto"`` to follow the :class:`FitPosterior`."""
+
+    # As of the last update.
+    _estimated: float | None = saved("estimated")
 
     def __init__(self, given: float | str) -> None:
         self._given = None if isinstance(given, str) and given == "auto" else check_rate(given, "noise_rate")
-        self._tracker = NoiseTracker().saved_as("tracker").only_for("examples") if self._given is None else None
+        self._tracker = FitPosterior().saved_as("tracker").only_for("examples") if self._given is None else None
         self._positions = _LabelRates().saved_as("positions")
 
     @property
@@ -34,9 +37,11 @@ class NoiseRate(Part):
         """The given rate, or the current estimate: 0 during the first epoch."""
         if self.per_position and self._given is None:
             return self._positions.overall
-        if self._tracker is None or (estimate := self._tracker._inherited or self._tracker._fitted) is None:
-            return self._given or 0.0
-        return min(estimate["rate"], 0.95)
+        return (self._estimated if self._given is None else self._given) or 0.0
+
+    def begin_training(self, run: Run) -> None:
+        if self._estimated is None and not self.per_position:
+            self.update()
 
     def by_label(self, rate: float) -> Tensor:
         """With labels per token or pixel: a share of all positions, dealt to the labels as their mistakes are."""
@@ -48,11 +53,9 @@ class NoiseRate(Part):
     def record(self, step: Step) -> None:
         if self.per_position:
             self._positions.record(step)
-        elif self._tracker is not None:
-            self._tracker.record(step)
 
     def update(self) -> None:
         if self.per_position:
             self._positions.update()
-        elif self._tracker is not None:
-            self._tracker.update()
+        elif self._tracker is not None and (estimate := self._tracker._inherited or self._tracker._fitted):
+            self._estimated = min(estimate["rate"], 0.95)

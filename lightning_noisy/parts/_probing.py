@@ -1,23 +1,28 @@
 """Each example's features at its first visit, before the network has trained on its label, and the probe of them."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._network import LayerHook
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._noise import witnessed_rate
-from lightning_noisy.estimation._probe import OtherProbe, can_probe, probe
+from lightning_noisy.estimation._probe import MOST_FEATURES, OtherProbe, can_probe, probe_any_size, rows_to_fit
 from lightning_noisy.estimation._taught_probe import taught_scores
 from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._trust import ProbeVerdict
 
 # The probe is fitted after these epochs, or an earlier last one, if examples have arrived since, as under a sampler.
 _EPOCHS = (1, 2, 4, 8)
 # A picture or a recording of more values than this says little until a network has read it.
 _MOST_INPUTS = 1024
+# A dataset with too many values to keep is folded to a width within these, so that its memory stays small.
+_FOLDED_WIDTHS = (64, 384)
 
 
 class _FirstVisits(ExampleTable):
@@ -51,8 +56,8 @@ class FeatureProbe(Part):
     def __init__(self) -> None:
         self._table, self._hook = _FirstVisits().saved_as("table"), LayerHook(self._on_layer)
         self._features: Tensor | None = None
-        self._shared: dict[str, Any] = {}
         self._size, self._trained = 0, False
+        self._verdict: ProbeVerdict | None = None
         #: Takes the usual probe's place.
         self.other: OtherProbe | None = None
 
@@ -61,10 +66,21 @@ class FeatureProbe(Part):
         """All 0 for an example that has none."""
         return None if self._predictions is None else TopPredictions(*self._predictions)
 
+    def verdict(self, num_classes: int) -> ProbeVerdict | None:
+        """What its predictions alone say about the labels."""
+        if self._verdict is None and (predictions := self.predictions) is not None:
+            self._verdict = ProbeVerdict.of(predictions, num_classes)
+        return self._verdict
+
     @property
     def reads_inputs(self) -> bool:
         """If not, it has only the features of a network that may have been untrained."""
         return bool(self._widths and self._widths[0])
+
+    @property
+    def reads_table(self) -> bool:
+        """Whether the inputs are a table of numbers, which it can read as well as a network can."""
+        return self.reads_inputs and not (self._widths and self._widths[1])
 
     def forgo_features(self) -> None:
         """The network has already trained on the labels, so only the inputs are free of them."""
@@ -75,7 +91,6 @@ class FeatureProbe(Part):
         self._done = run.num_tags > 1
 
     def begin_step(self, run: Run) -> None:
-        self._shared = run._shared if self.other is None else {}
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
             self._hook.attach(layer for layer in run.module.modules() if isinstance(layer, nn.Linear))
 
@@ -91,56 +106,55 @@ class FeatureProbe(Part):
         used = [view for view, width in zip(views, self._widths, strict=True) if width and view.shape[1] == width]
         if used and sum(view.shape[1] for view in used) == sum(self._widths):
             stored = self._table.read(step)
-            self._table.write(step, torch.cat([view.float() for view in used], 1).where(stored.isnan(), stored))
+            values = torch.cat([_folded(view.float(), self._kept(view.shape[1])) for view in used], 1)
+            self._table.write(step, values.where(stored.isnan(), stored))
 
     def update(self, labels: Tensor, seen: Tensor, num_classes: int, checked: Checked | None, last: bool) -> bool:
         """At an epoch's end. Returns whether the predictions have changed."""
-        self._epochs += 1
+        self._epochs, self._size = self._epochs + 1, len(seen)
         if self._done or self._widths is None or not (last or self._epochs in _EPOCHS):
             return False
         values, earlier = self._table.values, self.predictions
         rows = (seen & ~values[:, 0].isnan()).nonzero()[:, 0]
         grown = len(rows) > (0 if earlier is None else int(earlier.confidence.count_nonzero()))
-        if changed := grown and can_probe(len(rows), values.shape[1], num_classes):
+        if changed := grown and rows_to_fit(len(rows), num_classes) > 0:
             values = values if len(rows) == len(values) else values[rows]
-            top, least = self._probed(values, rows, labels[rows], num_classes)
+            top = self._probed(values, rows, labels[rows], num_classes)
+            self._verdict = ProbeVerdict.of(top, num_classes)
             # Pixels and an untrained network's features make a weak model, whose mistakes would pass for noise.
-            self.least_rate = 0.0 if self._widths[1] else least
+            self.least_rate = witnessed_rate(top, num_classes) if self.reads_table and self._verdict.sees_noise else 0.0
             self._predictions = [
                 own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
                 for own in (top.classes.short(), top.probs)
             ]
-            if checked is not None:
-                if "taught" not in self._shared:
-                    every = TopPredictions(*(own.cpu() for own in self._predictions))
-                    self._shared["taught"] = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)
-                self.taught = self._shared["taught"]
+            if checked is not None and can_probe(len(rows), values.shape[1], num_classes):
+                every = TopPredictions(*(own.cpu() for own in self._predictions))
+                self.taught = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)
         # When nothing new arrives, the other examples have no label or are never drawn.
         if not grown or len(rows) == len(seen) or self._epochs == _EPOCHS[-1]:
             self._done = True
             self._table._reset()
         return changed
 
-    def _probed(self, values: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> tuple[TopPredictions, float]:
-        given, result = self._shared.get("probe", ((), None))
-        if not given or not (torch.equal(given[0], values) and torch.equal(given[1], labels)):
-            views = [view for view in values.cpu().split(self._widths, 1) if view.shape[1]]
-            top = self.other(views, rows.cpu(), labels.cpu()) if self.other else probe(views, labels.cpu(), num_classes)
-            result = top, witnessed_rate(top, num_classes)
-            self._shared["probe"] = (values, labels), result
-            self._shared.pop("taught", None)
-        return result
+    def _probed(self, values: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> TopPredictions:
+        views = values.cpu().split([self._kept(width) for width in self._widths or () if width], 1)
+        return probe_any_size(list(views), rows.cpu(), labels.cpu(), num_classes, self.other)
 
     def _open(self, views: list[Tensor], step: Step) -> None:
         inputs, features = (view.shape[1] for view in views)
         is_table = bool(inputs) and step.inputs.ndim == 2
-        inputs *= (is_table or inputs <= _MOST_INPUTS) and can_probe(self._size, inputs, step.logits.shape[1])
-        features *= not (inputs and is_table)
-        features *= can_probe(self._size, inputs + features, step.logits.shape[1])
-        self._widths = [inputs, features]
+        inputs *= is_table or (inputs <= _MOST_INPUTS and self._size * (inputs + features) <= MOST_FEATURES)
+        self._widths = (
+            [inputs, 0 if is_table else features] if rows_to_fit(self._size, step.logits.shape[1]) else [0, 0]
+        )
         self._done = not any(self._widths)
         if not self._done:
-            self._table.open(self._size, sum(self._widths), step.logits.device)
+            self._table.open(self._size, sum(map(self._kept, self._widths)), step.logits.device)
+
+    def _kept(self, width: int) -> int:
+        """How many columns are stored of so many."""
+        room, (least, most) = MOST_FEATURES // self._size, _FOLDED_WIDTHS
+        return width if width <= room else min(max(room, least), most, width)
 
     def _on_layer(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         # Compiled code would keep the hook after it is removed. A pass with no gradient is another network's.
@@ -165,7 +179,7 @@ class FeatureProbe(Part):
 
     def _reset(self) -> None:
         super()._reset()
-        self._trained = False
+        self._trained, self._verdict = False, None
 
 
 def _as_rows(values: Any, step: Step) -> Tensor:
@@ -174,3 +188,16 @@ def _as_rows(values: Any, step: Step) -> Tensor:
     if dense and values.is_floating_point() and values.ndim > 1 and len(values) == len(step.labels) > 0:
         return values.detach().flatten(1).to(step.logits.device)
     return step.logits.detach()[:, :0]
+
+
+def _folded(values: Tensor, width: int) -> Tensor:
+    """A random projection that needs no matrix: the columns get random signs, and are summed in turn."""
+    if values.shape[1] == width:
+        return values
+    signed = values * _signs(values.shape[1], values.device)
+    return pad(signed, (0, -values.shape[1] % width)).view(len(values), -1, width).sum(1)
+
+
+@cache
+def _signs(count: int, device: torch.device) -> Tensor:
+    return (2 * torch.randint(2, (count,), generator=torch.Generator().manual_seed(0)) - 1).to(device, torch.float32)

@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation._noise import certainty
 from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 
 _FIRST_EPOCH = 5
@@ -48,8 +49,9 @@ class Teaching(Part):
         self._labels[checked.rows] = checked.labels.to(self._labels)
         self._share = len(checked.rows) / run.num_examples
 
-    def apply(self, step: Step, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From a ``[B, C]`` target: the target, the weights, and how far each row is still left to the recipe."""
+    def apply(self, step: Step, target: Tensor | None, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """From the ``[B, C]`` targets and ``[B]`` weights that the step would otherwise have, its own."""
+        target = as_distribution(step.labels, step.probs) if target is None else target
         assert step.ids is not None
         truth, free = self._labels.index_select(0, step.ids).long(), target.new_ones(len(target))
         if self._posterior is not None:
@@ -58,11 +60,13 @@ class Teaching(Part):
             target = normalize(taught.to_dense(target.shape[1]).to(target), p=1).lerp(target, free[:, None])
         known, share = truth >= 0, self._share
         extra = checked_weight(share) - 1
-        weights = 1 + extra * known * torch.where(truth == step.labels, self._noisy, 1.0).to(target)
+        emphasis = 1 + extra * known * torch.where(truth == step.labels, self._noisy, 1.0).to(target)
         target = torch.where(
             known[:, None], torch.zeros_like(target).scatter_(1, truth.clamp_min(0)[:, None], 1), target
         )
-        return target, weights / (1 + extra * share * self._noisy), free * ~known
+        if weights is not None:
+            emphasis = emphasis * (1 + (weights - 1) * free * ~known)
+        return target, emphasis / (1 + extra * share * self._noisy)
 
     def _learn(self, tracker: CheckedTracker, device: torch.device) -> None:
         self.trust, self._posterior = 0.0, None

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from lightning_noisy.core import ExampleTable, Run, Step, saved
 from lightning_noisy.core._tables import Buffered, first_visits
@@ -22,6 +22,7 @@ from lightning_noisy.estimation._noise import (
 )
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
+from lightning_noisy.estimation._trust import ProbeVerdict
 from lightning_noisy.parts._probing import FeatureProbe
 
 # Networks learn and memorise on a logarithmic scale of time, so the model is refitted when the run has grown this much.
@@ -99,7 +100,6 @@ class NoiseTracker(Buffered):
         self._visits = ExampleTable(dtype=torch.int32).saved_as("visits")
         self._probe = FeatureProbe().saved_as("probe") if features else None
         self._is_last_epoch = self._echoing = False
-        self._shared: dict[str, Any] = {}
         self._described: tuple[Any, NoiseEstimate | None] = (None, None)
 
     @property
@@ -107,7 +107,7 @@ class NoiseTracker(Buffered):
         """The current estimate; ``None`` before the first epoch has ended."""
         if self._inherited is not None:
             return NoiseEstimate(**self._inherited)
-        if (noise := self._shown) is None or self._seen is None:
+        if (noise := self._noise) is None or self._seen is None:
             return None
         if self._described[0] is not self._seen:
             self._described = self._seen, describe(noise, self._evidence, self._seen, self.caveat)
@@ -116,7 +116,7 @@ class NoiseTracker(Buffered):
     @property
     def rates(self) -> tuple[float, float, float] | None:
         """The low end of the range, the rate and the high end. Unlike :attr:`estimate`, this builds no T."""
-        if (noise := self._shown) is None:
+        if (noise := self._noise) is None:
             return None
         own = self._inherited or {"rate": noise.rate, "interval": plausible_range(noise)}
         return own["interval"][0], own["rate"], own["interval"][1]
@@ -124,7 +124,7 @@ class NoiseTracker(Buffered):
     @property
     def caveat(self) -> str | None:
         """That of the estimate."""
-        if (noise := self._shown) is None:
+        if (noise := self._noise) is None:
             return None
         if self._num_tags > 1 and _misses_rarer_answers(*self.trusted_predictions(), self._num_tags):
             return _RARER
@@ -154,7 +154,7 @@ class NoiseTracker(Buffered):
         self._is_last_epoch = run.epoch + 1 == run.planned_epochs
 
     def end_epoch(self, run: Run) -> None:
-        self._echoing, self._shared = run._echoing, run._shared
+        self._echoing = run._echoing
 
     def record(self, step: Step) -> None:
         """Note a step's predictions."""
@@ -170,7 +170,8 @@ class NoiseTracker(Buffered):
         Args:
             learning: Whether the network's predictions are now better than those trusted, if you can measure that.
         """
-        learning = self._meet_echo(learning) if self._echoing else learning
+        # A network that is trained on its own beliefs grows surer of them, which is not learning.
+        learning = False if self._echoing else learning
         running, seen = self._running.values, self._visits.values > 0
         probed = self._probe is not None and self._probe.update(
             running.labels, seen, self._num_classes, self._checked, self._is_last_epoch
@@ -218,14 +219,6 @@ class NoiseTracker(Buffered):
         return None
 
     @property
-    def _shown(self) -> NoiseModel | None:
-        return self._noise
-
-    def _meet_echo(self, learning: bool | None) -> bool | None:
-        """A network that is held to its own predictions grows surer of them, which is not learning."""
-        return False
-
-    @property
     def _evidence(self) -> Evidence:
         return self._evidence_of(self.trusted_predictions()[0])
 
@@ -245,7 +238,7 @@ class NoiseTracker(Buffered):
         follows = self._looked == self.trusted_epoch + 1
         self._protests, self._looked = (*before, protest), epochs
         if learning or follows:
-            noise, support = self._fit_once(self._evidence_of(running), seen), 0.0
+            noise, support = self._evidence_of(running).fit(seen), 0.0
             if trusted is not None:
                 # Noise stays as training goes on. The mistakes of an underfitted network, which look like it, do not.
                 fall = max(trusted.rate - noise.rate, 0.0) / math.log2(epochs / (self.trusted_epoch + 1))
@@ -259,15 +252,6 @@ class NoiseTracker(Buffered):
         elif measured is None:
             self.settled = protest < max(before) / 2 and self._disputed[-1] < self._disputed[self.trusted_epoch] / 2
 
-    def _fit_once(self, evidence: Evidence, seen: Tensor) -> NoiseModel:
-        """Two methods' trackers watch one network, and so mostly have the same evidence."""
-        given = [own for own in tree_leaves((evidence, seen)) if isinstance(own, Tensor)]
-        earlier, noise = self._shared.get("noise", ((), None))
-        if len(earlier) != len(given) or not all(map(torch.equal, earlier, given)):
-            noise = evidence.fit(seen)
-            self._shared["noise"] = [own.clone() for own in given], noise
-        return noise
-
     def _was_underfitted(self, trusted: NoiseModel) -> bool:
         """Whether any later epoch is better than the trusted one. An untrained network also protests at many labels."""
         if self._rests_on_inputs(trusted):
@@ -280,10 +264,18 @@ class NoiseTracker(Buffered):
         return noise.by_probe and self._probe is not None and self._probe.reads_inputs
 
     @property
+    def _verdict_on_table(self) -> ProbeVerdict | None:
+        """The probe's, if the inputs are a table. It then decides whether there is any noise to be sure of."""
+        return self._probe.verdict(self._num_classes) if self._probe is not None and self._probe.reads_table else None
+
+    @property
     def _probe_support(self) -> float:
         return 0.0 if self._probe is None else self._probe.least_rate
 
     def _keep(self, noise: NoiseModel, support: float | None) -> None:
+        if support and (verdict := self._verdict_on_table) is not None and not verdict.sees_noise:
+            # A network that is slow to learn a table makes steady mistakes, which look just like noise.
+            support = 0.0
         fields = vars(noise) | {"support": None if support is None else max(support, self._probe_support)}
         self._fitted = tree_map_only(Tensor, lambda own: own.to(self._visits.values.device), fields)
 
