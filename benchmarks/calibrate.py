@@ -7,15 +7,11 @@ end of the range, the caveat falls on three in ten, and the flags have the best 
 """
 
 import argparse
-import logging
-import warnings
 from pathlib import Path
 
 import judge
 import numpy as np
 import problems
-import torch
-from data import FASHION
 
 import lightning_noisy as ln
 from lightning_noisy.estimation._noise import sampling_error
@@ -23,10 +19,9 @@ from lightning_noisy.estimation._noise import sampling_error
 SHARES = np.linspace(0, 1, 11)
 
 
-def measure(seed: int, folder: Path, fashion: Path) -> dict[str, float | list[float]]:
-    problem, audit = problems.draw(seed), ln.LabelAuditCallback()
-    data = problems.make_data(problem, folder, fashion)
-    judge.fit(problem, data, audit, False)
+def measure(seed: int, folder: Path) -> dict[str, float | list[float]]:
+    case, audit = problems.case(seed, folder), ln.LabelAuditCallback()
+    judge.fit(case, data := case.data(), seed, [audit])
     estimate, wrong = audit.tracker.estimate, data.y != data.true
     rate, (low, high), size = estimate.rate, estimate.interval, len(wrong)
     mistakes, error = max(estimate.disagreement - rate, 1e-3), sampling_error(rate, min(size, 8192))
@@ -43,14 +38,10 @@ def measure(seed: int, folder: Path, fashion: Path) -> dict[str, float | list[fl
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--fashion", type=Path, default=FASHION)
     parser.add_argument("--count", type=int, default=100)
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
-    results = [measure(seed, options.data, options.fashion) for seed in range(options.count)]
+    judge.quiet()
+    results = [measure(seed, options.data) for seed in range(options.count)]
     for name, share in (("TOO_HIGH", 0.95), ("TOO_LOW", 0.95), ("WIDEST", 0.7)):
         print(f"{name} = {np.quantile([result[name] for result in results], share):.2f}")
     print(f"FLAGGED = {SHARES[np.mean([result['f1'] for result in results], 0).argmax()]:.1f}")

@@ -37,14 +37,14 @@ class CrowdData:
 def load_crowd(name: str, folder: Path) -> CrowdData:
     if (path := folder / f"{'crowd' if name == 'rte' else 'rules'}_{name}.jsonl.gz").exists():
         return _read_lines(path)
-    file = {"music": "crowd_music", "cifar": "crowd_cifar10n_labels"}.get(name)
+    file = {"music": "crowd_music", "labelme": "crowd_labelme", "cifar": "crowd_cifar10n_labels"}.get(name)
     prefix = "" if file else f"{name}_"
     with np.load(folder / f"{file or 'crowd_answers_only'}.npz") as archive:
         own = {key.removeprefix(prefix): archive[key] for key in archive.files if key.startswith(prefix)}
     columns = {"task": own["answer_row"], "worker": own["answer_worker"], "label": own["answer_label"]}
     data = CrowdData(pd.DataFrame(columns).astype(int), torch.tensor(own["y_train"]).long())
     if file:
-        arrays = read_archive(folder / f"{'music_genre' if name == 'music' else 'cifar10n_dinov2'}.npz")
+        arrays = read_archive(folder / f"{'cifar10n_dinov2' if name == 'cifar' else file}.npz")
         data.x, data.x_test, data.y_test = (arrays[key] for key in ("x_train", "x_test", "y_test"))
         data.one, data.majority = (torch.tensor(own[key]).long() for key in ("y_noisy", "y_majority"))
     return data

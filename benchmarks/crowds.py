@@ -31,10 +31,10 @@ from torch import Tensor
 import lightning_noisy as ln
 
 RESULTS = Path(__file__).with_name("crowds.jsonl")
-CROWDS = {"music": "Music genre", "duck": "Duck", "dog": "Dog", "face": "Face"}
+CROWDS = {"music": "Music genre", "labelme": "LabelMe", "duck": "Duck", "dog": "Dog", "face": "Face"}
 CROWDS |= {"rte": "RTE", "product": "Product", "reuters": "Reuters", "cifar": "CIFAR-10N"}
 RULES = {"trec": "TREC", "youtube": "YouTube", "semeval": "SemEval"}
-TRAINED = {"music": "Music genre", "cifar": "CIFAR-10N"} | RULES
+TRAINED = {"music": "Music genre", "labelme": "LabelMe", "cifar": "CIFAR-10N"} | RULES
 AGGREGATORS = (
     "MajorityVote",
     "DawidSkene",
@@ -228,9 +228,9 @@ def others_table() -> str:
 # Each part, and the most seeds for each of its sets.
 PARTS: dict[str, tuple[Callable[..., dict[str, Any]], dict[str, int]]] = {
     "answers": (answers_alone, dict.fromkeys(CROWDS, 1)),
-    "training": (training, {"music": 10, **dict.fromkeys(RULES, 3), "cifar": 2}),
+    "training": (training, {"music": 10, "labelme": 5, **dict.fromkeys(RULES, 3), "cifar": 2}),
     "single": (single, {"music": 10, "cifar": 1}),
-    "spammers": (spammers, dict.fromkeys(list(CROWDS)[:-1], 5)),
+    "spammers": (spammers, {name: 5 for name in CROWDS if name not in ("labelme", "cifar")}),
     "speed": (speed, {"made up": 3}),
     "scale": (scale, {"made up": 1}),
 }

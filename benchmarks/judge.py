@@ -30,7 +30,8 @@ from torch.optim.swa_utils import AveragedModel
 import lightning_noisy as ln
 from lightning_noisy.parts import evaluating
 
-# The number of cases of each family.
+# The first reported seed, and the number of cases of each family.
+FIRST = 50_000
 TIERS = {
     "quick": {"photographs": 0, "pictures": 3, "tuning": 1, "tables": 20, "slow": 8, "generated": 24},
     "full": {"photographs": 3, "pictures": 12, "tuning": 6, "tables": 80, "slow": 32, "generated": 100},
@@ -135,7 +136,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--tier", choices=TIERS, default="full")
-    parser.add_argument("--first", type=int, default=50_000)
+    parser.add_argument("--first", type=int, default=FIRST)
     parser.add_argument("--parts", nargs="+", default=["rivals", "robust", "repeats"])
     parser.add_argument("--results", type=Path, default=verdict.RESULTS)
     options = parser.parse_args()

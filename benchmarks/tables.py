@@ -146,6 +146,7 @@ if __name__ == "__main__":
         "pretrained_path",
         "memory",
         "jocor_table",
+        "ablation",
     ):
         TABLES |= importlib.import_module(script).TABLES
     TABLES |= verdict.TABLES

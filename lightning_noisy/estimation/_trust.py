@@ -149,10 +149,13 @@ class Predictions:
                 joint[0] += lifts[rows]
             places = torch.cat([torch.zeros_like(rows)[None], joint[1:-1].topk(width - 1, 0).indices + 1])
             classes[rows], masses[rows] = (own.gather(0, places).T for own in (candidates.classes, joint.softmax(0)))
-        known = classes.clamp_min(0)
-        given = classes[self.rows.cpu(), 0].bincount(minlength=self._count)
-        masses *= ((given + 1) / (known.flatten().bincount(masses.flatten(), self._count) + 1))[known]
+        masses *= self._restoring_factors(classes, masses)
         return TopPredictions(classes.fmod(self._evidence.num_classes).to(network.classes.dtype), masses)
+
+    def _restoring_factors(self, classes: Tensor, masses: Tensor) -> Tensor:
+        """Class weights and samplers go by the labels, so a class that lost mass here would be starved."""
+        known, given = classes.clamp_min(0), classes[self.rows.cpu(), 0].bincount(minlength=self._count)
+        return ((given + 1) / (known.flatten().bincount(masses.flatten(), self._count) + 1))[known]
 
     def _candidates(self, rows: Tensor) -> Candidates:
         candidates = Candidates.of(*self._evidence.rows(rows), torch.float32)

@@ -1,0 +1,89 @@
+"""What the judge's quick tier loses when a part of robust training is removed.
+
+    python benchmarks/ablation.py DATA [--removed NAME ...]
+
+It needs the judge's own results for those cases. Results are saved as they arrive, and those saved are skipped.
+"""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import judge
+import torch
+import verdict
+from cases import Case
+from data import Data
+from families import FAMILIES
+from markdown_tables import table
+
+import lightning_noisy as ln
+from lightning_noisy.estimation import _trust
+from lightning_noisy.parts import LabelPosterior, _label_posterior, _probing, _tracking
+
+RESULTS = Path(__file__).with_name("ablation.jsonl")
+_LED_BY_NETWORK = _trust.Predictions.led_by_network
+# Each part's name in the table, and what stands in for it.
+REMOVED = {
+    "weights": ("The weights and targets", patch.object(LabelPosterior, "decide", lambda *_: (None, None))),
+    "averaging": (
+        "The average of the weights",
+        patch.dict(ln.RobustTrainingCallback.__init__.__kwdefaults__, average_weights=False),
+    ),
+    "probe": ("The probe", patch.object(_probing, "rows_to_fit", lambda *_: 0)),
+    "teaching": ("The probe's lead on tables", patch.object(_tracking.NoiseTracker, "_verdict_on_table", None)),
+    "withheld": ("The withheld labels", patch.object(_label_posterior, "WITHHELD", 0)),
+    "strength": (
+        "The strength, where the network leads",
+        patch.object(_trust.Predictions, "led_by_network", lambda *given: (_LED_BY_NETWORK(*given)[0], 1.0)),
+    ),
+    "youth": ("The allowance for a young network", patch.object(_trust, "YOUTH", 0)),
+    "bias": (
+        "The classes' shares of the prior",
+        patch.object(_trust, "aligning_bias", lambda *given: torch.zeros_like(given[2])),
+    ),
+    "mass": ("The classes' shares of the loss", patch.object(_trust.Predictions, "_restoring_factors", lambda *_: 1)),
+}
+# These act only on tables, so the slow families of pictures and texts are not run for them.
+ONLY_TABLES = ("teaching", "withheld")
+
+
+def robust(case: Case, data: Data, seed: int) -> dict[str, Any]:
+    return judge.score(case, data, judge.fit(case, data, seed, [ln.RobustTrainingCallback()]))
+
+
+def losses() -> str:
+    trials, families = verdict.read(), ["pictures", "tables", "slow", "generated"]
+    changes: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for line in verdict.lines(RESULTS):
+        whole = trials[line["family"], line["seed"]].robust[0]["accuracy"]
+        changes[line["part"]][line["family"]].append(100 * (line["accuracy"] - whole))
+    rows = (
+        [
+            title,
+            *(verdict.signed(changes[part][family]) for family in families),
+            f"{min(value for own in changes[part].values() for value in own):+.1f}",
+        ]
+        for part, (title, _) in REMOVED.items()
+        if part in changes
+    )
+    return table(["Without", *map(str.capitalize, families), "Worst case"], rows)
+
+
+TABLES = {"ablation": losses}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--removed", nargs="+", choices=REMOVED, default=list(REMOVED))
+    options = parser.parse_args()
+    judge.quiet()
+    for part in options.removed:
+        for family in ["tables", "slow", "generated"] + ["pictures"] * (part not in ONLY_TABLES):
+            for seed in range(judge.FIRST, judge.FIRST + judge.TIERS["quick"][family]):
+                with REMOVED[part][1]:
+                    key = {"family": family, "seed": seed, "part": part, "repeat": 0}
+                    judge.measure(RESULTS, key, FAMILIES[family](seed, options.data), robust)
+    print(losses())
