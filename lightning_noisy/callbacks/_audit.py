@@ -87,7 +87,7 @@ class LabelAuditCallback(ObjectiveCallback):
         self.share_missing(background)
         self._positions = PositionAuditor().saved_as("positions")
         #: What gathers the audit. The task chooses it.
-        self.auditor: Any = FitPosterior().saved_as("tracker").only_for("examples")
+        self.auditor: Any = FitPosterior().saved_as("tracker")
         self._cached: tuple[Any, Any] = (None, None)
 
     @property

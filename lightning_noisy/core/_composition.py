@@ -88,7 +88,7 @@ class Composition:
             for holder, name in places:
                 if (old := getattr(holder, name))._is_shared:
                     setattr(holder, name, new := kind())
-                    new._saved_key, new._serves_positions = old._saved_key, old._serves_positions
+                    new._saved_key = old._saved_key
 
     def _places_of_shared(self) -> dict[type[Part], list[tuple[Part, str]]]:
         places: dict[type[Part], list[tuple[Part, str]]] = {}

@@ -52,11 +52,12 @@ class ProbeVerdict(NamedTuple):
     shares: Tensor
 
     @classmethod
-    def of(cls, probe: TopPredictions, num_classes: int) -> Self:
+    def of(cls, probe: TopPredictions, num_classes: int, tags: int = 1) -> Self:
+        evidence, num_classes = Evidence(probe, None, num_classes), num_classes * tags
         rows = sample_of((probe.confidence > 0).nonzero()[:, 0], max(_SAMPLE // 2, _PER_CLASS * num_classes))
-        candidates = Candidates.of(probe.rows(rows), None, num_classes, torch.float32)
+        candidates = _candidates(evidence, rows, tags)
         logits = candidates.scores[0] + candidates.log_sizes
-        disputes = Disputes.of(candidates, logits, num_classes)
+        disputes = Disputes.of(candidates, logits, num_classes, tags)
         # With no noise the classes have the labels' shares. With noise they may have those that the probe gives them.
         given = candidates.classes[0].bincount(minlength=num_classes)
         shares = [own / len(rows) for own in (given, class_mass(candidates, logits.softmax(0), num_classes))]
@@ -158,8 +159,12 @@ class Predictions:
         return ((given + 1) / (known.flatten().bincount(masses.flatten(), self._count) + 1))[known]
 
     def _candidates(self, rows: Tensor) -> Candidates:
-        candidates = Candidates.of(*self._evidence.rows(rows), torch.float32)
-        if self._tags > 1:
-            candidates.classes[:-1] += 2 * (rows.cpu() % self._tags)
-            candidates.classes[-1] = self._count
-        return candidates
+        return _candidates(self._evidence, rows, self._tags)
+
+
+def _candidates(evidence: Evidence, rows: Tensor, tags: int) -> Candidates:
+    candidates = Candidates.of(*evidence.rows(rows), torch.float32)
+    if tags > 1:
+        candidates.classes[:-1] += 2 * (rows.cpu() % tags)
+        candidates.classes[-1] = 2 * tags
+    return candidates

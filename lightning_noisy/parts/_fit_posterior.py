@@ -12,7 +12,7 @@ class FitPosterior(ClassAuditor):
     all of it, so that any of them can be loaded alone.
     """
 
-    _one_per_fit = True
+    _one_per_fit, _serves_positions = True, False
 
     def observe(self, step: Step) -> None:
         self.record(step)

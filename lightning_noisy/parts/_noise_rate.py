@@ -29,7 +29,7 @@ class NoiseRate(Part):
 
     def __init__(self, given: float | str) -> None:
         self._given = None if isinstance(given, str) and given == "auto" else check_rate(given, "noise_rate")
-        self._tracker = FitPosterior().saved_as("tracker").only_for("examples") if self._given is None else None
+        self._tracker = FitPosterior().saved_as("tracker") if self._given is None else None
         self._positions = _LabelRates().saved_as("positions")
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from torch.nn.parameter import is_lazy
 
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.core._network import LayerHook
@@ -13,6 +14,7 @@ from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._noise import witnessed_rate
 from lightning_noisy.estimation._probe import MOST_FEATURES, OtherProbe, can_probe, probe_any_size, rows_to_fit
+from lightning_noisy.estimation._tag_probe import probe_tags
 from lightning_noisy.estimation._taught_probe import taught_scores
 from lightning_noisy.estimation._top_predictions import TopPredictions
 from lightning_noisy.estimation._trust import ProbeVerdict
@@ -37,7 +39,7 @@ class _FirstVisits(ExampleTable):
 
     def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         if self._stored is not None:
-            super()._allocate(num_examples, num_classes, device)
+            super()._allocate(len(self._stored) - 1, num_classes, device)
 
 
 class FeatureProbe(Part):
@@ -57,6 +59,9 @@ class FeatureProbe(Part):
         self._table, self._hook = _FirstVisits().saved_as("table"), LayerHook(self._on_layer)
         self._features: Tensor | None = None
         self._size, self._trained = 0, False
+        #: How many rows each example has: one for each of its tags.
+        self.tags = 1
+        self._first_layer_reads: tuple[int, ...] = ()
         self._verdict: ProbeVerdict | None = None
         #: Takes the usual probe's place.
         self.other: OtherProbe | None = None
@@ -69,7 +74,7 @@ class FeatureProbe(Part):
     def verdict(self, num_classes: int) -> ProbeVerdict | None:
         """What its predictions alone say about the labels."""
         if self._verdict is None and (predictions := self.predictions) is not None:
-            self._verdict = ProbeVerdict.of(predictions, num_classes)
+            self._verdict = ProbeVerdict.of(predictions, num_classes, self.tags)
         return self._verdict
 
     @property
@@ -79,7 +84,7 @@ class FeatureProbe(Part):
 
     @property
     def reads_table(self) -> bool:
-        """Whether the inputs are a table of numbers, which it can read as well as a network can."""
+        """Whether the inputs are a table, or the network flattens them into one, and so has no lead in reading them."""
         return self.reads_inputs and not (self._widths and self._widths[1])
 
     def forgo_features(self) -> None:
@@ -87,8 +92,8 @@ class FeatureProbe(Part):
         self._trained = True
 
     def prepare(self, run: Run) -> None:
-        # Each tag of an example is a row of its own, and has no features of its own.
-        self._done = run.num_tags > 1
+        matrices = (own for own in run.module.parameters() if not is_lazy(own) and own.ndim > 1)
+        self._first_layer_reads = next((tuple(own.shape[1:]) for own in matrices), ())
 
     def begin_step(self, run: Run) -> None:
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
@@ -99,6 +104,8 @@ class FeatureProbe(Part):
         self._leave_step()
         if self._done:
             return
+        if self.tags > 1:
+            step, features = _by_example(step, self.tags), None
         views = [_as_rows(step.inputs, step), _as_rows(features, step)]
         if self._widths is None:
             self._open(views, step)
@@ -115,18 +122,21 @@ class FeatureProbe(Part):
         if self._done or self._widths is None or not (last or self._epochs in _EPOCHS):
             return False
         values, earlier = self._table.values, self.predictions
-        rows = (seen & ~values[:, 0].isnan()).nonzero()[:, 0]
+        rows = (seen & ~values[:, 0].isnan().repeat_interleave(self.tags)).nonzero()[:, 0]
         grown = len(rows) > (0 if earlier is None else int(earlier.confidence.count_nonzero()))
-        if changed := grown and rows_to_fit(len(rows), num_classes) > 0:
-            values = values if len(rows) == len(values) else values[rows]
-            top = self._probed(values, rows, labels[rows], num_classes)
-            self._verdict = ProbeVerdict.of(top, num_classes)
-            # Pixels and an untrained network's features make a weak model, whose mistakes would pass for noise.
-            self.least_rate = witnessed_rate(top, num_classes) if self.reads_table and self._verdict.sees_noise else 0.0
+        if changed := grown and rows_to_fit(len(rows) // self.tags, num_classes) > 0:
+            if self.tags > 1:
+                top = _of_tags(values.cpu(), rows.cpu(), labels.cpu())
+            else:
+                values = values if len(rows) == len(values) else values[rows]
+                top = self._probed(values, rows, labels[rows], num_classes)
             self._predictions = [
                 own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
                 for own in (top.classes.short(), top.probs)
             ]
+            self._verdict = ProbeVerdict.of(TopPredictions(*self._predictions), num_classes, self.tags)
+            # Pixels and an untrained network's features make a weak model, whose mistakes would pass for noise.
+            self.least_rate = witnessed_rate(top, num_classes) if self.reads_table and self._verdict.sees_noise else 0.0
             if checked is not None and can_probe(len(rows), values.shape[1], num_classes):
                 every = TopPredictions(*(own.cpu() for own in self._predictions))
                 self.taught = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)
@@ -142,18 +152,17 @@ class FeatureProbe(Part):
 
     def _open(self, views: list[Tensor], step: Step) -> None:
         inputs, features = (view.shape[1] for view in views)
-        is_table = bool(inputs) and step.inputs.ndim == 2
-        inputs *= is_table or (inputs <= _MOST_INPUTS and self._size * (inputs + features) <= MOST_FEATURES)
-        self._widths = (
-            [inputs, 0 if is_table else features] if rows_to_fit(self._size, step.logits.shape[1]) else [0, 0]
-        )
+        is_table = bool(inputs) and (step.inputs.ndim == 2 or self._first_layer_reads == (inputs,))
+        size = self._size // self.tags
+        inputs *= is_table or (self.tags == 1 and inputs <= _MOST_INPUTS and size * (inputs + features) <= MOST_FEATURES)
+        self._widths = [inputs, 0 if is_table else features] if rows_to_fit(size, step.logits.shape[1]) else [0, 0]
         self._done = not any(self._widths)
         if not self._done:
-            self._table.open(self._size, sum(map(self._kept, self._widths)), step.logits.device)
+            self._table.open(size, sum(map(self._kept, self._widths)), step.logits.device)
 
     def _kept(self, width: int) -> int:
         """How many columns are stored of so many."""
-        room, (least, most) = MOST_FEATURES // self._size, _FOLDED_WIDTHS
+        room, (least, most) = MOST_FEATURES * self.tags // self._size, _FOLDED_WIDTHS
         return width if width <= room else min(max(room, least), most, width)
 
     def _on_layer(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -180,6 +189,23 @@ class FeatureProbe(Part):
     def _reset(self) -> None:
         super()._reset()
         self._trained, self._verdict = False, None
+
+
+def _by_example(step: Step, tags: int) -> Step:
+    """With a row for each example. It has no inputs if the loss scored only some of the tags."""
+    assert step.ids is not None
+    if not torch.is_tensor(step.inputs) or step.inputs.shape[:1] != (len(step.labels) / tags,):
+        return Step(step.logits, step.labels, step.valid, step.ids)
+    valid, ids = step.valid.view(-1, tags).any(1), step.ids.view(-1, tags).amin(1) // tags
+    return Step(step.logits[::tags], step.labels[::tags], valid, ids, inputs=step.inputs)
+
+
+def _of_tags(features: Tensor, rows: Tensor, labels: Tensor) -> TopPredictions:
+    """Of these ``rows`` among all pairs of an example and a tag."""
+    known = torch.zeros(len(labels), dtype=torch.bool).index_fill_(0, rows, True).view(len(features), -1)
+    met = known.any(1)
+    yes = probe_tags(features[met], labels.view(known.shape)[met], known[met])[known[met]]
+    return TopPredictions.from_dense(torch.stack([1 - yes, yes], 1), labels[rows])
 
 
 def _as_rows(values: Any, step: Step) -> Tensor:

@@ -143,10 +143,14 @@ class NoiseTracker(Buffered):
 
     def prepare(self, run: Run) -> None:
         self._num_tags = run.num_tags
+        if self._probe is not None:
+            self._probe.tags = max(run.num_tags, 1)
 
     def begin_training(self, run: Run) -> None:
-        if self._probe is not None and self._disputed and not self._probe._epochs:
-            self._probe.forgo_features()
+        if self._probe is not None:
+            self._probe.tags = max(self._num_tags, 1)
+            if self._disputed and not self._probe._epochs:
+                self._probe.forgo_features()
         # A checkpoint of format 1 has the predictions without their model, which no step should have to fit.
         _ = self._noise
 
