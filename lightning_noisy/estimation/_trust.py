@@ -112,6 +112,11 @@ class Predictions:
         bias = aligning_bias(sample, weights, given / given.sum() if shares is None else shares)
         return Prior(weights, bias, Disputes.of(sample, sample.logits(weights, bias), self._count, self._tags))
 
+    @property
+    def noisiness(self) -> float:
+        """From 0 to 1, how far the two's disputes with the labels look like noise."""
+        return ramp(self.prior(1.0, 1.0).disputes.evidence, NO_STRENGTH, FULL_STRENGTH)
+
     def led_by_network(self, probe: ProbeVerdict | None, epochs: int) -> tuple[Prior, float]:
         """The prior and the strength after so many epochs. The probe helps until the network is twice as good."""
         prior = self.prior(self._power)

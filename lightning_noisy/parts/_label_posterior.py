@@ -48,6 +48,8 @@ class LabelPosterior(Buffered):
     _confusion: list[Tensor] | None = saved("confusion")
     # The network's predictions as they were when they best foretold the withheld labels.
     _best: list[Tensor] | None = saved("best")
+    # Whether those are better than the recent ones.
+    _past_best: bool = saved("past_best", False)
     _withheld_share: float = saved("withheld_share", 0.0)
     _revised_after: int = saved("revised_after", 0)
 
@@ -111,7 +113,7 @@ class LabelPosterior(Buffered):
 
     def _revise(self, run: Run, epochs: int) -> None:
         self._revised_after, self._table, self.strength, self.weighed_down = epochs, None, 0.0, 0.0
-        tracker, predictions = self.tracker, self._predictions(self._recent.values)
+        tracker, predictions, self._past_best = self.tracker, self._predictions(self._recent.values), False
         assert tracker._probe is not None
         if not len(predictions.rows):
             return
@@ -137,6 +139,7 @@ class LabelPosterior(Buffered):
         if best and len(best.rows) == len(recent.rows):
             earlier, earlier_fit = best.led_by_probe(probe, withheld)
             if earlier_fit > fit:
+                self._past_best = True
                 return best, earlier
         self._best = [own.clone() for own in self._recent.values] if len(withheld) else None
         return recent, prior
@@ -159,7 +162,7 @@ class LabelPosterior(Buffered):
 
     def _announce(self, run: Run) -> None:
         """Tell the other methods and the validation what the network is being trained on."""
-        run._echoing = self.teaching.began
+        run._echoing = self.teaching.began or self._past_best
         run._reads_validation = not self.tracker._num_tags
         run._corrected_noise = None if self._confusion is None else Confusion(*self._confusion)
 

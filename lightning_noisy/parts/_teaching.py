@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_noisy.core import Part, Run, Step, saved
-from lightning_noisy.estimation._noise import certainty
 from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._trust import Predictions
 from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 
@@ -70,11 +70,11 @@ class Teaching(Part):
 
     def _learn(self, tracker: CheckedTracker, device: torch.device) -> None:
         self.trust, self._posterior = 0.0, None
-        if (noise := tracker._noise) is None:
+        if tracker._noise is None:
             return
         # From here on the network echoes the checked labels, so its predictions are no longer evidence.
         tracker.settled, seen = True, tracker.trusted_predictions()[1]
         if (lesson := tracker._lesson()) is not None and lesson.trust:
             classes, probs = (own.to(device) for own in lesson.posterior)
             self.trust, self._posterior = lesson.trust, [classes, probs * seen[:, None]]
-        self._noisy = max(self.trust, certainty(noise))
+        self._noisy = max(self.trust, Predictions(tracker._evidence, 1.0).noisiness)
