@@ -162,20 +162,27 @@ def test_verified_rows_measure_the_consensus():
     assert low < 1 - errors(data) < high < low + 0.2
 
 
-def test_a_broad_rule_gives_way_to_narrow_ones():
+def aggregated(votes, copied):
+    """A copy of the third rule makes the rules depend on each other, and such rules have a model of their own."""
+    return ln.aggregate_labels(np.c_[votes, votes[:, 2]] if copied else votes, rules=True)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_broad_rule_gives_way_to_narrow_ones(copied):
     data = rules(BROAD)
-    result = ln.aggregate_labels(data.answers, rules=True)
+    result = aggregated(data.answers, copied)
     clash = torch.tensor((data.answers[:, 3] == 0) & (data.answers[:, 1] == 1) & (data.answers[:, [0, 2]] < 0).all(1))
     assert (result.consensus[clash] == 1).all()
     assert result.workers.accuracy.idxmin() == 3
     assert ((result.consensus == -100).numpy() == (data.answers < 0).all(1)).all()
-    assert wrong(data, result.consensus) < wrong(data, result.labels) - 0.05
+    assert wrong(data, result.consensus) < wrong(data, aggregated(data.answers, False).labels) - 0.05
 
 
-def test_a_rules_silence_counts_against_its_class():
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_rules_silence_counts_against_its_class(copied):
     data = rules([(0, [0.3, 0.1, 0.1]), (1, [0.01, 0.9, 0.01]), (2, [0.01, 0.01, 0.1])])
     alone = torch.tensor((data.answers == [0, -100, -100]).all(1))
-    result = ln.aggregate_labels(data.answers, rules=True)
+    result = aggregated(data.answers, copied)
     # An unlabelled row has the classes' shares. Class 1's rule would nearly always have fired, and class 2's seldom.
     ratios = result.probs[alone] / result.probs[result.consensus < 0][0]
     assert (ratios[:, 1] < 0.93 * ratios[:, 2]).all()
@@ -188,9 +195,10 @@ def test_copies_of_a_rule_share_one_vote():
     assert set(consensus[clash].tolist()) == {1}
 
 
-def test_a_rule_that_the_others_contradict_loses_their_trust():
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_rule_that_the_others_contradict_loses_their_trust(copied):
     data = rules([*NARROW, *NARROW, (0, [0.0, 0.2, 0.2])])
-    accuracy = ln.aggregate_labels(data.answers, rules=True).workers.accuracy
+    accuracy = aggregated(data.answers, copied).workers.accuracy
     assert accuracy[6] < 0.4 < 0.7 < accuracy[:6].min()
 
 

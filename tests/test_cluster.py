@@ -62,7 +62,7 @@ def test_class_weights_and_stacked_selections_across_ranks():
     ("subject", "per_row", "per_step", "per_example"),
     [
         (Subject(ln.LabelAuditCallback), 0, 0, 54),
-        (Subject(ln.RobustTrainingCallback), 0, 16, 84),
+        (Subject(ln.RobustTrainingCallback), 0, 16, 92),
         (Subject(ln.ELRCallback), 0, 16, 4 * 4 + 4),
         (Subject(ln.CoTeachingModule, {"noise_rate": 0.4}), 20, 0, 0),
     ],

@@ -76,6 +76,10 @@ def edited(target, old, new):
     return remove
 
 
+def together(*removals):
+    return lambda patch, method: [removal(patch, method) for removal in removals]
+
+
 def plain(patch, method):
     """A module trains on the plain loss of every given label."""
     patch.setattr(method, "training_logits", ln.NoisyClassifier.training_logits)
@@ -294,7 +298,10 @@ DECISIONS = {
     )
     | caught(
         by(checked.test_the_evidence_is_not_revised_once_the_network_trains_on_checked_labels),
-        evidence_is_closed=edited("parts._teaching.Teaching._learn", "= True, tracker", "= False, tracker"),
+        evidence_is_closed=together(
+            edited("parts._teaching.Teaching._learn", "= True, tracker", "= False, tracker"),
+            edited("parts.LabelPosterior._announce", "self.teaching.began or ", ""),
+        ),
     )
     | caught(
         by(checked.test_a_review_chosen_by_its_answers_does_not_spoil_the_other_labels),
@@ -499,7 +506,9 @@ DECISIONS = {
     ),
     ln.CoTeachingModule: caught(by(two.test_co_teaching_drops_a_growing_share), **SMALL_LOSSES)
     | caught(by(two.test_co_teaching_trains_each_network_on_the_others_picks), swap=NO_SWAP)
-    | caught(by(two.test_the_rate_is_estimated_and_true_labels_only_score), estimated_rate=skipped("observe"))
+    | caught(
+        by(two.test_the_rate_is_estimated_and_true_labels_only_score), estimated_rate=skipped("parts.NoiseRate.update")
+    )
     | caught(
         by(two.test_class_aware_selection_keeps_a_class_that_plain_selection_starves),
         class_aware_selection=edited("select", "self.class_aware", "False"),

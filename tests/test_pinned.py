@@ -13,7 +13,6 @@ from test_contract import METHODS
 
 import lightning_noisy as ln
 from lightning_noisy.cli import main
-from lightning_noisy.data import FileDataModule
 
 CHECKPOINTS = sorted(STORED.glob("*/active/*.ckpt"))
 # These fits of version 1 were still estimating the noise, and go on with the present estimator.
@@ -81,13 +80,15 @@ def test_an_interrupted_run_finishes_with_the_stored_results(folder, name, tmp_p
         ]
         pd.testing.assert_series_equal(*given)
         return
-    assert metrics[0] == pytest.approx(metrics[1], abs=1e-4)
     issues = [pd.read_csv(run / "issues.csv") for run in (ours, stored)]
     issues = [table.sort_values(list(table.columns[:3]), ignore_index=True) for table in issues]
     if (folder.parent.name, name) == ("2", "reviewed"):
-        # No checkpoint holds the probe of the held-out rows, so theirs is the present one.
-        held_out = FileDataModule("classes.csv", corrections=["corrections.csv"])._split[1].tolist()
-        issues = [table.assign(score=table.score.mask(table["index"].isin(held_out))) for table in issues]
+        # Its last epochs follow the present recipe, which moves the scores. Every flag and suggestion stays.
+        assert metrics[0].pop("estimated_noise_rate") == pytest.approx(
+            metrics[1].pop("estimated_noise_rate"), abs=0.005
+        )
+        pd.testing.assert_series_equal(*(table.pop("score") for table in issues), atol=0.05)
+    assert metrics[0] == pytest.approx(metrics[1], abs=1e-4)
     pd.testing.assert_frame_equal(*issues, atol=1e-4)
 
 

@@ -14,6 +14,7 @@ import lightning_noisy as ln
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.estimation._evidence import Evidence
 from lightning_noisy.estimation._probe import _with_neighbours, probe
+from lightning_noisy.estimation._tag_probe import probe_tags
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition, symmetric_transition
 
 
@@ -161,3 +162,25 @@ def test_a_dataset_too_large_to_keep_or_to_fit_is_still_probed_in_every_row(monk
     play(audit, [torch.full((3000, 3), 1 / 3)], noisy, inputs)
     assert (audit.tracker._probe.predictions.predicted == clean).float().mean() > 0.99
     assert audit.result.noise_rate == pytest.approx(float((noisy != clean).float().mean()), abs=0.02)
+
+
+def tagged(size=900):
+    """Four tags that each follow a column, of which a third are left out."""
+    inputs = torch.randn(size, 6)
+    true = (inputs[:, :4] > 0.3).long()
+    inputs[:, :4] += 2 * true
+    return inputs, true, true * (torch.rand(true.shape) > 1 / 3)
+
+
+def test_the_probe_of_tags_finds_those_that_were_left_out():
+    inputs, true, given = tagged()
+    chances = probe_tags(inputs, given, torch.ones_like(given).bool())
+    assert ((chances > 0.5) == true).float().mean() > 0.95 > (given == true).float().mean() + 0.05
+
+
+def test_the_probe_of_tags_learns_nothing_from_a_rows_own_or_unobserved_tags():
+    inputs, true, _ = tagged()
+    random, known = torch.randint_like(true, 2), torch.rand(true.shape) > 0.2
+    chances = probe_tags(torch.randn(900, 300), random, known)
+    assert ((chances > 0.5) == random)[known].float().mean() < 0.55
+    assert torch.equal(probe_tags(inputs, true, known), probe_tags(inputs, true.where(known, random), known))

@@ -303,9 +303,9 @@ def test_the_average_hardly_lags_in_a_short_run():
     assert 0 < (lag() - last).norm() < 0.02 * (last - start).norm()
 
 
-@pytest.mark.parametrize(("classes", "most"), [(3, 130), (1000, 110)])
+@pytest.mark.parametrize(("classes", "most"), [(3, 130), (1000, 100)])
 def test_state_is_about_a_hundred_bytes_per_example_and_there_is_no_extra_pass(classes, most):
-    """A probe takes 30 more, and 60 beyond that while it teaches."""
+    """A probe takes 30 more. The margins of the fit's one posterior, which the audit reads, take another 8."""
     robust, module, calls = (
         ln.RobustTrainingCallback(average_weights=False),
         ln.NoisyClassifier(torch.nn.Linear(6, classes), classes),
@@ -314,5 +314,5 @@ def test_state_is_about_a_hundred_bytes_per_example_and_there_is_no_extra_pass(c
     module.model.register_forward_hook(lambda *_: calls.append(1))
     trainer(robust).fit(module, loader(dataset(1201), 400))
     held = filter(torch.is_tensor, tree_leaves(robust.state_dict()))
-    assert 60 < sum(value.nbytes for value in held if value.shape[:1] in ((1201,), (1202,))) / 1202 <= most
+    assert 60 < sum(value.nbytes for value in held if value.shape[:1] in ((1201,), (1202,))) / 1202 - 8 <= most
     assert len(calls) == 8

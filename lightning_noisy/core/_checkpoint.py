@@ -34,7 +34,8 @@ _CHANGES: dict[int, dict[str, tuple[str, str]]] = {
     3: {
         "RobustTrainingCallback": ("", "caution elr_weight balance"),
         "LabelPosterior": (
-            "strength weighed_down unseen_agreement unlearned decided confusion best withheld_share revised_after",
+            "strength weighed_down unseen_agreement unlearned decided confusion best past_best withheld_share "
+            "revised_after",
             "weights bias doubted num_tags withheld",
         ),
         "FitPosterior": ("margins checked", ""),

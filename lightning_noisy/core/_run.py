@@ -93,7 +93,7 @@ class Run:
     per_position: bool = False
     # Whether the labels that the loss is given can be read from a batch with no training_step.
     _batch_has_labels: bool = True
-    # Whether a method holds the network to its own predictions, which then say nothing new about the labels.
+    # Whether the network's predictions say nothing new about the labels: it is held to them, or has begun to memorise.
     _echoing: bool = False
     # Whether a method wants the validation labels scored; and the noise that it has trained the network to leave out.
     _reads_validation: bool = False

@@ -154,7 +154,8 @@ class FeatureProbe(Part):
         inputs, features = (view.shape[1] for view in views)
         is_table = bool(inputs) and (step.inputs.ndim == 2 or self._first_layer_reads == (inputs,))
         size = self._size // self.tags
-        inputs *= is_table or (self.tags == 1 and inputs <= _MOST_INPUTS and size * (inputs + features) <= MOST_FEATURES)
+        is_small = inputs <= _MOST_INPUTS and size * (inputs + features) <= MOST_FEATURES
+        inputs *= is_table or (self.tags == 1 and is_small)
         self._widths = [inputs, 0 if is_table else features] if rows_to_fit(size, step.logits.shape[1]) else [0, 0]
         self._done = not any(self._widths)
         if not self._done:

@@ -174,7 +174,7 @@ class NoiseTracker(Buffered):
         Args:
             learning: Whether the network's predictions are now better than those trusted, if you can measure that.
         """
-        # A network that is trained on its own beliefs grows surer of them, which is not learning.
+        # A network that memorises, or is trained on its own beliefs, grows surer, which is not learning.
         learning = False if self._echoing else learning
         running, seen = self._running.values, self._visits.values > 0
         probed = self._probe is not None and self._probe.update(
