@@ -1,6 +1,6 @@
 """Robust training and the audit on drawn cases of five families, against what a user would do without them.
 
-    python benchmarks/judge.py DATA [--families NAME ...] [--tier quick] [--first 50000] [--parts rivals robust]
+    python benchmarks/judge.py DATA [--families NAME ...] [--tier quick] [--first 60000] [--parts rivals robust]
 
 ``rivals`` are plain cross-entropy at its last epoch, stopped early on held-out noisy rows, with averaged weights, and
 trained again without the rows that an audit flags. ``robust`` is ``RobustTrainingCallback`` as ``fit`` leaves it.
@@ -31,7 +31,7 @@ import lightning_noisy as ln
 from lightning_noisy.parts import evaluating
 
 # The first reported seed, and the number of cases of each family.
-FIRST = 50_000
+FIRST = 60_000
 TIERS = {
     "quick": {"photographs": 0, "pictures": 3, "tuning": 1, "tables": 20, "slow": 8, "generated": 24},
     "full": {"photographs": 3, "pictures": 12, "tuning": 6, "tables": 80, "slow": 32, "generated": 100},

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
+from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._trust import ProbeVerdict
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition
@@ -176,6 +178,16 @@ def test_clean_labels_that_a_probe_cannot_read_and_a_network_is_slow_to_learn_ar
     assert robust.estimate.caveat
 
 
+@pytest.mark.parametrize(
+    ("accuracy", "spread"), [(0.53, 0.0), (0.55, 0.0), (0.56, 0.0), (0.53, 2.0), (0.55, 2.0), (0.55, 4.0)]
+)
+def test_a_probe_that_is_barely_above_chance_sees_no_noise_however_sure_it_is(accuracy, spread):
+    """Its confidence says nothing about its mistakes, just as if nearly half of the labels were flipped."""
+    labels, sureness = torch.arange(5000) % 2, (7 + spread * torch.rand(5000, 1)).sigmoid()
+    said = F.one_hot(labels ^ (torch.rand(5000) > accuracy)).float()
+    assert not ProbeVerdict.of(TopPredictions.from_dense((1 - said).lerp(said, sureness), labels), 2).sees_noise
+
+
 def mistaken(share):
     """Predictions of clean labels that are wrong for this share of the rows, and as sure of those as of the rest."""
     rows = torch.arange(900)
@@ -188,10 +200,12 @@ def mistaken(share):
         ([mistaken(0.2), mistaken(0.2)], True),
         # The mistakes are still falling fast, so they are the network's own.
         ([mistaken(0.45), mistaken(0.2)], False),
+        # They were steady for a moment, on a plateau that the network then left.
+        ([mistaken(0.3), mistaken(0.3), mistaken(0.0)], False),
         # It is far less sure than it is right, so it is underfitted.
         ([mistaken(0.2).pow(0.2).log().softmax(1)] * 2, False),
     ],
-    ids=["steady", "falling", "underconfident"],
+    ids=["steady", "falling", "plateau", "underconfident"],
 )
 def test_disputes_are_reported_as_certain_noise_only_if_the_network_has_learned(script, is_certain):
     robust, _ = robust_play(script, torch.arange(900) % 3)

@@ -28,7 +28,8 @@ YOUTH, YOUNG_EPOCHS = 0.5, 20
 SPREAD = 0.3
 # These only bound the cost.
 _SAMPLE, _PER_CLASS, _MOST_ROWS, _CHUNK = 1 << 14, 50, 1 << 20, 1 << 16
-_SCALES = 2 ** torch.arange(-4, 1.1, 0.25)
+# A probe that is barely above chance may be all but certain, so the factors on its scores reach far down.
+_SCALES = 2 ** torch.arange(-8, 1.1, 0.25)
 _WEIGHTS = torch.cartesian_prod(torch.arange(0, 2.1, 0.25), torch.arange(0, 1.6, 0.25))
 
 
@@ -68,13 +69,15 @@ class ProbeVerdict(NamedTuple):
             label_fit(tried, disputes.confusion.scaled(s).likelihoods(candidates)) for s in (0, 0.5, 1)
         )
         is_likelier = float(torch.maximum(half, whole).max() - none.max()) > LEAST_GAIN
+        # The mistakes of a probe that has learned next to nothing are spread as evenly as noise.
+        needed = NO_STRENGTH if is_likelier else max(FULL_STRENGTH, 1 - disputes.kappa)
         share = disputes.confident_share
         # Two standard errors lower, on half of the rows.
         least = share - 2 * (2 * share * (1 - share) / len(rows)) ** 0.5
         return cls(
             float(_SCALES[whole.argmax() // len(shares)]),
             disputes.kappa,
-            disputes.evidence > (NO_STRENGTH if is_likelier else FULL_STRENGTH),
+            disputes.evidence > needed,
             ramp(least / max(disputes.share, 1e-9), NO_STRENGTH, FULL_STRENGTH),
             share,
             shares[int(whole.argmax()) % len(shares)],

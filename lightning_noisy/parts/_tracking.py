@@ -252,7 +252,7 @@ class NoiseTracker(Buffered):
                 self._keep(noise, support)
                 self.trusted_epoch, self._seen, self._inherited = epochs - 1, torch.zeros_like(seen), None
             else:
-                self._keep(trusted, max(support, trusted.support or 0.0))
+                self._keep(trusted, support)
         elif measured is None:
             self.settled = protest < max(before) / 2 and self._disputed[-1] < self._disputed[self.trusted_epoch] / 2
 
