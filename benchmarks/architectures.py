@@ -48,6 +48,25 @@ def resnet(channels: int, width: int, classes: int) -> nn.Module:
     return pooled([*layers, convolution(2 * width, 4 * width, 2), Residual(4 * width)], 4 * width, classes)
 
 
+def shallow_cnn(channels: int, width: int, classes: int) -> nn.Module:
+    """Two convolutions and two dense layers, which soon learn any labels by heart."""
+    layers = [convolution(channels, width, 2), convolution(width, 2 * width, 2), nn.AdaptiveAvgPool2d(7), nn.Flatten()]
+    return nn.Sequential(*layers, *mlp([98 * width, 96, classes]))
+
+
+class TextCNN(nn.Module):
+    """Word vectors from nothing, one convolution and its maximum over the text. Rare words share vectors."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.words, self.body = nn.Embedding(8000, width), nn.Conv1d(width, 2 * width, 3, padding=1)
+        self.head = nn.Linear(2 * width, classes)
+        nn.init.normal_(self.words.weight, std=0.1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.body(self.words(tokens % len(self.words.weight)).mT).relu().amax(2))
+
+
 def pretrained_resnet(classes: int) -> nn.Module:
     """An ImageNet ResNet-18, on pictures enlarged to 64 pixels."""
     import timm

@@ -6,6 +6,7 @@ Every family has clean versions. Seeds under 60,000 are for choosing defaults, a
 import math
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -84,6 +85,35 @@ def photographs(seed: int, folder: Path) -> Case:
     data = partial(sample, partial(sources.pictures, "cifar", folder), "worst", 4000, seed)
     network = partial(architectures.cnn, 3, 24, 10)
     return Case("cifar worst 4000, cnn 24", "people", data, network, "sgd", 0.05, "cosine", 64, 40, augmented=True)
+
+
+def memorisers(seed: int, folder: Path) -> Case:
+    """A shallow CNN with no augmentation, on pictures or texts. Half of the cases have planted noise."""
+    rng = random.Random(seed)
+    name = rng.choice(["fashion-h", "fashion-h", "cifar", "news", "news"])
+    is_text, classes, width = name in TEXTS, sources.CLASSES[name], rng.choice([16, 24, 32])
+    labels, maker = draw_labels(rng, (TEXTS | PICTURES)[name], seed) if seed % 2 else ("true", "planted")
+    kind, rate = rng.choice(["symmetric", "pair_flip"]), round(rng.uniform(0.15, 0.4), 2)
+    rows = round(log_uniform(rng, 2000, 6000))
+
+    def read() -> sources.Source:
+        source = (sources.tokens if is_text else sources.pictures)(name, folder)
+        planted = noise.corrupt_labels(source.labels["true"], getattr(noise, f"{kind}_transition")(classes, rate), seed=seed)
+        return replace(source, labels=source.labels | {"planted": planted})
+
+    return Case(
+        f"{name} {labels if seed % 2 else f'{kind} {rate:.0%}'} {rows}, shallow {width}",
+        maker,
+        partial(sample, read, labels if seed % 2 else "planted", rows, seed),
+        partial(architectures.TextCNN, width, classes)
+        if is_text
+        else partial(architectures.shallow_cnn, 3 if name == "cifar" else 1, width // 2, classes),
+        rng.choice(["adam", "adamw"]),
+        log_uniform(rng, 1e-3, 3e-3),
+        rng.choice(["constant", "constant", "cosine"]),
+        rng.choice([32, 64]),
+        rng.choice([10, 15, 25]),
+    )
 
 
 def tuning(seed: int, folder: Path) -> Case:
@@ -183,6 +213,7 @@ def slow(seed: int, folder: Path) -> Case:
 FAMILIES: dict[str, Callable[[int, Path], Case]] = {
     "photographs": photographs,
     "pictures": pictures,
+    "memorisers": memorisers,
     "tuning": tuning,
     "tables": tables,
     "slow": slow,

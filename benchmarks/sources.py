@@ -16,7 +16,7 @@ from data import read_archive, text_features
 from PIL import Image
 from torch import Tensor, nn
 
-CLASSES = {"cifar": 10, "news": 4, "banking": 77}
+CLASSES = {"cifar": 10, "fashion-h": 10, "news": 4, "banking": 77}
 # Each archive, and its names for the sets of labels.
 ARCHIVES = {
     "labelme": ("crowd_labelme", {"one": "y_noisy", "majority": "y_majority"}),
