@@ -55,7 +55,7 @@ def robust(case: Case, data: Data, seed: int) -> dict[str, Any]:
 
 
 def losses() -> str:
-    trials, families = verdict.read(), ["pictures", "tables", "slow", "generated"]
+    trials, families = verdict.read(), ["pictures", "memorisers", "tables", "slow", "generated"]
     changes: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for line in verdict.lines(RESULTS):
         whole = trials[line["family"], line["seed"]].robust[0]["accuracy"]
@@ -81,7 +81,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     judge.quiet()
     for part in options.removed:
-        for family in ["tables", "slow", "generated"] + ["pictures"] * (part not in ONLY_TABLES):
+        for family in ["tables", "slow", "generated"] + ["memorisers", "pictures"] * (part not in ONLY_TABLES):
             for seed in range(judge.FIRST, judge.FIRST + judge.TIERS["quick"][family]):
                 with REMOVED[part][1]:
                     key = {"family": family, "seed": seed, "part": part, "repeat": 0}

@@ -98,7 +98,9 @@ def memorisers(seed: int, folder: Path) -> Case:
 
     def read() -> sources.Source:
         source = (sources.tokens if is_text else sources.pictures)(name, folder)
-        planted = noise.corrupt_labels(source.labels["true"], getattr(noise, f"{kind}_transition")(classes, rate), seed=seed)
+        planted = noise.corrupt_labels(
+            source.labels["true"], getattr(noise, f"{kind}_transition")(classes, rate), seed=seed
+        )
         return replace(source, labels=source.labels | {"planted": planted})
 
     return Case(

@@ -1,4 +1,4 @@
-"""Robust training and the audit on drawn cases of five families, against what a user would do without them.
+"""Robust training and the audit on drawn cases of several families, against what a user would do without them.
 
     python benchmarks/judge.py DATA [--families NAME ...] [--tier quick] [--first 60000] [--parts rivals robust]
 
@@ -33,8 +33,16 @@ from lightning_noisy.parts import evaluating
 # The first reported seed, and the number of cases of each family.
 FIRST = 60_000
 TIERS = {
-    "quick": {"photographs": 0, "pictures": 3, "tuning": 1, "tables": 20, "slow": 8, "generated": 24},
-    "full": {"photographs": 3, "pictures": 12, "tuning": 6, "tables": 80, "slow": 32, "generated": 100},
+    "quick": {"photographs": 0, "pictures": 3, "memorisers": 8, "tuning": 1, "tables": 20, "slow": 8, "generated": 24},
+    "full": {
+        "photographs": 3,
+        "pictures": 12,
+        "memorisers": 32,
+        "tuning": 6,
+        "tables": 80,
+        "slow": 32,
+        "generated": 100,
+    },
 }
 
 

@@ -262,6 +262,14 @@ DECISIONS = {
         earlier_predictions=edited("parts.LabelPosterior._led_by_probe", "earlier_fit > fit", "False"),
     )
     | caught(
+        by(robust.test_a_label_counts_for_less_once_the_network_is_past_its_best),
+        tempering=edited("parts.LabelPosterior._revise", "self.strength * self._past_best", "0"),
+    )
+    | caught(
+        by(robust.test_a_probe_of_pictures_vouches_for_noise_that_the_network_has_memorised_and_only_weighs_labels),
+        sound_probe=altered("estimation._trust.ProbeVerdict.of", lambda own: own._replace(is_sound=False)),
+    )
+    | caught(
         by(robust.test_a_shift_of_the_predictions_towards_one_class_is_undone),
         alignment=altered("estimation._trust.aligning_bias", lambda bias: 0 * bias),
     )

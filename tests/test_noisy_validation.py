@@ -72,6 +72,18 @@ def test_clean_validation_labels_are_scored_as_they_are():
     close(fitter.callback_metrics["val_loss"], F.cross_entropy(module(inputs), labels).item())
 
 
+@pytest.mark.parametrize(("spoiled", "told"), [(False, "about its best"), (True, "in epoch 4, so a checkpoint")])
+def test_the_closing_message_says_whether_an_earlier_epoch_agreed_with_more_labels(spoiled, told, monkeypatch):
+    def loss(logits, labels):
+        # Only the fifth epoch is scored as it is.
+        return F.cross_entropy(-logits if spoiled and module.current_epoch != 4 else logits, labels)
+
+    said, module = [], Validated(loss=loss)
+    monkeypatch.setattr("lightning_noisy.callbacks._robust_training.rank_zero_info", said.append)
+    fit(module)
+    assert told in said[-1]
+
+
 def test_a_fault_in_validation_leaves_nothing_behind():
     with pytest.raises(ZeroDivisionError):
         fit(Validated(loss=lambda *_: 1 / 0))

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from helpers import P, UserModule, Y, close, dataset, fitted, loader, trainer, weights
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from scripts import clusters, planted, play, predicting
+from sklearn.datasets import load_digits
 from test_label_correction import Scripted, epoch_losses, scripted_losses
+from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
@@ -165,6 +167,49 @@ def test_a_network_that_begins_to_memorise_is_read_as_it_was_before():
         return [*[predicting(clean, 0.7)] * 3, *[late] * 6]
 
     assert taught(memorising) > 0.98
+
+
+def test_a_label_counts_for_less_once_the_network_is_past_its_best():
+    clean, noisy = planted(PAIRS, 9000)
+    early = predicting(clean, 0.7)
+
+    def late(epochs):
+        return predicting(noisy.where(~withheld_in(epochs[1]), torch.arange(9000) // 7 % 3), 0.95)
+
+    def on_wrong_labels(script):
+        epochs = robust_play(script, noisy, inputs=clusters(clean, 2.0))[1]
+        probs = script[-1](epochs) if callable(script[-1]) else script[-1]
+        targets = F.normalize(probs - epochs[-1].gradient, p=1)
+        others = (noisy + 1) % 3
+        return targets[torch.arange(9000), others][~withheld_in(epochs[-1])].mean()
+
+    # No class is given this label but by the 10 evenly spread ones that T starts from, and a root raises that chance.
+    assert on_wrong_labels([*[early] * 3, *[late] * 6]) > 3 * on_wrong_labels([early] * 9)
+
+
+def test_a_probe_of_pictures_vouches_for_noise_that_the_network_has_memorised_and_only_weighs_labels():
+    clean, noisy = planted(PAIRS)
+    probs = predicting(noisy, 0.6)
+    robust, epochs = robust_play([probs] * 2, noisy, inputs=clusters(clean).view(-1, 2, 3))
+    weights = weights_in(epochs[1], probs, noisy)
+    assert robust.correction == 1
+    assert weights[noisy != clean].mean() < 0.3 * weights[noisy == clean].mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [0.3, 0.0])
+def test_a_cnn_that_memorises_small_pictures_at_once_is_kept_from_it_by_their_probe(rate):
+    digits = load_digits()
+    pictures, clean = torch.tensor(digits.images).float()[:, None] / 16, torch.tensor(digits.target)
+    data, accuracies = TensorDataset(pictures[::2], corrupt_labels(clean[::2], pair_flip_transition(10, rate))), []
+    for callbacks in ([], [robust := ln.RobustTrainingCallback()]):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), MLP(576, 10, 128))
+        module = ln.NoisyClassifier(network, 10, optimizer=partial(torch.optim.Adam, lr=3e-3))
+        trainer(*callbacks, max_epochs=20).fit(module, loader(data, 32))
+        accuracies.append((module.eval()(pictures[1::2]).argmax(1) == clean[1::2]).float().mean())
+    assert accuracies[1] > accuracies[0] + (0.15 if rate else -0.01)
+    assert robust.correction == bool(rate)
 
 
 @pytest.mark.parametrize("columns", [10, 20])

@@ -160,7 +160,7 @@ class RobustTrainingCallback(ObjectiveCallback):
 
     def _summary(self, run: Run, rates: tuple[float, float, float]) -> str:
         low, rate, high = rates
-        action = "It saw too little evidence of noise to act on, and left the loss as it was."
+        action = "It could not tell wrong labels from hard examples well enough to act, so it left the loss as it was."
         if run.epoch == 0:
             action = "The first epoch only gathers evidence, so it corrected none."
         elif self.posterior.teaching.trust:
@@ -170,5 +170,17 @@ class RobustTrainingCallback(ObjectiveCallback):
             action = f"It ended at a strength of {self.correction:.2f}, with {share:.0%} of the labels weighed down."
         elif self._has_corrected:
             action = "It weighed some down for a time, and ended on the labels as they are."
-        caveat = self.posterior.tracker.caveat or ""
-        return f"about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%}). {action} {caveat}".strip()
+        found = f"about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%})."
+        averaged = "The final weights are a moving average." if self._average._active else ""
+        return " ".join(filter(None, [found, action, averaged, _on_validation(run), self.posterior.tracker.caveat]))
+
+
+def _on_validation(run: Run) -> str:
+    if not run._agreements:
+        return ""
+    (last, _, size), (best, epoch, _) = run._agreements[-1], max(run._agreements)
+    said = f"The model predicts {last:.1%} of the validation labels"
+    # At least two standard errors.
+    if best - last < size**-0.5:
+        return f"{said}, which is about its best."
+    return f"{said}, and predicted {best:.1%} in epoch {epoch}, so a checkpoint from then is the better model."

@@ -38,6 +38,7 @@ _CHANGES: dict[int, dict[str, tuple[str, str]]] = {
             "revised_after",
             "weights bias doubted num_tags withheld",
         ),
+        "FeatureProbe": ("shaped", ""),
         "FitPosterior": ("margins checked", ""),
         "NoiseRate": ("estimated", ""),
         "CrowdPosterior": ("", "table shares calibration"),

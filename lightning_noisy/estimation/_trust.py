@@ -40,6 +40,7 @@ class ProbeVerdict(NamedTuple):
         scale: The factor on its log-probabilities under which the labels are likeliest.
         kappa: Its agreement with the labels, above chance.
         sees_noise: Whether its evidence is strong; or it has some, and the labels are clearly likelier with noise.
+        is_sound: Whether it sees noise at full strength, and is too far above chance for that to be its own mistakes.
         strength: From 0 to 1, by how common its disputes are among its confident rows.
         confident_share: The share of those rows that it disputes.
         shares: Of the true classes.
@@ -48,6 +49,7 @@ class ProbeVerdict(NamedTuple):
     scale: float
     kappa: float
     sees_noise: bool
+    is_sound: bool
     strength: float
     confident_share: float
     shares: Tensor
@@ -70,15 +72,20 @@ class ProbeVerdict(NamedTuple):
         )
         is_likelier = float(torch.maximum(half, whole).max() - none.max()) > LEAST_GAIN
         # The mistakes of a probe that has learned next to nothing are spread as evenly as noise.
-        needed = NO_STRENGTH if is_likelier else max(FULL_STRENGTH, 1 - disputes.kappa)
+        has_learned = disputes.evidence > 1 - disputes.kappa
+        sees_noise = (
+            disputes.evidence > NO_STRENGTH if is_likelier else has_learned and disputes.evidence > FULL_STRENGTH
+        )
         share = disputes.confident_share
         # Two standard errors lower, on half of the rows.
         least = share - 2 * (2 * share * (1 - share) / len(rows)) ** 0.5
+        strength = ramp(least / max(disputes.share, 1e-9), NO_STRENGTH, FULL_STRENGTH)
         return cls(
             float(_SCALES[whole.argmax() // len(shares)]),
             disputes.kappa,
-            disputes.evidence > needed,
-            ramp(least / max(disputes.share, 1e-9), NO_STRENGTH, FULL_STRENGTH),
+            sees_noise,
+            sees_noise and has_learned and strength == 1,
+            strength,
             share,
             shares[int(whole.argmax()) % len(shares)],
         )
@@ -122,9 +129,12 @@ class Predictions:
 
     def led_by_network(self, probe: ProbeVerdict | None, epochs: int) -> tuple[Prior, float]:
         """The prior and the strength after so many epochs. The probe helps until the network is twice as good."""
+        if probe is not None and probe.is_sound:
+            # A network that memorises at once wipes out its own evidence, and cannot touch the probe's.
+            return self._helped(probe, HELPING_SHARE), probe.strength
         prior = self.prior(self._power)
         if probe is not None and (share := HELPING_SHARE * ramp(prior.disputes.kappa / max(probe.kappa, 1e-3), 2, 1)):
-            prior = self.prior((1 - share) * self._power, share * probe.scale * max(self._power, 1))
+            prior = self._helped(probe, share)
         evidence = prior.disputes.evidence - YOUTH * max(1 - epochs / YOUNG_EPOCHS, 0)
         return prior, ramp(evidence, NO_STRENGTH, FULL_STRENGTH)
 
@@ -142,24 +152,30 @@ class Predictions:
         network, own = (fits.softmax(0) @ _WEIGHTS * scales).tolist()
         return self.prior(network, own, probe.shares), float(fits.logsumexp(0))
 
-    def targets(self, prior: Prior, noise: Confusion, teaches: bool, lifts: Tensor | None = None) -> TopPredictions:
+    def targets(
+        self, prior: Prior, noise: Confusion, teaches: bool, lifts: Tensor | None = None, temperature: float = 1.0
+    ) -> TopPredictions:
         """Each row's posterior, its label first, scaled so that every class keeps its labels' mass.
 
         Unless it ``teaches``, only the label's own column is kept. A row that has no prediction gets the label -1.
-        ``lifts`` are added to each label's log-likelihood.
+        Each label's log-likelihood is divided by the ``temperature``, and has its entry of ``lifts`` added.
         """
         network, width = self._evidence.network, min(WIDTH, self._evidence.num_classes) if teaches else 1
         classes = torch.full((len(network.probs), width), -1, dtype=torch.long)
         masses = torch.zeros(classes.shape, dtype=torch.float32)
         for rows in self.rows.cpu().split(_CHUNK):
             candidates = self._candidates(rows)
-            joint = candidates.logits(prior.weights, prior.bias) + noise.likelihoods(candidates).clamp_min(1e-12).log()
+            joint = noise.likelihoods(candidates).clamp_min(1e-12).log() / temperature
+            joint += candidates.logits(prior.weights, prior.bias)
             if lifts is not None:
                 joint[0] += lifts[rows]
             places = torch.cat([torch.zeros_like(rows)[None], joint[1:-1].topk(width - 1, 0).indices + 1])
             classes[rows], masses[rows] = (own.gather(0, places).T for own in (candidates.classes, joint.softmax(0)))
         masses *= self._restoring_factors(classes, masses)
         return TopPredictions(classes.fmod(self._evidence.num_classes).to(network.classes.dtype), masses)
+
+    def _helped(self, probe: ProbeVerdict, share: float) -> Prior:
+        return self.prior((1 - share) * self._power, share * probe.scale * max(self._power, 1))
 
     def _restoring_factors(self, classes: Tensor, masses: Tensor) -> Tensor:
         """Class weights and samplers go by the labels, so a class that lost mass here would be starved."""

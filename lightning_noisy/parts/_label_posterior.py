@@ -127,7 +127,10 @@ class LabelPosterior(Buffered):
             self._withheld_share, self._best, self.unseen_agreement = 0.0, None, None
         if self.strength:
             noise = prior.disputes.confusion
-            table = predictions.targets(prior, noise.scaled(self.strength), teacher is not None, self._lifts())
+            # A network that is past its best only learns the labels by heart, so they count for less beside the prior.
+            temperature = 1 + self.strength * self._past_best
+            teaches = teacher is not None
+            table = predictions.targets(prior, noise.scaled(self.strength), teaches, self._lifts(), temperature)
             self._keep(table, noise, run, self._withheld(predictions.rows))
 
     def _led_by_probe(self, recent: Predictions, probe: ProbeVerdict) -> tuple[Predictions, Prior]:

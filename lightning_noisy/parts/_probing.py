@@ -47,6 +47,8 @@ class FeatureProbe(Part):
 
     # Of the inputs and of the features, 0 for those that are not read. Unknown before the first step.
     _widths: list[int] | None = saved("widths")
+    # Whether the inputs have a shape, as pictures do, that the network makes use of.
+    _shaped: bool = saved("shaped", False)
     _done: bool = saved("done", False)
     _epochs: int = saved("epochs", 0)
     _predictions: list[Tensor] | None = saved("predictions")
@@ -85,7 +87,7 @@ class FeatureProbe(Part):
     @property
     def reads_table(self) -> bool:
         """Whether the inputs are a table, or the network flattens them into one, and so has no lead in reading them."""
-        return self.reads_inputs and not (self._widths and self._widths[1])
+        return self.reads_inputs and not (self._shaped or (self._widths and self._widths[1]))
 
     def forgo_features(self) -> None:
         """The network has already trained on the labels, so only the inputs are free of them."""
@@ -135,8 +137,9 @@ class FeatureProbe(Part):
                 for own in (top.classes.short(), top.probs)
             ]
             self._verdict = ProbeVerdict.of(TopPredictions(*self._predictions), num_classes, self.tags)
-            # Pixels and an untrained network's features make a weak model, whose mistakes would pass for noise.
-            self.least_rate = witnessed_rate(top, num_classes) if self.reads_table and self._verdict.sees_noise else 0.0
+            # Pixels and an untrained network's features may make a weak model, whose mistakes would pass for noise.
+            vouches = self._verdict.sees_noise if self.reads_table else self._verdict.is_sound
+            self.least_rate = witnessed_rate(top, num_classes) if vouches else 0.0
             if checked is not None and can_probe(len(rows), values.shape[1], num_classes):
                 every = TopPredictions(*(own.cpu() for own in self._predictions))
                 self.taught = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)
@@ -153,7 +156,7 @@ class FeatureProbe(Part):
     def _open(self, views: list[Tensor], step: Step) -> None:
         inputs, features = (view.shape[1] for view in views)
         is_table = bool(inputs) and (step.inputs.ndim == 2 or self._first_layer_reads == (inputs,))
-        size = self._size // self.tags
+        size, self._shaped = self._size // self.tags, not is_table
         is_small = inputs <= _MOST_INPUTS and size * (inputs + features) <= MOST_FEATURES
         inputs *= is_table or (self.tags == 1 and is_small)
         self._widths = [inputs, 0 if is_table else features] if rows_to_fit(size, step.logits.shape[1]) else [0, 0]
