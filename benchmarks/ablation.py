@@ -82,7 +82,7 @@ if __name__ == "__main__":
     judge.quiet()
     for part in options.removed:
         for family in ["tables", "slow", "generated"] + ["memorisers", "pictures"] * (part not in ONLY_TABLES):
-            for seed in range(judge.FIRST, judge.FIRST + judge.TIERS["quick"][family]):
+            for seed in judge.seeds(family, "quick"):
                 with REMOVED[part][1]:
                     key = {"family": family, "seed": seed, "part": part, "repeat": 0}
                     judge.measure(RESULTS, key, FAMILIES[family](seed, options.data), robust)

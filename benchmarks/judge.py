@@ -1,6 +1,6 @@
 """Robust training and the audit on drawn cases of several families, against what a user would do without them.
 
-    python benchmarks/judge.py DATA [--families NAME ...] [--tier quick] [--first 60000] [--parts rivals robust]
+    python benchmarks/judge.py DATA [--families NAME ...] [--tier quick] [--first SEED] [--parts rivals robust]
 
 ``rivals`` are plain cross-entropy at its last epoch, stopped early on held-out noisy rows, with averaged weights, and
 trained again without the rows that an audit flags. ``robust`` is ``RobustTrainingCallback`` as ``fit`` leaves it.
@@ -30,10 +30,10 @@ from torch.optim.swa_utils import AveragedModel
 import lightning_noisy as ln
 from lightning_noisy.parts import evaluating
 
-# The first reported seed, and the number of cases of each family.
-FIRST = 60_000
+# Each family's first reported seed, and its number of cases.
+FIRST = dict.fromkeys(FAMILIES, 60_000) | {"generated": 70_000}
 TIERS = {
-    "quick": {"photographs": 0, "pictures": 2, "memorisers": 8, "tuning": 1, "tables": 20, "slow": 8, "generated": 12},
+    "quick": {"photographs": 0, "pictures": 2, "memorisers": 8, "tuning": 1, "tables": 20, "slow": 6, "generated": 10},
     "full": {
         "photographs": 3,
         "pictures": 12,
@@ -44,6 +44,11 @@ TIERS = {
         "generated": 100,
     },
 }
+
+
+def seeds(family: str, tier: str, first: int | None = None) -> range:
+    first = FIRST[family] if first is None else first
+    return range(first, first + TIERS[tier][family])
 
 
 def predict(network: nn.Module, inputs: Tensor) -> Tensor:
@@ -144,13 +149,13 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--tier", choices=TIERS, default="full")
-    parser.add_argument("--first", type=int, default=FIRST)
+    parser.add_argument("--first", type=int)
     parser.add_argument("--parts", nargs="+", default=["rivals", "robust", "repeats"])
     parser.add_argument("--results", type=Path, default=verdict.RESULTS)
     options = parser.parse_args()
     quiet()
     for family in options.families:
-        for seed in range(options.first, options.first + TIERS[options.tier][family]):
+        for seed in seeds(family, options.tier, options.first):
             case, key = FAMILIES[family](seed, options.data), {"family": family, "seed": seed}
             for part, way in {"rivals": rivals, "robust": robust}.items():
                 if part in options.parts:

@@ -270,6 +270,10 @@ DECISIONS = {
         sound_probe=altered("estimation._trust.ProbeVerdict.of", lambda own: own._replace(is_sound=False)),
     )
     | caught(
+        by(robust.test_a_class_that_the_probe_cannot_see_keeps_its_labels),
+        untaught_classes=altered("parts.LabelPosterior._untaught", torch.zeros_like),
+    )
+    | caught(
         by(robust.test_a_shift_of_the_predictions_towards_one_class_is_undone),
         alignment=altered("estimation._trust.aligning_bias", lambda bias: 0 * bias),
     )

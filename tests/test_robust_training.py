@@ -292,6 +292,18 @@ def test_a_rare_class_keeps_its_labels_mass_once_they_are_corrected():
     assert mass[clean == 2].sum() > 0.7 * 240
 
 
+def test_a_class_that_the_probe_cannot_see_keeps_its_labels():
+    clean, noisy = planted(pair_flip_transition(4, 0.3), 2000)
+    # The last class has the inputs of the first, which is three times as common.
+    keep = (clean < 3) | (torch.arange(2000) < 660)
+    clean, noisy = clean[keep], noisy[keep].where(clean[keep] != 2, 2)
+    probs = predicting(torch.cat([clean % 3, torch.tensor([3])]), 0.9)[:-1]
+    robust, _ = robust_play([probs] * 3, noisy, inputs=clusters(clean % 3))
+    robust.observe(step := ln.Step(probs.log(), noisy, noisy >= 0, torch.arange(len(noisy))))
+    assert robust.correction == 1
+    assert (robust.target(step)[noisy == 3, 3] > 0.99).all()
+
+
 def test_it_reports_the_rate_with_an_interval():
     fit = ROBUST.build(Problem(size=2000, noise_rate=0.3, batch_size=128), adam).run(max_epochs=10, validate=False)
     logged = fit.trainer.callback_metrics

@@ -77,8 +77,8 @@ class ProbeVerdict(NamedTuple):
             disputes.evidence > NO_STRENGTH if is_likelier else has_learned and disputes.evidence > FULL_STRENGTH
         )
         share = disputes.confident_share
-        # Two standard errors lower, on half of the rows.
-        least = share - 2 * (2 * share * (1 - share) / len(rows)) ** 0.5
+        # Three standard errors lower, on half of the rows, since a small table that is clean has the most to lose.
+        least = share - 3 * (2 * share * (1 - share) / len(rows)) ** 0.5
         strength = ramp(least / max(disputes.share, 1e-9), NO_STRENGTH, FULL_STRENGTH)
         return cls(
             float(_SCALES[whole.argmax() // len(shares)]),

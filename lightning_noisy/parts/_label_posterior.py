@@ -129,8 +129,10 @@ class LabelPosterior(Buffered):
             noise = prior.disputes.confusion
             # A network that is past its best only learns the labels by heart, so they count for less beside the prior.
             temperature = 1 + self.strength * self._past_best
-            teaches = teacher is not None
-            table = predictions.targets(prior, noise.scaled(self.strength), teaches, self._lifts(), temperature)
+            teaches, lifts = teacher is not None, self._lifts()
+            if teaches:
+                lifts = self._untaught() + (0 if lifts is None else lifts)
+            table = predictions.targets(prior, noise.scaled(self.strength), teaches, lifts, temperature)
             self._keep(table, noise, run, self._withheld(predictions.rows))
 
     def _led_by_probe(self, recent: Predictions, probe: ProbeVerdict) -> tuple[Predictions, Prior]:
@@ -152,6 +154,14 @@ class LabelPosterior(Buffered):
 
     def _withheld(self, rows: Tensor) -> Tensor:
         return rows[(rows + 1) * _GOLDEN % _PERIOD < int(self._withheld_share * _PERIOD)]
+
+    def _untaught(self) -> Tensor:
+        """Lifts that leave the labels of a class as they are if the probe has not learned it, and would erase it."""
+        assert self.tracker._probe is not None
+        probe, count = self.tracker._probe.predictions, self.tracker._num_classes
+        assert probe is not None
+        counts = (own[probe.confidence > 0].bincount(minlength=count) for own in (probe.predicted, probe.labels))
+        return 100.0 * torch.isin(probe.labels.cpu(), torch.tensor(hardly_predicted(*counts)))
 
     def _lifts(self) -> Tensor | None:
         """What else is known about each label, as a change in its log odds of being right."""

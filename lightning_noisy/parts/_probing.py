@@ -137,9 +137,8 @@ class FeatureProbe(Part):
                 for own in (top.classes.short(), top.probs)
             ]
             self._verdict = ProbeVerdict.of(TopPredictions(*self._predictions), num_classes, self.tags)
-            # Pixels and an untrained network's features may make a weak model, whose mistakes would pass for noise.
-            vouches = self._verdict.sees_noise if self.reads_table else self._verdict.is_sound
-            self.least_rate = witnessed_rate(top, num_classes) if vouches else 0.0
+            # The mistakes of a weak probe would pass for noise.
+            self.least_rate = witnessed_rate(top, num_classes) if self._verdict.is_sound else 0.0
             if checked is not None and can_probe(len(rows), values.shape[1], num_classes):
                 every = TopPredictions(*(own.cpu() for own in self._predictions))
                 self.taught = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)

@@ -277,7 +277,7 @@ class NoiseTracker(Buffered):
         return 0.0 if self._probe is None else self._probe.least_rate
 
     def _keep(self, noise: NoiseModel, support: float | None) -> None:
-        if support and (verdict := self._verdict_on_table) is not None and not verdict.sees_noise:
+        if support and (verdict := self._verdict_on_table) is not None and not verdict.is_sound:
             # A network that is slow to learn a table makes steady mistakes, which look just like noise.
             support = 0.0
         fields = vars(noise) | {"support": None if support is None else max(support, self._probe_support)}
