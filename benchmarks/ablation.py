@@ -1,4 +1,4 @@
-"""What the judge's quick tier loses when a part of robust training is removed.
+"""What the judge's first cases lose when a part of robust training is removed.
 
     python benchmarks/ablation.py DATA [--removed NAME ...]
 
@@ -46,8 +46,9 @@ REMOVED = {
     ),
     "mass": ("The classes' shares of the loss", patch.object(_trust.Predictions, "_restoring_factors", lambda *_: 1)),
 }
-# These act only on tables, so the slow families of pictures and texts are not run for them.
-ONLY_TABLES = ("teaching", "withheld")
+# How many cases of each family. Two parts act only on tables, so pictures and texts are not run for them.
+CASES = {"photographs": 1, "memorisers": 6, "tables": 16, "slow": 4, "generated": 6}
+ONLY_TABLES, PICTURES = ("teaching", "withheld"), ("photographs", "memorisers")
 
 
 def robust(case: Case, data: Data, seed: int) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def robust(case: Case, data: Data, seed: int) -> dict[str, Any]:
 
 
 def losses() -> str:
-    trials, families = verdict.read(), ["pictures", "memorisers", "tables", "slow", "generated"]
+    trials, families = verdict.read(), list(CASES)
     changes: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for line in verdict.lines(RESULTS):
         whole = trials[line["family"], line["seed"]].robust[0]["accuracy"]
@@ -81,8 +82,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     judge.quiet()
     for part in options.removed:
-        for family in ["tables", "slow", "generated"] + ["memorisers", "pictures"] * (part not in ONLY_TABLES):
-            for seed in judge.seeds(family, "quick"):
+        for family in (own for own in CASES if part not in ONLY_TABLES or own not in PICTURES):
+            for seed in judge.seeds(family, "full")[: CASES[family]]:
                 with REMOVED[part][1]:
                     key = {"family": family, "seed": seed, "part": part, "repeat": 0}
                     judge.measure(RESULTS, key, FAMILIES[family](seed, options.data), robust)

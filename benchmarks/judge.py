@@ -5,7 +5,7 @@
 ``rivals`` are plain cross-entropy at its last epoch, stopped early on held-out noisy rows, with averaged weights, and
 trained again without the rows that an audit flags. ``robust`` is ``RobustTrainingCallback`` as ``fit`` leaves it.
 ``repeats`` runs both on three more seeds wherever a gate fails. Results are saved as they arrive, and those already
-saved are skipped, so several processes can share the work. The quick tier takes minutes once its rivals are stored.
+saved are skipped, so several processes can share the work. The quick tier takes ten minutes once its rivals are stored.
 """
 
 import argparse
@@ -33,7 +33,7 @@ from lightning_noisy.parts import evaluating
 # Each family's first reported seed, and its number of cases.
 FIRST = dict.fromkeys(FAMILIES, 60_000) | {"generated": 70_000}
 TIERS = {
-    "quick": {"photographs": 0, "pictures": 2, "memorisers": 8, "tuning": 1, "tables": 20, "slow": 6, "generated": 10},
+    "quick": {"photographs": 1, "pictures": 3, "memorisers": 8, "tuning": 1, "tables": 20, "slow": 8, "generated": 24},
     "full": {
         "photographs": 3,
         "pictures": 12,
