@@ -101,5 +101,5 @@ def test_a_stored_config_repeats_its_run(config, tmp_path):
     made_in = Path(next(line for line in text.splitlines() if line.strip().startswith("path:")).split()[-1]).parent
     Path("config.yaml").write_text(text.replace(str(made_in), str(tmp_path)))
     main(["fit", "--config", "config.yaml", "--trainer.logger=false", "--trainer.enable_progress_bar=false"])
-    (best,) = Path("checkpoints").glob("*.ckpt")
+    (best,) = Path("checkpoints").glob("epoch*.ckpt")
     assert torch.load(best, weights_only=True)["global_step"] > 0

@@ -296,7 +296,7 @@ def test_a_class_that_the_probe_cannot_see_keeps_its_labels():
     clean, noisy = planted(pair_flip_transition(4, 0.3), 2000)
     # The last class has the inputs of the first, which is three times as common.
     keep = (clean < 3) | (torch.arange(2000) < 660)
-    clean, noisy = clean[keep], noisy[keep].where(clean[keep] != 2, 2)
+    clean, noisy = clean[keep], noisy[keep]
     probs = 0.025 + 0.9 * F.one_hot(clean % 3, 4).double()
     robust, _ = robust_play([probs] * 3, noisy, inputs=clusters(clean % 3))
     robust.observe(step := ln.Step(probs.log(), noisy, noisy >= 0, torch.arange(len(noisy))))

@@ -46,7 +46,7 @@ class NoisyValidation(TorchFunctionMode):
         if not count:
             return
         self._run.log("robust/val_agreement", agreed / count)
-        self._run._agreements.append((agreed / count, self._run.epoch, int(count)))
+        self._run.agreements.append((agreed / count, self._run.epoch, int(count)))
         if self._run._corrected_noise is None or not losses[0] > 0:
             return
         self._run.log("robust/val_loss", min(losses) / count)

@@ -171,14 +171,14 @@ class RobustTrainingCallback(ObjectiveCallback):
         elif self._has_corrected:
             action = "It weighed some down for a time, and ended on the labels as they are."
         found = f"about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%})."
-        averaged = "The final weights are a moving average." if self._average._active else ""
+        averaged = "The final weights are a moving average." if self._average.active else ""
         return " ".join(filter(None, [found, action, averaged, _on_validation(run), self.posterior.tracker.caveat]))
 
 
 def _on_validation(run: Run) -> str:
-    if not run._agreements:
+    if not run.agreements:
         return ""
-    (last, _, size), (best, epoch, _) = run._agreements[-1], max(run._agreements)
+    (last, _, size), (best, epoch, _) = run.agreements[-1], max(run.agreements)
     said = f"The model predicts {last:.1%} of the validation labels"
     # At least two standard errors.
     if best - last < size**-0.5:

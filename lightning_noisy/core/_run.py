@@ -98,8 +98,8 @@ class Run:
     # Whether a method wants the validation labels scored; and the noise that it has trained the network to leave out.
     _reads_validation: bool = False
     _corrected_noise: Confusion | None = None
-    # Since training last started: each validation's share of labels that were predicted, its epoch and its size.
-    _agreements: list[tuple[float, int, int]] = field(default_factory=list)
+    #: Beside robust training, since it last started: each validation's agreement with its labels, epoch and size.
+    agreements: list[tuple[float, int, int]] = field(default_factory=list)
     # With several heads, only the first's methods may replace the weights.
     _owns_weights: bool = True
     _max_epochs: int | None = None

@@ -60,7 +60,8 @@ class WeightAverage(_StandIn):
             and a long average would only lag.
     """
 
-    _active: bool = saved("enabled", False)
+    #: Whether the weights are being averaged.
+    active: bool = saved("enabled", False)
     _count: int = saved("count", 0)
     _peak_rate: float = saved("peak_rate", 0.0)
     _weights: dict[str, Tensor] | None = saved("weights")
@@ -80,7 +81,7 @@ class WeightAverage(_StandIn):
         if run.phase_began == run.epoch:
             self._reset()
         names = {base.__name__ for callback in getattr(run.trainer, "callbacks", ()) for base in type(callback).__mro__}
-        self._active = (
+        self.active = (
             self._wanted
             and run._owns_weights
             and not run.sharded
@@ -93,7 +94,7 @@ class WeightAverage(_StandIn):
         else:
             due = (run.num_batches - 1 - run.batch_index) % max(1, run.num_batches // _SAMPLES_PER_EPOCH) == 0
         self._behind = not due
-        if due and self._active:
+        if due and self.active:
             self._sample(run)
 
     def end_epoch(self, run: Run) -> None:
