@@ -40,7 +40,7 @@ class ProbeVerdict(NamedTuple):
         scale: The factor on its log-probabilities under which the labels are likeliest.
         kappa: Its agreement with the labels, above chance.
         sees_noise: Whether its evidence is strong; or it has some, and the labels are clearly likelier with noise.
-        is_sound: Whether it sees noise at full strength, and is too far above chance for that to be its own mistakes.
+        is_sound: Whether it sees noise, and is too far above chance for that to be its own mistakes.
         strength: From 0 to 1, by how common its disputes are among its confident rows.
         confident_share: The share of those rows that it disputes.
         shares: Of the true classes.
@@ -84,7 +84,7 @@ class ProbeVerdict(NamedTuple):
             float(_SCALES[whole.argmax() // len(shares)]),
             disputes.kappa,
             sees_noise,
-            sees_noise and has_learned and strength == 1,
+            sees_noise and has_learned,
             strength,
             share,
             shares[int(whole.argmax()) % len(shares)],
@@ -129,9 +129,9 @@ class Predictions:
 
     def led_by_network(self, probe: ProbeVerdict | None, epochs: int) -> tuple[Prior, float]:
         """The prior and the strength after so many epochs. The probe helps until the network is twice as good."""
-        if probe is not None and probe.is_sound:
+        if probe is not None and probe.is_sound and probe.strength == 1:
             # A network that memorises at once wipes out its own evidence, and cannot touch the probe's.
-            return self._helped(probe, HELPING_SHARE), probe.strength
+            return self._helped(probe, HELPING_SHARE), 1.0
         prior = self.prior(self._power)
         if probe is not None and (share := HELPING_SHARE * ramp(prior.disputes.kappa / max(probe.kappa, 1e-3), 2, 1)):
             prior = self._helped(probe, share)

@@ -138,7 +138,8 @@ class FeatureProbe(Part):
             ]
             self._verdict = ProbeVerdict.of(TopPredictions(*self._predictions), num_classes, self.tags)
             # The mistakes of a weak probe would pass for noise.
-            self.least_rate = witnessed_rate(top, num_classes) if self._verdict.is_sound else 0.0
+            vouches = self._verdict.is_sound and (self.reads_table or self._verdict.strength == 1)
+            self.least_rate = witnessed_rate(top, num_classes) if vouches else 0.0
             if checked is not None and can_probe(len(rows), values.shape[1], num_classes):
                 every = TopPredictions(*(own.cpu() for own in self._predictions))
                 self.taught = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)
