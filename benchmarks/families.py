@@ -1,6 +1,6 @@
 """The judge's families of cases. A seed draws the rows, the labels, the network and its training.
 
-Every family has clean versions. Seeds under 60,000 are for choosing defaults, and the others for reporting.
+Every family has clean versions. Seeds before ``judge.FIRST`` are for choosing defaults.
 """
 
 import math

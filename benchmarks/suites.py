@@ -45,8 +45,6 @@ SUITES = {
     "harmless": jobs(CLEAN + IMBALANCED, ["auto"], 3)
     + jobs(CLEAN[:2], ["ce"], 1)
     + jobs(CLEAN[2:] + IMBALANCED, ["ce"], 3),
-    "networks": jobs(["fashion-sym40-5000", "fashion-pair40-5000"], ["ce", "auto"], 1, "cnn")
-    + jobs(["photos-worst"], ["ce", "auto"], 1, "pretrained"),
     "correction": jobs(CROWDS, ["ce", *CORRECTION], 1),
     "selection": jobs(COMPARED, ["ce", *SELECTION], 1),
 }

@@ -116,7 +116,6 @@ def layers() -> str:
 TABLES = {
     "robust": robust,
     "harmless": lambda: against_cross_entropy((data, "mlp") for data in suites.CLEAN + suites.IMBALANCED),
-    "networks": lambda: against_cross_entropy(dict.fromkeys((j.dataset, j.network) for j in suites.SUITES["networks"])),
     "noise": noise,
     "correction": lambda: compared(suites.CROWDS, ["ce", *suites.CORRECTION], "best", "last"),
     "selection": lambda: compared(suites.COMPARED, ["ce", *suites.SELECTION], "best", "last"),
