@@ -3,13 +3,14 @@
     python benchmarks/consensus.py DATA [--first SEED] [--cases 200]
 
 A seed draws a case's settings and its answers. A case that is over a point behind the majority keeps its settings, and
-has its answers drawn three more times. The majority breaks ties at random, and is scored by its expected accuracy.
+has its answers drawn three more times. The majority breaks ties at random.
 """
 
 import argparse
 import json
 import warnings
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from statistics import mean
 
@@ -24,6 +25,9 @@ import lightning_noisy as ln
 RESULTS = Path(__file__).with_name("consensus.json")
 #: ``[items, workers]`` answers, with -1 for none, and the true classes.
 Drawn = tuple[np.ndarray, np.ndarray]
+# Half of the cases have no features. The others' classes are Gaussian, and so far from the origin along their own axis.
+SEPARATIONS = (None, 0, None, 0.5, None, 1.5)
+loaded = cache(load_crowd)
 
 
 def classes(settings: Generator, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +72,7 @@ def made_up_rules(settings: Generator, rng: Generator, folder: Path) -> Drawn:
 def part_of(*names: str) -> Callable[[Generator, Generator, Path], Drawn]:
     def draw(settings: Generator, rng: Generator, folder: Path) -> Drawn:
         """Some of a real set's annotators or rules, on a sample of its items."""
-        data = load_crowd(settings.choice(names), folder)
+        data = loaded(settings.choice(names), folder)
         said = np.full(data.answers[["task", "worker"]].max() + 1, -1, np.int16)
         said[data.answers.task, data.answers.worker] = data.answers.label
         kept = settings.random(said.shape[1]) < settings.uniform(0.5, 1)
@@ -89,11 +93,12 @@ FAMILIES = {
 def lead(family: str, folder: Path, seed: int, repeat: int = 0) -> float:
     """In points, on the items that have an answer."""
     said, true = FAMILIES[family](default_rng(seed), default_rng([seed, repeat, 1]), folder)
-    votes = np.stack([(said == own).sum(1) for own in range(true.max() + 1)], 1)
-    most = votes == votes.max(1, keepdims=True)
-    majority = most[np.arange(len(true)), true] / most.sum(1)
-    consensus = ln.aggregate_labels(np.where(said < 0, -100, said), rules="rules" in family).consensus.numpy()
-    return round(100 * float(((consensus == true) - majority)[votes.any(1)].mean()), 2)
+    names, apart = list(range(max(said.max(), true.max()) + 1)), SEPARATIONS[seed % len(SEPARATIONS)]
+    scatter = default_rng([seed, repeat, 2]).normal(size=(len(true), 16))
+    features = None if apart is None else scatter + apart * np.eye(16)[true]
+    result = ln.aggregate_labels(np.where(said < 0, -100, said), None, features, "rules" in family, class_names=names)
+    ours, majority = ((own.numpy() == true)[(said >= 0).any(1)].mean() for own in (result.consensus, result.labels))
+    return round(100 * float(ours - majority), 2)
 
 
 def leads() -> str:

@@ -40,7 +40,7 @@ def fit_annotators(answers: Answers, prior: Prior | None, truth: np.ndarray, pul
         )
     if fits and (not pulled or count <= _FEW_CLASSES or len(answers.item) >= _PER_ENTRY * count**2):
         return _fit_matrices(answers, prior, truth, pulled)
-    return _fit_rates(answers, prior, truth)
+    return fit_rates(answers, prior, truth)
 
 
 def _worth(answers: Answers) -> np.ndarray:
@@ -122,7 +122,7 @@ def prior_of_cells(answers: Answers, prior: Prior | None, shares: np.ndarray) ->
     return np.exp(chances, out=chances)
 
 
-def _fit_rates(answers: Answers, prior: Prior | None, truth: np.ndarray) -> Model:
+def fit_rates(answers: Answers, prior: Prior | None, truth: np.ndarray) -> Model:
     """Each annotator either knows the class, or guesses in proportion to the labels' shares (Hovy et al., 2013)."""
     shares, worth, totals = (
         answers.label_shares(),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.estimation._annotators import CHUNK_VALUES, fit_annotators, odds_for
+from lightning_noisy.estimation._annotators import CHUNK_VALUES, fit_annotators, fit_rates, odds_for
 from lightning_noisy.estimation._answers import Answers, Model, log_odds, support_of
 from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._checked import Checked
@@ -18,7 +18,7 @@ from lightning_noisy.estimation._independent_rules import fit_independent_rules
 from lightning_noisy.estimation._noise import caveat, least_rate
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._probe import gaussian_scores, scaled
-from lightning_noisy.estimation._rules import among_the_votes, fit_rules
+from lightning_noisy.estimation._rules import among_the_votes, by_narrowness, fit_rules
 from lightning_noisy.estimation._skill import measure_skill
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 from lightning_noisy.estimation._vetting import vet
@@ -32,6 +32,13 @@ _BESIDE_RULES = 1.5
 _LEAST_SURE = 0.1
 # Cohen's kappa up to which predictions are at chance, and that which memorising alone may give a network's.
 _CHANCE, _MEMORISED = 0.08, 0.5
+# The log odds by which a class must lead the majority's label to replace it. Smaller leads come as easily from a
+# model's wrong assumptions.
+_CLEAR_LEAD = 0.6
+# The most of that lead that a model with one accuracy for each annotator can take away. It cannot see their biases.
+_MOST_DOUBT = 1.0
+# The log-likelihood that features must add to the answers' before they are used. Chance seldom gives as much.
+_LEAST_GAIN = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +47,7 @@ class Crowd:
 
     Attributes:
         truth: For each item, its checked label, or a negative number. These judge the annotators.
+        second: A simpler model, which assumes other things, and must agree before the majority is overruled.
         noise: That of the labels, if there are predictions but too few second answers to judge annotators by.
     """
 
@@ -48,6 +56,7 @@ class Crowd:
     truth: np.ndarray
     model: Model
     method: str = "auto"
+    second: Model | None = None
     evidence: Evidence | None = None
     calibration: Calibration | None = None
     noise: NoiseModel | None = None
@@ -59,13 +68,16 @@ class Crowd:
         if checked is not None:
             truth[checked.rows.numpy()] = checked.labels.numpy()
         truth, rules = truth[answers.rows], rules or (method == "auto" and answers.like_rules)
+        second = None
         if method == "majority" or not (rules or answers.overlap):
             model = _count_votes(answers, truth)
         elif rules:
             model = _weigh_rules(answers, truth)
+            second = None if answers.names_several.any() else by_narrowness(answers, truth)
         else:
             model = fit_annotators(answers, None, truth, method == "auto")
-        return cls(answers, rules, truth, model, method)
+            second = fit_rates(answers, None, truth) if method == "auto" else None
+        return cls(answers, rules, truth, model, method, second)
 
     @property
     def judges_itself(self) -> bool:
@@ -77,7 +89,7 @@ class Crowd:
         """Whether two annotators have only each other to be judged by."""
         return self.answers.num_workers == 2 and self.evidence is None and not (self.truth >= 0).any()
 
-    @property
+    @cached_property
     def unrelated(self) -> bool:
         """Whether no prediction matches the labels beyond chance, but for a network's that may have memorised some."""
         if self.evidence is None:
@@ -117,11 +129,16 @@ class Crowd:
         rows, views = rows[order], [scaled(view[order].float()) for view in views]
         crowd, some, items = self, slice(_SAMPLE_ROWS), self._items[rows.numpy()]
         priors = self.log_prior(torch.from_numpy(self.answers.rows))
-        for _ in range(_ROUNDS):
-            beliefs = (priors[items] + crowd.likelihoods(rows)).softmax(1)
+        for done in range(_ROUNDS):
+            likelihoods = crowd.likelihoods(rows)
+            beliefs = (priors[items] + likelihoods).softmax(1)
             scores = torch.stack([own for points in views for own in gaussian_scores(points, beliefs)])
             weights, bias = self._calibrate(scores[:, some], rows[some])
-            priors[items] = (torch.tensordot(weights, scores, 1) + bias).log_softmax(1)
+            fitted = (torch.tensordot(weights, scores, 1) + bias).log_softmax(1)
+            # Later rounds learn from beliefs that a row's own answers have shaped, and would find order in noise.
+            if not done and _gain(fitted, likelihoods) < _LEAST_GAIN:
+                break
+            priors[items] = fitted
             if not self.rules:
                 crowd = replace(self, model=fit_annotators(self.answers, lambda own: priors[own], self.truth))
         return TopPredictions.from_dense(priors[items[order.argsort()]].exp(), labels)
@@ -150,8 +167,22 @@ class Crowd:
         return torch.stack([self.log_prior(rows), self.likelihoods(rows).log_softmax(1)])
 
     def posterior(self, rows: Tensor) -> Tensor:
-        """``[B, C]`` logits. A checked row has what its answers and its prior say."""
-        return self.log_prior(rows) + self.likelihoods(rows)
+        """``[B, C]`` logits. A checked row has what its answers and its prior say.
+
+        A class that is not clearly ahead of the majority's label, by both models, stays just behind it.
+        """
+        prior, labels = self.log_prior(rows), self.answers.majority[rows][:, None]
+        logits, own = prior + self.likelihoods(rows), labels.clamp_min(0)
+        if self.method != "auto" or not self.judges_itself:
+            return logits
+        level = logits.gather(1, own)
+        lead = logits - level
+        # Annotators are also judged by any predictions, which know more than the second model.
+        if (second := self.second) is not None and (self.rules or self.evidence is None or self.unrelated):
+            other = prior + self._to_second_shares + second.logs(self._items[rows.numpy()])
+            lead = lead.minimum(other - other.gather(1, own)).maximum(lead - (math.inf if self.rules else _MOST_DOUBT))
+        held = logits.minimum(level - 1e-3).scatter(1, own, level)
+        return logits.where((lead > _CLEAR_LEAD) | (labels == NO_LABEL), held)
 
     @cached_property
     def top(self) -> TopPredictions:
@@ -192,6 +223,15 @@ class Crowd:
         logs, bent = shares.log(), 0.0 if self.rules else self.answers.dissent**2
         shrinkage = max(1 - 3 / len(logs), 0) * bent / (float(logs.var(correction=0)) + bent + 1e-12)
         return (logs * (1 - shrinkage)).softmax(0)
+
+    @cached_property
+    def _to_second_shares(self) -> Tensor:
+        """The bias that gives the prior the majority's shares of the classes. Rules' votes favour no class."""
+        prior, labels = self.log_prior(rows := self._sample()), self.answers.majority
+        voted, bias = labels[rows].bincount(minlength=prior.shape[1]) + 0.01, torch.zeros_like(prior[0])
+        for _ in range(_STEPS):
+            bias += (voted / ((prior + bias).softmax(1).sum(0) + 0.01)).log()
+        return bias - voted.log() if self.rules else bias
 
     @cached_property
     def _items(self) -> np.ndarray:
@@ -242,6 +282,12 @@ class Crowd:
         sure = min(sure, 0.5) if caveat(noise) else sure
         calibration = Calibration(sure * noise.weights, noise.shares.clamp_min(1e-9).log().lerp(noise.bias, sure))
         return replace(crowd, calibration=calibration, model=Model(answers.by_cell(lifts), 0 * shares, shares, support))
+
+
+def _gain(prior: Tensor, likelihoods: Tensor) -> float:
+    """The log-likelihood of the answers under a prior, less that under its mean."""
+    flat = prior.exp().mean(0).log()
+    return float(((prior + likelihoods).logsumexp(1) - (flat + likelihoods).logsumexp(1)).sum())
 
 
 def _is_at_chance(top: TopPredictions, kappa: float) -> bool:

@@ -12,8 +12,8 @@ from lightning_noisy.estimation._answers import Answers, Model, support_of
 _PRECISION, _PULL = 0.85, 10.0
 # The most mean squared error, in standard errors, of how often two rules meet. Independent rules give under 1.
 _MOST_MISFIT = 3.0
-# The Jaccard index above which two rules are copies.
-_COPY = 0.95
+# A rule is a copy of another, or a narrower version of it, if it casts more than this share of its votes beside it.
+_COPY = 0.98
 _ROUNDS = 100
 
 
@@ -69,7 +69,7 @@ def _misfit(votes: sparse.csr_array, firing: np.ndarray, shares: np.ndarray, rul
     met, expected = (votes.T @ votes).toarray(), votes.shape[0] * (firing * shares) @ firing.T
     pairs = (rule[:, None] < rule) & (np.maximum(met, expected) > 5)
     # Copies of a rule would fit too, as rules that are never wrong.
-    copies = met > _COPY * (cast[common, None] + cast[common] - met)
+    copies = met > _COPY * np.minimum(cast[common, None], cast[common])
     if not pairs.any() or copies[pairs].any():
         return np.inf
     return float(((met - expected) ** 2 / (expected + 1))[pairs].mean())

@@ -56,6 +56,19 @@ def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
     return Model(answers.by_cell(lifts), silence, _revised(answers, lifts, shares * np.exp(silence)), support)
 
 
+def by_narrowness(answers: Answers, truth: np.ndarray) -> Model:
+    """A vote says more the more seldom its rule fires, and the better the rule did on checked rows.
+
+    It knows nothing of the classes' shares or of silence, which :func:`fit_rules` has to guess at.
+    """
+    rule, true = np.unique(answers.worker, return_inverse=True)[1], truth[answers.item]
+    fired, shares = np.bincount(rule), np.full(answers.num_classes, 1 / answers.num_classes)
+    right, checked = np.bincount(rule, true == answers.label), np.bincount(rule, true >= 0)
+    lifts = log_odds(_PRECISION) + np.log(answers.size / fired * (right + 1) / (checked - right + 1))
+    votes = (lifts / _copies(answers, rule, fired))[rule]
+    return Model(answers.by_cell(np.bincount(answers.cell, votes)), 0 * shares, shares, votes)
+
+
 def _revised(answers: Answers, lifts: np.ndarray, prior: np.ndarray) -> np.ndarray:
     """The classes' mean posterior. One such step mends a poor guess at the shares; more would follow a broad rule."""
     (item, label, starts), prior = answers.cells, prior / prior.sum()
