@@ -89,7 +89,7 @@ class Crowd:
         """Whether two annotators have only each other to be judged by."""
         return self.answers.num_workers == 2 and self.evidence is None and not (self.truth >= 0).any()
 
-    @cached_property
+    @property
     def unrelated(self) -> bool:
         """Whether no prediction matches the labels beyond chance, but for a network's that may have memorised some."""
         if self.evidence is None:
@@ -107,6 +107,8 @@ class Crowd:
         if not self.judges_itself:
             assert noise is not None
             return self._with_single_labels(evidence, noise)
+        if (unused := replace(self, evidence=evidence)).unrelated:
+            return unused
         rows, network = self._sample(), evidence.network
         scores = log_probabilities(network.rows(rows), evidence.num_classes)[None]
         if evidence.probe is not None:
@@ -178,7 +180,7 @@ class Crowd:
         level = logits.gather(1, own)
         lead = logits - level
         # Annotators are also judged by any predictions, which know more than the second model.
-        if (second := self.second) is not None and (self.rules or self.evidence is None or self.unrelated):
+        if (second := self.second) is not None and (self.rules or self.calibration is None):
             other = prior + self._to_second_shares + second.logs(self._items[rows.numpy()])
             lead = lead.minimum(other - other.gather(1, own)).maximum(lead - (math.inf if self.rules else _MOST_DOUBT))
         held = logits.minimum(level - 1e-3).scatter(1, own, level)
