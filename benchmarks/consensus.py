@@ -76,6 +76,7 @@ def part_of(*names: str) -> Callable[[Generator, Generator, Path], Drawn]:
         said = np.full(data.answers[["task", "worker"]].max() + 1, -1, np.int16)
         said[data.answers.task, data.answers.worker] = data.answers.label
         kept = settings.random(said.shape[1]) < settings.uniform(0.5, 1)
+        kept[(said >= 0).sum(0).argmax()] |= not kept.any()
         rows = rng.permutation(len(said))[: min(int(settings.uniform(0.5, 0.9) * len(said)), 3000)]
         return said[rows][:, kept], data.true.numpy()[rows]
 

@@ -242,6 +242,49 @@ def test_rules_that_choose_and_depend_on_each_other_are_counted():
     assert torch.equal(result.consensus, result.labels)
 
 
+def test_a_narrower_version_of_a_rule_is_not_taken_for_an_independent_witness():
+    votes = drawn_rules(0, 3, 3)[0]
+    narrower = np.where(np.random.default_rng(0).random(3000) < 0.3, votes[:, 3], -1)
+    result = ln.aggregate_labels(np.c_[votes, narrower], rules=True)
+    assert torch.equal(result.consensus, result.labels)
+
+
+def lead_over_the_majority(answers, true, **options):
+    result = ln.aggregate_labels(answers, **options)
+    covered, right = result.labels.numpy() >= 0, [own.numpy() == true for own in (result.consensus, result.labels)]
+    assert torch.equal(result.probs.argmax(1)[covered], result.consensus[covered])
+    return right[0][covered].mean() - right[1][covered].mean()
+
+
+def test_a_class_does_not_win_the_ties_by_having_more_rules():
+    data = rules([*[(0, [0.35, 0.2])] * 4, (1, [0.01, 0.3])], size=3000, classes=2)
+    votes = np.c_[data.answers, data.answers[:, 0]]
+    assert lead_over_the_majority(votes, data.true.numpy(), rules=True) > -0.01
+
+
+def test_features_do_not_take_rows_from_a_broad_rule_that_is_right():
+    rng = np.random.default_rng(0)
+    true = rng.choice(4, 2000, p=[0.55, 0.15, 0.15, 0.15])
+    fires = [(0, 0.8), *[(own, 0.3) for own in (1, 2, 3) for _ in range(3)]]
+    votes = np.stack([np.where(rng.random(2000) < np.where(true == k, p, 0.004), k, -1) for k, p in fires], 1)
+    features = rng.normal(size=(2000, 16)) + 1.5 * np.eye(16)[true]
+    assert lead_over_the_majority(np.c_[votes, votes[:, 1]], true, features=features, rules=True) > -0.01
+
+
+@pytest.mark.filterwarnings("ignore:The predictions match")
+@pytest.mark.parametrize("with_features", [False, True])
+def test_chance_patterns_in_a_small_crowd_do_not_overrule_the_majority(with_features):
+    leads = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        true, lure = rng.integers(10, size=(2, 300, 1))
+        guesses = np.where(rng.random((300, 5)) < 0.3, lure, rng.integers(10, size=(300, 5)))
+        said = np.where(rng.random((300, 5)) < 0.55, true, guesses)
+        features = rng.normal(size=(300, 16)) if with_features else None
+        leads.append(lead_over_the_majority(said, true[:, 0], features=features))
+    assert np.mean(leads) > -0.01
+
+
 def test_workers_who_each_give_one_class_are_taken_for_rules():
     votes = rules(BROAD).answers
     with pytest.warns(UserWarning, match="taken for labelling rules"):

@@ -15,6 +15,7 @@ from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Calibration, Evidence, sample_of
 from lightning_noisy.estimation._independent_rules import fit_independent_rules
+from lightning_noisy.estimation._majority import bias_toward, count_votes, held_to_majority
 from lightning_noisy.estimation._noise import caveat, least_rate
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._probe import gaussian_scores, scaled
@@ -32,11 +33,9 @@ _BESIDE_RULES = 1.5
 _LEAST_SURE = 0.1
 # Cohen's kappa up to which predictions are at chance, and that which memorising alone may give a network's.
 _CHANCE, _MEMORISED = 0.08, 0.5
-# The log odds by which a class must lead the majority's label to replace it. Smaller leads come as easily from a
-# model's wrong assumptions.
-_CLEAR_LEAD = 0.6
-# The most of that lead that a model with one accuracy for each annotator can take away. It cannot see their biases.
-_MOST_DOUBT = 1.0
+# A model with one accuracy for each annotator cannot see their biases, so it takes at most 1 from a class's log odds.
+# With fewer items than this for each entry of a T, the biases may be chance, and it takes more in proportion.
+_ITEMS_PER_ENTRY = 40
 # The log-likelihood that features must add to the answers' before they are used. Chance seldom gives as much.
 _LEAST_GAIN = 5.0
 
@@ -70,7 +69,7 @@ class Crowd:
         truth, rules = truth[answers.rows], rules or (method == "auto" and answers.like_rules)
         second = None
         if method == "majority" or not (rules or answers.overlap):
-            model = _count_votes(answers, truth)
+            model = count_votes(answers, truth)
         elif rules:
             model = _weigh_rules(answers, truth)
             second = None if answers.names_several.any() else by_narrowness(answers, truth)
@@ -173,18 +172,15 @@ class Crowd:
 
         A class that is not clearly ahead of the majority's label, by both models, stays just behind it.
         """
-        prior, labels = self.log_prior(rows), self.answers.majority[rows][:, None]
-        logits, own = prior + self.likelihoods(rows), labels.clamp_min(0)
+        prior = self.log_prior(rows)
+        logits = other = prior + self.likelihoods(rows)
         if self.method != "auto" or not self.judges_itself:
             return logits
-        level = logits.gather(1, own)
-        lead = logits - level
         # Annotators are also judged by any predictions, which know more than the second model.
-        if (second := self.second) is not None and (self.rules or self.calibration is None):
-            other = prior + self._to_second_shares + second.logs(self._items[rows.numpy()])
-            lead = lead.minimum(other - other.gather(1, own)).maximum(lead - (math.inf if self.rules else _MOST_DOUBT))
-        held = logits.minimum(level - 1e-3).scatter(1, own, level)
-        return logits.where((lead > _CLEAR_LEAD) | (labels == NO_LABEL), held)
+        if self.second is not None and (self.rules or self.calibration is None):
+            other = prior + self._to_second_shares + self.second.logs(self._items[rows.numpy()])
+        doubt = math.inf if self.rules else max(_ITEMS_PER_ENTRY * prior.shape[1] ** 2 / len(self.truth), 1)
+        return held_to_majority(logits, self.answers.majority[rows], other, doubt)
 
     @cached_property
     def top(self) -> TopPredictions:
@@ -229,10 +225,9 @@ class Crowd:
     @cached_property
     def _to_second_shares(self) -> Tensor:
         """The bias that gives the prior the majority's shares of the classes. Rules' votes favour no class."""
-        prior, labels = self.log_prior(rows := self._sample()), self.answers.majority
-        voted, bias = labels[rows].bincount(minlength=prior.shape[1]) + 0.01, torch.zeros_like(prior[0])
-        for _ in range(_STEPS):
-            bias += (voted / ((prior + bias).softmax(1).sum(0) + 0.01)).log()
+        rows = self._sample()
+        voted = self.answers.majority[rows].bincount(minlength=self.answers.num_classes) + 0.01
+        bias = bias_toward(self.log_prior(rows), voted)
         return bias - voted.log() if self.rules else bias
 
     @cached_property
@@ -306,13 +301,4 @@ def _weigh_rules(answers: Answers, truth: np.ndarray) -> Model:
     model, chooses = fit_independent_rules(answers, truth), answers.names_several[answers.worker]
     if model is None and not chooses.any():
         model = fit_rules(answers, truth)
-    return _count_votes(answers, truth) if model is None else among_the_votes(answers, model)
-
-
-def _count_votes(answers: Answers, truth: np.ndarray) -> Model:
-    """The posterior is each class's share of the item's votes."""
-    votes, shares, floor = np.bincount(answers.cell), answers.label_shares(), 1e-4 / answers.num_classes
-    others = answers.counts[answers.item] - 1
-    agreeing = (votes[answers.cell] - 1 + shares[answers.label]) / (others + 1)
-    support = support_of(answers, log_odds(agreeing), shares, truth)
-    return Model(answers.by_cell(np.log1p(votes / floor)), -np.log(shares), shares, support)
+    return count_votes(answers, truth) if model is None else among_the_votes(answers, model)
