@@ -1,12 +1,13 @@
-"""What the judge's first cases lose when a part of robust training is removed.
+"""What some of the judge's cases lose when a part of robust training is removed.
 
     python benchmarks/ablation.py DATA [--removed NAME ...]
 
-It needs the judge's own results for those cases. Results are saved as they arrive, and those saved are skipped.
+Results are saved as they arrive, and those saved are skipped.
 """
 
 import argparse
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,6 +28,7 @@ RESULTS = Path(__file__).with_name("ablation.jsonl")
 _LED_BY_NETWORK = _trust.Predictions.led_by_network
 # Each part's name in the table, and what stands in for it.
 REMOVED = {
+    "nothing": ("", nullcontext()),
     "weights": ("The weights and targets", patch.object(LabelPosterior, "decide", lambda *_: (None, None))),
     "averaging": (
         "The average of the weights",
@@ -48,6 +50,7 @@ REMOVED = {
 }
 # How many cases of each family. Two parts act only on tables, so pictures and texts are not run for them.
 CASES = {"photographs": 1, "memorisers": 6, "tables": 16, "slow": 4, "generated": 6}
+FIRST = dict.fromkeys(CASES, 60_000) | {"generated": 70_000}
 ONLY_TABLES, PICTURES = ("teaching", "withheld"), ("photographs", "memorisers")
 
 
@@ -56,11 +59,11 @@ def robust(case: Case, data: Data, seed: int) -> dict[str, Any]:
 
 
 def losses() -> str:
-    trials, families = verdict.read(), list(CASES)
+    lines, families = verdict.lines(RESULTS), list(CASES)
+    whole = {(line["family"], line["seed"]): line["accuracy"] for line in lines if line["part"] == "nothing"}
     changes: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for line in verdict.lines(RESULTS):
-        whole = trials[line["family"], line["seed"]].robust[0]["accuracy"]
-        changes[line["part"]][line["family"]].append(100 * (line["accuracy"] - whole))
+    for line in lines:
+        changes[line["part"]][line["family"]].append(100 * (line["accuracy"] - whole[line["family"], line["seed"]]))
     rows = (
         [
             title,
@@ -68,7 +71,7 @@ def losses() -> str:
             f"{min(value for own in changes[part].values() for value in own):+.1f}",
         ]
         for part, (title, _) in REMOVED.items()
-        if part in changes
+        if title and part in changes
     )
     return table(["Without", *map(str.capitalize, families), "Worst case"], rows)
 
@@ -83,7 +86,7 @@ if __name__ == "__main__":
     judge.quiet()
     for part in options.removed:
         for family in (own for own in CASES if part not in ONLY_TABLES or own not in PICTURES):
-            for seed in judge.seeds(family, "full")[: CASES[family]]:
+            for seed in judge.seeds(family, "full", FIRST[family])[: CASES[family]]:
                 with REMOVED[part][1]:
                     key = {"family": family, "seed": seed, "part": part, "repeat": 0}
                     judge.measure(RESULTS, key, FAMILIES[family](seed, options.data), robust)

@@ -146,6 +146,7 @@ if __name__ == "__main__":
         "memory",
         "jocor_table",
         "ablation",
+        "consensus",
     ):
         TABLES |= importlib.import_module(script).TABLES
     TABLES |= verdict.TABLES
