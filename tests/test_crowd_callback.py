@@ -43,6 +43,8 @@ def test_later_targets_join_the_answers_to_what_the_inputs_say():
     )
     assert found < min(alone, wrong(data, data.x[:, :3].argmax(1))) - 0.03
     assert abs(wrong(data, callback.result.consensus) - found) < 0.02
+    by_the_best = data.answers.query("worker == 0").task.tolist()
+    assert (callback.result.consensus != data.true)[by_the_best].float().mean() < 0.065
 
 
 def test_the_model_tells_two_annotators_apart_where_they_cannot():

@@ -93,6 +93,12 @@ class Answers:
         return torch.from_numpy(labels)
 
     @cached_property
+    def most_voted(self) -> Any:
+        """A sparse ``[items, C]`` matrix, which is 1 for the labels that no other has more votes than."""
+        (item, _, starts), votes = self.cells, np.bincount(self.cell)
+        return self.by_cell(votes == np.maximum.reduceat(votes, starts)[item])
+
+    @cached_property
     def dissent(self) -> float:
         """The share of the answers that are not their item's majority."""
         return float((self.majority.numpy().astype(np.int32)[self.rows][self.item] != self.label).mean())

@@ -170,17 +170,18 @@ class Crowd:
     def posterior(self, rows: Tensor) -> Tensor:
         """``[B, C]`` logits. A checked row has what its answers and its prior say.
 
-        A class that is not clearly ahead of the majority's label, by both models, stays just behind it.
+        The majority stands unless another class is clearly ahead of it by both models.
         """
-        prior = self.log_prior(rows)
+        prior, items = self.log_prior(rows), self._items[rows.numpy()]
         logits = other = prior + self.likelihoods(rows)
         if self.method != "auto" or not self.judges_itself:
             return logits
         # Annotators are also judged by any predictions, which know more than the second model.
         if self.second is not None and (self.rules or self.calibration is None):
-            other = prior + self._to_second_shares + self.second.logs(self._items[rows.numpy()])
+            other = prior + self._to_second_shares + self.second.logs(items)
         doubt = math.inf if self.rules else max(_ITEMS_PER_ENTRY * prior.shape[1] ** 2 / len(self.truth), 1)
-        return held_to_majority(logits, self.answers.majority[rows], other, doubt)
+        voted = torch.from_numpy((self.answers.most_voted[items].toarray() > 0) & (items >= 0)[:, None])
+        return held_to_majority(logits, voted, self.answers.majority[rows], other, doubt)
 
     @cached_property
     def top(self) -> TopPredictions:

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.estimation._answers import Answers, Model, log_odds, support_of
 
 # The log odds by which a class must lead the majority's label to replace it. Smaller leads come as easily from a
@@ -22,16 +21,19 @@ def count_votes(answers: Answers, truth: np.ndarray) -> Model:
     return Model(answers.by_cell(np.log1p(votes / floor)), -np.log(shares), shares, support)
 
 
-def held_to_majority(logits: Tensor, labels: Tensor, second: Tensor, doubt: float) -> Tensor:
-    """``[B, C]`` logits in which a class that is not clearly ahead of the row's label stays just behind it.
+def held_to_majority(logits: Tensor, voted: Tensor, labels: Tensor, second: Tensor, doubt: float) -> Tensor:
+    """``[B, C]`` logits in which the most ``voted`` classes come first, level, unless the likeliest clearly leads them.
 
-    A class's lead is the lesser of those in ``logits`` and in ``second``, which lowers it by ``doubt`` at most.
+    Its lead is the lesser of those in ``logits`` and in ``second``, which lowers it by ``doubt`` at most.
     """
-    own = labels.clamp_min(0)[:, None]
-    level = logits.gather(1, own)
-    lead = (second - second.gather(1, own)).clamp(logits - level - doubt, logits - level)
-    held = logits.minimum(level - 1e-3).scatter(1, own, level)
-    return logits.where((lead > _CLEAR_LEAD) | (labels == NO_LABEL)[:, None], held)
+    most, best = logits.max(1, keepdim=True)
+    behind = most - logits
+    kept = voted & ((second.gather(1, best) - second).clamp(behind - doubt, behind) <= _CLEAR_LEAD)
+    count = kept.sum(1, keepdim=True)
+    level = (-behind).where(kept, -torch.inf).logsumexp(1, keepdim=True) - count.log()
+    # A hair's breadth orders the level classes: the majority's label, and then the likelier.
+    order = 2 * (labels[:, None] == torch.arange(logits.shape[1])) + (-behind).exp()
+    return torch.where(kept, level + 1e-5 * order, (-behind).minimum(level - 1e-3)).where(count > 0, -behind)
 
 
 def bias_toward(prior: Tensor, sizes: Tensor) -> Tensor:
