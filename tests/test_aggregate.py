@@ -285,6 +285,13 @@ def test_chance_patterns_in_a_small_crowd_do_not_overrule_the_majority(with_feat
     assert np.mean(leads) > -0.01
 
 
+def test_two_annotators_who_guess_alike_do_not_win_the_ties_from_one_who_knows():
+    rng = np.random.default_rng(0)
+    true, lure = rng.integers(6, size=(2, 1000, 1))
+    guesses = np.where(rng.random((1000, 2)) < 0.6, lure, rng.integers(6, size=(1000, 2)))
+    assert lead_over_the_majority(np.c_[true, guesses], true[:, 0]) > -0.01
+
+
 def test_workers_who_each_give_one_class_are_taken_for_rules():
     votes = rules(BROAD).answers
     with pytest.warns(UserWarning, match="taken for labelling rules"):

@@ -15,7 +15,7 @@ from lightning_noisy.estimation._candidates import log_probabilities
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._evidence import Calibration, Evidence, sample_of
 from lightning_noisy.estimation._independent_rules import fit_independent_rules
-from lightning_noisy.estimation._majority import bias_toward, count_votes, held_to_majority
+from lightning_noisy.estimation._majority import bias_toward, count_votes, held_to_majority, rests_on_a_pair
 from lightning_noisy.estimation._noise import caveat, least_rate
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._probe import gaussian_scores, scaled
@@ -34,8 +34,8 @@ _LEAST_SURE = 0.1
 # Cohen's kappa up to which predictions are at chance, and that which memorising alone may give a network's.
 _CHANCE, _MEMORISED = 0.08, 0.5
 # A model with one accuracy for each annotator cannot see their biases, so it takes at most 1 from a class's log odds.
-# With fewer items than this for each entry of a T, the biases may be chance, and it takes more in proportion.
-_ITEMS_PER_ENTRY = 40
+# With fewer answers than this for each entry of their Ts, the biases may be chance, and it takes more in proportion.
+_ANSWERS_PER_ENTRY = 30
 # The log-likelihood that features must add to the answers' before they are used. Chance seldom gives as much.
 _LEAST_GAIN = 5.0
 
@@ -176,10 +176,13 @@ class Crowd:
         logits = other = prior + self.likelihoods(rows)
         if self.method != "auto" or not self.judges_itself:
             return logits
+        entries = self.answers.num_workers * prior.shape[1] ** 2
+        doubt = math.inf if self.rules else max(_ANSWERS_PER_ENTRY * entries / len(self.answers.item), 1)
+        if self._cannot_tell:
+            other, doubt = torch.zeros_like(logits), math.inf
         # Annotators are also judged by any predictions, which know more than the second model.
-        if self.second is not None and (self.rules or self.calibration is None):
+        elif self.second is not None and (self.rules or self.calibration is None):
             other = prior + self._to_second_shares + self.second.logs(items)
-        doubt = math.inf if self.rules else max(_ITEMS_PER_ENTRY * prior.shape[1] ** 2 / len(self.truth), 1)
         voted = torch.from_numpy((self.answers.most_voted[items].toarray() > 0) & (items >= 0)[:, None])
         return held_to_majority(logits, voted, self.answers.majority[rows], other, doubt)
 
@@ -222,6 +225,12 @@ class Crowd:
         logs, bent = shares.log(), 0.0 if self.rules else self.answers.dissent**2
         shrinkage = max(1 - 3 / len(logs), 0) * bent / (float(logs.var(correction=0)) + bent + 1e-12)
         return (logs * (1 - shrinkage)).softmax(0)
+
+    @cached_property
+    def _cannot_tell(self) -> bool:
+        """Whether nothing but two annotators' agreement says who is right."""
+        judged = self.rules or self.calibration is not None or (self.truth >= 0).any()
+        return not judged and rests_on_a_pair(self.answers)
 
     @cached_property
     def _to_second_shares(self) -> Tensor:

@@ -9,6 +9,8 @@ from lightning_noisy.estimation._answers import Answers, Model, log_odds, suppor
 # The log odds by which a class must lead the majority's label to replace it. Smaller leads come as easily from a
 # model's wrong assumptions.
 _CLEAR_LEAD = 0.6
+# Agreement counts past this many standard errors. Among more annotators than the second, chance alone gives as much.
+_BEYOND_CHANCE, _SMALL_CROWD = 3, 16
 _STEPS = 15
 
 
@@ -19,6 +21,20 @@ def count_votes(answers: Answers, truth: np.ndarray) -> Model:
     agreeing = (votes[answers.cell] - 1 + shares[answers.label]) / (others + 1)
     support = support_of(answers, log_odds(agreeing), shares, truth)
     return Model(answers.by_cell(np.log1p(votes / floor)), -np.log(shares), shares, support)
+
+
+def rests_on_a_pair(answers: Answers) -> bool:
+    """Whether at most two annotators agree with anyone beyond chance. They may be right, or only guess alike."""
+    worker, label, workers, count = answers.worker, answers.label, answers.num_workers, answers.num_classes
+    if workers > _SMALL_CROWD:
+        return False
+    given = np.bincount(worker * count + label, minlength=workers * count).reshape(workers, count)
+    by_others = given.sum(0) - given + 1e-9
+    chance, met = (by_others / by_others.sum(1, keepdims=True))[worker, label], answers.counts[answers.item] - 1
+    excess = np.abs(np.bincount(worker, np.bincount(answers.cell)[answers.cell] - 1 - met * chance))
+    variance = np.bincount(worker, met * chance * (1 - chance))
+    rest = excess.argsort()[:-2]
+    return bool(excess[rest].sum() <= _BEYOND_CHANCE * np.sqrt(variance[rest].sum()))
 
 
 def held_to_majority(logits: Tensor, voted: Tensor, labels: Tensor, second: Tensor, doubt: float) -> Tensor:
