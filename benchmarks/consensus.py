@@ -116,7 +116,7 @@ TABLES = {"consensus": leads}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--first", type=int, default=80_000)
+    parser.add_argument("--first", type=int, default=100_000)
     parser.add_argument("--cases", type=int, default=200)
     options = parser.parse_args()
     torch.set_num_threads(1)
