@@ -37,7 +37,7 @@ _CHANCE, _MEMORISED = 0.08, 0.5
 # With fewer answers than this for each entry of their Ts, the biases may be chance, and it takes more in proportion.
 _ANSWERS_PER_ENTRY = 30
 # The log-likelihood that features must add to the answers' before they are used. Chance seldom gives as much.
-_LEAST_GAIN = 5.0
+_LEAST_GAIN = 10.0
 
 
 @dataclass(frozen=True, eq=False)
