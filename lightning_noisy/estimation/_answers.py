@@ -99,6 +99,11 @@ class Answers:
         return self.by_cell(votes == np.maximum.reduceat(votes, starts)[item])
 
     @cached_property
+    def tied(self) -> np.ndarray:
+        """For each item, whether several labels have the most votes."""
+        return self.most_voted.sum(1) > 1
+
+    @cached_property
     def dissent(self) -> float:
         """The share of the answers that are not their item's majority."""
         return float((self.majority.numpy().astype(np.int32)[self.rows][self.item] != self.label).mean())

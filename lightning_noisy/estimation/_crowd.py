@@ -75,7 +75,9 @@ class Crowd:
             second = None if answers.names_several.any() else by_narrowness(answers, truth)
         else:
             model = fit_annotators(answers, None, truth, method == "auto")
-            second = fit_rates(answers, None, truth) if method == "auto" else None
+            # A dense table is that of the annotators' matrices. Otherwise the model is the simpler one already.
+            if method == "auto" and isinstance(model.table, np.ndarray):
+                second = fit_rates(answers, None, truth)
         return cls(answers, rules, truth, model, method, second)
 
     @property
@@ -172,19 +174,25 @@ class Crowd:
 
         The majority stands unless another class is clearly ahead of it by both models.
         """
-        prior, items = self.log_prior(rows), self._items[rows.numpy()]
-        logits = other = prior + self.likelihoods(rows)
-        if self.method != "auto" or not self.judges_itself:
-            return logits
-        entries = self.answers.num_workers * prior.shape[1] ** 2
-        doubt = math.inf if self.rules else max(_ANSWERS_PER_ENTRY * entries / len(self.answers.item), 1)
+        prior, labels = self.log_prior(rows), self.answers.majority[rows]
+        logits = prior + self.likelihoods(rows)
+        if self.method == "auto" and self.judges_itself:
+            tied = torch.from_numpy(self.answers.tied[self._items[rows.numpy()]])
+            some = ((labels != NO_LABEL) & (tied | (logits.argmax(1) != labels))).nonzero()[:, 0]
+            logits[some] = self._held(rows[some], prior[some], logits[some])
+        return logits
+
+    def _held(self, rows: Tensor, prior: Tensor, logits: Tensor) -> Tensor:
+        answers, items, other = self.answers, self._items[rows.numpy()], logits
+        entries = answers.num_workers * answers.num_classes**2
+        doubt = math.inf if self.rules else max(_ANSWERS_PER_ENTRY * entries / len(answers.item), 1)
         if self._cannot_tell:
             other, doubt = torch.zeros_like(logits), math.inf
         # Annotators are also judged by any predictions, which know more than the second model.
         elif self.second is not None and (self.rules or self.calibration is None):
             other = prior + self._to_second_shares + self.second.logs(items)
-        voted = torch.from_numpy((self.answers.most_voted[items].toarray() > 0) & (items >= 0)[:, None])
-        return held_to_majority(logits, voted, self.answers.majority[rows], other, doubt)
+        voted = torch.from_numpy(answers.most_voted[items].toarray() > 0)
+        return held_to_majority(logits, voted, answers.majority[rows], other, doubt)
 
     @cached_property
     def top(self) -> TopPredictions:
