@@ -30,8 +30,8 @@ from torch.optim.swa_utils import AveragedModel
 import lightning_noisy as ln
 from lightning_noisy.parts import evaluating
 
-# Each family's first reported seed, and its number of cases.
-FIRST = dict.fromkeys(FAMILIES, 60_000) | {"generated": 70_000}
+# The first reported seed, and the number of cases in each family.
+FIRST = 80_000
 TIERS = {
     "quick": {"photographs": 1, "pictures": 3, "memorisers": 8, "tuning": 1, "tables": 20, "slow": 8, "generated": 24},
     "full": {
@@ -46,8 +46,7 @@ TIERS = {
 }
 
 
-def seeds(family: str, tier: str, first: int | None = None) -> range:
-    first = FIRST[family] if first is None else first
+def seeds(family: str, tier: str, first: int = FIRST) -> range:
     return range(first, first + TIERS[tier][family])
 
 
@@ -149,7 +148,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--tier", choices=TIERS, default="full")
-    parser.add_argument("--first", type=int)
+    parser.add_argument("--first", type=int, default=FIRST)
     parser.add_argument("--parts", nargs="+", default=["rivals", "robust", "repeats"])
     parser.add_argument("--results", type=Path, default=verdict.RESULTS)
     options = parser.parse_args()

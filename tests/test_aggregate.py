@@ -65,7 +65,9 @@ def test_an_annotator_who_always_swaps_two_classes_is_read_the_other_way():
 def test_annotators_with_few_answers_are_pulled_toward_the_crowd():
     data = crowd(np.linspace(0.4, 0.9, 600), size=600, classes=4)
     assert errors(data) < errors(data, method="majority") + 0.015 < errors(data, method="dawid-skene") - 0.05
-    assert ln.aggregate_labels(data.answers).workers.accuracy.std() < true_accuracy(data).std() / 2
+    result = ln.aggregate_labels(data.answers)
+    assert result.workers.accuracy.std() < true_accuracy(data).std() / 2
+    assert -result.probs[range(600), data.true].log().mean() < 0.4
 
 
 @pytest.mark.parametrize("shares", [[0.95, 0.05], [0.7, 0.2, 0.08, 0.02]])
