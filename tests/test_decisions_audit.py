@@ -55,7 +55,22 @@ def test_a_perfect_predictor_of_the_noisy_labels_still_shows_the_noise():
     result = audit_of([(0.999 * T + 0.001 / 3)[CLEAN]] * 2)
     close(result.noise_rate, (NOISY != CLEAN).float().mean(), 0.02)
     close(result.transition_matrix, T, 0.03)
-    assert result.caveat is None
+    # Clean classes that overlap would give the very same predictions and labels, so none of it is certain.
+    assert result.noise_interval[0] == 0
+    assert result.caveat
+
+
+def weak_predictions(size=3000):
+    """Of clean labels in ten classes: about half are right, and some of the surest are wrong."""
+    labels = torch.arange(size) % 10
+    return (1.3 * torch.eye(10)[labels] + torch.randn(size, 10)).mul(1.3).softmax(1), labels
+
+
+def test_the_steady_mistakes_of_a_weak_network_are_not_certain_noise():
+    probs, labels = weak_predictions()
+    for result in (audit_of([probs] * 6, labels), ln.find_label_issues(labels, probs)):
+        assert result.noise_rate > 0.2
+        assert result.noise_interval[0] == 0
 
 
 def test_one_epoch_of_a_network_alone_comes_with_a_caveat():

@@ -20,7 +20,7 @@ from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.estimation._confident import check_probabilities
 from lightning_noisy.estimation._evidence import Evidence, sample_of
-from lightning_noisy.estimation._noise import witnessed_rate
+from lightning_noisy.estimation._noise import least_rate, shown_without_anchors, witnessed_rate
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._probe import probe_of_rows
 from lightning_noisy.estimation._rows import as_matrix, read_rows, row_chunks
@@ -114,6 +114,8 @@ def weigh(
         noise = replace(noise, support=witnessed_rate(probe.rows(seen), num_classes))
     elif features is None and _rules_out_labels(top.rows(sample)):
         noise = replace(noise, support=0.0)
+    else:
+        noise = replace(noise, support=shown_without_anchors(least_rate(noise), evidence, seen))
     _warn_if_at_chance(top.rows(sample), num_classes)
     return evidence, noise
 

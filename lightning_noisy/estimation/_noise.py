@@ -114,11 +114,18 @@ def least_rate(noise: NoiseModel) -> float:
     return max(min(noise.rate - allowance, 2 * noise.floor) - sampling_error(noise.rate, noise.size), 0.0)
 
 
+def shown_without_anchors(rate: float, evidence: Evidence, seen: Tensor) -> float:
+    """As much of a rate as also shows with no anchors assumed. A weak model has none, and its mistakes then vanish."""
+    if rate <= 0:
+        return 0.0
+    free = evidence.fit(seen, anchors=0.0)
+    return min(rate, max(0.0, free.rate - TOO_HIGH * own_mistakes(free)))
+
+
 def witnessed_rate(probe: TopPredictions, num_classes: int) -> float:
-    """What a probe alone puts beyond doubt. A weak one has no true anchors, so the noise must show without them too."""
+    """What a probe alone puts beyond doubt."""
     evidence, every = Evidence(probe, None, num_classes), torch.ones(len(probe.probs), dtype=torch.bool)
-    free = evidence.fit(every, anchors=0.0)
-    return min(least_rate(evidence.fit(every, PROBE_ANCHORS)), max(0.0, free.rate - TOO_HIGH * own_mistakes(free)))
+    return shown_without_anchors(least_rate(evidence.fit(every, PROBE_ANCHORS)), evidence, every)
 
 
 def certainty(noise: NoiseModel) -> float:

@@ -19,6 +19,7 @@ from lightning_noisy.estimation._noise import (
     least_rate,
     plausible_range,
     ramp,
+    shown_without_anchors,
 )
 from lightning_noisy.estimation._posterior import NoiseModel
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
@@ -242,12 +243,15 @@ class NoiseTracker(Buffered):
         follows = self._looked == self.trusted_epoch + 1
         self._protests, self._looked = (*before, protest), epochs
         if learning or follows:
-            noise, support = self._evidence_of(running).fit(seen), 0.0
+            evidence = self._evidence_of(running)
+            noise, support = evidence.fit(seen), 0.0
             if trusted is not None:
                 # Noise stays as training goes on. The mistakes of an underfitted network, which look like it, do not.
                 fall = max(trusted.rate - noise.rate, 0.0) / math.log2(epochs / (self.trusted_epoch + 1))
                 calibration = _calibration(running, seen, self._num_classes)
                 support = (least_rate(noise) - fall) * ramp(calibration, _UNDERFITTED, _FITTED)
+                if support > self._probe_support:
+                    support = shown_without_anchors(support, evidence, seen)
             if trusted is None or (learning and noise.rate >= self._probe_support):
                 self._keep(noise, support)
                 self.trusted_epoch, self._seen, self._inherited = epochs - 1, torch.zeros_like(seen), None
