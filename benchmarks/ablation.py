@@ -21,8 +21,8 @@ from families import FAMILIES
 from markdown_tables import table
 
 import lightning_noisy as ln
-from lightning_noisy.estimation import _trust
 from lightning_noisy.parts import LabelPosterior, _label_posterior, _probing, _tracking
+from lightning_noisy.posterior import _trust
 
 RESULTS = Path(__file__).with_name("ablation.jsonl")
 _LED_BY_NETWORK = _trust.Predictions.led_by_network

@@ -27,8 +27,8 @@ from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
 from lightning_noisy.audit._with_checks import with_checks
-from lightning_noisy.estimation._checked import Checked
 from lightning_noisy.networks import MLP
+from lightning_noisy.posterior._checked import Checked
 
 RESULTS = Path(__file__).with_name("review.jsonl")
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "review.png"

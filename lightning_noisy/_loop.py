@@ -12,16 +12,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_noisy._checks import NO_LABEL, check_count
-from lightning_noisy._lightning._callback import ObjectiveCallback
-from lightning_noisy._lightning._internals import unwrap_fabric_loader
-from lightning_noisy.core import Method, Run, Task
-from lightning_noisy.core._batches import split_batch
-from lightning_noisy.core._engine import Engine
-from lightning_noisy.core._loaders import set_sampler_epoch
-from lightning_noisy.core._network import find_logits
+from lightning_noisy._lightning import ObjectiveCallback, unwrap_fabric_loader
+from lightning_noisy.core import Engine, Method, Run, Task, find_logits, set_sampler_epoch, split_batch
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.tasks import MulticlassTask
-from lightning_noisy.tasks._positions import task_for
+from lightning_noisy.tasks import MulticlassTask, task_for
 
 _END = object()
 

@@ -17,7 +17,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_noisy as ln
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 from lightning_noisy.core._checkpoint import FORMAT_VERSION
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.testing import Subject

@@ -23,7 +23,7 @@ from stored_fits import CASES, SaveWithinEpoch
 
 import lightning_noisy as ln
 from lightning_noisy._lightning import _internals
-from lightning_noisy._lightning._processes import take_over_ranks
+from lightning_noisy.app.process._processes import take_over_ranks
 
 INTERNALS = Path(_internals.__file__)
 # Each name that the package reads or replaces: what has it, and the Lightning code that must still use it.

@@ -11,7 +11,7 @@ from crowds import crowd, rules, wrong
 from helpers import close
 
 import lightning_noisy as ln
-from lightning_noisy.estimation import _annotators
+from lightning_noisy.posterior import _annotators
 
 MIXED = [0.95, 0.9, 0.5, 0.3, 0.2, 0.0]
 NARROW = [(0, [0.4, 0.02, 0.02]), (1, [0.02, 0.4, 0.02]), (2, [0.02, 0.02, 0.4])]

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from crowds import crowd
 
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 from lightning_noisy.data import FileDataModule
 
 DATA, NAMES = crowd([0.9, 0.8, 0.6, 0.0], size=120), np.array(["ant", "bee", "cat"])

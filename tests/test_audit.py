@@ -69,7 +69,7 @@ def test_the_area_under_the_margin_has_its_worked_value():
 
 @pytest.mark.parametrize(("probed", "most"), [(False, 80), (True, 110)])
 def test_the_state_is_at_most_80_bytes_an_example_and_30_for_the_probe(probed, most, monkeypatch):
-    monkeypatch.setattr("lightning_noisy.estimation._probe._MOST_ROWS", probed << 16)
+    monkeypatch.setattr("lightning_noisy.posterior._probe._MOST_ROWS", probed << 16)
     audit = ln.LabelAuditCallback()
     trainer(audit).fit(UserModule(), loader(dataset(3000), 500))
     sizes = []

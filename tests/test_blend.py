@@ -13,14 +13,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from lightning_noisy import NoisyClassifier
-from lightning_noisy._blend import Blend
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
+from lightning_noisy.app.models import _blending
+from lightning_noisy.app.models._blend import Blend
+from lightning_noisy.app.models._blending import Examples, fit_blend
+from lightning_noisy.app.run._run import make_job
 from lightning_noisy.data import read_inputs
-from lightning_noisy.estimation import _blending, _linear
-from lightning_noisy.estimation._blending import Examples, fit_blend
+from lightning_noisy.estimation import _linear
 from lightning_noisy.networks import BlendedMLP
 from lightning_noisy.workflow import Settings, label, run
-from lightning_noisy.workflow._run import make_job
 
 STORED = Path(__file__).parent / "stored" / "model-3"
 FEW = {"epochs": 3, "baseline": False}

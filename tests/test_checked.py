@@ -15,11 +15,11 @@ from scripts import clusters, planted, play, predicting
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
-from lightning_noisy.estimation._checked import Checked, estimate_share
-from lightning_noisy.estimation._taught_probe import _ridge
-from lightning_noisy.estimation._vetting import vet
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import pair_flip_transition
+from lightning_noisy.posterior._checked import Checked, estimate_share
+from lightning_noisy.posterior._taught_probe import _ridge
+from lightning_noisy.posterior._vetting import vet
 from lightning_noisy.testing import CHECKS, Subject
 
 NAMES = np.array(["ash", "beech", "cedar"])

@@ -11,12 +11,12 @@ from helpers import close
 from PIL import Image
 
 import lightning_noisy as ln
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
+from lightning_noisy.app.recipes._recipes import METHODS
+from lightning_noisy.app.run._callbacks import EpochBar
 from lightning_noisy.data import preprocess
 from lightning_noisy.networks import TorchvisionNetwork
 from lightning_noisy.testing._problems import Problem
-from lightning_noisy.workflow._callbacks import EpochBar
-from lightning_noisy.workflow._recipes import METHODS
 
 X, NOISY, CLEAN = Problem().draw(801, 1)
 X_TEST, _, Y_TEST = Problem().draw(301, 2)

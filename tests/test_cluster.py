@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_noisy as ln
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._pool import on_each_rank

@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 from test_contract import METHODS, OPTIONS
 
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
+from lightning_noisy.app.run._run import make_job
 from lightning_noisy.core._checkpoint import load_method, save_method
 from lightning_noisy.networks import MLP
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._problems import FEATURES, Problem
 from lightning_noisy.testing._resume import _SeedEachEpoch
 from lightning_noisy.workflow import Settings, label
-from lightning_noisy.workflow._run import make_job
 
 STORED = Path(__file__).parent / "stored" / "1"
 # From the stored predictions, by the present recipe.

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
 from lightning_noisy.core._step import Objective
-from lightning_noisy.estimation._evidence import Evidence
+from lightning_noisy.posterior._evidence import Evidence
 from lightning_noisy.testing._cost import OperationCount
 
 

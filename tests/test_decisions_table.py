@@ -160,11 +160,11 @@ DECISIONS = {
     | caught(
         by(crowd.test_later_targets_join_the_answers_to_what_the_inputs_say),
         prior=edited("parts.CrowdPosterior._revise", "self._with_predictions()", "self._taught"),
-        likelihood=edited("estimation._crowd.Crowd.posterior", " + self.likelihoods(rows)", ""),
+        likelihood=edited("posterior._crowd.Crowd.posterior", " + self.likelihoods(rows)", ""),
     )
     | caught(
         by(crowd.test_the_model_tells_two_annotators_apart_where_they_cannot),
-        refitting_the_annotators=edited("estimation._crowd.Crowd.given", "if self.rules:", "if True:"),
+        refitting_the_annotators=edited("posterior._crowd.Crowd.given", "if self.rules:", "if True:"),
     )
     | caught(
         by(crowd.test_a_single_answer_counts_for_what_its_annotator_is_worth),
@@ -173,38 +173,38 @@ DECISIONS = {
     | caught(by(crowd.test_a_row_with_no_answer_is_not_trained_on), weight=ignored("weight"))
     | caught(
         by(aggregate.test_annotators_with_few_answers_are_pulled_toward_the_crowd),
-        pull=replaced("estimation._annotators._toward_the_crowd", lambda counts: counts + 1e-6),
+        pull=replaced("posterior._annotators._toward_the_crowd", lambda counts: counts + 1e-6),
     )
     | caught(
         by(aggregate.test_many_answers_count_for_less_than_independent_ones),
-        correlation=replaced("estimation._annotators._CORRELATION", 0),
+        correlation=replaced("posterior._annotators._CORRELATION", 0),
     )
     | caught(
         by(aggregate.test_the_prior_does_not_starve_a_class_that_the_crowd_overlooks),
-        even_shares=edited("estimation._crowd.Crowd._evened", "1 - shrinkage", "1"),
+        even_shares=edited("posterior._crowd.Crowd._evened", "1 - shrinkage", "1"),
     )
     | caught(
         by(aggregate.test_weak_features_do_not_overrule_single_answers_that_are_right),
-        weak_prior=replaced("estimation._crowd._LEAST_SURE", 1.0),
+        weak_prior=replaced("posterior._crowd._LEAST_SURE", 1.0),
     )
     | caught(
         by(aggregate.test_a_broad_rule_gives_way_to_narrow_ones),
-        breadth=edited("estimation._crowd.fit_rules", "pull, worth =", "expected[:] = most[:] = 0.9; pull, worth ="),
+        breadth=edited("posterior._crowd.fit_rules", "pull, worth =", "expected[:] = most[:] = 0.9; pull, worth ="),
     )
     | caught(
-        by(aggregate.test_a_rules_silence_counts_against_its_class), silence=replaced("estimation._rules._SILENCE", 0)
+        by(aggregate.test_a_rules_silence_counts_against_its_class), silence=replaced("posterior._rules._SILENCE", 0)
     )
     | caught(
         by(aggregate.test_copies_of_a_rule_share_one_vote),
-        copies=altered("estimation._rules._copies", lambda own: 0 * own + 1),
+        copies=altered("posterior._rules._copies", lambda own: 0 * own + 1),
     )
     | caught(
         by(aggregate.test_a_rule_that_the_others_contradict_loses_their_trust),
-        precision=replaced("estimation._rules._STEPS", 0),
+        precision=replaced("posterior._rules._STEPS", 0),
     )
     | caught(
         by(aggregate.test_a_class_with_few_rules_gets_the_share_that_their_votes_show),
-        revised_shares=replaced("estimation._rules._revised", lambda _, lifts, prior: prior / prior.sum()),
+        revised_shares=replaced("posterior._rules._revised", lambda _, lifts, prior: prior / prior.sum()),
     ),
     ln.RobustLossCallback: caught(
         by(robust.test_a_robust_loss_takes_over_after_its_warm_up),
@@ -214,17 +214,17 @@ DECISIONS = {
     ln.RobustTrainingCallback: caught(
         by(robust.test_a_label_is_weighed_by_its_posterior_and_each_class_keeps_its_mass),
         weight=ignored("weight"),
-        likelihood_of_the_label=altered("estimation._disputes.Confusion.likelihoods", torch.ones_like),
-        class_mass=edited("estimation._trust.Predictions.targets", "masses *=", "_ ="),
+        likelihood_of_the_label=altered("posterior._disputes.Confusion.likelihoods", torch.ones_like),
+        class_mass=edited("posterior._trust.Predictions.targets", "masses *=", "_ ="),
     )
     | caught(
         by(robust.test_the_prior_is_a_moving_average_and_strength_sets_its_power),
         recent_predictions=replaced("parts._label_posterior.RECENT_RATE", 1.0),
     )
-    | caught(by(robust.test_a_young_network_needs_more_evidence), youth=replaced("estimation._trust.YOUTH", 0))
+    | caught(by(robust.test_a_young_network_needs_more_evidence), youth=replaced("posterior._trust.YOUTH", 0))
     | caught(
         by(robust.test_disputes_that_gather_where_the_network_is_unsure_are_its_own_mistakes),
-        evidence=replaced("estimation._disputes.Disputes.evidence", 1.0),
+        evidence=replaced("posterior._disputes.Disputes.evidence", 1.0),
     )
     | caught(
         by(robust.test_a_probe_of_the_inputs_teaches_classes_that_the_network_knows_nothing_of),
@@ -233,7 +233,7 @@ DECISIONS = {
     )
     | caught(
         by(robust.test_clean_labels_that_a_probe_cannot_read_and_a_network_is_slow_to_learn_are_left_alone),
-        likelier_with_noise=replaced("estimation._trust.LEAST_GAIN", -1e9),
+        likelier_with_noise=replaced("posterior._trust.LEAST_GAIN", -1e9),
         only_the_probe_vouches_for_a_table=replaced("parts.NoiseTracker._verdict_on_table", None),
     )
     | caught(
@@ -243,7 +243,7 @@ DECISIONS = {
     )
     | caught(
         by(robust.test_predictions_no_better_than_chance_correct_nothing),
-        chance=replaced("estimation._noise.is_at_chance", lambda _: False),
+        chance=replaced("posterior._noise.is_at_chance", lambda _: False),
     )
     | caught(
         by(robust.test_a_few_labels_are_withheld_while_the_probe_teaches_and_the_log_has_their_agreement),
@@ -255,7 +255,7 @@ DECISIONS = {
     )
     | caught(
         by(robust.test_withheld_labels_move_the_weight_to_a_network_that_is_better_than_the_probe),
-        weighing_the_models=replaced("estimation._trust.SPREAD", 0.01),
+        weighing_the_models=replaced("posterior._trust.SPREAD", 0.01),
     )
     | caught(
         by(robust.test_a_network_that_begins_to_memorise_is_read_as_it_was_before),
@@ -267,7 +267,7 @@ DECISIONS = {
     )
     | caught(
         by(robust.test_a_probe_of_pictures_vouches_for_noise_that_the_network_has_memorised_and_only_weighs_labels),
-        sound_probe=altered("estimation._trust.ProbeVerdict.of", lambda own: own._replace(is_sound=False)),
+        sound_probe=altered("posterior._trust.ProbeVerdict.of", lambda own: own._replace(is_sound=False)),
     )
     | caught(
         by(robust.test_a_class_that_the_probe_cannot_see_keeps_its_labels),
@@ -275,7 +275,7 @@ DECISIONS = {
     )
     | caught(
         by(robust.test_a_shift_of_the_predictions_towards_one_class_is_undone),
-        alignment=altered("estimation._trust.aligning_bias", lambda bias: 0 * bias),
+        alignment=altered("posterior._trust.aligning_bias", lambda bias: 0 * bias),
     )
     | caught(
         by(robust.test_checkpoints_hold_the_average_and_training_does_not_feel_it),
@@ -292,21 +292,21 @@ DECISIONS = {
     )
     | caught(
         by(checked.test_the_other_rows_train_on_what_the_checked_ones_teach),
-        taught_posterior=replaced("estimation._teacher._lead", lambda *_: 0.0),
+        taught_posterior=replaced("posterior._teacher._lead", lambda *_: 0.0),
         taught_features=skipped("parts._probing.taught_scores"),
     )
     | caught(
         by(checked.test_with_no_features_checked_rows_still_teach_which_labels_stand_for_another_class),
-        taught_pairs=replaced("estimation._teacher._PAIR", 0.0),
+        taught_pairs=replaced("posterior._teacher._PAIR", 0.0),
     )
     | caught(
         by(checked.test_checked_labels_with_a_slip_are_named_and_spoil_neither_the_rate_nor_the_other_rows),
-        unrelated_labels=replaced("estimation._vetting._are_unrelated", lambda *_: False),
-        lopsided_sample=replaced("estimation._vetting._divergence", lambda *_: 0.0),
+        unrelated_labels=replaced("posterior._vetting._are_unrelated", lambda *_: False),
+        lopsided_sample=replaced("posterior._vetting._divergence", lambda *_: 0.0),
     )
     | caught(
         by(checked.test_verified_rows_of_clean_data_change_nothing),
-        only_if_it_proves_better=replaced("estimation._teacher._lead", lambda *_: 1.0),
+        only_if_it_proves_better=replaced("posterior._teacher._lead", lambda *_: 1.0),
     )
     | caught(
         by(checked.test_the_evidence_is_not_revised_once_the_network_trains_on_checked_labels),
@@ -317,8 +317,8 @@ DECISIONS = {
     )
     | caught(
         by(checked.test_a_review_chosen_by_its_answers_does_not_spoil_the_other_labels),
-        chosen_by_answer=replaced("estimation._teacher._chosen_by_answer", lambda *_: False),
-        ordinary_rate=replaced("estimation._teacher._FEWEST_VERIFIED", 0),
+        chosen_by_answer=replaced("posterior._teacher._chosen_by_answer", lambda *_: False),
+        ordinary_rate=replaced("posterior._teacher._FEWEST_VERIFIED", 0),
     ),
     ln.LabelAuditCallback: caught(
         by(audit.test_the_flags_are_the_labels_disputed_before_memorisation),
@@ -338,7 +338,7 @@ DECISIONS = {
     )
     | caught(
         by(audit.test_of_two_equally_disputed_labels_the_one_that_the_noise_explains_is_more_suspect),
-        posterior_under_t=edited("estimation._scores.score_labels", ".add_(doubt_of(noise))", ".fill_(1)"),
+        posterior_under_t=edited("posterior._scores.score_labels", ".add_(doubt_of(noise))", ".fill_(1)"),
     )
     | caught(
         by(audit.test_a_network_cannot_hide_noise_that_the_probe_is_sure_of),
@@ -346,27 +346,27 @@ DECISIONS = {
     )
     | caught(
         by(audit.test_a_perfect_predictor_of_the_noisy_labels_still_shows_the_noise),
-        anchors=replaced("estimation._evidence.NETWORK_ANCHORS", 0.0),
+        anchors=replaced("posterior._evidence.NETWORK_ANCHORS", 0.0),
     )
     | caught(
         by(probing.test_no_row_is_predicted_from_its_own_label),
-        folds=edited("estimation._probe._round", "!= torch.arange(_FOLDS)", "!= -1 - torch.arange(_FOLDS)"),
+        folds=edited("posterior._probe._round", "!= torch.arange(_FOLDS)", "!= -1 - torch.arange(_FOLDS)"),
     )
     | caught(
         by(probing.test_refitting_undoes_flips_that_nearly_outvote_the_truth),
-        refitting=replaced("estimation._probe._ROUNDS", 1),
+        refitting=replaced("posterior._probe._ROUNDS", 1),
     )
     | caught(
         by(probing.test_classes_that_no_plane_divides_are_found_among_idle_columns),
-        kernel=replaced("estimation._probe._through_kernel", lambda points: points),
+        kernel=replaced("posterior._probe._through_kernel", lambda points: points),
     )
     | caught(
         by(probing.test_classes_of_many_small_clusters_are_found),
-        neighbours=edited("estimation._probe._with_neighbours", "noise.weights[1] * votes.log()", "0"),
+        neighbours=edited("posterior._probe._with_neighbours", "noise.weights[1] * votes.log()", "0"),
     )
     | caught(
         by(probing.test_a_row_borrows_from_its_nearest_only_if_that_agrees_with_more_labels),
-        smoothing=edited("estimation._probe._with_neighbours", ".log(), 0.5)", ".log(), 0.0)"),
+        smoothing=edited("posterior._probe._with_neighbours", ".log(), 0.5)", ".log(), 0.0)"),
     ),
     ln.ELRCallback: caught(
         by(labels.test_elr_on_the_first_two_visits),
@@ -661,7 +661,7 @@ DECISIONS = {
 }
 
 # With labels per token or pixel.
-FORMULA, WORKING = "estimation._positions.position_targets", "estimation._positions.working_transition"
+FORMULA, WORKING = "posterior._positions.position_targets", "posterior._positions.working_transition"
 DECISIONS[ln.RobustTrainingCallback] |= (
     caught(
         by(positions.test_targets_are_the_sharpened_posterior),
@@ -674,7 +674,7 @@ DECISIONS[ln.RobustTrainingCallback] |= (
         by(positions.test_the_working_transition_is_limited),
         floor_of_f1=edited(WORKING, ".maximum(f1[:, None])", ""),
         least_kept=edited(WORKING, ".clamp_min(_LEAST_KEPT)", ""),
-        most_wrong=replaced("estimation._positions._MOST_WRONG", 1e9),
+        most_wrong=replaced("posterior._positions._MOST_WRONG", 1e9),
         unlearned_labels_stand=edited(WORKING, "* learned(confusion)", ""),
     )
     | caught(

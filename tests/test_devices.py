@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 import lightning_noisy as ln
 from lightning_noisy import estimation, losses, metrics, noise, selection
-from lightning_noisy.cli import main
-from lightning_noisy.networks import SmallCNN, TorchvisionNetwork, _AveragePool
+from lightning_noisy._networks import SmallCNN, TorchvisionNetwork, _AveragePool
+from lightning_noisy.app.cli import main
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._problems import Problem
 

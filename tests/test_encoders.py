@@ -11,9 +11,10 @@ from lightning.pytorch import Trainer
 from PIL import Image
 
 from lightning_noisy import FineTuningModule
-from lightning_noisy._pretrained import Encoder, Preparation
-from lightning_noisy.cli import main
-from lightning_noisy.data import FileDataModule, TrustCorrections, _encoders
+from lightning_noisy.app.cli import main
+from lightning_noisy.app.models import _encoders
+from lightning_noisy.app.models._pretrained import Encoder, Preparation
+from lightning_noisy.data import FileDataModule, TrustCorrections
 from lightning_noisy.networks import PretrainedNetwork
 from lightning_noisy.workflow import Settings, label, run
 

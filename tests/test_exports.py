@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from lightning_noisy.app.columns._source import Request
+from lightning_noisy.app.exports import export_at, without_bookkeeping
+from lightning_noisy.app.formats._table import read_table
 from lightning_noisy.data import FileDataModule
-from lightning_noisy.data._exports import export_at, without_bookkeeping
-from lightning_noisy.data._source import Request
-from lightning_noisy.data._table import read_table
 
 NAMES, SIZE = ["ash", "elm, old", "oak"], 36
 ROWS = range(SIZE)

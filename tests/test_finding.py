@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from helpers import T, close
 
 from lightning_noisy.audit import find_label_issues
-from lightning_noisy.estimation import _neighbours, _rows, _votes
+from lightning_noisy.estimation import _neighbours, _rows
 from lightning_noisy.estimation._confident import confident_joint, confident_learning_transition
 from lightning_noisy.noise import corrupt_labels
+from lightning_noisy.posterior import _votes
 
 NAMES = np.array(["NA", "cat", "dog"])
 

@@ -11,7 +11,7 @@ from test_contract import METHODS, OPTIONS
 from test_position_contract import OWN_CODE
 
 import lightning_noisy as ln
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._pool import on_each_rank
 from lightning_noisy.testing._problems import Problem

@@ -11,11 +11,13 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_noisy import _memory
-from lightning_noisy.data import FileDataModule, _arrays, _features, _lazy
-from lightning_noisy.data._lazy import LazyInputs, read
+from lightning_noisy.app.formats import _arrays, _lazy
+from lightning_noisy.app.formats._lazy import LazyInputs, read
+from lightning_noisy.app.models import _features
+from lightning_noisy.app.process import _memory
+from lightning_noisy.app.run._folder import fingerprint
+from lightning_noisy.data import FileDataModule
 from lightning_noisy.workflow import Settings, label, run
-from lightning_noisy.workflow._folder import fingerprint
 
 FEW = {"epochs": 2, "batch_size": 16, "baseline": False}
 
@@ -186,7 +188,7 @@ def test_with_a_row_for_each_answer_an_item_has_the_index_of_its_first():
 def test_a_run_of_an_earlier_release_goes_on_reading_minus_one_as_a_class(monkeypatch):
     pd.DataFrame({"size": np.sin(np.arange(80)), "label": np.arange(80) % 4 - 1}).to_csv("data.csv", index=False)
     with monkeypatch.context() as patch:
-        patch.setattr("lightning_noisy.workflow._folder.FOLDER_VERSION", 2)
+        patch.setattr("lightning_noisy.app.run._folder.FOLDER_VERSION", 2)
         first = run(Settings("data.csv", "out", **FEW))
     again = run(Settings("data.csv", "out", **FEW))
     assert (again.audit.class_names, again.metrics) == (["-1", "0", "1", "2"], first.metrics)
@@ -201,7 +203,7 @@ def test_a_resumed_run_shifts_its_pictures_as_an_unbroken_one(monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("lightning_noisy.workflow._callbacks.EpochBar.on_train_batch_end", stop)
+        patch.setattr("lightning_noisy.app.run._callbacks.EpochBar.on_train_batch_end", stop)
         with pytest.raises(KeyboardInterrupt):
             run(Settings("pictures", "resumed", **FEW))
     run(Settings("pictures", "resumed", **FEW))

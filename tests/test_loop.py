@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 from lightning_noisy.data import FileDataModule
 
 HEADER = "index,id,given_label,decision,label\r\n"

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import lightning_noisy
-from lightning_noisy.workflow._recipes import METHODS, PLAIN
+from lightning_noisy.app.recipes._recipes import METHODS, PLAIN
 
 DOCS = Path(__file__).parents[1] / "docs"
 

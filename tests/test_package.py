@@ -10,28 +10,12 @@ import pytest
 import lightning_noisy
 
 ROOT = Path(lightning_noisy.__file__).parent
-LAYERS = [
-    *(
-        "_checks",
-        "_files",
-        "_memory",
-        "_spelling",
-        "_tags",
-        "_blend",
-        "_hub",
-        "_pretrained",
-        "networks",
-        "augment",
-        "noise",
-        "theory",
-        "losses",
-        "selection",
-        "estimation",
-        "metrics",
-    ),
-    *("audit", "core", "tasks", "parts", "_lightning", "_loop", "callbacks", "modules", "data", "workflow", "cli"),
-    *("testing", "__main__"),
+LIBRARY = [
+    *("_checks", "_files", "_spelling", "_tags", "_migrations", "_networks", "augment"),
+    *("noise", "theory", "losses", "selection", "estimation", "metrics", "posterior", "audit"),
+    *("core", "tasks", "parts", "_lightning", "_loop", "callbacks", "modules", "testing"),
 ]
+LAYERS = [*LIBRARY, "app", "networks", "data", "workflow", "__main__"]
 METHOD_FILES = [path for folder in ("callbacks", "modules") for path in sorted((ROOT / folder).glob("_[a-z]*.py"))]
 
 
@@ -67,9 +51,10 @@ def test_a_layer_imports_only_from_those_above_it():
 def test_a_built_in_method_uses_only_public_names(path):
     for node in nodes(path, ast.ImportFrom):
         if node.module.startswith("lightning_noisy"):
-            # The bases that modules share are exported by their own folder, and so import each other by file.
-            home = "lightning_noisy.modules" if node.module.startswith("lightning_noisy.modules") else node.module
-            public = {*lightning_noisy.__all__, *importlib.import_module(home).__all__}
+            # Within a folder, files import each other by name.
+            folder = f"lightning_noisy.{path.parent.name}"
+            home = folder if node.module.startswith(folder) else node.module
+            public = {*lightning_noisy.__all__, *getattr(importlib.import_module(home), "__all__", ())}
             assert "._" not in home
             assert {alias.name for alias in node.names} <= public
     attributes = nodes(path, ast.Attribute)

@@ -12,7 +12,7 @@ from stored_fits import CASES, RUNS, STORED
 from test_contract import METHODS
 
 import lightning_noisy as ln
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 
 CHECKPOINTS = sorted(STORED.glob("*/active/*.ckpt"))
 # These fits of version 1 were still estimating the noise, and go on with the present estimator.

@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
+from lightning_noisy.app.columns._source import Request
+from lightning_noisy.app.datasets._position_kind import find_kind
 from lightning_noisy.data import PositionDataModule
-from lightning_noisy.data._position_kind import find_kind
-from lightning_noisy.data._source import Request
 from lightning_noisy.networks import Tagger
 
 WORDS = [["#", "Ada", "King", "saw", '"', "Paris", f"{i}"] if i % 2 else ["Rome", "Oslo", "#tag"] for i in range(12)]

@@ -13,12 +13,13 @@ import torch
 from PIL import Image
 from test_position_files import HEADER, TAGS, WORDS, conll, json_lines, truth, with_palette, write_masks
 
-from lightning_noisy.cli import main
-from lightning_noisy.data import PositionDataModule, _words
+from lightning_noisy.app.cli import main
+from lightning_noisy.app.models import _words
+from lightning_noisy.app.run._callbacks import SeedEachEpoch
+from lightning_noisy.app.run._position_fit import OFFERED, with_usual_values
+from lightning_noisy.app.run._run import make_job
+from lightning_noisy.data import PositionDataModule
 from lightning_noisy.workflow import Settings, label, run
-from lightning_noisy.workflow._callbacks import SeedEachEpoch
-from lightning_noisy.workflow._position_fit import OFFERED, with_usual_values
-from lightning_noisy.workflow._run import make_job
 
 QUICK = Settings("a.conll", "out", epochs=2, batch_size=6, lr=0.02, baseline=False)
 

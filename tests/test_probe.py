@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, Sampler, TensorDataset, WeightedRandomS
 
 import lightning_noisy as ln
 from lightning_noisy.estimation import TopPredictions
-from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._probe import _with_neighbours, probe
-from lightning_noisy.estimation._tag_probe import probe_tags
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition, symmetric_transition
+from lightning_noisy.posterior._evidence import Evidence
+from lightning_noisy.posterior._probe import _with_neighbours, probe
+from lightning_noisy.posterior._tag_probe import probe_tags
 
 
 def accuracy(inputs, labels, clean, classes):
@@ -50,7 +50,7 @@ def test_a_row_borrows_from_its_nearest_only_if_that_agrees_with_more_labels():
     clean = torch.arange(900) % 3
     points, noisy = clusters(clean), corrupt_labels(clean, symmetric_transition(3, 0.4), seed=0)
     scattered = (F.one_hot(clean) + torch.randn(900, 3)).softmax(1)
-    with mock.patch("lightning_noisy.estimation._votes.Neighbours.votes", lambda own, *_: torch.ones(len(own.rows), 3)):
+    with mock.patch("lightning_noisy.posterior._votes.Neighbours.votes", lambda own, *_: torch.ones(len(own.rows), 3)):
         smoothed = _with_neighbours(scattered, points, noisy).predicted
         assert (smoothed == clean).sum() > (scattered.argmax(1) == clean).sum() + 30
         # Here the nearest rows say nothing, and all lean to the commonest class.
@@ -148,14 +148,14 @@ def test_the_estimate_takes_in_the_rows_that_a_sampler_draws_late():
 
 def test_two_callbacks_share_one_probe(monkeypatch):
     calls, (clean, noisy) = [], planted(T)
-    monkeypatch.setattr("lightning_noisy.estimation._probe.probe", lambda *own: calls.append(1) or probe(*own))
+    monkeypatch.setattr("lightning_noisy.posterior._probe.probe", lambda *own: calls.append(1) or probe(*own))
     audit, robust = ln.LabelAuditCallback(), ln.RobustTrainingCallback()
     trainer(audit, robust, max_epochs=1).fit(UserModule(), loader(TensorDataset(clusters(clean), noisy), 100))
     assert (len(calls), audit.result.noise_rate) == (1, robust.estimate.rate)
 
 
 def test_a_dataset_too_large_to_keep_or_to_fit_is_still_probed_in_every_row(monkeypatch):
-    monkeypatch.setattr("lightning_noisy.estimation._probe._MOST_ROWS", 600)
+    monkeypatch.setattr("lightning_noisy.posterior._probe._MOST_ROWS", 600)
     monkeypatch.setattr("lightning_noisy.parts._probing.MOST_FEATURES", 1000)
     (clean, noisy), audit = planted(T, 3000), ln.LabelAuditCallback()
     inputs = clusters(clean).repeat(1, 50) + torch.randn(3000, 300)

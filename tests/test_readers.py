@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
+from lightning_noisy.app.formats._decode import read_text
+from lightning_noisy.app.formats._table import read_table
 from lightning_noisy.data import FileDataModule, read_inputs
-from lightning_noisy.data._decode import read_text
-from lightning_noisy.data._table import read_table
 
 NAMES = ["NA", "café", "dog"]
 TABLE = "path,label,split\n" + "".join(
@@ -403,7 +403,7 @@ def test_pictures_are_upright_opaque_and_of_limited_size(monkeypatch):
     pixels = read(TABLE).train.inputs
     assert pixels[0, 0, :, 0].tolist() == [255] * 4 + [0] * 4
     assert (pixels[1].min(), pixels[2].max()) == (255, 128)
-    monkeypatch.setattr("lightning_noisy.data._pictures.MAX_PIXELS", 100)
+    monkeypatch.setattr("lightning_noisy.app.formats._pictures.MAX_PIXELS", 100)
     Image.new("RGB", (11, 11)).save("img/3.png")
     Path("img/4.png").write_text("<html>")
     Path("img/5.png").unlink()

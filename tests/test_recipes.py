@@ -10,10 +10,10 @@ import yaml
 from helpers import trainer as quiet_trainer
 
 from lightning_noisy import NoisyClassifier
+from lightning_noisy._lightning._cli import lightning_cli
 from lightning_noisy.data import TorchvisionDataModule
 from lightning_noisy.networks import MLP, CifarResNet
 from lightning_noisy.noise import CIFAR10_CLASS_MAP
-from lightning_noisy.workflow._lightning_cli import lightning_cli
 
 ROOT = Path(__file__).parents[1]
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))

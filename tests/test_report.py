@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 import lightning_noisy as ln
 from lightning_noisy.audit._charts import charts
 from lightning_noisy.audit._comparison import compare
-from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.posterior._checked import Checked
 
 NAMES = ["=1+1", "</script><img src=x onerror=alert(1)>", 'a,"b"\né']
 

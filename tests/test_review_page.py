@@ -14,7 +14,7 @@ import torch
 from test_report import NAMES, audit  # noqa: F401
 
 import lightning_noisy as ln
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 
 pytestmark = pytest.mark.slow
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"

@@ -14,10 +14,10 @@ from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
 from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.estimation._trust import ProbeVerdict
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import corrupt_labels, pair_flip_transition
+from lightning_noisy.posterior._trust import ProbeVerdict
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, adam
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import lightning_noisy as ln
 from lightning_noisy.core._checkpoint import save_method
-from lightning_noisy.estimation import _evidence
+from lightning_noisy.posterior import _evidence
 from lightning_noisy.testing import CHECKS, Subject
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import adam

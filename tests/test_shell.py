@@ -25,13 +25,13 @@ from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
 from lightning_noisy import workflow
-from lightning_noisy.cli import _from_config, main
+from lightning_noisy.app.cli import _from_config, main
+from lightning_noisy.app.process._lock import only_run_in
+from lightning_noisy.app.process._stopping import stoppable
+from lightning_noisy.app.run import _job, _run
+from lightning_noisy.app.run._callbacks import EpochBar
 from lightning_noisy.data import FileDataModule, PositionDataCallback, PositionDataModule
 from lightning_noisy.networks import MLP, Tagger
-from lightning_noisy.workflow import _job, _run
-from lightning_noisy.workflow._callbacks import EpochBar
-from lightning_noisy.workflow._lock import only_run_in
-from lightning_noisy.workflow._stopping import stoppable
 
 fcntl, resource = pytest.importorskip("fcntl"), pytest.importorskip("resource")
 RUN = ["run", "data.csv", "--out", "runs/out", "--epochs", "3", "--method", "gce", "--accelerator", "cpu"]
@@ -131,7 +131,7 @@ def test_a_process_that_cannot_take_the_signal_still_ends_with_143(monkeypatch):
             time.sleep(60)
             os._exit(0)
 
-    monkeypatch.setattr("lightning_noisy.workflow._stopping._TO_UNWIND", 0)
+    monkeypatch.setattr("lightning_noisy.app.process._stopping._TO_UNWIND", 0)
     (process := FORK.Process(target=stuck)).start()
     process.join()
     assert process.exitcode == 143

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
+from lightning_noisy.app.run._folder import fingerprint
 from lightning_noisy.data import FileDataModule
-from lightning_noisy.workflow._folder import fingerprint
 
 STORED = Path(__file__).parent / "stored" / "1" / "texts"
 

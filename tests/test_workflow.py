@@ -10,7 +10,7 @@ import yaml
 from sklearn.metrics import f1_score
 
 from lightning_noisy import LabelAudit, MultiLabelAudit
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 from lightning_noisy.workflow import Settings, label, run
 
 FLAGS = ["--epochs", "3", "--batch-size", "32", "--lr", "0.01"]

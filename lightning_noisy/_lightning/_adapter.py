@@ -14,9 +14,7 @@ from lightning_noisy._lightning._internals import Patches, is_deepspeed, is_shar
 from lightning_noisy._lightning._monitors import Monitors
 from lightning_noisy._lightning._spawn import Parcel
 from lightning_noisy._lightning._validation import NoisyValidation
-from lightning_noisy.core import Method, Run
-from lightning_noisy.core._batches import split_batch
-from lightning_noisy.core._engine import Engine
+from lightning_noisy.core import Engine, Method, Run, split_batch
 from lightning_noisy.tasks import MulticlassTask
 
 

@@ -8,9 +8,7 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL, as_labels, as_tensor
 from lightning_noisy._lightning._calls import LossCall
 from lightning_noisy._lightning._discovery import fits_grid, is_distribution
-from lightning_noisy.core import Run, Step
-from lightning_noisy.core._batches import PASS_UNPACK
-from lightning_noisy.core._positions import class_axis, without_channel
+from lightning_noisy.core import PASS_UNPACK, Run, Step, class_axis, without_channel
 from lightning_noisy.losses import as_distribution, pick
 
 # Mixup sends about half of the gradients to another label. A loss of the label alone sends none.

@@ -7,10 +7,7 @@ from lightning.pytorch import Callback
 from lightning_noisy._lightning._adapter import attach
 from lightning_noisy._lightning._hooks import keep_hooks, kept
 from lightning_noisy._lightning._spawn import Returnable
-from lightning_noisy.core._batches import Unpack
-from lightning_noisy.core._checkpoint import load_method, save_method
-from lightning_noisy.core._ids import IdSource
-from lightning_noisy.core._method import ObjectiveMethod
+from lightning_noisy.core import IdSource, ObjectiveMethod, Unpack, load_method, save_method
 from lightning_noisy.losses import LossFunction
 
 # Where the state goes if a subclass's state_dict leaves it out.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from lightning_noisy._checks import NO_LABEL, check_labels
-from lightning_noisy.core._batches import tensors_in
+from lightning_noisy.core import tensors_in
 from lightning_noisy.losses import as_distribution, full_precision
 
 # What each function's first argument is: a row of logits, log-odds of "yes", or probabilities of "yes".

@@ -17,9 +17,7 @@ from lightning_noisy._lightning._position_weights import class_weights_in, with_
 from lightning_noisy._lightning._reader import StepReader
 from lightning_noisy._lightning._term import Term
 from lightning_noisy._lightning._watcher import StepWatcher
-from lightning_noisy.core import BaseLoss, Step
-from lightning_noisy.core._batches import split_batch
-from lightning_noisy.core._engine import Engine
+from lightning_noisy.core import BaseLoss, Engine, Step, split_batch
 
 
 class LossCapture:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy._lightning._calls import LossCall, reaches
-from lightning_noisy.core._batches import tensors_in
-from lightning_noisy.core._positions import class_axis, without_channel
+from lightning_noisy.core import class_axis, tensors_in, without_channel
 from lightning_noisy.losses import full_precision
 
 #: The calls that score one output. There are several under mixup.

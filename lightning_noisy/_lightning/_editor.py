@@ -15,8 +15,7 @@ from torch.autograd.graph import GradientEdge
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._lightning._calls import LossCall
 from lightning_noisy._lightning._term import Term
-from lightning_noisy.core import Step
-from lightning_noisy.core._engine import Engine
+from lightning_noisy.core import Engine, Step
 from lightning_noisy.losses import as_distribution, pick
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy.core._ranks import Ranks, rows_before_padding
-from lightning_noisy.core._task import Scores
+from lightning_noisy.core import Ranks, Scores, rows_before_padding
 
 # Begins the name of each class's part in a mean over the classes that occur.
 _MEAN = "mean_iou/"

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._lightning._calls import LossCall
-from lightning_noisy.core import Positions
-from lightning_noisy.core._positions import without_channel
+from lightning_noisy.core import Positions, without_channel
 
 
 class Grids:

@@ -12,7 +12,7 @@ from lightning.pytorch.core.mixins import hparams_mixin
 from torch.utils.data import DataLoader
 
 from lightning_noisy._lightning._workers import with_patient_workers
-from lightning_noisy.core._engine import Engine
+from lightning_noisy.core import Engine
 
 
 def is_sharded(strategy: Any) -> bool:

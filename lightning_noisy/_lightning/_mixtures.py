@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.core._batches import to_device
+from lightning_noisy.core import to_device
 from lightning_noisy.losses import as_distribution, pick
 
 #: A mixed row is a visit of its own example if that has at least this share of it.

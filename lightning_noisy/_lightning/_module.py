@@ -20,15 +20,23 @@ from lightning_noisy._lightning._hyperparameters import save_plain_arguments
 from lightning_noisy._lightning._internals import is_fitting
 from lightning_noisy._lightning._script import leave_out_properties, predictor
 from lightning_noisy._lightning._spawn import Returnable
-from lightning_noisy.core import Run, Step, Summary, Task
-from lightning_noisy.core._batches import Unpack, batch_inputs, split_batch
-from lightning_noisy.core._checkpoint import load_method, save_method
-from lightning_noisy.core._ids import IdSource
-from lightning_noisy.core._network import call_network, plain_precision
-from lightning_noisy.core._task import Scores
+from lightning_noisy.core import (
+    IdSource,
+    Run,
+    Scores,
+    Step,
+    Summary,
+    Task,
+    Unpack,
+    batch_inputs,
+    call_network,
+    load_method,
+    plain_precision,
+    save_method,
+    split_batch,
+)
 from lightning_noisy.losses import LossFunction, full_precision
-from lightning_noisy.tasks import MulticlassTask
-from lightning_noisy.tasks._positions import task_for
+from lightning_noisy.tasks import MulticlassTask, task_for
 
 OptimizerCallable = Callable[[Iterable], Optimizer]
 SchedulerCallable = Callable[[Optimizer], LRScheduler]

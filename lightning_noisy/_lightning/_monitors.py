@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from lightning_noisy.core._engine import Engine
-from lightning_noisy.core._phases import phase_at
+from lightning_noisy.core import Engine, phase_at
 
 
 class Monitors:

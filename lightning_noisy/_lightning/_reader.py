@@ -11,11 +11,7 @@ from lightning_noisy._lightning._calls import LossCall
 from lightning_noisy._lightning._discovery import Group, rank, scores_labels
 from lightning_noisy._lightning._grids import Grids
 from lightning_noisy._lightning._mixtures import Mixtures
-from lightning_noisy.core import BaseLoss, Step
-from lightning_noisy.core._batches import try_split
-from lightning_noisy.core._engine import Batch, Engine
-from lightning_noisy.core._ids import Rows
-from lightning_noisy.core._loaders import count_examples
+from lightning_noisy.core import BaseLoss, Batch, Engine, Rows, Step, count_examples, try_split
 from lightning_noisy.tasks import BinaryTask
 
 

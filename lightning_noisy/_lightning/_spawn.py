@@ -13,8 +13,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from lightning_noisy.core import Method
-from lightning_noisy.core._checkpoint import load_method, save_method
+from lightning_noisy.core import Method, load_method, save_method
 
 _BY_ADDRESS: WeakValueDictionary[int, Method] = WeakValueDictionary()
 

@@ -23,9 +23,7 @@ from lightning_noisy._lightning._discovery import (
     output_of,
     rank,
 )
-from lightning_noisy.core import Run
-from lightning_noisy.core._batches import tensors_in
-from lightning_noisy.core._network import LayerHook, find_logits, find_submodule
+from lightning_noisy.core import LayerHook, Run, find_logits, find_submodule, tensors_in
 
 
 class StepWatcher:

@@ -10,12 +10,8 @@ from lightning_noisy.audit._checked_input import number_checks, read_checks
 from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, CrowdAudit, checked_crowd_audit
 from lightning_noisy.audit._find import weigh
 from lightning_noisy.audit._indexes import ids_of, likelier, paired, readings
-from lightning_noisy.estimation._crowd import METHODS, Crowd
-from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._probe import probe_of_rows
-from lightning_noisy.estimation._rows import as_matrix, read_rows
-from lightning_noisy.estimation._taught_probe import taught_scores
-from lightning_noisy.estimation._teacher import teach
+from lightning_noisy.estimation import as_matrix, read_rows
+from lightning_noisy.posterior import METHODS, Crowd, Evidence, probe_of_rows, taught_scores, teach
 
 
 def aggregate_labels(

@@ -24,7 +24,7 @@ from lightning_noisy._spelling import (
 )
 from lightning_noisy.audit._classes import normalise_label, number_classes
 from lightning_noisy.audit._indexes import counts_rows, index_of
-from lightning_noisy.estimation._answers import Answers
+from lightning_noisy.posterior import Answers
 
 _LONG = {"task": ITEM_NAMES, "worker": (*WORKER_NAMES, "rule"), "label": ("label", "answer", "vote")}
 _FORMS = (

@@ -8,10 +8,15 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._result import LabelAudit
-from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._noise import caveat, certainty, plausible_range, share_to_flag
-from lightning_noisy.estimation._posterior import NoiseModel
-from lightning_noisy.estimation._scores import score_labels
+from lightning_noisy.posterior import (
+    Evidence,
+    NoiseModel,
+    caveat,
+    certainty,
+    plausible_range,
+    score_labels,
+    share_to_flag,
+)
 
 
 def audit_from_predictions(

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._classes import normalise_label
 from lightning_noisy.audit._position_checks import Marks
-from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.posterior import Checked
 
 _FORMS = f"{{row: label}}, a pandas Series indexed by row, or an array with {NO_LABEL} for the other rows"
 

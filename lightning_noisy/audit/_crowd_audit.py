@@ -17,13 +17,18 @@ from lightning_noisy._files import write_csv
 from lightning_noisy.audit._build import highest
 from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.audit._with_checks import transition_of, with_accuracy, with_checks
-from lightning_noisy.estimation._answers import Answers
-from lightning_noisy.estimation._checked import Checked
-from lightning_noisy.estimation._crowd import Crowd
-from lightning_noisy.estimation._noise import caveat, plausible_range, sampling_error, share_to_flag
-from lightning_noisy.estimation._scores import suspicion
-from lightning_noisy.estimation._teacher import Lesson
-from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.posterior import (
+    Answers,
+    Checked,
+    Crowd,
+    Lesson,
+    caveat,
+    plausible_range,
+    sampling_error,
+    share_to_flag,
+    suspicion,
+)
 
 if TYPE_CHECKING:
     import pandas as pd

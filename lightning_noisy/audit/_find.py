@@ -17,17 +17,20 @@ from lightning_noisy.audit._classes import as_vector, number_classes
 from lightning_noisy.audit._indexes import ids_of, index_of, likelier, paired, readings
 from lightning_noisy.audit._result import LabelAudit
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
-from lightning_noisy.estimation._checked import Checked
-from lightning_noisy.estimation._confident import check_probabilities
-from lightning_noisy.estimation._evidence import Evidence, sample_of
-from lightning_noisy.estimation._noise import least_rate, shown_without_anchors, witnessed_rate
-from lightning_noisy.estimation._posterior import NoiseModel
-from lightning_noisy.estimation._probe import probe_of_rows
-from lightning_noisy.estimation._rows import as_matrix, read_rows, row_chunks
-from lightning_noisy.estimation._taught_probe import taught_scores
-from lightning_noisy.estimation._teacher import teach
-from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
-from lightning_noisy.estimation._votes import neighbours_of
+from lightning_noisy.estimation import WIDTH, TopPredictions, as_matrix, check_probabilities, read_rows, row_chunks
+from lightning_noisy.posterior import (
+    Checked,
+    Evidence,
+    NoiseModel,
+    least_rate,
+    neighbours_of,
+    probe_of_rows,
+    sample_of,
+    shown_without_anchors,
+    taught_scores,
+    teach,
+    witnessed_rate,
+)
 
 _VOTES_WEIGHT = 0.35
 _SAMPLE_ROWS = 50_000

@@ -11,7 +11,7 @@ from lightning_noisy.audit._positions import PositionAudit
 
 def reads_a_file(data: Any) -> bool:
     """Whether it is a FileDataModule or a PositionDataModule, which this layer cannot import."""
-    return any(base.__module__.startswith("lightning_noisy.data.") for base in type(data).__mro__)
+    return any(base.__module__.startswith("lightning_noisy.data") for base in type(data).__mro__)
 
 
 def in_file(audit: Any, data: Any) -> tuple[Any, Callable[[int], Any]] | None:

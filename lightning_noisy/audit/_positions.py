@@ -17,7 +17,7 @@ from lightning_noisy._files import write_csv
 from lightning_noisy.audit._queues import spot_check
 from lightning_noisy.audit._result import identify
 from lightning_noisy.estimation import NoiseEstimate
-from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.posterior import Checked
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.posterior import Checked
 
 # Held-out rows, which alone can vouch for a model, are drawn at about this multiple of their share.
 _HELD_OUT_PACE = 2.25

@@ -13,7 +13,7 @@ from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
 from lightning_noisy.audit._indexes import as_frame
 from lightning_noisy.audit._queues import spot_check, worth_reviewing
-from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.posterior import Checked
 
 if TYPE_CHECKING:
     import pandas as pd

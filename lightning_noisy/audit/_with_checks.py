@@ -9,12 +9,9 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._build import highest
 from lightning_noisy.audit._result import LabelAudit
-from lightning_noisy.estimation._checked import Checked, estimate_share, verified_rate
-from lightning_noisy.estimation._scores import chance_wrong, suspicion
-from lightning_noisy.estimation._teacher import Lesson
-from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.estimation._vetting import vet
-from lightning_noisy.noise._matrices import normalise_rows
+from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.noise import normalise_rows
+from lightning_noisy.posterior import Checked, Lesson, chance_wrong, estimate_share, suspicion, verified_rate, vet
 
 Audit = TypeVar("Audit", bound=LabelAudit)
 # A sample with many wrong labels makes the flags look precise, and also adds flags, which makes them less so.

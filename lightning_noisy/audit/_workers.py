@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import betaincinv
 
-from lightning_noisy.estimation._crowd import Crowd
-from lightning_noisy.estimation._skill import Skill, measure_skill
+from lightning_noisy.posterior import Crowd, Skill, measure_skill
 
 # Mistakes that annotators share pass for right answers. On real crowds they were about this many per mistake seen.
 _SHARED = 0.35

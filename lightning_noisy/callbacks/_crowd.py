@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy import CrowdAudit, RobustTrainingCallback, Run
+from lightning_noisy import CrowdAudit, Run
 from lightning_noisy.audit.files import AuditFolder
+from lightning_noisy.callbacks._robust_training import RobustTrainingCallback
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import CrowdPosterior

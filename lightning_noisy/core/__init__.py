@@ -1,15 +1,44 @@
 """What runs methods through a fit, in any training loop. It does not import Lightning."""
 
-from lightning_noisy.core._batches import Unpack
-from lightning_noisy.core._ids import IdSource
-from lightning_noisy.core._method import Method
+from lightning_noisy.core._batches import (
+    PASS_UNPACK,
+    Unpack,
+    batch_inputs,
+    split_batch,
+    tensors_in,
+    to_device,
+    try_split,
+)
+from lightning_noisy.core._checkpoint import load_method, save_method
+from lightning_noisy.core._engine import Batch, Engine
+from lightning_noisy.core._features import FeatureReader
+from lightning_noisy.core._ids import PASS_IDS, IdSource, Rows
+from lightning_noisy.core._loaders import count_examples, set_sampler_epoch
+from lightning_noisy.core._lost_classes import hardly_predicted
+from lightning_noisy.core._method import DECISIONS, Method, ObjectiveMethod
+from lightning_noisy.core._network import (
+    LayerHook,
+    WeightSwap,
+    by_dtype,
+    call_network,
+    check_resettable,
+    copy_weights,
+    evaluating,
+    find_logits,
+    find_submodule,
+    fresh_copy,
+    load_weights,
+    parameters_of,
+    plain_precision,
+)
 from lightning_noisy.core._part import Part, saved
-from lightning_noisy.core._phases import Phase
-from lightning_noisy.core._positions import Positions
+from lightning_noisy.core._phases import Phase, phase_at
+from lightning_noisy.core._positions import Positions, class_axis, without_channel
+from lightning_noisy.core._ranks import Ranks, rows_before_padding
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import BaseLoss, Step
-from lightning_noisy.core._tables import ExampleParameter, ExampleTable, Summary, Tally
-from lightning_noisy.core._task import Task
+from lightning_noisy.core._tables import Buffered, ExampleParameter, ExampleTable, Summary, Tally, first_visits
+from lightning_noisy.core._task import Scores, Task
 
 __all__ = [
     "BaseLoss",

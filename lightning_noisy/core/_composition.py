@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from lightning_noisy._checks import check_count
-from lightning_noisy.audit._checked_input import number_checks
+from lightning_noisy.audit import number_checks
 from lightning_noisy.core._method import DECISIONS, Method, overrides
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._run import Run
-from lightning_noisy.estimation._checked import Checked
+from lightning_noisy.posterior import Checked
 
 
 class Composition:

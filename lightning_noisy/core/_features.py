@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy.core._network import LayerHook, call_network, find_submodule
-from lightning_noisy.losses._base import full_precision
+from lightning_noisy.losses import full_precision
 
 
 class _Call(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_noisy._checks import check_count, check_rate
-from lightning_noisy.audit._checked_input import read_checks
+from lightning_noisy.audit import read_checks
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._phases import Phase
 from lightning_noisy.core._run import Run

@@ -25,9 +25,8 @@ from lightning_noisy.core._network import (
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._scoring import assemble, batches_to_score
 from lightning_noisy.core._task import Task
-from lightning_noisy.estimation._checked import Checked
-from lightning_noisy.estimation._disputes import Confusion
-from lightning_noisy.losses._base import full_precision
+from lightning_noisy.losses import full_precision
+from lightning_noisy.posterior import Checked, Confusion
 
 
 @dataclass(eq=False, repr=False)

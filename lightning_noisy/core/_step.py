@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_noisy.core._exchange import Exchange
 from lightning_noisy.core._positions import Positions
-from lightning_noisy.losses._base import LossFunction, as_distribution, full_precision, pick
+from lightning_noisy.losses import LossFunction, as_distribution, full_precision, pick
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
 """Estimating the noise from a model's predictions, or from features alone."""
 
 from lightning_noisy.estimation._anchors import anchor_transition, dual_t_transition
-from lightning_noisy.estimation._confident import confident_learning_transition
-from lightning_noisy.estimation._hoc import hoc_transition
-from lightning_noisy.estimation._noise import NoiseEstimate, ramp
+from lightning_noisy.estimation._confident import check_probabilities, confident_learning_transition
+from lightning_noisy.estimation._estimate import NoiseEstimate, ramp, smoothed
+from lightning_noisy.estimation._flip_rates import count_scores, estimate_flip_rates
+from lightning_noisy.estimation._hoc import check_hoc_classes, hoc_transition
+from lightning_noisy.estimation._linear import fit_logistic, folds_of
+from lightning_noisy.estimation._neighbours import nearest_neighbours
 from lightning_noisy.estimation._parts import fit_part_matrices, fit_parts, mixture_weights, part_products
-from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation._rows import Subset, as_matrix, check_finite, read_rows, row_chunks
+from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 
 __all__ = [
     "NoiseEstimate",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, as_float64, as_tensor, check_labels, check_range, listed_classes
-from lightning_noisy.noise._matrices import count_transition, normalise_rows
+from lightning_noisy.noise import count_transition, normalise_rows
 
 
 def anchor_transition(probs: Any, quantile: float | None = None) -> Tensor:

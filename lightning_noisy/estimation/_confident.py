@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_labels, listed_classes
 from lightning_noisy.estimation._rows import as_matrix, row_chunks
-from lightning_noisy.noise._matrices import count_pairs, normalise_rows
+from lightning_noisy.noise import count_pairs, normalise_rows
 
 
 def confident_learning_transition(probs: Any, labels: Any) -> Tensor:

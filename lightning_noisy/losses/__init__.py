@@ -27,6 +27,7 @@ from lightning_noisy.losses._correction import (
     reweighted_loss,
 )
 from lightning_noisy.losses._margin import (
+    SURROGATES,
     binary_reweighted_loss,
     both_losses,
     cost_weighted_loss,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_range
 from lightning_noisy.losses._base import ExampleLoss, full_precision, pick
-from lightning_noisy.noise._matrices import check_transition
+from lightning_noisy.noise import check_transition
 
 #: Past this condition number, sampling error in the labels swamps whatever the inverse corrects.
 ILL_CONDITIONED = 100.0

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_noisy._checks import NO_LABEL, as_labels, check_range, check_rate
-from lightning_noisy.losses._correction import invert_transition
+from lightning_noisy.losses import invert_transition
 from lightning_noisy.noise import check_transition
 
 

@@ -12,7 +12,7 @@ not an epoch earlier.
 from torch import Tensor
 
 from lightning_noisy import Step
-from lightning_noisy.modules import SmallLossModule
+from lightning_noisy.modules._small_loss import SmallLossModule
 
 
 class CoTeachingModule(SmallLossModule):

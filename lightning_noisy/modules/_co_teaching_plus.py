@@ -13,7 +13,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from lightning_noisy import Phase, Run, Step
-from lightning_noisy.modules import SmallLossModule
+from lightning_noisy.modules._small_loss import SmallLossModule
 from lightning_noisy.parts import check_choice, check_count
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_noisy import Phase, Run, Step
-from lightning_noisy.modules import TwoNetworkModule
+from lightning_noisy.modules._two_networks import TwoNetworkModule
 from lightning_noisy.parts import check_count
 
 # As in the authors' code, the summed loss is divided by at least this share of the batch.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_noisy import Run, Step, saved
 from lightning_noisy.losses import as_distribution, elr_penalty, elr_update
-from lightning_noisy.modules import TwoNetworkModule
+from lightning_noisy.modules._two_networks import TwoNetworkModule
 from lightning_noisy.parts import StepGenerator, call_network, check_count, check_range, check_rate, class_table, mixup
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_noisy import Step
-from lightning_noisy.modules import SmallLossModule
+from lightning_noisy.modules._small_loss import SmallLossModule
 from lightning_noisy.parts import check_rate
 
 

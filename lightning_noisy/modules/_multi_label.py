@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_noisy import LowRankHead, Step
-from lightning_noisy.modules import FlipClassifier
+from lightning_noisy import Step
+from lightning_noisy.modules._flips import FlipClassifier
+from lightning_noisy.modules._low_rank import LowRankHead
 from lightning_noisy.parts import FlipRates, check_choice, check_count, check_range
 from lightning_noisy.tasks import MultiLabelTask
 

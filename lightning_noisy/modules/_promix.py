@@ -23,7 +23,7 @@ from torch.nn.functional import normalize
 from lightning_noisy import ExampleTable, Phase, Run, Step, Tally, saved
 from lightning_noisy.augment import StrongAugmentation
 from lightning_noisy.losses import as_distribution, pick
-from lightning_noisy.modules import TwoNetworkModule
+from lightning_noisy.modules._two_networks import TwoNetworkModule
 from lightning_noisy.parts import (
     FeatureReader,
     MixMatch,

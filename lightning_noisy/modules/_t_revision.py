@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from lightning_noisy import Phase, Run, Step, saved
 from lightning_noisy.losses import LEARNED_FLOOR, forward_loss, full_precision, reweighted_loss
-from lightning_noisy.modules import LearnedTransitionModule
+from lightning_noisy.modules._learned_transition import LearnedTransitionModule
 from lightning_noisy.noise import check_transition
 from lightning_noisy.parts import TransitionEstimator, check_choice, check_lengths, check_range
 

@@ -1,6 +1,7 @@
 """Transition matrices and seeded label corruption. Everywhere, ``T[i, j] = P(noisy = j | clean = i)``."""
 
 from lightning_noisy.noise._corrupt import (
+    _per_label,
     corrupt_instance_dependent,
     corrupt_labels,
     corrupt_multilabel,
@@ -14,8 +15,10 @@ from lightning_noisy.noise._matrices import (
     binary_transition,
     check_transition,
     class_map_transition,
+    count_pairs,
     count_transition,
     group_cycle_transition,
+    normalise_rows,
     pair_flip_transition,
     positive_unlabelled_transition,
     symmetric_transition,

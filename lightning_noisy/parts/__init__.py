@@ -11,8 +11,7 @@ from lightning_noisy._checks import (
     check_rate,
     listed_classes,
 )
-from lightning_noisy.core._features import FeatureReader
-from lightning_noisy.core._network import call_network, copy_weights, evaluating, fresh_copy
+from lightning_noisy.core import FeatureReader, call_network, copy_weights, evaluating, fresh_copy
 from lightning_noisy.parts._auditor import ClassAuditor
 from lightning_noisy.parts._class_table import class_table, every_example
 from lightning_noisy.parts._confident import ConfidentExamples

@@ -6,14 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_noisy.audit import LabelAudit
-from lightning_noisy.audit._build import audit_from_predictions
-from lightning_noisy.audit._with_checks import with_checks
-from lightning_noisy.core import ExampleTable, Run, Step, saved
-from lightning_noisy.core._tables import first_visits
-from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._posterior import NoiseModel
+from lightning_noisy.audit import LabelAudit, audit_from_predictions, with_checks
+from lightning_noisy.core import ExampleTable, Run, Step, first_visits, saved
 from lightning_noisy.parts._checked_tracker import CheckedTracker
+from lightning_noisy.posterior import Evidence, NoiseModel
 
 
 class ClassAuditor(CheckedTracker):

@@ -8,12 +8,9 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core import Run, saved
-from lightning_noisy.estimation._checked import Checked, Share, verified_rate
-from lightning_noisy.estimation._noise import NoiseEstimate
-from lightning_noisy.estimation._scores import chance_wrong, score_labels
-from lightning_noisy.estimation._teacher import Lesson, teach
-from lightning_noisy.estimation._vetting import vet
+from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.parts._tracking import NoiseTracker
+from lightning_noisy.posterior import Checked, Lesson, Share, chance_wrong, score_labels, teach, verified_rate, vet
 
 
 class CheckedTracker(NoiseTracker):

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import check_count
-from lightning_noisy.core import ExampleTable, Part, Run, Step
-from lightning_noisy.core._tables import first_visits
+from lightning_noisy.core import ExampleTable, Part, Run, Step, first_visits
 
 
 class TopClassesTable(Part):

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.core import ExampleTable, Run, Step, saved
-from lightning_noisy.core._tables import Buffered, first_visits
+from lightning_noisy.core import Buffered, ExampleTable, Run, Step, first_visits, saved
 from lightning_noisy.selection import balancing_weights, label_margin
 
 

@@ -10,15 +10,14 @@ from torch.nn.functional import normalize
 from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, UNRELATED, CrowdAudit, checked_crowd_audit
+from lightning_noisy.audit import TAKEN_FOR_RULES, UNRELATED, CrowdAudit, checked_crowd_audit
 from lightning_noisy.core import Run, Step, saved
-from lightning_noisy.estimation._crowd import Crowd
-from lightning_noisy.estimation._disputes import Confusion
-from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 from lightning_noisy.parts._label_posterior import LabelPosterior
 from lightning_noisy.parts._own_labels import OwnLabels
+from lightning_noisy.posterior import Confusion, Crowd
 
 _AMBIGUOUS = (
     "The training dataset is a Subset, and the tasks were taken for positions in it. If they are rows of the dataset "
@@ -134,7 +133,7 @@ class CrowdPosterior(LabelPosterior):
         super().update(run)
 
     def _read(self, answers: Any) -> Any:
-        from lightning_noisy.audit._answers_input import read_answers
+        from lightning_noisy.audit import read_answers
 
         return read_answers(answers, *self._reading)
 

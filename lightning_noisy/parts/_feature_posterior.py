@@ -7,21 +7,23 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit import aggregate_labels
-from lightning_noisy.audit._checked_input import number_checks
-from lightning_noisy.audit._find import weigh
+from lightning_noisy.audit import aggregate_labels, number_checks, weigh
 from lightning_noisy.core import Part, Run, Step, saved
-from lightning_noisy.estimation._checked import Checked
-from lightning_noisy.estimation._evidence import Evidence, sample_of
-from lightning_noisy.estimation._noise import certainty, ramp, share_to_flag
-from lightning_noisy.estimation._posterior import NoiseModel
-from lightning_noisy.estimation._probe import probe_of_rows
-from lightning_noisy.estimation._taught_probe import taught_scores
-from lightning_noisy.estimation._teacher import teach
-from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.estimation import TopPredictions, ramp
 from lightning_noisy.parts._last_layer import fit_last_layer, read_features
 from lightning_noisy.parts._teaching import checked_weight
 from lightning_noisy.parts._tracking import RunningPredictions
+from lightning_noisy.posterior import (
+    Checked,
+    Evidence,
+    NoiseModel,
+    certainty,
+    probe_of_rows,
+    sample_of,
+    share_to_flag,
+    taught_scores,
+    teach,
+)
 
 # How far each visit moves an example's prior to the network's prediction: at first, under certain noise, and later.
 _FIRST_RATE, _RATE = 0.9, 0.5

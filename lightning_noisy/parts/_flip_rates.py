@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.core import Part, Run, Step, Tally, saved
-from lightning_noisy.estimation._flip_rates import count_scores, estimate_flip_rates
-from lightning_noisy.noise._corrupt import _per_label
+from lightning_noisy.estimation import count_scores, estimate_flip_rates
+from lightning_noisy.noise import _per_label
 from lightning_noisy.tasks import YesNoTask
 
 _HELD_OUT = 0.25

@@ -3,16 +3,13 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy.core import Run, Step, saved
-from lightning_noisy.core._lost_classes import hardly_predicted
-from lightning_noisy.core._tables import Buffered
-from lightning_noisy.estimation._disputes import Confusion
-from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.estimation._trust import Predictions, Prior, ProbeVerdict
+from lightning_noisy.core import Buffered, Run, Step, hardly_predicted, saved
+from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 from lightning_noisy.parts._fit_posterior import FitPosterior
 from lightning_noisy.parts._teaching import Teaching
 from lightning_noisy.parts._tracking import RunningPredictions
+from lightning_noisy.posterior import Confusion, Predictions, Prior, ProbeVerdict
 
 #: How far each visit moves an example's recent prediction.
 RECENT_RATE = 0.3

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.core import Run
-from lightning_noisy.core._network import LayerHook, call_network
-from lightning_noisy.estimation._linear import fit_logistic, folds_of
+from lightning_noisy.core import LayerHook, Run, call_network
+from lightning_noisy.estimation import fit_logistic, folds_of
 
 
 def read_features(run: Run, network: nn.Module) -> tuple[Tensor, Tensor, nn.Linear]:

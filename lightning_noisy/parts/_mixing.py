@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from lightning_noisy._checks import check_count, check_range
 from lightning_noisy.augment import FeatureAugmentation, ImageAugmentation
-from lightning_noisy.core import Part, Run, Step, saved
-from lightning_noisy.core._network import call_network
+from lightning_noisy.core import Part, Run, Step, call_network, saved
 from lightning_noisy.losses import full_precision
 
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from lightning_noisy._checks import check_rate
 from lightning_noisy.core import Part, Run, Step, saved
-from lightning_noisy.estimation._positions import from_transition
 from lightning_noisy.parts._fit_posterior import FitPosterior
 from lightning_noisy.parts._position_tracker import PositionTracker
+from lightning_noisy.posterior import from_transition
 
 
 class _LabelRates(PositionTracker):

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_noisy.audit import PositionAudit
-from lightning_noisy.audit._positions import audit_positions
-from lightning_noisy.core import ExampleTable, Part, Run, Step
-from lightning_noisy.core._tables import first_visits
+from lightning_noisy.audit import PositionAudit, audit_positions
+from lightning_noisy.core import ExampleTable, Part, Run, Step, first_visits
 from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._alignment import OrderCheck
 from lightning_noisy.parts._position_tracker import PositionTracker, Sample

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit._checked_input import number_position_checks
+from lightning_noisy.audit import number_position_checks
 from lightning_noisy.core import Part, Positions, Run, Step, Tally, saved
-from lightning_noisy.estimation._positions import clustered_interval
 from lightning_noisy.parts._alignment import best_flip, signature
+from lightning_noisy.posterior import clustered_interval
 
 # How the pictures move between visits, from least to most.
 _FIXED, _FLIPPED, _MOVED = range(3)

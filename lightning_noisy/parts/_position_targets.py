@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.core import Part, Step
-from lightning_noisy.estimation._positions import position_targets, sureness
 from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._position_tracker import PositionTracker
+from lightning_noisy.posterior import position_targets, sureness
 
 # What a checked position counts for.
 _CHECKED_WEIGHT = 8.0

@@ -8,7 +8,8 @@ from torch import Tensor
 from lightning_noisy._checks import listed_classes
 from lightning_noisy.core import Part, Run, Step, saved
 from lightning_noisy.estimation import NoiseEstimate
-from lightning_noisy.estimation._positions import (
+from lightning_noisy.parts._position_checks import PositionChecks
+from lightning_noisy.posterior import (
     PositionNoise,
     from_confusion,
     from_counts,
@@ -21,7 +22,6 @@ from lightning_noisy.estimation._positions import (
     within_shares,
     working_transition,
 )
-from lightning_noisy.parts._position_checks import PositionChecks
 
 # The pixels of each picture that enter the sums.
 _SAMPLED = 1024

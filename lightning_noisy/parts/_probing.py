@@ -8,16 +8,20 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.parameter import is_lazy
 
-from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
-from lightning_noisy.core._network import LayerHook
-from lightning_noisy.core._ranks import Ranks
-from lightning_noisy.estimation._checked import Checked
-from lightning_noisy.estimation._noise import witnessed_rate
-from lightning_noisy.estimation._probe import MOST_FEATURES, OtherProbe, can_probe, probe_any_size, rows_to_fit
-from lightning_noisy.estimation._tag_probe import probe_tags
-from lightning_noisy.estimation._taught_probe import taught_scores
-from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.estimation._trust import ProbeVerdict
+from lightning_noisy.core import ExampleTable, LayerHook, Part, Ranks, Run, Step, saved
+from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.posterior import (
+    MOST_FEATURES,
+    Checked,
+    OtherProbe,
+    ProbeVerdict,
+    can_probe,
+    probe_any_size,
+    probe_tags,
+    rows_to_fit,
+    taught_scores,
+    witnessed_rate,
+)
 
 # The probe is fitted after these epochs, or an earlier last one, if examples have arrived since, as under a sampler.
 _EPOCHS = (1, 2, 4, 8)

@@ -7,8 +7,7 @@ from typing import Any
 from torch import nn
 
 from lightning_noisy._checks import check_count, check_range
-from lightning_noisy.core import Phase, Run
-from lightning_noisy.core._network import check_resettable, find_submodule, parameters_of
+from lightning_noisy.core import Phase, Run, check_resettable, find_submodule, parameters_of
 
 _PREFIX = "block "
 # A redrawn block that gets far fewer stays half trained, and the confident set is then chosen by it.

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_labels
-from lightning_noisy.core import Part, Run, Step, Summary
-from lightning_noisy.core._ids import PASS_IDS
+from lightning_noisy.core import PASS_IDS, Part, Run, Step, Summary
 
 
 def aligned_labels(labels: Tensor, run: Run, name: str) -> Tensor:

@@ -8,10 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_noisy.audit._positions import Snapshots
-from lightning_noisy.core import ExampleTable, Part, Step
-from lightning_noisy.core._batches import tensors_in
-from lightning_noisy.core._ranks import Ranks
+from lightning_noisy.audit import Snapshots
+from lightning_noisy.core import ExampleTable, Part, Ranks, Step, tensors_in
 
 # All snapshots take about this much, unless that would leave an example fewer positions than the least.
 _BUDGET = 128 << 20

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_noisy.core import Part, Run, Step, saved
-from lightning_noisy.estimation._top_predictions import TopPredictions
-from lightning_noisy.estimation._trust import Predictions
+from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._checked_tracker import CheckedTracker
+from lightning_noisy.posterior import Predictions
 
 _FIRST_EPOCH = 5
 

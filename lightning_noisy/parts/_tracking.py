@@ -7,24 +7,21 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_noisy.core import ExampleTable, Run, Step, saved
-from lightning_noisy.core._tables import Buffered, first_visits
-from lightning_noisy.estimation._checked import Checked
-from lightning_noisy.estimation._evidence import Evidence
-from lightning_noisy.estimation._noise import (
-    NoiseEstimate,
+from lightning_noisy.core import Buffered, ExampleTable, Run, Step, first_visits, saved
+from lightning_noisy.estimation import WIDTH, NoiseEstimate, TopPredictions, ramp
+from lightning_noisy.parts._probing import FeatureProbe
+from lightning_noisy.posterior import (
+    Checked,
+    Evidence,
+    NoiseModel,
+    ProbeVerdict,
     caveat,
     describe,
     is_at_chance,
     least_rate,
     plausible_range,
-    ramp,
     shown_without_anchors,
 )
-from lightning_noisy.estimation._posterior import NoiseModel
-from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
-from lightning_noisy.estimation._trust import ProbeVerdict
-from lightning_noisy.parts._probing import FeatureProbe
 
 # Networks learn and memorise on a logarithmic scale of time, so the model is refitted when the run has grown this much.
 _GROWTH = 1.3

@@ -10,13 +10,17 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from lightning_noisy._checks import NO_LABEL, check_choice, check_range
-from lightning_noisy.core import Run
-from lightning_noisy.core._features import FeatureReader
-from lightning_noisy.estimation import anchor_transition, confident_learning_transition, dual_t_transition
-from lightning_noisy.estimation._counts import counted_transition
-from lightning_noisy.estimation._hoc import check_hoc_classes, hoc_transition
-from lightning_noisy.estimation._top_predictions import TopPredictions
+from lightning_noisy.core import FeatureReader, Run
+from lightning_noisy.estimation import (
+    TopPredictions,
+    anchor_transition,
+    check_hoc_classes,
+    confident_learning_transition,
+    dual_t_transition,
+    hoc_transition,
+)
 from lightning_noisy.parts._tracking import NoiseTracker
+from lightning_noisy.posterior import counted_transition
 
 ESTIMATORS = ("anchors", "dual-t", "confident-learning", "hoc", "counts")
 

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy.core import Part, Run, saved
-from lightning_noisy.core._network import WeightSwap, by_dtype, copy_weights, load_weights
+from lightning_noisy.core import Part, Run, WeightSwap, by_dtype, copy_weights, load_weights, saved
 
 _SAMPLES_PER_EPOCH = 8
 _STRIDE_IN_A_STREAM = 8

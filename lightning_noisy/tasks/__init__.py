@@ -5,7 +5,7 @@ Subclass ``lightning_noisy.core.Task`` for another kind.
 
 from lightning_noisy.tasks._multiclass import MulticlassTask
 from lightning_noisy.tasks._pair_auditor import PairAuditor
-from lightning_noisy.tasks._positions import PositionTask
+from lightning_noisy.tasks._positions import PositionTask, task_for
 from lightning_noisy.tasks._yes_no import BinaryTask, MultiLabelTask, YesNoTask
 
 __all__ = ["BinaryTask", "MultiLabelTask", "MulticlassTask", "PairAuditor", "PositionTask", "YesNoTask"]

@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_noisy._checks import NO_LABEL, as_labels, check_labels
-from lightning_noisy.core import BaseLoss, Run, Step, Task
-from lightning_noisy.core._batches import split_batch
-from lightning_noisy.core._task import Scores
+from lightning_noisy.core import BaseLoss, Run, Scores, Step, Task, split_batch
 from lightning_noisy.losses import pick
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit._pairs import MultiLabelAudit, audit_pairs
+from lightning_noisy.audit import MultiLabelAudit, audit_pairs
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 
 

@@ -8,9 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, as_tensor, check_labels
-from lightning_noisy.core import BaseLoss, Step, Task
-from lightning_noisy.core._positions import class_axis, without_channel
-from lightning_noisy.core._task import Scores
+from lightning_noisy.core import BaseLoss, Scores, Step, Task, class_axis, without_channel
 from lightning_noisy.losses import pick
 from lightning_noisy.tasks._multiclass import MulticlassTask
 

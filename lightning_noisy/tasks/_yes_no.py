@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, as_labels, as_tensor, check_choice, check_count
-from lightning_noisy.core import BaseLoss, Run, Step, Task
-from lightning_noisy.core._task import Scores
-from lightning_noisy.losses._margin import SURROGATES, log_odds, margin_loss
+from lightning_noisy.core import BaseLoss, Run, Scores, Step, Task
+from lightning_noisy.losses import SURROGATES, log_odds, margin_loss
 from lightning_noisy.tasks._multiclass import MulticlassTask
 from lightning_noisy.tasks._pair_auditor import PairAuditor
 

@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.checkpoint import checkpoint
 
+from lightning_noisy._lightning import lightning_cli
 from lightning_noisy.testing._cost import Compilations, costs_little
 from lightning_noisy.testing._pool import WORLD, on_each_rank
 from lightning_noisy.testing._problems import FEATURES, Problem
@@ -22,7 +23,6 @@ from lightning_noisy.testing._resume import resumes
 from lightning_noisy.testing._rewritten import changes_only_what_it_means_to
 from lightning_noisy.testing._subject import Fit, Subject, adam, require, require_same_weights
 from lightning_noisy.testing._traffic import Traffic
-from lightning_noisy.workflow._lightning_cli import lightning_cli
 
 _LEARNING = Problem(size=800, batch_size=64)
 _LEARNING_POSITIONS = Problem(size=160, batch_size=12)

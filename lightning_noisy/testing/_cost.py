@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_noisy._lightning._adapter import find_adapter
+from lightning_noisy._lightning import find_adapter
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, require
 

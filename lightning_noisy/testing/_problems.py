@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.networks import MLP
+from lightning_noisy._networks import MLP
 from lightning_noisy.noise import corrupt_labels, corrupt_multilabel, symmetric_transition
 
 FEATURES = 48

@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_noisy._lightning._adapter import find_adapter
-from lightning_noisy.core._checkpoint import save_method
+from lightning_noisy._lightning import find_adapter
+from lightning_noisy.core import save_method
 from lightning_noisy.testing._problems import Problem
 from lightning_noisy.testing._subject import Subject, require, require_same_weights
 

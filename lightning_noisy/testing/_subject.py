@@ -21,8 +21,8 @@ from lightning_noisy import (
     Step,
 )
 from lightning_noisy._checks import check_choice
-from lightning_noisy.core._method import DECISIONS
-from lightning_noisy.networks import MLP
+from lightning_noisy._networks import MLP
+from lightning_noisy.core import DECISIONS
 from lightning_noisy.testing._problems import (
     FEATURES,
     BinaryProblem,

@@ -1,0 +1,1 @@
+"""Stored data of every earlier format, converted once as it is loaded."""

@@ -1,0 +1,1 @@
+"""Everything behind ``lightning-noisy run``, in folders by job. The library never imports it."""

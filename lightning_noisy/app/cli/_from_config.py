@@ -1,0 +1,70 @@
+"""``fit``, ``validate``, ``test`` and ``predict``: LightningCLI, and what can be answered without waiting for it."""
+
+import difflib
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+#: The first part of every flag that LightningCLI takes. A test compares them with its parser's.
+FLAGS = ("help", "config", "print_config", "seed_everything", "trainer", "model", "data", "ckpt_path", "weights_only")
+FLAGS_OF = {"fit": (), "validate": ("verbose",), "test": ("verbose",), "predict": ("return_predictions",)}
+_USAGE = "usage: lightning-noisy {0} --config FILE [--ckpt_path FILE] [--SECTION.NAME VALUE ...]"
+_HELP = """
+
+Lightning's {0}, for any module, data module and callback. Classes in the working directory are found.
+
+options:
+  -h, --help             show this message
+  --help-all             list every option, which takes some seconds
+  -c, --config FILE      a YAML or JSON file, such as a run's config.yaml; may be repeated
+  --print_config         print the whole configuration and exit
+  --ckpt_path FILE       a checkpoint to start from, or last
+  --seed_everything N    the seed
+  --model CLASS          the module; --model.NAME VALUE sets an argument, and --model.help CLASS lists them
+  --data CLASS           the data module; likewise --data.NAME VALUE and --data.help CLASS
+  --trainer.NAME VALUE   an argument of the Trainer, such as --trainer.max_epochs 10 or --trainer.devices 2
+
+To write issues.csv, report.html and metrics.json at the end of a fit, add:
+  --trainer.callbacks+=lightning_noisy.LabelAuditCallback --trainer.callbacks.out DIR"""
+
+
+def answer_at_once(command: str, words: Sequence[str]) -> None:
+    """Exit after the short help, or on what LightningCLI would be sure to refuse."""
+    if list(words) in (["-h"], ["--help"]):
+        print((_USAGE + _HELP).format(command))
+        raise SystemExit(0)
+    if not words and "JSONARGPARSE_DEFAULT_ENV" not in os.environ:
+        _refuse(command, "Give a configuration with --config FILE.")
+    flags = (*FLAGS, *FLAGS_OF[command], "help-all")
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        flag, equals, value = word.partition("=")
+        # A flag may be cut short.
+        if (found := re.fullmatch(r"--([\w-]+)[\w.+-]*", flag)) and not any(own.startswith(found[1]) for own in flags):
+            close = "".join(f" Did you mean --{own}?" for own in difflib.get_close_matches(found[1], flags, 1))
+            _refuse(command, f"{flag} is not an option.{close or ' See --help.'}")
+        # It may also be an address, the configuration itself, or - for standard input.
+        path = value if equals else following
+        if flag in ("-c", "--config") and re.fullmatch(r"[^-:{][^:{]*", path):  # noqa: SIM102
+            if not os.path.exists(os.path.expanduser(path)):
+                _refuse(command, f"--config {path} does not exist. Check the path.")
+
+
+def from_config(words: Sequence[str]) -> None:
+    """Run LightningCLI with the working directory on the path, as ``python -m`` has it."""
+    # First, so that no file there stands in for a module that torch needs.
+    from lightning_noisy._lightning import lightning_cli
+
+    sys.path.insert(0, here := os.getcwd())
+    importlib.invalidate_caches()
+    try:
+        lightning_cli(["--help" if word == "--help-all" else word for word in words])
+    finally:
+        sys.path.remove(here)
+
+
+def _refuse(command: str, reason: str) -> NoReturn:
+    print(_USAGE.format(command), f"lightning-noisy: error: {reason}", sep="\n", file=sys.stderr)
+    raise SystemExit(2)

@@ -1,0 +1,121 @@
+"""A folder of pictures with masks, as a dataset."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from lightning_noisy.app.columns import Request
+from lightning_noisy.app.datasets._mask_classes import find_classes
+from lightning_noisy.app.datasets._mask_folders import File, find_folder, masks_in, pair, sort_files
+from lightning_noisy.app.datasets._position_source import MASKS, MIN_EXAMPLES, PARTS, PositionSource, ranges, roles
+from lightning_noisy.app.datasets._sentences import CLASSES_FILE
+from lightning_noisy.app.formats import Mask, check_pictures_fit, for_each_picture, listed, read_mask, upright_size
+
+# Of the longer side. Below the least, the U-Net's three halvings leave a single pixel.
+MIN_SIDE, _USUAL_SIDE = 16, 128
+
+
+def read_masks(root: Path, request: Request) -> PositionSource:
+    notes = list[str]()
+    pictures, found = _find(root, request, notes)
+    given, true = found.pop("label"), found.get("true-label", {})
+    splits = [own.split or (given[row].split if row in given else None) or "train" for row, own in enumerate(pictures)]
+    given |= {row: mask for row, mask in true.items() if splits[row] == "test"}
+    if bare := [own.path.name for row, own in enumerate(pictures) if row not in given]:
+        notes.append(f"Left out {len(bare):,} pictures that have no mask: {listed(bare, 5)}.")
+    groups = [[row for row in sorted(given) if splits[row] == part] for part in PARTS]
+    train = groups[0] = groups[0][: request.limit]
+    if len(train) < MIN_EXAMPLES:
+        raise ValueError(
+            f"{root} has {len(train)} training pictures with a mask; at least {MIN_EXAMPLES} are needed. A mask has "
+            "its picture's name, or that with _mask after it."
+        )
+    rows = [row for own in groups for row in own]
+    paths = [pictures[row].path for row in rows]
+    size = _training_size(paths, request.image_size)
+    extra = [(role, place) for role, own in found.items() for place, row in enumerate(train) if row in own]
+    pairs = [(given[row].path, pictures[row].path) for row in rows]
+    masks = _read(pairs + [(found[role][train[place]].path, paths[place]) for role, place in extra], size, notes)
+    names, codes, arrays = find_classes(masks, root / CLASSES_FILE, request.encoding, notes)
+    labels, truths = list(map(torch.from_numpy, arrays)), {role: dict[int, torch.Tensor]() for role in found}
+    for (role, place), own in zip(extra, labels[len(rows) :], strict=True):
+        truths[role][place] = own
+    if len(present := {int(c) for own in labels[: len(train)] for c in own.unique() if c >= 0}) < 2:
+        raise ValueError(f"The training masks hold only {listed(names[c] for c in present)}; two classes are needed.")
+    ids = [path.relative_to(root).as_posix() for path in paths[: len(train)]]
+    palette = {index: colour for mask in masks[: len(rows)] for index, colour in (mask.palette or {}).items()}
+    colours = [palette[code] for code in codes] if palette.keys() >= set(codes) else None
+    features = {"kind": MASKS, "width": size[0], "height": size[1], "codes": codes, "palette": colours}
+    parts, index = ranges(groups), torch.tensor(train)
+    return PositionSource(MASKS, paths, labels[: len(rows)], parts, names, index, ids, truths, features, notes)
+
+
+def _find(root: Path, request: Request, notes: list[str]) -> tuple[list[File], dict[str, dict[int, File]]]:
+    """The pictures, and by flag the masks that each has."""
+    folders = {}
+    for flag, name in (({"label": request.label} if request.label else {}) | roles(request)).items():
+        if (folder := find_folder(root, name)) is None:
+            raise ValueError(
+                f"--{flag} {name} is not a folder. Give one of masks that are named as their pictures are."
+            )
+        folders[flag] = folder
+    pictures, masks, others = sort_files(root, folders.values())
+    if others:
+        notes.append(f"Skipped {len(others):,} pictures in other folders: {listed(others, 3)}.")
+    # Only training pictures are checked, so there a name that a test picture has too is not in doubt.
+    splits = dict.fromkeys(request.checked, "train")
+    found = {flag: pair(pictures, masks_in(folder, splits.get(flag)), notes) for flag, folder in folders.items()}
+    for flag, own in found.items():
+        if not own:
+            raise ValueError(f"--{flag} {folders[flag]} holds no mask that is named as a picture in {root} is.")
+    if "label" not in found:
+        found["label"] = pair(pictures, masks, notes)
+    if not found["label"]:
+        raise ValueError(f"{root} has no masks to train on, besides the true ones. Name their folder with --label.")
+    tops = [{own.path.parent for own in files} for files in (pictures, found["label"].values())]
+    names = [
+        listed(sorted(str(own.relative_to(root) if own.is_relative_to(root) else own) for own in top), 3)
+        for top in tops
+    ]
+    notes.insert(0, f"Pictures from {names[0]}; masks from {names[1]}.")
+    return pictures, found
+
+
+def _training_size(paths: Sequence[Path], side: int | None) -> tuple[int, int]:
+    """The width and height of the usual picture, scaled so that the longer is ``side``."""
+    sizes = [(1, 1)] * len(paths)
+
+    def measure(row: int) -> None:
+        sizes[row] = upright_size(paths[row])[0]
+
+    for_each_picture(paths, measure, "Checking pictures")
+    width, height = sorted(sizes, key=lambda own: own[0] / own[1])[len(sizes) // 2]
+    side = side or min(max(statistics.median_low(map(max, sizes)), MIN_SIDE), _USUAL_SIDE)
+    size = max(1, round(side * width / max(width, height))), max(1, round(side * height / max(width, height)))
+    # Three bytes for a pixel, and six for its label while that is read.
+    check_pictures_fit(9 * len(paths) * size[0] * size[1], len(paths), side)
+    return size
+
+
+def _read(pairs: Sequence[tuple[Path, Path]], size: tuple[int, int], notes: list[str]) -> list[Mask]:
+    read: dict[int, Mask] = {}
+
+    def load(row: int) -> None:
+        read[row] = read_mask(*pairs[row], size)
+
+    for_each_picture([mask for mask, _ in pairs], load, "Reading masks")
+    masks = [read[row] for row in range(len(pairs))]
+    if problems := [mask.problem for mask in masks if mask.problem]:
+        more = [f"and {len(problems) - 20:,} more"] * (len(problems) > 20)
+        raise ValueError(
+            f"{len(problems):,} masks are not of their picture's size. Export them again, or remove them.\n  "
+            + "\n  ".join(problems[:20] + more)
+        )
+    if guessed := [mask.path.name for mask in masks if mask.guessed]:
+        notes.append(
+            f"{len(guessed):,} pictures are stored turned or mirrored. Took their masks to be drawn on the upright "
+            f"picture; check that in the report: {listed(guessed, 3)}."
+        )
+    return masks

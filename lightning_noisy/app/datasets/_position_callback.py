@@ -1,0 +1,61 @@
+"""What a fit on tagged sentences or masks needs besides their batches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_noisy import ObjectiveCallback, RobustTrainingCallback, Run, Step
+from lightning_noisy.app.datasets._position_module import PositionDataModule
+from lightning_noisy.app.datasets._position_scores import each_logits, score
+
+
+class PositionDataCallback(ObjectiveCallback):
+    """Completes a fit on a :class:`PositionDataModule`.
+
+    - The held-out examples join the training batches with no weight, so that an audit covers every example and its
+      rows are those of the file.
+    - A :class:`RobustTrainingCallback` sees the given labels, and gets the checked ones as ``verified`` and
+      ``reviewed``. Any other method trains on the checked ones in their place.
+    - For sentences it logs ``val_entity_f1``, or ``val_word_f1`` if the background is not the tag ``O``.
+    """
+
+    needs_ids = takes_positions = True
+
+    def setup_run(self, run: Run) -> None:
+        data = getattr(run.trainer, "datamodule", None)
+        if not isinstance(data, PositionDataModule):
+            raise ValueError("PositionDataCallback needs a fit with datamodule=PositionDataModule(...). Or remove it.")
+        self._data, review, data._all_rows = data, data._review, True
+        data._as_given = any(isinstance(callback, RobustTrainingCallback) for callback in run.trainer.callbacks)
+        verified = {row: review.truth[row] for row in review.verified if data._as_given}
+        reviewed = {row: labels for row, labels in review.truth.items() if row not in verified}
+        self.share_checked(verified or None, reviewed or None, data.class_names)
+
+    def begin_training(self, run: Run) -> None:
+        self._weights = torch.ones(len(self._data._source.index), device=run.device)
+        self._weights[self._data._split[1]] = 0
+
+    def weight(self, step: Step) -> Tensor:
+        assert step.positions is not None and step.positions.ids is not None
+        return step.positions.spread(self._weights[step.positions.ids])
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        data, precision = trainer.datamodule, trainer.precision_plugin
+        if not data.metric.endswith("_f1"):
+            return
+        source, rows = data._source, data._validation_rows
+
+        def forward(batch: Tensor) -> Tensor:
+            with precision.forward_context():
+                return pl_module(precision.convert_input(batch.to(pl_module.device)))
+
+        # Every rank scores all of them, since an F1 is no mean over examples.
+        predicted = [own.argmax(0) for own in each_logits(forward, [data._inputs[row] for row in rows])]
+        labels, names = [source.labels[row] for row in rows], source.class_names + source.unseen_names
+        pl_module.log(
+            f"val_{data.metric}", score(data.metric, predicted, labels, names, data.background), sync_dist=True
+        )
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self._data._all_rows = self._data._as_given = False

@@ -1,0 +1,224 @@
+"""Tagged sentences, from a file or a folder of files, as a dataset."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._spelling import SPLITS
+from lightning_noisy.app.columns import Request
+from lightning_noisy.app.datasets._position_source import MIN_EXAMPLES, PARTS, SENTENCES, PositionSource, ranges, roles
+from lightning_noisy.app.formats import (
+    ARROW,
+    WORKBOOK,
+    Line,
+    Sentence,
+    TagScheme,
+    check_readable,
+    format_of,
+    has_conll_suffix,
+    is_json,
+    is_table_folder,
+    listed,
+    name_words,
+    plain_tag,
+    read_conll,
+    read_records,
+    read_text,
+    records,
+    span_columns,
+    split_blocks,
+    split_words,
+    stored_records,
+    usual_width,
+)
+
+CLASSES_FILE = "classes.txt"
+_SPLITS = SPLITS | {"testa": "validation", "devel": "validation", "testb": "test"}
+_SUFFIXES = ("", ".txt", ".tsv", ".json", ".jsonl", ".ndjson", *(f".{name}" for name in _SPLITS))
+_MAX_TAGS = 500
+
+
+def split_files(root: Path) -> dict[str, list[Path]]:
+    """A folder's files that are named for a split, as train.txt and eng.testa are."""
+    found: dict[str, list[Path]] = {}
+    for path in sorted(root.iterdir()):
+        splits = {_SPLITS[word] for word in name_words(path.name) & _SPLITS.keys()}
+        is_text = has_conll_suffix(path) or Path(path.name.lower().removesuffix(".gz")).suffix in _SUFFIXES
+        if len(splits) == 1 and is_text and path.is_file() and not path.name.startswith("."):
+            found.setdefault(splits.pop(), []).append(path)
+    return found
+
+
+def read_sentences(path: Path, request: Request) -> PositionSource:
+    sentences, notes = _read_files(path, request)
+    _name_numbers(sentences, (path if path.is_dir() else path.parent) / CLASSES_FILE, request, notes)
+    scheme = TagScheme([cell for own in sentences if own.split == "train" for cell in own.tags["label"]])
+    notes += _normalise(sentences, scheme)
+    groups = [[i for i, own in enumerate(sentences) if own.split == part and _given(own)] for part in PARTS]
+    for part, rows in zip(PARTS, groups, strict=True):
+        if skipped := sum(own.split == part for own in sentences) - len(rows):
+            remedy = " Name their tags with --true-label." * (part == "test" and not request.true_label)
+            notes.append(f"Left out {skipped:,} {part} sentences that have no tags.{remedy}")
+    groups[0] = groups[0][: request.limit]
+    if len(groups[0]) < MIN_EXAMPLES:
+        raise ValueError(
+            f"{path} has {len(groups[0])} tagged training sentences; at least {MIN_EXAMPLES} are needed. In a CoNLL "
+            "file, an empty line ends each."
+        )
+    train, chosen = [sentences[i] for i in groups[0]], [sentences[i] for rows in groups for i in rows]
+    names = scheme.classes(tag for own in train for role in ("label", *request.checked) for tag in own.tags[role])
+    _check_tags({tag for own in train for tag in own.tags["label"]} - {""}, path)
+    every = scheme.classes(tag for own in chosen for tags in own.tags.values() for tag in tags)
+    if unseen := [name for name in every if name not in names]:
+        notes.append(f"No training sentence has {listed(unseen)}, so those count as misses.")
+    numbers = {name: number for number, name in enumerate(names + unseen)} | {"": NO_LABEL}
+
+    def encode(tags: Sequence[str]) -> Tensor:
+        return torch.tensor([numbers[tag] for tag in tags])
+
+    truths = {
+        role: {row: encode(own.tags[role]) for row, own in enumerate(train) if any(own.tags[role])}
+        for role in roles(request)
+    }
+    items, labels = [own.words for own in chosen], [encode(_given(own)) for own in chosen]
+    index, features = torch.tensor(groups[0]), {"kind": SENTENCES}
+    parts = ranges(groups)
+    return PositionSource(SENTENCES, items, labels, parts, names, index, ids_of(train), truths, features, notes, unseen)
+
+
+def read_new_sentences(path: Path, request: Request) -> tuple[list[Sentence], list[str], bool]:
+    """Sentences to be tagged, notes, and whether they were JSON."""
+    is_table = path.name.lower().removesuffix(".gz").endswith((".csv", ".npz", ".npy")) or format_of(path) == WORKBOOK
+    if is_table or (path.is_dir() and not is_table_folder(path)):
+        raise ValueError(
+            f"The model tags sentences, so it cannot read {path}. Give a CoNLL file, JSON Lines, or a text file with "
+            "a sentence on each line."
+        )
+    if format_of(path) == ARROW:
+        return *read_records(path, stored_records(path), _asked(request), False), True
+    text, notes = read_text(path, request.encoding)
+    blocks = [] if is_json(text) else split_blocks(text)
+    if is_json(text) or request.inputs or has_conll_suffix(path) or _has_columns(blocks):
+        sentences, more = _read_text(path, text, _asked(request), False)
+    else:
+        sentences = [Sentence(words, {}, "") for line in re.split("[\r\n]", text) if (words := split_words(line))]
+        more = ["Took each line for a sentence, and split it at spaces and punctuation."]
+    if not any(own.words for own in sentences):
+        raise ValueError(f"{path} has no words to tag.")
+    return sentences, notes + more, is_json(text)
+
+
+def ids_of(sentences: Sequence[Sentence]) -> list[str]:
+    """A sentence's own, or else a hash of its words. The letter stops a spreadsheet from taking that for a number."""
+    return [
+        own.id or "r" + hashlib.blake2s(json.dumps(own.words).encode(), digest_size=5).hexdigest() for own in sentences
+    ]
+
+
+def _has_columns(blocks: Sequence[Sequence[Line]]) -> bool:
+    widths = {len(cells) for block in blocks for _, cells in block}
+    return (
+        widths == {1}
+        or (len(widths) == 1 and len(blocks) > 1)
+        or bool(usual_width(blocks) > 1 and span_columns(blocks))
+    )
+
+
+def _asked(request: Request) -> dict[str, str]:
+    if len(request.inputs) > 1:
+        raise ValueError(f"--input is {listed(request.inputs)}. Name only the column or field of the words.")
+    chosen = {"input": "".join(request.inputs), "label": request.label}
+    return {flag: name for flag, name in chosen.items() if name} | roles(request)
+
+
+def is_stored(path: Path) -> bool:
+    """Whether it is Parquet or a saved dataset. A folder's text files come before its shards."""
+    if path.is_dir():
+        return is_table_folder(path) and "train" not in split_files(path)
+    return format_of(path) == ARROW
+
+
+def _read_text(path: Path, text: str, asked: dict[str, str], tagged: bool) -> tuple[list[Sentence], list[str]]:
+    if is_json(text):
+        return read_records(path, list(records(path, text)), asked, tagged)
+    return read_conll(path, text, asked, tagged)
+
+
+def _read_files(path: Path, request: Request) -> tuple[list[Sentence], list[str]]:
+    if is_stored(path):
+        return read_records(path, stored_records(path), _asked(request), True)
+    files = split_files(path) if path.is_dir() else {"train": [path]}
+    sentences, notes, asked = list[Sentence](), list[str](), _asked(request)
+    for part in (part for part in PARTS if part in files):
+        file, *others = files[part]
+        if others:
+            raise ValueError(f"{path} has several {part} files: {listed(own.name for own in files[part])}. Keep one.")
+        check_readable(file)
+        text, guessed = read_text(file, request.encoding)
+        # Only the training file needs every column.
+        own_asked = asked if part == "train" else {flag: name for flag, name in asked.items() if _has(text, name)}
+        if part == "test" and "true-label" in own_asked:
+            own_asked.setdefault("label", own_asked["true-label"])
+        found, said = _read_text(file, text, own_asked, True)
+        for own in found:
+            own.split = own.split if part == "train" else part
+        sentences += found
+        notes += [f"{file.name}: {note}" if path.is_dir() else note for note in guessed + said]
+    return sentences, notes
+
+
+def _has(text: str, name: str) -> bool:
+    if is_json(text):
+        return json.dumps(name.rpartition(".")[2].casefold(), ensure_ascii=False) in text.casefold()
+    return int(name) <= usual_width(split_blocks(text)) if name.isdecimal() else False
+
+
+def _name_numbers(sentences: Sequence[Sentence], file: Path, request: Request, notes: list[str]) -> None:
+    """Tags that are numbers get their names from classes.txt, if it is there."""
+    cells = {cell: plain_tag(cell) for own in sentences for tags in own.tags.values() for cell in tags}
+    if not any(cells.values()) or not all(tag.isdecimal() for tag in cells.values() if tag):
+        return
+    if not file.is_file():
+        notes.append(f"The tags are numbers. To score whole entities, list their names in {file}, from 0, one a line.")
+        return
+    names = [line.strip() for line in read_text(file, request.encoding)[0].splitlines() if line.strip()]
+    if (largest := max(int(tag) for tag in cells.values() if tag)) >= len(names):
+        raise ValueError(f"{file} has {len(names)} names, and a tag is {largest}. List one name a line, from tag 0.")
+    for own in sentences:
+        own.tags = {role: [cells[cell] and names[int(cells[cell])] for cell in tags] for role, tags in own.tags.items()}
+    notes.append(f"Names of the tags from {file.name}.")
+
+
+def _normalise(sentences: Sequence[Sentence], scheme: TagScheme) -> list[str]:
+    changed = 0
+    for own in sentences:
+        cells, own.tags = own.tags["label"], {role: scheme.read(tags, own.where) for role, tags in own.tags.items()}
+        changed += sum(plain_tag(old) != new for old, new in zip(cells, own.tags["label"], strict=True))
+        for role in ("verified", "reviewed"):
+            checked = own.tags.get(role, ())
+            if any(checked) and any(
+                given and not true for given, true in zip(own.tags["label"], checked, strict=False)
+            ):
+                raise ValueError(f"{own.where}: only some words have a --{role} tag. Give all of them one, or none.")
+    why = "took _ for O" if scheme.blank_is_outside else "they were IOB1, BIOES or the like, or spelled otherwise"
+    return [f"Rewrote {changed:,} tags as IOB2, in which B- starts every entity: {why}."] * bool(changed)
+
+
+def _given(sentence: Sentence) -> list[str]:
+    """Empty if it has no tags. Test sentences are scored against their true ones, where they have any."""
+    sets = ("true-label", "label") if sentence.split == "test" else ("label",)
+    return next((tags for role in sets if any(tags := sentence.tags.get(role, []))), [])
+
+
+def _check_tags(tags: set[str], path: Path) -> None:
+    if not 2 <= len(tags) <= _MAX_TAGS:
+        raise ValueError(
+            f"The training sentences of {path} have {len(tags):,} different tags ({listed(sorted(tags), 5)}), and 2 to "
+            f"{_MAX_TAGS} are needed. Choose their column or field with --label."
+        )

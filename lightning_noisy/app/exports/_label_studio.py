@@ -1,0 +1,137 @@
+"""Label Studio's exports. JSON has a record for each task; JSON-MIN, CSV and TSV have one for each annotation."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from lightning_noisy.app.columns import PLACES, Request, item_columns, label_candidates, labels_in, parsed
+from lightning_noisy.app.exports._export import Answer, Export, choose, has, regions
+from lightning_noisy.app.formats import LABEL_NAMES, Table, kind_of, listed, name_words
+
+_FORM = "Label Studio's export"
+_BOOKKEEPING = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement", "history")
+_SCORES = {"score", "scores", "confidence", "prediction", "predictions", "predicted", "pred"}
+_REGIONS = {"labels": "spans", "rectanglelabels": "boxes", "rectangle": "boxes", "polygonlabels": "polygons"}
+_REGIONS |= {"polygon": "polygons", "brushlabels": "brush strokes", "keypointlabels": "points"}
+
+
+def from_label_studio(table: Table, request: Request) -> Export | None:
+    data = [name for name in table.columns if name.startswith("data.")]
+    if data and (column := next((name for name in ("annotations", "completions") if has(table, name)), None)):
+        return _of_tasks(table, column, data, request)
+    return _of_annotations(table, request) if len(table.find("annotator", "annotation_id", "lead_time")) > 1 else None
+
+
+def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> Export | None:
+    questions: dict[str, list[Answer]] = defaultdict(list)
+    others, skipped = set(), 0
+    for row, cell in enumerate(table.columns[column]):
+        annotations = parsed(cell or "[]")
+        if not isinstance(annotations, list) or not all(
+            isinstance(own, dict) and "result" in own for own in annotations
+        ):
+            return None
+        for place, annotation in enumerate(sorted(annotations, key=lambda own: str(own.get("created_at") or ""))):
+            if annotation.get("was_cancelled") or annotation.get("skipped"):
+                skipped += 1
+                continue
+            for result in annotation["result"] or ():
+                if (labels := labels_in(result.get("value", {}))) is None:
+                    others.add(_REGIONS.get(kind := str(result.get("type")), kind))
+                elif labels:
+                    worker = _worker(annotation.get("completed_by")) or f"annotation {place + 1}"
+                    questions[result.get("from_name") or "label"].append(Answer(row, worker, labels))
+    table.notes += [f"Left out {skipped:,} skipped annotations."] * bool(skipped)
+    export = Export(_FORM, table, [*table.find("id"), *_unscored(data)], prefix="data.")
+    own = table.find(request.label, f"data.{request.label}") if request.label else []
+    if own and choose([*questions, ""], request)[1]:
+        export.question, export.answers = own[0], _answers(table, own[0], [""] * len(table.lines))
+        return export
+    export.question, export.problem = choose(list(questions), request)
+    export.answers = questions.get(export.question, [])
+    if others and not questions:
+        export.problem = regions(others)
+    return export
+
+
+def _of_annotations(table: Table, request: Request) -> Export | None:
+    """These do not say which columns came with the tasks, and which the annotators filled in."""
+    if not table.find("lead_time", "created_at"):
+        return None
+    ids, blank = table.find("id"), [""] * len(table.lines)
+    workers, numbers = (table.columns[own[0]] if (own := table.find(name)) else blank for name in _BOOKKEEPING[:2])
+    data = _unscored([name for name in table.columns if name not in table.find(*_BOOKKEEPING)])
+    taken = table.find(*filter(None, [request.true_label, *request.checked.values(), *request.inputs, *request.ignore]))
+    free = [name for name in data if name not in (*ids, *taken, *table.find("split"))]
+    # Choices among several are written as {"choices": [...]}, which a long text may be taken for.
+    nested = {name: cell for name in free if (cell := _first_object(table.columns[name]))}
+    drawn = {name: shape for name, cell in nested.items() if (shape := _shape(parsed(cell)))}
+    kinds = {name: kind_of(name, table.columns[name]) for name in free if name not in nested}
+    found = [name for name in label_candidates(table, kinds) if kinds[name] not in ("ids", "text")]
+    found += [name for name, cell in nested.items() if labels_in(parsed(cell))]
+    found = found or [name for name in table.find(*LABEL_NAMES) if name in kinds]
+    undone = [row for row, number in enumerate(numbers) if not number] if any(numbers) else []
+    found = [name for name in found if not any(table.cells(name, undone))]
+    data = [name for name in data if name not in nested and not (undone and name in found)]
+    # Projects that were joined have the same task under several ids, or the same id for several tasks.
+    given = [name for name in data if name not in (*found, *table.find(request.label or ""))]
+    contents = [name for name in given if kind_of(name, table.columns[name]) in ("text", "pictures")]
+    keys = item_columns(table, given, workers, True) or (ids and [*ids, *contents[:1]])
+    items = list(zip(*map(table.columns.__getitem__, keys), strict=True) if keys else range(len(blank)))
+    export = Export(_FORM, table, data, items=items)
+    varying = [name for name in found if len(set(zip(items, table.columns[name], strict=True))) > len(set(items))]
+    usual = [name for name in varying or found if name in table.find(*LABEL_NAMES, "choice", "choices", "sentiment")]
+    if request.label:
+        export.question = table.named(request.label, "--label")
+    elif drawn and not varying and not usual:
+        export.problem = regions(drawn.values())
+    else:
+        export.question, export.problem = choose(usual if len(usual) == 1 else varying or found, request)
+        if not export.problem and (rest := [name for name in found if name != export.question]):
+            table.notes.append(f"If the annotators chose {listed(rest)} and not {export.question}, pass --label.")
+    if export.question in drawn:
+        export.problem = regions([drawn[export.question]])
+    elif has(table, export.question):
+        export.answers = _answers(table, export.question, workers)
+    if len({(items[answer.row], answer.worker) for answer in export.answers}) < len(export.answers):
+        # A task's newest annotation is written first.
+        export.answers.sort(key=lambda answer: numbers[answer.row].removesuffix(".0").zfill(20))
+    export.data = [name for name in export.data if name != export.question]
+    return export
+
+
+def _answers(table: Table, column: str, workers: list[str]) -> list[Answer]:
+    labels = {cell: labels_in(parsed(cell)) for cell in set(table.columns[column])}
+    return [Answer(row, workers[row], own) for row, cell in enumerate(table.columns[column]) if (own := labels[cell])]
+
+
+def with_choices_rejoined(table: Table) -> Table:
+    """JSON has one choice as a string and several as an object, which was read as a column ``name.choices``."""
+    columns = dict(table.columns)
+    for name in [name for name in columns if name.endswith(".choices") and not name.startswith(("data.", "Answer."))]:
+        if not any(cell.startswith("[") for cell in columns[name]):
+            continue
+        lists, own = columns.pop(name), name.removesuffix(".choices")
+        bare = columns.get(own, [""] * len(lists))
+        columns[own] = [
+            f'{{"choices": {many}}}' if many[:1] == "[" else many or one for many, one in zip(lists, bare, strict=True)
+        ]
+    return table if columns.keys() == table.columns.keys() else replace(table, columns=columns)
+
+
+def _first_object(cells: list[str]) -> str | None:
+    return next((cell for cell in cells if cell.startswith(('{"', '[{"')) and parsed(cell) != cell), None)
+
+
+def _shape(value: Any) -> str | None:
+    if not (first := value[0] if isinstance(value, list) else value).keys() & PLACES:
+        return None
+    return next((_REGIONS[key] for key in first if key in _REGIONS), "regions")
+
+
+def _worker(own: Any) -> str:
+    return str((own.get("email") or own.get("id") if isinstance(own, dict) else own) or "")
+
+
+def _unscored(names: list[str]) -> list[str]:
+    return [name for name in names if not name_words(name) & _SCORES]

@@ -1,0 +1,136 @@
+"""CoNLL files: a word on each line with its tags, and an empty line after each sentence."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_noisy._spelling import name_key
+from lightning_noisy.app.formats._tag_names import BLANKS, Sentence, is_span_tag, marks_spans
+
+SUFFIXES = (".conll", ".conllu", ".conllx", ".conll03", ".iob", ".iob1", ".iob2", ".bio", ".bioes", ".bmes")
+_WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
+_TAG_NAMES = ("tag", "tags", "label", "labels", "ner", "nertag", "nertags", "pos", "upos", "entity")
+# CoNLL-U has ten columns, and the fourth is the part of speech.
+_CONLLU, _UPOS = 10, 3
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+def has_conll_suffix(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(SUFFIXES)
+
+
+def split_blocks(text: str) -> list[list[Line]]:
+    """The lines of each sentence, without comments, marks of documents or a header."""
+    lines = re.split(r"\r*\n|\r", text)
+    tabs = 2 * sum("\t" in line for line in lines) > sum(bool(line.strip()) for line in lines)
+    rows = [Line(number, _cells(line, tabs)) for number, line in enumerate(lines, 1)]
+    if tabs and '"' in text and not any('"' in cells for _, cells in rows):
+        # A spreadsheet has put cells in quotes, or else a quotation mark would be a word.
+        rows = [Line(number, list(map(_unquoted, cells)) if set(cells) - {'""'} else []) for number, cells in rows]
+    plain = [cells for _, cells in rows if cells and not cells[0].startswith("#")]
+    widths, last_cells = set(map(len, plain)), {cells[-1] for cells in plain}
+    blocks: list[list[Line]] = [[]]
+    for row in rows:
+        cells = row.cells
+        if not cells or cells[0].upper() == "-DOCSTART-":
+            blocks.append([])
+        elif not cells[0].startswith("#") or (len(cells) in widths and _is_word(cells, last_cells, bool(blocks[-1]))):
+            blocks[-1].append(row)
+    blocks = [block for block in blocks if block]
+    if blocks and (keys := set(map(name_key, blocks[0][0].cells))) & set(_WORD_NAMES) and keys & set(_TAG_NAMES):
+        del blocks[0][0]
+    return [block for block in blocks if block]
+
+
+def span_columns(blocks: Sequence[Sequence[Line]]) -> list[int]:
+    """The columns, from 0, of tags like B-PER."""
+    rows = [cells for block in blocks for _, cells in block]
+    return [i for i in range(usual_width(blocks)) if marks_spans(cells[i] for cells in rows if i < len(cells))]
+
+
+def usual_width(blocks: Sequence[Sequence[Line]]) -> int:
+    return max((widths := Counter(len(cells) for block in blocks for _, cells in block)), key=widths.get, default=0)  # type: ignore[arg-type]
+
+
+def read_conll(path: Path, text: str, asked: Mapping[str, str], tagged: bool) -> tuple[list[Sentence], list[str]]:
+    """``asked`` has, by flag, the columns that were chosen. Unless ``tagged``, only the words are read."""
+    blocks = split_blocks(text)
+    if not blocks:
+        raise ValueError(f"{path} has no words, only comments or empty lines.")
+    width, spans = usual_width(blocks), span_columns(blocks)
+    widest = max(len(cells) for block in blocks for _, cells in block)
+    columns = {flag: _column(value, flag, widest, path) for flag, value in asked.items()}
+    numbered = width > 1 + tagged and all(re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for _, cells in blocks[0])
+    word = columns.pop("input", int(numbered or spans == [0]))
+    free = [i for i in range(numbered, width) if i not in (word, *columns.values())]
+    if tagged and "label" not in columns:
+        if not free:
+            raise ValueError(
+                f"{path} has no column of tags to train on. Write each word and its tag on a line, with a tab or "
+                "a space between them, and an empty line after each sentence."
+            )
+        usual = _UPOS if numbered and width == _CONLLU else free[-1]
+        columns["label"] = max(set(spans) & set(free), default=usual)
+    # Columns of true tags may be left off where they are empty.
+    optional = {i for flag, i in columns.items() if flag != "label"}
+    needed = max(word, columns.get("label", 0), *(i for i in range(width) if i not in optional))
+    fits = range(needed + 1, max([width, *(i + 1 for i in optional)]) + 1) if tagged else range(word + 1, widest + 1)
+    sentences = []
+    for block in blocks:
+        rows = [_fitted(line, fits, path) for line in block if not (numbered and re.search("[-.]", line.cells[0]))]
+        tags = {flag: [cells[i] if i < len(cells) else "" for cells in rows] for flag, i in columns.items()}
+        sentences.append(Sentence([cells[word] for cells in rows], tags, f"{path}, sentence at line {block[0].number}"))
+    if not any(any(own.words) for own in sentences):
+        raise ValueError(f"Column {word + 1} of {path} is empty. Give the number of the words' column with --input.")
+    note = f"Words from column {word + 1}" + (f", and tags from column {columns['label'] + 1}." if tagged else ".")
+    if tagged and "label" not in asked and (others := [str(i + 1) for i in spans if i in free][:-1]):
+        note += f" Column {' and '.join(others)} has such tags too; --label chooses by number."
+    return sentences, [note]
+
+
+def _cells(line: str, tabs: bool) -> list[str]:
+    if not line.strip():
+        return []
+    if tabs and "\t" in line:
+        return [cell.strip(" ") for cell in line.rstrip("\t ").split("\t")]
+    # Not str.split: a word may be, or hold, a space that does not break.
+    return [line] if tabs and line.startswith("# ") and line.count(" ") > 1 else re.findall(r"[^ \t]+", line)
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
+
+
+def _is_word(cells: Sequence[str], last_cells: set[str], in_sentence: bool) -> bool:
+    """A line that starts with # and has as many cells as the others."""
+    if len(cells) == 1:
+        return " " not in cells[0]
+    return in_sentence or cells[-1] in {"#", *BLANKS} or _is_tag(cells[-1], last_cells)
+
+
+def _is_tag(cell: str, known: set[str]) -> bool:
+    return cell in known or (is_span_tag(cell) and cell != "0")
+
+
+def _column(value: str, flag: str, widest: int, path: Path) -> int:
+    if not value.isdecimal() or not 1 <= int(value) <= widest:
+        raise ValueError(f"--{flag} is {value!r}, and the columns of {path} go by number. Give one from 1 to {widest}.")
+    return int(value) - 1
+
+
+def _fitted(line: Line, fits: range, path: Path) -> list[str]:
+    if len(line.cells) in fits:
+        return line.cells
+    remedy = "Give the word its tag; if this is the last line, the file may be truncated."
+    if len(line.cells) > fits[-1]:
+        remedy = "If a word holds a space, separate all columns by tabs. Name a column of checked tags with --verified."
+    raise ValueError(
+        f"{path}, line {line.number}: {' '.join(line.cells)[:60]!r} has {len(line.cells)} columns where {fits[-1]} "
+        f"are expected. {remedy}"
+    )

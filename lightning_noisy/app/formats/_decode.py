@@ -1,0 +1,62 @@
+"""From the bytes of a text file to its text."""
+
+import gzip
+import re
+import zlib
+from pathlib import Path
+
+from bs4 import UnicodeDammit
+
+from lightning_noisy.app.process import check_memory
+
+MAX_BYTES = 2 << 30
+TOO_LARGE = "Keep fewer rows or columns, or save numbers as .npz."
+_GUESSED = (
+    "The file is not UTF-8; read it as Windows-1252. If letters look wrong, pass --encoding: its own, such as cp1251, "
+    "or utf-8 to find the line at which it is damaged."
+)
+
+
+def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
+    """The text of a file, gzipped or not, and a note if its encoding was a guess."""
+    # The bytes, and the text twice. A folder of many small texts is not worth a check for each.
+    if 1 << 24 < (size := path.stat().st_size) <= MAX_BYTES:
+        check_memory(3 * size, f"The text of {path}", TOO_LARGE)
+    if size > MAX_BYTES or len(data := _read_bytes(path)) > MAX_BYTES:
+        raise ValueError(f"{path} holds over {MAX_BYTES >> 30} GiB, the limit. Split it, or save numbers as .npz.")
+    # Latin-1 accepts any bytes, so the library never goes on to a statistical detector that may be installed.
+    # The padding stops it from logging a false warning about an empty text.
+    found = UnicodeDammit(data.ljust(8), user_encodings=["utf-8", "cp1252", "latin-1"])
+    declared = found.detector.sniffed_encoding or encoding
+    guessed = not declared and found.original_encoding == "cp1252"
+    encoding = declared or ("cp1252" if guessed else "UTF-8")
+    try:
+        start = data[:10_000].decode(encoding, "replace").rstrip("\0")
+        if len(re.findall(r"[\0-\x08]", start)) > max(1, len(start) / 100):
+            raise ValueError(
+                f"{path} is not a text file. Unpack it, or save the table as CSV, Parquet or .xlsx. "
+                "If it is UTF-16 with no byte-order mark, pass --encoding utf-16-le or utf-16-be."
+            )
+        text = data.decode(encoding)
+    except LookupError:
+        raise ValueError(f"--encoding {encoding} is not known. Examples: utf-8, cp1250, cp1251, cp932, gbk.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"{path}, line {line}: not valid {encoding}. The file is truncated, mixes encodings or has another one. "
+            "Save it as UTF-8, or pass --encoding, such as cp1250 (Central European), cp1251 (Cyrillic), "
+            "cp932 (Japanese) or gbk (Chinese)."
+        ) from None
+    return text.rstrip("\x1a\0").replace("\0", "").replace("\ufeff", ""), [_GUESSED] * guessed
+
+
+def is_json(text: str) -> bool:
+    return re.match(r'\s*(\[\s*)?\{\s*"', text) is not None
+
+
+def _read_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        try:
+            return gzip.open(file).read(MAX_BYTES + 1) if file.peek(2).startswith(b"\x1f\x8b") else file.read()
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            raise ValueError(f"{path} is truncated or damaged. Compress or download it again.") from None

@@ -1,0 +1,164 @@
+"""Reading an Excel workbook as people lay it out."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from openpyxl.utils import range_boundaries
+from openpyxl.utils.escape import unescape
+
+from lightning_noisy._spelling import name_key
+from lightning_noisy.app.formats._formats import split_of
+from lightning_noisy.app.formats._header import LABEL_NAMES, Row
+from lightning_noisy.app.formats._splits import Part, choose_parts, joined
+from lightning_noisy.app.formats._table import Table, listed, table_of_rows
+from lightning_noisy.app.formats._values import cell_of, check_cells
+from lightning_noisy.app.process import check_memory
+
+# Bytes of memory for each byte of a workbook's XML.
+_GROWTH = 4
+
+
+@dataclass
+class _Sheet:
+    """``typed`` are the columns with stored numbers, and ``errors`` the cells such as #N/A."""
+
+    name: str
+    rows: list[Row] = field(default_factory=list)
+    typed: set[int] = field(default_factory=set)
+    errors: list[str] = field(default_factory=list)
+    uncalculated: str | None = None
+
+
+def read_workbook(path: Path, asked: Collection[str]) -> Table:
+    with zipfile.ZipFile(path) as archive:
+        size = sum(own.file_size for own in archive.infolist() if own.filename.endswith(".xml"))
+    check_memory(_GROWTH * size, f"The workbook {path}", "Keep fewer sheets, rows or columns.")
+    with _opened(path, values=True) as book:
+        names = [own.title for own in book.worksheets]
+        sheets = [_read_sheet(path, own) for own in book.worksheets if own.sheet_state == "visible"]
+    if not (sheets := [own for own in sheets if own.rows or own.uncalculated]):
+        raise ValueError(f"{path} is empty: no sheet that is shown has any rows.")
+    notes: list[str] = []
+    chosen = _choose(path, sheets, asked, notes)
+    tables = {own.name: _table(path, own, asked) for own in sheets if own.name in chosen}
+    if len(names) > 1:
+        notes.insert(0, f"Read the sheet {listed(chosen)}, out of {listed(names)}.")
+    if len(tables) == 1:
+        (table,) = tables.values()
+        table.notes[:0] = notes
+        return table
+    parts = [Part(name, split, tables[name].columns, len(tables[name].lines)) for name, split in chosen.items()]
+    notes += [f"{name}: {note}" for name in chosen for note in tables[name].notes]
+    lines, typed = [line for name in chosen for line in tables[name].lines], (own.typed for own in tables.values())
+    return Table(path, joined(path, parts, notes, ""), lines, notes, unit="a sheet's row", typed=set().union(*typed))
+
+
+@contextmanager
+def _opened(path: Path, values: bool) -> Iterator[Any]:
+    """With the values of formulas, or else with their text."""
+    try:
+        # Given a name, the library would judge it by its ending. It warns of styles and charts, which do not matter.
+        with (
+            path.open("rb") as file,
+            warnings.catch_warnings(action="ignore"),
+            closing(openpyxl.load_workbook(file, read_only=True, data_only=values, keep_links=False)) as book,
+        ):
+            yield book
+    except MemoryError:
+        raise
+    except Exception as error:  # The library raises a different error for each kind of damage.
+        if str(error).startswith(str(path)):
+            raise
+        raise ValueError(f"{path} is truncated or damaged ({error!s:.100}). Open it and save it again.") from None
+
+
+def _read_sheet(path: Path, stored: Any) -> _Sheet:
+    sheet, rows, unsure = _Sheet(stored.title), dict[int, list[str]](), dict[str, Any]()
+    # Some programs write the wrong size, and rows past it would be lost.
+    stored.reset_dimensions()
+    # The library's streaming reader tells nothing of merged cells.
+    with stored._get_source() as source:
+        xml = source.read()
+    merged = re.findall(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', xml)
+    has_formulas = re.search(rb"<(\w+:)?f[ >]", xml) is not None
+    del xml
+    for number, row in enumerate(stored.iter_rows(), 1):
+        cells = [""] * len(row)
+        for i, cell in enumerate(row):
+            if cell.data_type == "e":
+                sheet.errors.append(cell.coordinate)
+            elif isinstance(value := cell.value, str):
+                cells[i] = cell_of(unescape(value))
+            elif value is not None:
+                cells[i] = cell_of(value)
+                sheet.typed.add(i)
+            if has_formulas and cell.data_type == "n" and not cell.value and hasattr(cell, "coordinate"):
+                unsure[cell.coordinate] = cell.value
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            rows[number] = cells
+    # A value merged down a column stands for each of its rows.
+    for column, top, _, bottom in (range_boundaries(own.decode()) for own in merged):
+        if value := "".join(rows.get(top, ())[column - 1 : column]):
+            for cells in (rows[number] for number in range(top + 1, bottom + 1) if number in rows):
+                cells += [""] * (column - len(cells))
+                cells[column - 1] = value
+    sheet.rows, sheet.uncalculated = list(rows.items()), _uncalculated(path, sheet.name, unsure) if unsure else None
+    return sheet
+
+
+def _uncalculated(path: Path, name: str, unsure: dict[str, Any]) -> str | None:
+    """The first formula that no spreadsheet has run. Libraries store nothing for those, or 0 for every one."""
+    with _opened(path, values=False) as book:
+        book[name].reset_dimensions()
+        formulas = [cell.coordinate for row in book[name].iter_rows() for cell in row if cell.data_type == "f"]
+    with zipfile.ZipFile(path) as archive:
+        is_stale = b'fullCalcOnLoad="1"' in b"".join(
+            archive.read(n) for n in archive.namelist() if n == "xl/workbook.xml"
+        )
+    if is_stale and all(own in unsure for own in formulas):
+        return next(iter(formulas), None)
+    return next((own for own in formulas if unsure.get(own, 0) is None), None)
+
+
+def _choose(path: Path, sheets: list[_Sheet], asked: Collection[str], notes: list[str]) -> dict[str, str]:
+    """The sheets that hold the data, and the split of each."""
+    if "train" in (splits := {split_of(own.name) for own in sheets}) and len(splits - {""}) > 1:
+        return choose_parts(path, [own.name for own in sheets], notes)
+    keys = {own.name: {name_key(cell) for _, cells in own.rows[:30] for cell in cells} for own in sheets}
+    wanted = set(map(name_key, asked))
+    fit = {name: (len(own & wanted), bool(own & set(LABEL_NAMES))) for name, own in keys.items()}
+    longest = max(len(own.rows) for own in sheets)
+    headings = {own.name: max((cells for _, cells in own.rows[:5]), key=len, default=[]) for own in sheets}
+    long = [own.name for own in sheets if 5 * len(own.rows) >= longest]
+    # A short sheet is a legend or a summary, unless it has the columns of a long one or more of those asked for.
+    best = [name for name in long if fit[name] == max(map(fit.__getitem__, long))]
+    if max(own[0] for own in fit.values()) > fit[best[0]][0]:
+        best = [name for name in fit if fit[name] == max(fit.values())]
+    if len(best := [name for name in fit if name in best or headings[name] == headings[best[0]]]) > 1:
+        raise ValueError(
+            f"{path} has several sheets that may hold the data: {listed(best)}. Hide all but one, or name them train, "
+            "validation and test."
+        )
+    return {best[0]: ""}
+
+
+def _table(path: Path, sheet: _Sheet, asked: Collection[str]) -> Table:
+    if sheet.uncalculated:
+        raise ValueError(
+            f"{path}, sheet {sheet.name}: the formula in {sheet.uncalculated} has no stored value. Open the workbook "
+            "in a spreadsheet, recalculate it and save it."
+        )
+    width = max(len(cells) for _, cells in sheet.rows)
+    check_cells(path, width * len(sheet.rows) // 10)
+    notes = [f"Took errors such as #N/A for empty cells: {listed(sheet.errors, 5)}."] * bool(sheet.errors)
+    rows = [(number, cells + [""] * (width - len(cells))) for number, cells in sheet.rows]
+    return table_of_rows(path, rows, asked, notes, typed=sheet.typed)

@@ -1,0 +1,169 @@
+"""A pretrained model as a network: its inputs as one tensor, its features, and a linear layer on those."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_noisy._checks import check_choice
+from lightning_noisy.app.models._hub import describe_encoder, load, load_model
+
+#: Fills a row of token numbers after its text has ended, so that no mask need travel beside it.
+PADDING = -1
+# On a CPU, texts of like length run together in groups of this many, since padding costs as much as words.
+_GROUP = 8
+
+
+class Preparation:
+    """Makes texts into token numbers, and pictures into standardised pixels, as an encoder expects them."""
+
+    def __init__(self, encoder: Mapping[str, Any]) -> None:
+        self.encoder = encoder
+
+    def __call__(self, examples: Sequence[Any]) -> Tensor:
+        if "tokens" in self.encoder:
+            if isinstance(examples, str) or not all(isinstance(text, str) for text in examples):
+                raise TypeError(f"{self.encoder['name']} reads a list of strings, got {examples!r:.60}.")
+            return self.tokens(examples).long()
+        if not all(hasattr(picture, "convert") for picture in examples):
+            raise TypeError(f"{self.encoder['name']} reads a list of PIL pictures, got {examples!r:.60}.")
+        from PIL.Image import Resampling
+
+        size = (self.encoder["size"],) * 2
+        pixels = np.stack([picture.convert("RGB").resize(size, Resampling.BILINEAR) for picture in examples])
+        return self.standardise(torch.from_numpy(pixels).permute(0, 3, 1, 2))
+
+    def collate(self, batch: Sequence[tuple[Any, Any]]) -> tuple[Tensor, Tensor]:
+        examples, labels = zip(*batch, strict=True)
+        return self(examples), torch.as_tensor(np.array(labels))
+
+    def tokens(self, texts: Sequence[str]) -> Tensor:
+        limit, rows = min(self.encoder["tokens"], self.tokenizer.model_max_length), list[Tensor]()
+        for start in range(0, len(texts), 1024):
+            # Some tokenizers make no token of an empty text.
+            some = [text[: 50 * limit] or "." for text in texts[start : start + 1024]]
+            numbers = self.tokenizer(some, truncation=True, max_length=limit)["input_ids"]
+            rows += [torch.tensor(own, dtype=torch.int32) for own in numbers]
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
+
+    def standardise(self, pixels: Tensor) -> Tensor:
+        mean, std = (torch.tensor(self.encoder[name], device=pixels.device)[:, None, None] for name in ("mean", "std"))
+        return (pixels / 255 - mean) / std
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load("AutoTokenizer", self.encoder)
+
+
+class Encoder(nn.Module):
+    """The mean of a text's token vectors; a picture's class token, or else the mean over its patches."""
+
+    def __init__(self, encoder: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.model: Any = load_model(encoder)
+        self._reads_text, self._finds_channels = "tokens" in encoder, encoder.get("finds_channels", False)
+        names = (name for name, _ in self.model.named_parameters())
+        self._has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in names)
+        takes = inspect.signature(self.model.forward).parameters
+        self._options = dict.fromkeys({"interpolate_pos_encoding"} & set(takes), True)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self._reads_text:
+            return self._of_pictures(inputs)
+        if not inputs.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self._of_tokens(inputs)
+        lengths, order = (inputs != PADDING).sum(1).sort(stable=True)
+        groups = zip(inputs[order].split(_GROUP), lengths.split(_GROUP), strict=True)
+        return torch.cat([self._of_tokens(rows[:, : max(int(own[-1]), 1)]) for rows, own in groups])[order.argsort()]
+
+    def _of_tokens(self, tokens: Tensor) -> Tensor:
+        mask = (tokens != PADDING).long()
+        vectors = self.model(input_ids=tokens.clamp_min(0), attention_mask=mask).last_hidden_state
+        return (vectors * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)
+
+    def _of_pictures(self, pixels: Tensor) -> Tensor:
+        vectors = self.model(pixel_values=pixels, **self._options).last_hidden_state
+        if vectors.ndim < 4:
+            return vectors[:, 0] if self._has_class_token else vectors.mean(1)
+        # Pictures are square, so of the three axes the channels are the one whose length differs.
+        channels_last = self._finds_channels and vectors.shape[1] == vectors.shape[2] != vectors.shape[3]
+        return vectors.mean((1, 2) if channels_last else (2, 3))
+
+
+class PretrainedNetwork(nn.Module):
+    """A Hugging Face or timm model with a linear layer on its features. It needs the ``encoders`` extra.
+
+    It takes what :attr:`prepare` makes of texts or pictures. In training it shifts each batch of pictures by up to a
+    sixteenth of their side.
+
+    Args:
+        name: The model's name or folder. ``NAME@REVISION`` names a commit on the hub.
+        num_classes: The width of the logits.
+        inputs: ``"text"`` or ``"pictures"``, for a model that reads both.
+        image_size: The side that pictures are resized to. Default: the model's own.
+
+    Attributes:
+        body: From those inputs to features. ``body.model`` is the model of transformers.
+        head: The linear layer.
+        prepare: From a list of strings to token numbers, padded with -1; or from PIL pictures to standardised pixels.
+        collate: A loader's ``collate_fn``, for a dataset of such examples with their labels.
+    """
+
+    def __init__(self, name: str, num_classes: int, inputs: str | None = None, image_size: int | None = None) -> None:
+        super().__init__()
+        encoder = describe_encoder(str(name), check_choice(inputs, "inputs", (None, "text", "pictures")), image_size)
+        self.prepare, self.body = Preparation(encoder), Encoder(encoder)
+        self.collate, self._shift = self.prepare.collate, encoder.get("size", 0) // 16
+        example = self.prepare(["."]) if "tokens" in encoder else torch.zeros(1, 3, encoder["size"], encoder["size"])
+        try:
+            features = self.body(example)
+        except (AssertionError, AttributeError, IndexError, TypeError, RuntimeError) as error:
+            raise cannot_read(encoder, error) from error
+        # Such as BERT's pooler. Several devices would wait for its gradients.
+        weights = [weight for weight in self.body.parameters() if weight.requires_grad]
+        if features.requires_grad:
+            slopes = torch.autograd.grad(features.sum(), weights, allow_unused=True)
+            for weight, slope in zip(weights, slopes, strict=True):
+                weight.requires_grad_(slope is not None)
+        self.head = nn.Linear(features.shape[1], num_classes)
+        self.train()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.training and self._shift:
+            right, down = torch.randint(-self._shift, self._shift + 1, (2,), device="cpu").tolist()
+            inputs = F.pad(inputs, (right, -right, down, -down))
+        if self.training and self._shift and len(inputs) == 1:
+            # A last batch of one small picture would leave batch norm a single value.
+            return self.head(self.body(inputs.expand(2, -1, -1, -1)))[:1]
+        return self.head(self.body(inputs))
+
+
+class OnFrozenFeatures(nn.Module):
+    """A network that was trained on an encoder's standardised features, joined to that encoder."""
+
+    def __init__(self, encoder: Mapping[str, Any], mean: Tensor, std: Tensor, network: nn.Module) -> None:
+        super().__init__()
+        self.prepare, self.body = Preparation(encoder), Encoder(encoder)
+        self.head = nn.Sequential(_Standardise(mean, std), network)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(self.body(inputs))
+
+
+class _Standardise(nn.Module):
+    def __init__(self, mean: Tensor, std: Tensor) -> None:
+        super().__init__()
+        self.mean, self.std = nn.Buffer(mean), nn.Buffer(std)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.std
+
+
+def cannot_read(encoder: Mapping[str, Any], error: Exception) -> ValueError:
+    remedy = "Choose another" + ", or leave out --image-size" * ("size" in encoder)
+    return ValueError(f"The encoder {encoder['name']} failed on these inputs: {error}. {remedy}.")

@@ -1,0 +1,101 @@
+"""A run's audit after a review, and beside true labels."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.app.columns import Source
+from lightning_noisy.audit import LabelAudit, MultiLabelAudit, highest, percent, with_checks
+from lightning_noisy.posterior import Checked, Evidence, NoiseModel, chance_wrong, estimate_share, taught_scores, teach
+
+Audit = TypeVar("Audit", LabelAudit, MultiLabelAudit)
+# How far outside the interval of the true labels an estimate may lie without remark.
+_SLACK = 0.05
+
+
+def with_review(
+    audit: LabelAudit,
+    evidence: Evidence,
+    noise: NoiseModel,
+    source: Source,
+    inputs: Tensor | None,
+    crowd: Callable[[Tensor], Tensor] | None = None,
+) -> LabelAudit:
+    """Checked columns leave the audit about the given labels. Corrections have changed theirs, which are then right."""
+    review = source.review
+    assert review is not None
+    dropped, rows = review.corrected & (review.truth == NO_LABEL), (review.truth != NO_LABEL).nonzero()[:, 0]
+    labels = review.given.masked_fill(dropped, NO_LABEL)
+    seen, taught = (audit.labels != NO_LABEL) & (labels != NO_LABEL), None
+    checked = Checked(rows, review.truth[rows], review.verified[rows])
+    if inputs is not None and evidence.probe is not None:
+        probed = (seen & (evidence.probe.confidence > 0)).nonzero()[:, 0]
+        taught = taught_scores(inputs[probed], probed, evidence.probe, checked, evidence.num_classes)
+    noise = noise.cpu()
+    audit = replace(audit, labels=labels, scores=audit.scores * seen, flagged=audit.flagged & seen)
+    blind, chances = (audit.noise_rate, audit.noise_interval[1]), chance_wrong(audit.scores) * seen
+    audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught, crowd))
+    corrected = int((review.corrected & (labels != NO_LABEL) & (review.truth != labels)).sum())
+    mended = corrected / int((labels != NO_LABEL).sum())
+    rate, low, high = (max(value - mended, 0.0) for value in (audit.noise_rate, *audit.noise_interval))
+    audit = settle(audit, review.corrected, review.truth)
+    if not audit.num_verified:
+        # A review may find more mistakes than were estimated in all. The other rows are no cleaner for that.
+        left = float(chances[~review.corrected].sum() / chances.sum().clamp_min(1e-9))
+        rate, high = max(rate, left * blind[0]), max(high, left * blind[1], rate)
+        audit.flagged = audit.flagged | (
+            more := highest(audit.scores, round(rate * int(seen.sum()))) & (audit.scores > 0)
+        )
+        assert audit._others is not None
+        audit.suggested = audit._others.long().where(more, audit.suggested)
+    return replace(audit, noise_rate=rate, noise_interval=(low, high), _corrected=corrected)
+
+
+def settle(audit: Audit, corrected: Tensor, truth: Tensor) -> Audit:
+    return replace(
+        audit,
+        labels=truth.where(corrected, audit.labels),
+        suggested=truth.where(corrected, audit.suggested),
+        scores=audit.scores * ~corrected,
+        flagged=audit.flagged & ~corrected,
+    )
+
+
+def of_version_1(audit: LabelAudit, source: Source) -> LabelAudit:
+    """The fit never saw the given labels of the reviewed rows, so its estimate is of the others."""
+    assert source.trusted is not None
+    trusted = source.trusted != NO_LABEL
+    share = 1 - int(trusted.sum()) / int(source.train.labelled.sum())
+    return replace(
+        settle(audit, trusted, source.trusted),
+        noise_rate=share * audit.noise_rate,
+        noise_interval=(share * audit.noise_interval[0], share * audit.noise_interval[1]),
+        transition_matrix=torch.eye(len(source.class_names)).lerp(audit.transition_matrix.float(), share),
+    )
+
+
+def beside_true_labels(audit: Audit, truth: Tensor | None) -> Audit:
+    """Say so if they contradict the estimate. A sample of them then takes its place; they never reach the ranking."""
+    labelled = audit.labels != NO_LABEL
+    if truth is None or not (known := labelled & (truth != NO_LABEL)).any():
+        return audit
+    size, total = int(known.sum()), int(labelled.sum())
+    counted = estimate_share((truth != audit.labels)[known], population=total)
+    if counted.interval[0] - _SLACK <= audit.noise_rate <= counted.interval[1] + _SLACK:
+        return audit
+    remark = f"{audit.caveat} " if audit.caveat else ""
+    remark += (
+        f"The estimate of {percent(audit.noise_rate)} is contradicted by the true labels: {percent(counted.value)} of "
+        f"the {size:,} labels that have one are wrong."
+    )
+    if not isinstance(audit, LabelAudit) or size == total or audit.num_verified:
+        return replace(audit, caveat=remark)
+    remark += (
+        " That count is shown instead, but the flags and the model did not use those labels. If their rows were drawn "
+        "at random, pass the column as --verified; if not, as --reviewed, and do not rely on the count."
+    )
+    return replace(audit, noise_rate=counted.value, noise_interval=counted.interval, caveat=remark, _counted=size)

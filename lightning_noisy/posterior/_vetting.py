@@ -1,0 +1,88 @@
+"""Whether checked labels are what they are said to be: answers about these rows, and if verified, a random sample."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_noisy.posterior._checked import Checked
+
+_FEWEST = 10
+# The odds at which labels count as unrelated to their rows, and the bound on the chance of so lopsided a sample.
+_ODDS, _CHANCE = 20.0, 0.005
+#: A review that keeps under this share of its labels was not drawn at random, or is misnumbered.
+FEW_KEPT = 0.25
+
+_UNRELATED = (
+    "The {count:,} {kind} labels match {kept:.0%} of the given ones, and fit neither those nor the model better than "
+    "the labels of unrelated rows would. So they count only for their own rows, and set no noise rate. Check that "
+    "each is beside its own row (in Python, a position in the training dataset after any split), that the classes are "
+    "numbered as in the data, and that the labels which were right are listed too."
+)
+_NOT_RANDOM = (
+    "The verified rows do not look like a random sample: the model doubts {sample:.0%} of their given labels, and "
+    "{whole:.0%} of all. So they count as reviewed, and set no noise rate. {remedy}"
+)
+_TOO_MANY = "List every row that was drawn, also those whose label was right, and give hand-picked rows as reviewed."
+_TOO_FEW = (
+    "If their labels have been corrected in the data, put the given ones back, and list every row that was drawn."
+)
+
+
+class Vetted(NamedTuple):
+    """Checked labels as they may be used.
+
+    Attributes:
+        checked: All that have a given label. Only those that pass as a random sample are still verified.
+        teaching: Those that may also change what is believed of other rows.
+        warning: What was found, if anything.
+    """
+
+    checked: Checked
+    teaching: Checked
+    warning: str | None
+
+
+def vet(checked: Checked, labels: Tensor, chances: Tensor, others: Tensor, seen: Tensor) -> Vetted:
+    """Given, where ``seen``, each label's chance of being wrong and the likeliest other class, with nothing checked."""
+    checked, warnings = checked.where(labels[checked.rows] >= 0), []
+    verified, teaches = checked.verified.clone(), torch.ones_like(checked.verified)
+    for kind, group in (("verified", checked.verified), ("reviewed", ~checked.verified)):
+        rows, truth, _ = checked.where(group & seen[checked.rows] & (checked.labels >= 0))
+        if len(rows) >= _FEWEST and _are_unrelated(truth, labels[rows].long(), chances[rows], others[rows], labels):
+            kept = float((truth == labels[rows]).float().mean())
+            warnings.append(_UNRELATED.format(count=int(group.sum()), kind=kind, kept=kept))
+            verified[group] = teaches[group] = False
+    if len(rows := checked.rows[verified]) >= _FEWEST and seen[rows].all():
+        sample, whole = float(chances[rows].mean()), float(chances[seen].mean())
+        # Hoeffding's bound holds for any values from 0 to 1.
+        if len(rows) * _divergence(sample, whole) > -math.log(_CHANCE):
+            remedy = _TOO_MANY if sample > whole else _TOO_FEW
+            warnings.append(_NOT_RANDOM.format(sample=sample, whole=whole, remedy=remedy))
+            verified[:] = False
+    checked = checked._replace(verified=verified)
+    return Vetted(checked, checked.where(teaches), " ".join(warnings) or None)
+
+
+def _are_unrelated(truth: Tensor, given: Tensor, chances: Tensor, others: Tensor, labels: Tensor) -> bool:
+    """Whether the classes' shares explain the answers better than the model does, and than the given labels do."""
+    counts = labels[labels >= 0].bincount(minlength=int(truth.max()) + 1) + 1
+    shares, kept = (counts / counts.sum())[truth].double(), truth == given
+    # Half is left to chance and a quarter to the given label, so that a poor model raises no alarm.
+    expected = (kept * (2 - chances) + (truth == others) * chances) / 4 + shares / 2
+    if float((shares / expected).log().sum()) <= math.log(_ODDS):
+        return False
+    # Two classes may really have been swapped. Then each answer is told by the earlier ones with its given label.
+    pairs, totals, evidence = Counter[tuple[int, int]](), Counter[int](), 0.0
+    for label, answer, share in zip(given.tolist(), truth.tolist(), shares.tolist(), strict=True):
+        evidence += math.log((pairs[label, answer] / share + 2) / (totals[label] + 2))
+        pairs[label, answer] += 1
+        totals[label] += 1
+    return evidence < math.log(_ODDS) or float(kept.float().mean()) < FEW_KEPT
+
+
+def _divergence(share: float, expected: float) -> float:
+    sides = (share, expected), (1 - share, 1 - expected)
+    return sum(own * math.log(own / max(other, 1e-9)) for own, other in sides if own > 0)
