@@ -1,4 +1,4 @@
-"""Removing any one decision of any exported method fails a test of that method's maths or behaviour."""
+"""Removing a decision of any exported method, through its public hooks, fails a test of its maths or behaviour."""
 
 import inspect
 import itertools
@@ -9,7 +9,7 @@ import pytest
 import test_two_networks
 import torch
 from test_contract import METHODS
-from test_decisions_table import DECISIONS, by, edited, ignored, replaced
+from test_decisions_table import DECISIONS, altered, by, ignored, replaced
 
 import lightning_noisy as ln
 
@@ -69,15 +69,19 @@ def test_removing_a_decision_fails_a_test(method, decision):
     assert is_caught(method, removal, test, chosen), f"{test.__name__} passes without the decision."
 
 
-def test_the_table_holds_every_exported_method():
-    assert {method for method, decisions in DECISIONS.items() if decisions} == set(METHODS)
+def test_the_table_holds_every_exported_method_that_changes_training():
+    assert DECISIONS.keys() == set(METHODS) - {ln.LabelAuditCallback}
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_table_holds_every_hook_that_a_method_overrides(method):
     base = ln.NoisyClassifier if issubclass(method, ln.NoisyClassifier) else ln.ObjectiveCallback
     overridden = {hook for hook in HOOKS if getattr(method, hook, None) is not getattr(base, hook, None)}
-    assert overridden <= DECISIONS[method].keys()
+    assert overridden <= DECISIONS.get(method, {}).keys()
+
+
+def fail_within(_):
+    raise AssertionError("within")
 
 
 PICKS = by(test_two_networks.test_co_teaching_trains_each_network_on_the_others_picks)
@@ -91,10 +95,9 @@ def test_a_removal_that_the_test_does_not_feel_is_not_caught():
     ("removal", "catcher", "fault", "message"),
     [
         (ignored("gone"), PICKS, AttributeError, "gone"),
-        (replaced("parts.MixMatch.gone", None), PICKS, AttributeError, "gone"),
-        (edited("compute_loss", "gone", ""), PICKS, LookupError, "'gone' 0 times"),
+        (replaced("gone", None), PICKS, AttributeError, "gone"),
         (ignored("choose"), PICKS, TypeError, "NoneType"),
-        (edited("choose", "return masks", "assert not masks, 'within'"), PICKS, AssertionError, "within"),
+        (altered("choose", fail_within), PICKS, AssertionError, "within"),
         (ignored("choose"), by(test_two_networks.test_a_bad_rate_is_refused, rate=7), LookupError, "no case"),
     ],
 )
