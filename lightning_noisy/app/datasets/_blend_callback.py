@@ -51,10 +51,10 @@ class BlendCallback(Callback):
 
 def add_blend(module: Any, data: FileDataModule, callbacks: Sequence[Any]) -> str:
     """Returns what the model now consists of. Every process fits the same."""
-    network, source, classes = module.model, data._source, len(data.class_names)
+    network, source, classes = module.model, data.source, len(data.class_names)
     network.blend, features = None, math.prod(data.preprocessing["shape"])
     most = min(_MOST_VALUES // features, _MOST_WORK // (features * classes))
-    fitted, held_out = sample_of(data._split[0], most), data._validation_rows
+    fitted, held_out = sample_of(data.split[0], most), data._validation_rows
     if (
         len(fitted) < _FEWEST_PER_CLASS * classes
         or features**3 * (classes if source.multi_label else 1) > _MOST_SOLVING
@@ -92,7 +92,7 @@ def _transition(module: Any, callbacks: Sequence[Any], classes: int) -> Tensor:
 
 def _mends(forest: Tensor, fitted: Tensor, data: FileDataModule) -> bool:
     """Whether the forest gets most of the known mistakes right, and so does not merely copy the labellers."""
-    if (review := data._source.review) is None or data._source.multi_label:
+    if (review := data.source.review) is None or data.source.multi_label:
         return True
     truth = review.truth[fitted]
     wrong = (truth != NO_LABEL) & (truth != review.given[fitted])

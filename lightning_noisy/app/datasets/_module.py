@@ -167,18 +167,18 @@ class FileDataModule(LightningDataModule):
 
     @property
     def class_names(self) -> list[str]:
-        return self._source.class_names
+        return self.source.class_names
 
     @cached_property
     def task(self) -> Task:
         """What a label of this data is."""
         count = len(self.class_names)
-        return MultiLabelTask(count) if self._source.multi_label else BinaryTask() if count == 2 else MulticlassTask()
+        return MultiLabelTask(count) if self.source.multi_label else BinaryTask() if count == 2 else MulticlassTask()
 
     @property
     def description(self) -> str:
         """What was read: the columns used and left out, the classes and the rows."""
-        source, (fitted, held_out) = self._source, self._split
+        source, (fitted, held_out) = self.source, self.split
         counts = {
             "to train on": len(fitted),
             "held out": len(held_out),
@@ -197,7 +197,7 @@ class FileDataModule(LightningDataModule):
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
         """For :func:`read_inputs`, as tensors and builtins: ``shape``, ``mean``, ``std`` and ``features``."""
-        inputs, features = self._source.train.inputs, self._source.features
+        inputs, features = self.source.train.inputs, self.source.features
         if features and self._request.fine_tune:
             return of_encoder_inputs(features)
         sample = read(inputs, slice(None, None, max(1, math.prod(inputs.shape) // 50_000_000))).float()
@@ -209,9 +209,9 @@ class FileDataModule(LightningDataModule):
     @property
     def answers(self) -> dict[str, Any] | None:
         """The columns task, worker and label of the answers about the training loader's rows, if there are any."""
-        if (own := self._source.annotations) is None:
+        if (own := self.source.annotations) is None:
             return None
-        fitted, answers = self._split[0], own.answers
+        fitted, answers = self.split[0], own.answers
         tasks = torch.full((answers.size,), -1).index_copy_(0, fitted, torch.arange(len(fitted)))
         tasks = tasks.numpy()[answers.rows[answers.item]]
         names = np.array(own.workers, object)[answers.worker], np.array(self.class_names, object)[answers.label]
@@ -222,7 +222,7 @@ class FileDataModule(LightningDataModule):
     @property
     def rules(self) -> bool:
         """Whether those answers are the votes of labelling rules."""
-        return bool(self._source.annotations and self._source.annotations.rules)
+        return bool(self.source.annotations and self.source.annotations.rules)
 
     @property
     def is_reviewed(self) -> bool:
@@ -232,48 +232,48 @@ class FileDataModule(LightningDataModule):
     @property
     def verified_rows(self) -> Tensor:
         """For each row of the training loader, whether it was checked as part of a random sample."""
-        review, known = self._source.review, self.reviewed_labels != NO_LABEL
-        return known if review is None or self._source.multi_label else known & review.verified[self._split[0]]
+        review, known = self.source.review, self.reviewed_labels != NO_LABEL
+        return known if review is None or self.source.multi_label else known & review.verified[self.split[0]]
 
     @property
     def reviewed_labels(self) -> Tensor:
         """For each row of the training loader, the label that the review settled, or ``-100``."""
-        trusted, fitted = self._source.trusted, self._split[0]
+        trusted, fitted = self.source.trusted, self.split[0]
         return torch.full_like(fitted, NO_LABEL) if trusted is None else trusted[fitted]
 
     def reviewed_dataset(self) -> Dataset[Any]:
         """Those rows alone, with their settled labels."""
-        return self._dataset(self._source.train, self._split[0][self.reviewed_labels != NO_LABEL])
+        return self._dataset(self.source.train, self.split[0][self.reviewed_labels != NO_LABEL])
 
     def train_dataloader(self) -> DataLoader[Any]:
         trainer: Any = self.trainer
         running = trainer.callbacks if trainer and trainer.state.status == "running" else ()
-        train, trusted = self._source.train, self._source.trusted
+        train, trusted = self.source.train, self.source.trusted
         trust = next((callback for callback in running if isinstance(callback, TrustCorrections)), None)
         if trusted is not None and trust is not None:
             # The method sees the reviewed rows as they were given if it can learn from that, and else as unlabelled.
             shown = self._as_given.labels if trust.hands_over else torch.full_like(trusted, NO_LABEL)
             train = Rows(train.inputs, shown.where(trusted != NO_LABEL, train.labels))
-        return self._loader(train, self._split[0], shuffle=True)
+        return self._loader(train, self.split[0], shuffle=True)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        source = self._source
-        return self._loader(source.validation) if source.validation else self._loader(self._as_given, self._split[1])
+        source = self.source
+        return self._loader(source.validation) if source.validation else self._loader(self._as_given, self.split[1])
 
     def test_dataloader(self) -> DataLoader[Any]:
-        if self._source.test is None:
+        if self.source.test is None:
             raise ValueError(f"{self.path} has no test rows. Add x_test and y_test, a split column or a test folder.")
-        return self._loader(self._source.test)
+        return self._loader(self.source.test)
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self._source.test or self._source.train)
+        return self._loader(self.source.test or self.source.train)
 
     @property
     def _is_demo(self) -> bool:
         return self.path in DEMOS
 
     @cached_property
-    def _source(self) -> Source:
+    def source(self) -> Source:
         trainer = self.trainer or self._planned
         chosen: dict[str, Any] = {name: getattr(self, name) for name in ("label", "true_label", "limit", "image_size")}
         chosen |= {"device": trainer.strategy.root_device, "processes": trainer.num_devices} if trainer else {}
@@ -301,15 +301,15 @@ class FileDataModule(LightningDataModule):
     @cached_property
     def _as_given(self) -> Rows:
         """The training rows, with the labels from before the review if those are kept and there are any."""
-        train, review = self._source.train, self._source.review
+        train, review = self.source.train, self.source.review
         if review is None or not self.keep_given_labels:
             return train
         return Rows(train.inputs, review.given.where(review.given != NO_LABEL, train.labels))
 
     @cached_property
-    def _split(self) -> tuple[Tensor, Tensor]:
+    def split(self) -> tuple[Tensor, Tensor]:
         """The rows that are fitted, and those held out. Unlabelled ones are in neither."""
-        source = self._source
+        source = self.source
         labelled = source.train.labelled
         free = labelled if source.trusted is None else labelled & (source.trusted == NO_LABEL)
         if self.keep_given_labels and source.review is not None:
@@ -325,12 +325,12 @@ class FileDataModule(LightningDataModule):
     @property
     def _index(self) -> Any:
         """A DataFrame's index at the training rows."""
-        return None if self._frame is None else self._frame.index[list(self._source.lines)]
+        return None if self._frame is None else self._frame.index[list(self.source.lines)]
 
     @property
     def _validation_rows(self) -> Rows:
-        train, held_out = self._as_given, self._split[1]
-        return self._source.validation or Rows(train.inputs[held_out], train.labels[held_out])
+        train, held_out = self._as_given, self.split[1]
+        return self.source.validation or Rows(train.inputs[held_out], train.labels[held_out])
 
     def _dataset(self, rows: Rows, chosen: Tensor) -> BatchedDataset:
         labels = rows.labels.masked_fill(rows.labels == OTHER_CLASS, NO_LABEL)
@@ -342,3 +342,5 @@ class FileDataModule(LightningDataModule):
         workers = default_workers(rows.inputs, self.trainer) if self.num_workers is None else self.num_workers
         # A loader would draw a seed from the global state, and at another moment in a resumed fit.
         return dataset.loader(self.trainer, self.batch_size, self.seed, shuffle, workers, generator=torch.Generator())
+
+    _source, _split = property(lambda self: self.source), property(lambda self: self.split)

@@ -33,8 +33,8 @@ class PositionDataCallback(ObjectiveCallback):
         self.share_checked(verified or None, reviewed or None, data.class_names)
 
     def begin_training(self, run: Run) -> None:
-        self._weights = torch.ones(len(self._data._source.index), device=run.device)
-        self._weights[self._data._split[1]] = 0
+        self._weights = torch.ones(len(self._data.source.index), device=run.device)
+        self._weights[self._data.split[1]] = 0
 
     def weight(self, step: Step) -> Tensor:
         assert step.positions is not None and step.positions.ids is not None
@@ -44,7 +44,7 @@ class PositionDataCallback(ObjectiveCallback):
         data, precision = trainer.datamodule, trainer.precision_plugin
         if not data.metric.endswith("_f1"):
             return
-        source, rows = data._source, data._validation_rows
+        source, rows = data.source, data._validation_rows
 
         def forward(batch: Tensor) -> Tensor:
             with precision.forward_context():

@@ -110,12 +110,12 @@ class PositionDataModule(LightningDataModule):
 
     @property
     def class_names(self) -> list[str]:
-        return self._source.class_names
+        return self.source.class_names
 
     @cached_property
     def background(self) -> int | None:
         """The number of the class of what is not marked, if there is one."""
-        source, names = self._source, self.class_names
+        source, names = self.source, self.class_names
         if (name := self._background) is not None:
             if not (found := [own for own in (name, name.casefold(), name.upper()) if own in names]):
                 raise ValueError(f"--background {name} is not a class. Use one of: {listed(names, 40)}.")
@@ -129,14 +129,14 @@ class PositionDataModule(LightningDataModule):
     @property
     def metric(self) -> str:
         """What validation is judged by: ``mean_iou``, ``entity_f1``, ``word_f1`` or ``accuracy``."""
-        if self._source.kind == MASKS:
+        if self.source.kind == MASKS:
             return "mean_iou"
         return "entity_f1" if OUTSIDE in self.class_names else "accuracy" if self.background is None else "word_f1"
 
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
         """How the inputs are made, as builtins. Without an encoder, ``buckets`` is for :class:`Tagger`."""
-        source = self._source
+        source = self.source
         if source.kind == MASKS:
             return source.features
         return source.features | fit_words(source.items[: len(source.index)], self._request.encoder)
@@ -144,7 +144,7 @@ class PositionDataModule(LightningDataModule):
     @property
     def description(self) -> str:
         """What was read: where from, the classes and the examples."""
-        source, (fitted, held_out) = self._source, self._split
+        source, (fitted, held_out) = self.source, self.split
         counts = {
             "to train on": len(fitted),
             "held out": len(held_out),
@@ -159,24 +159,24 @@ class PositionDataModule(LightningDataModule):
         return "\n".join([*source.notes, classes, size.format(rows, **source.features)])
 
     def train_dataloader(self) -> DataLoader[Any]:
-        source, review = self._source, self._review
+        source, review = self.source, self._review
         labels = {} if self._as_given else dict(review.truth)
         labels |= {row: torch.full_like(source.labels[row], NO_LABEL) for row in review.left_out}
-        return self._loader(source.parts["train"] if self._all_rows else self._split[0], labels, shuffle=True)
+        return self._loader(source.parts["train"] if self._all_rows else self.split[0], labels, shuffle=True)
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._loader(self._validation_rows, {})
 
     def test_dataloader(self) -> DataLoader[Any]:
-        if not self._source.parts["test"]:
+        if not self.source.parts["test"]:
             raise ValueError(f"{self.path} has no test examples. Add a split field, or a test file or folder.")
-        return self._loader(self._source.parts["test"], {})
+        return self._loader(self.source.parts["test"], {})
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self._source.parts["test"] or self._source.parts["train"], {})
+        return self._loader(self.source.parts["test"] or self.source.parts["train"], {})
 
     @property
-    def _source(self) -> PositionSource:
+    def source(self) -> PositionSource:
         return self._review._source
 
     @cached_property
@@ -194,15 +194,15 @@ class PositionDataModule(LightningDataModule):
 
     @cached_property
     def _inputs(self) -> list[Tensor]:
-        source, features = self._source, self.preprocessing
+        source, features = self.source, self.preprocessing
         if source.kind == MASKS:
             return list(load_pictures(source.items, features["width"], features["height"]))
         return word_inputs(source.items, features, self.trainer.strategy.root_device if self.trainer else self._device)
 
     @cached_property
-    def _split(self) -> tuple[list[int], list[int]]:
+    def split(self) -> tuple[list[int], list[int]]:
         """The rows that are fitted, and those held out. A review leaves the rest of the hold-out as it was."""
-        source, left_out = self._source, self._review.left_out
+        source, left_out = self.source, self._review.left_out
         order = torch.randperm(len(source.index), generator=torch.Generator().manual_seed(self.seed)).tolist()
         order = [row for row in order if row not in left_out and has_labels(source.labels[row])]
         if len(order) < MIN_EXAMPLES:
@@ -212,10 +212,10 @@ class PositionDataModule(LightningDataModule):
 
     @property
     def _validation_rows(self) -> list[int]:
-        return list(self._source.parts["validation"]) or self._split[1]
+        return list(self.source.parts["validation"]) or self.split[1]
 
     def _loader(self, rows: Any, replaced: dict[int, Tensor], shuffle: bool = False) -> DataLoader[Any]:
-        source = self._source
+        source = self.source
         labels = [replaced.get(row, source.labels[row]) for row in rows]
         if source.unseen_names:
             labels = [own.masked_fill(own >= len(source.class_names), NO_LABEL) for own in labels]
@@ -223,3 +223,5 @@ class PositionDataModule(LightningDataModule):
         # A loader would draw from the global generator, and at another moment in a resumed fit than in an unbroken one.
         options = {"collate_fn": _collate, "generator": torch.Generator()}
         return shared_loader(dataset, self.trainer, self.batch_size, self.seed, shuffle, **options)
+
+    _source, _split = property(lambda self: self.source), property(lambda self: self.split)

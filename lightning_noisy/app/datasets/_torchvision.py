@@ -87,7 +87,7 @@ class TorchvisionDataModule(LightningDataModule):
     @property
     def true_labels(self) -> Tensor:
         """The dataset's own labels for the training loader's examples, for a method's ``true_labels``."""
-        return self._training[1][self._split[0]]
+        return self._training[1][self.split[0]]
 
     def prepare_data(self) -> None:
         if self.label_file:
@@ -97,11 +97,11 @@ class TorchvisionDataModule(LightningDataModule):
             self._read(train=True)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        rows = self._split[0]
+        rows = self.split[0]
         return self._loader(self._training[0][rows], self._noisy_labels[rows], training=True)
 
     def val_dataloader(self) -> DataLoader[Any] | list[Any]:
-        rows = self._split[1]
+        rows = self.split[1]
         return self._loader(self._training[0][rows], self._noisy_labels[rows]) if len(rows) else []
 
     def test_dataloader(self) -> DataLoader[Any]:
@@ -145,7 +145,7 @@ class TorchvisionDataModule(LightningDataModule):
         return corrupt_labels(clean, transition, seed=self.seed)
 
     @cached_property
-    def _split(self) -> tuple[Tensor, Tensor]:
+    def split(self) -> tuple[Tensor, Tensor]:
         """The rows that are fitted, and those held out."""
         rows = torch.randperm(len(self._training[1]), generator=torch.Generator().manual_seed(self.seed))
         held = int(self.validation_share * len(rows))

@@ -10,12 +10,17 @@ import psutil
 _GROUP_LIMITS = {"": ("/sys/fs/cgroup", "memory.max"), "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")}
 
 
+def memory_limit() -> float:
+    """The bytes that the processes on this machine share: its memory, or a container's or a job's lower limit."""
+    return min(psutil.virtual_memory().total, _group_limit())
+
+
 def free_memory() -> float:
-    """In bytes: the machine's memory, a control group's limit or a ``ulimit``, less what this process has taken."""
+    """The bytes of :func:`memory_limit`, or of a lower ``ulimit``, that this process has not yet taken."""
     process = psutil.Process()
     used = process.memory_info()
     # Pages of mapped files are given up when memory is short.
-    free = [min(psutil.virtual_memory().total, _group_limit()) - used.rss + getattr(used, "shared", 0)]
+    free = [memory_limit() - used.rss + getattr(used, "shared", 0)]
     for name, taken in (("RLIMIT_AS", used.vms), ("RLIMIT_DATA", getattr(used, "data", 0))):
         if hasattr(psutil, name) and (limit := process.rlimit(getattr(psutil, name))[0]) != psutil.RLIM_INFINITY:
             free.append(limit - taken)

@@ -97,7 +97,7 @@ def choose_recipe(method: str, data: "FileDataModule") -> Recipe:
         raise ValueError(f"--method {method} needs {needs.format(len(data.class_names))}")
     if method in ("auto", "binary") and data._request.positive:
         return replace(METHODS["binary"], arguments={"noise": "positive-unlabelled"})
-    if method == "auto" and (annotations := data._source.annotations) is not None:
+    if method == "auto" and (annotations := data.source.annotations) is not None:
         # The held-out rows have the majority's labels, which would choose an epoch that copies its mistakes.
         return Recipe(callback=spec("CrowdCallback", rules=annotations.rules), keeps_best_epoch=False)
     if not data.is_reviewed or recipe.monitor != "val_accuracy":

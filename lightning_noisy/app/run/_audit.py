@@ -28,12 +28,12 @@ class WholeAudit(LabelAuditCallback):
 
     def end_epoch(self, run: Run) -> None:
         super().end_epoch(run)
-        if not self.tracker.settled and len(self._data._split[1]):
+        if not self.tracker.settled and len(self._data.split[1]):
             self._record_held_out(*run.predict(dataset=self._data.val_dataloader().dataset), run.epoch)
 
     def of_all_rows(self) -> LabelAudit | MultiLabelAudit:
         """The audit of every training row, in the file's order. Corrected rows are never suspects."""
-        source, ids = self._data._source, self._data._source.ids
+        source, ids = self._data.source, self._data.source.ids
         if ids is None and self._data.keep_given_labels and not self._data._is_demo:
             ids = list(map(source.content_id, range(len(source.index))))
         lines = [] if source.review is None else list(source.review.lines.values())
@@ -48,8 +48,8 @@ class WholeAudit(LabelAuditCallback):
 
     def _in_file_order(self, own: Tensor, held: Tensor | None) -> Tensor:
         """Values of the fitted rows and of the held-out ones, in the file's order."""
-        fitted, held_out = self._data._split
-        rows = own.new_zeros(len(self._data._source.index), *own.shape[1:], device="cpu")
+        fitted, held_out = self._data.split
+        rows = own.new_zeros(len(self._data.source.index), *own.shape[1:], device="cpu")
         rows[fitted] = own.cpu()
         if held is not None:
             rows[held_out] = held.to(rows)
@@ -63,8 +63,8 @@ class _WholePairAudit(WholeAudit):
     def _audit(self) -> MultiLabelAudit:
         probs = self._in_file_order(self.auditor.probs.values, self._probs)
         audit, review = (
-            audit_pairs(self._data._source.train.labels, probs, *self.auditor.rates),
-            self._data._source.review,
+            audit_pairs(self._data.source.train.labels, probs, *self.auditor.rates),
+            self._data.source.review,
         )
         return audit if review is None else settle(audit, review.corrected, audit.labels)
 
@@ -84,12 +84,12 @@ class _WholeClassAudit(WholeAudit):
             self._predictions = list(TopPredictions.from_dense(self._probs, labels))
 
     def _audit(self) -> LabelAudit:
-        source, noise = self._data._source, self.tracker._noise
+        source, noise = self._data.source, self.tracker._noise
         if noise is None:
             raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
         top, seen = self.tracker.trusted_predictions()
         whole = TopPredictions(*map(self._in_file_order, top, self._predictions or (None, None)))
-        seen = self._in_file_order(seen, self._data._as_given.labelled[self._data._split[1]])
+        seen = self._in_file_order(seen, self._data._as_given.labelled[self._data.split[1]])
         assert self.tracker.margins is not None
         margins = self._in_file_order(self.tracker.margins, self._margins)
         evidence = Evidence(whole, self._probe(whole, seen), len(noise.bias))
@@ -98,7 +98,7 @@ class _WholeClassAudit(WholeAudit):
         inputs, scores = read(source.train.inputs).flatten(1) if reads_inputs else None, None
         if source.annotations is not None:
             audit, scores = of_answers(source, evidence, noise, inputs)
-        audit = replace(audit, _curves=self.result._curves, _held_out=self._data._split[1])
+        audit = replace(audit, _curves=self.result._curves, _held_out=self._data.split[1])
         if source.review is None:
             return audit
         if not self._data.keep_given_labels:
@@ -108,13 +108,13 @@ class _WholeClassAudit(WholeAudit):
 
     def _probe(self, whole: TopPredictions, seen: Tensor) -> TopPredictions | None:
         """The fit's probe never met the held-out rows. If it read the inputs, one more does."""
-        part, held_out = self.tracker._probe, self._data._split[1]
+        part, held_out = self.tracker._probe, self._data.split[1]
         if part is None or (own := part.predictions) is None:
             return None
         held: Any = (None, None)
         if part.reads_inputs and len(held_out):
             held = probe_of_rows(
-                read(self._data._source.train.inputs).flatten(1), whole.labels, seen, self.tracker._num_classes
+                read(self._data.source.train.inputs).flatten(1), whole.labels, seen, self.tracker._num_classes
             )
             held = (None, None) if held is None else held.rows(held_out)
         return TopPredictions(*map(self._in_file_order, own, held))

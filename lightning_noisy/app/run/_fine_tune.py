@@ -101,7 +101,7 @@ class FineTuningJob(Job):
 
     def _cached_features(self, run: Run, network: Any) -> tuple[Tensor, Tensor, Any]:
         rows, labels = run.loader.dataset.rows, run.loader.dataset.labels
-        return self.data._source.train.inputs[rows], labels[rows].long(), network.head
+        return self.data.source.train.inputs[rows], labels[rows].long(), network.head
 
     def _train(self) -> Findings:
         findings, tuned = self._train_method(), self._tuned

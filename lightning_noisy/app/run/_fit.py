@@ -80,7 +80,7 @@ class Fit:
 
     def predictions(self) -> dict[str, Any]:
         """The logits of the present weights, for the ``validation`` rows and any ``test`` rows."""
-        source, device = self.data._source, self.trainer.strategy.root_device
+        source, device = self.data.source, self.trainer.strategy.root_device
         parts = {"validation": self.data._validation_rows, "test": source.test}
         networks = copy.deepcopy(self.module.networks())
         return {

@@ -17,7 +17,7 @@ _COPIES = 8
 
 def check_step_fits(module: Any, data: FileDataModule) -> None:
     """On an accelerator only the batches are counted: its own memory runs out at the first step, with a message."""
-    inputs, size = data._source.train.inputs, min(data.batch_size, len(data._split[0]))
+    inputs, size = data.source.train.inputs, min(data.batch_size, len(data.split[0]))
     what = f"A step on {size:,} inputs of size {'x'.join(map(str, inputs.shape[1:]))}"
     remedy = "Lower --batch-size" + " or --image-size" * (len(inputs.shape) > 2) + "."
     # The batch in use, and those that are being read.
@@ -38,7 +38,7 @@ def _kept_for_backward(module: Any, data: FileDataModule) -> int:
         sizes[values.untyped_storage().data_ptr()] = values.untyped_storage().nbytes()
 
     with evaluating(module), torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        module(preprocess(read(data._source.train.inputs, slice(1)), data.preprocessing))
+        module(preprocess(read(data.source.train.inputs, slice(1)), data.preprocessing))
     for own in (*module.parameters(), *module.buffers()):
         sizes.pop(own.untyped_storage().data_ptr(), None)
     return sum(sizes.values()) + max(sizes.values(), default=0)

@@ -51,8 +51,8 @@ class Job:
         self._planned = make_trainer(settings, [])
         self.data = self._read(version)
         self._say(self.data.description)
-        record["data"] = fingerprint(self.data._source)
-        if encoder := encoder_of(self.data._source.features):
+        record["data"] = fingerprint(self.data.source)
+        if encoder := encoder_of(self.data.source.features):
             record["revision"] = encoder["revision"]
         check_folder(self.folder, record)
         self._audit = whole_audit(self.data)

@@ -61,7 +61,7 @@ class PositionFit(Fit):
         if recipe.keeps_best_epoch:
             callbacks.append(spec("lightning.pytorch.callbacks.ModelCheckpoint", monitor=recipe.monitor, mode="max"))
         optimizer = spec("torch.optim.Adam", lr=settings.lr)
-        arguments = position_arguments(settings, data._source.kind)
+        arguments = position_arguments(settings, data.source.kind)
         if encoder := data.preprocessing.get("encoder"):
             arguments["encoder"] = pinned_name(encoder)
         return recipe, {
@@ -84,7 +84,7 @@ class PositionFit(Fit):
         def predict(rows: Any) -> list[Tensor]:
             return [own.argmax(0).short() for own in each_logits(forward, [data._inputs[row] for row in rows])]
 
-        parts = {"validation": data._validation_rows, "test": data._source.parts["test"]}
+        parts = {"validation": data._validation_rows, "test": data.source.parts["test"]}
         return {name: predict(rows) for name, rows in parts.items() if rows}
 
 

@@ -47,8 +47,8 @@ class WholePositionAudit(LabelAuditCallback):
         audit: Any = self.result
         if not audit.scores.isfinite().all() or audit.noise_rate != audit.noise_rate:
             raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
-        source, review = self._data._source, self._data._review
-        audit = level_with_fitted(audit, *self._data._split)
+        source, review = self._data.source, self._data._review
+        audit = level_with_fitted(audit, *self._data.split)
         is_open = torch.ones_like(audit.flagged)
         is_open[list(review.decided)] = False
         found = {"scores": audit.scores * is_open, "flagged": audit.flagged & is_open}
@@ -68,7 +68,7 @@ class PositionJob(Job):
         self._say(data.description)
         if settings.missing_rate is not None and data.background is None:
             raise ValueError("--missing-rate needs the class of what is not marked. Name it with --background.")
-        self.settings = settings = with_usual_values(settings, kind, len(data._source.index))
+        self.settings = settings = with_usual_values(settings, kind, len(data.source.index))
         record = {name: getattr(settings, name) for name in (*RECORDED, "background", "missing_rate")}
         record |= {"labels": kind, "data": _fingerprint(data)}
         if encoder := data.preprocessing.get("encoder"):
@@ -93,7 +93,7 @@ def _check_flags(settings: Settings, kind: str) -> None:
 
 def _fingerprint(data: PositionDataModule) -> str:
     """A hash of everything that training sees. Pictures count by their files, since decoders differ in rounding."""
-    source, review = data._source, data._review
+    source, review = data.source, data._review
     checked = [sorted(own) for own in (review.truth, review.verified, review.left_out)]
     digest = hashlib.sha256(json.dumps([source.class_names, len(source.index), checked]).encode())
     for row in range(source.parts["validation"].stop):

@@ -58,7 +58,7 @@ class Findings:
     """Collects a run's audit, its curves, and each method's predictions."""
 
     def __init__(self, data: FileDataModule, method: str, audit: LabelAudit | MultiLabelAudit) -> None:
-        self.data, self.source, self.method, self.audit = data, data._source, method, audit
+        self.data, self.source, self.method, self.audit = data, data.source, method, audit
         #: Logits, by method and by part of the data.
         self.predictions: dict[str, dict[str, Any]] = {}
         #: More for the summary and the report, by caption.
@@ -163,7 +163,7 @@ class Findings:
             return self.audit
         # As given, since a corrected label would be a guess that has seen the answer.
         given = replace(self.audit, labels=self.data._as_given.labels)
-        audit = with_accuracy(given, self.data._split[1], self._predicted(self.method, "validation"))
+        audit = with_accuracy(given, self.data.split[1], self._predicted(self.method, "validation"))
         return replace(audit, labels=self.audit.labels)
 
     def _show(self, row: int) -> Any:
