@@ -1,6 +1,9 @@
 """State is saved under declared keys, and loaded strictly."""
 
 import copy
+from collections import deque
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +84,70 @@ def test_a_shared_default_or_key_is_refused():
     callback.other = Counter().saved_as("counter")
     with pytest.raises(ValueError, match="share a key"):
         callback.state_dict()
+
+
+@dataclass
+class Pair:
+    name: str
+    part: Part
+
+
+class Holding(ln.ObjectiveCallback):
+    def __init__(self, wrap):
+        super().__init__()
+        self.held = wrap(counter := Counter())
+        self.steps = lambda: counter.steps
+
+
+@pytest.mark.parametrize(
+    ("wrap", "key"),
+    [
+        (lambda part: [part], "0"),
+        (lambda part: (part,), "0"),
+        (lambda part: {"first": part}, "first"),
+        (lambda part: [None, 3, part, "text"], "2"),
+        (lambda part: {"a": [(0.5, {7: part})], "b": []}, "a.0.1.7"),
+        (lambda part: {("head", 1): deque([part])}, "head,1.0"),
+        (lambda part: SimpleNamespace(pair=Pair("name", part)), "pair.part"),
+        (lambda part: [part, {part}, {part: 1}], "0"),
+    ],
+)
+def test_parts_in_containers_are_called_saved_and_loaded(wrap, key):
+    state, loaded = state_of(Holding(wrap)), Holding(wrap)
+    assert list(state["parts"]) == [f"self.held.{key}"]
+    loaded.load_state_dict(state)
+    assert loaded.steps() == 10
+
+
+def test_a_part_that_is_held_twice_is_called_once():
+    callback = Holding(lambda part: {"by_name": part, "all": [part]})
+    callback.held["everything"] = callback.held
+    state_of(callback)
+    assert callback.steps() == 10
+
+
+@pytest.mark.parametrize("wrap", [lambda part: {part}, lambda part: [{part: 1}], lambda part: {object(): [part]}])
+def test_a_part_with_no_lasting_name_is_refused_before_training(wrap):
+    runner = trainer(Holding(wrap))
+    with pytest.raises(TypeError, match=r"Holding.held holds a Counter that a checkpoint could not name"):
+        runner.fit(UserModule(), loader())
+    assert runner.global_step == 0
+
+
+def test_parts_that_hold_each_other_are_refused():
+    callback = Before()
+    callback.counter.owners = {"callback": callback}
+    with pytest.raises(ValueError, match="Before and Counter hold each other"):
+        callback.state_dict()
+
+
+def test_parts_that_format_4_overlooked_start_afresh():
+    state, callback = state_of(Before()), Before()
+    callback.by_name = {"new": Counter(), "alias": callback.counter}
+    with pytest.raises(ValueError, match="'self.by_name.new' is missing"):
+        callback.load_state_dict(state)
+    callback.load_state_dict(state | {"format_version": 4})
+    assert (callback.by_name["new"].steps, callback.counter.steps) == (0, 10)
 
 
 @pytest.mark.parametrize("name", CASES)

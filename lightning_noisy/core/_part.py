@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import check_choice
+from lightning_noisy.core._containers import Found, find_nested
 
 if TYPE_CHECKING:
     from lightning_noisy.core._ranks import Ranks
@@ -45,6 +46,8 @@ def saved(key: str, default: Any = None) -> Any:
 
 class Part:
     """State with hooks. Assigned to an attribute of a method, a part is sized, merged, saved and called for it.
+
+    The attribute may also hold parts in dicts, lists, tuples and dataclasses, nested to any depth.
 
     Each hook runs once per occasion, also across a resume, on every rank, and on parts before their owner.
     """
@@ -134,25 +137,45 @@ class Part:
         return {key: own for key, own in self._held().items() if own._serves_positions in (None, self._per_position)}
 
     def _use_positions(self, per_position: bool) -> None:
-        self._per_position = per_position
-        for part in self._held().values():
-            part._use_positions(per_position)
+        for part in self._walk(all_parts=True):
+            part._per_position = per_position
 
     def _held(self) -> dict[str, Part]:
-        found: list[tuple[str, Part]] = []
-        for name, value in vars(self).items():
-            # A LightningModule that a callback refers to is not the callback's state.
-            if isinstance(value, Part) and not isinstance(value, nn.Module):
-                found.append((value._saved_key or UNDECLARED + name, value))
-            elif isinstance(value, list) and value and isinstance(value[0], Part):
-                found += [(f"{item._saved_key or UNDECLARED + name}.{i}", item) for i, item in enumerate(value)]
-        if len(parts := dict(found)) < len(found):
-            raise ValueError(f"Two parts of {type(self).__name__} share a key: {[key for key, _ in found]}.")
-        return parts
+        return {key: found.item for key, found in self._part_places().items()}
 
-    def _walk(self) -> list[Part]:
-        """This part and all that it holds, owners first."""
-        return [self, *(inner for part in self._parts().values() for inner in part._walk())]
+    def _part_places(self) -> dict[str, Found]:
+        places: dict[str, Found] = {}
+        unnamed = []
+        saved_whole = {"_memory", "_given_values", *self._saved_attributes().values()}
+        for name, value in vars(self).items():
+            for found in () if name in saved_whole else find_nested(value, Part):
+                # A LightningModule that a callback refers to is not the callback's state.
+                if found.item is self or isinstance(found.item, nn.Module):
+                    continue
+                if None in found.path:
+                    unnamed.append((name, found.item))
+                    continue
+                key = ".".join([found.item._saved_key or UNDECLARED + name, *map(str, found.path)])
+                if places.setdefault(key, found) is not found:
+                    raise ValueError(f"Two parts of {type(self).__name__} share a key: {key!r}.")
+        for name, part in unnamed:
+            if not any(found.item is part for found in places.values()):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} holds a {type(part).__name__} that a checkpoint could not name. "
+                    "Keep parts in lists, tuples or dicts whose keys are strings or numbers, not in sets."
+                )
+        return places
+
+    def _walk(self, owners: tuple[Part, ...] = (), all_parts: bool = False) -> list[Part]:
+        """This part and all that it holds, each once, owners first."""
+        if any(self is owner for owner in owners):
+            raise ValueError(
+                f"{type(self).__name__} and {type(owners[-1]).__name__} hold each other, so neither can be saved. "
+                "Refer to an owner through weakref.ref, or pass what is needed as an argument."
+            )
+        parts = self._held() if all_parts else self._parts()
+        inner = (inner for part in parts.values() for inner in part._walk((*owners, self), all_parts))
+        return list(dict.fromkeys([self, *inner]))
 
     def _reset(self) -> None:
         """Forget an earlier fit."""
