@@ -1,23 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNS := .venv/.runs
 READY := .venv/.installed
 
-.PHONY: demo test test-quick test-gpu lint docs notebooks package
+.PHONY: demo test test-full test-gpu lint docs notebooks package
 
-$(READY): pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install $(PIP_FLAGS) -e ".[dev]"
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(RUNS): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install $(PIP_FLAGS) -e .
 	touch $@
 
-demo: $(READY)
+$(READY): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install $(PIP_FLAGS) -e ".[dev]"
+	touch $@ $(RUNS)
+
+demo: $(RUNS)
 	rm -rf runs/demo
 	$(BIN)/lightning-noisy run confused-digits --out runs/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
 
-test-quick: $(READY)
-	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+test-full: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -q -m gpu
