@@ -11,10 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
+from lightning_noisy import _memory
 from lightning_noisy.app.formats import _arrays, _lazy
 from lightning_noisy.app.formats._lazy import LazyInputs, read
 from lightning_noisy.app.models import _features
-from lightning_noisy.app.process import _memory
 from lightning_noisy.app.run._folder import fingerprint
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.workflow import Settings, label, run

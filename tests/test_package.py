@@ -11,7 +11,7 @@ import lightning_noisy
 
 ROOT = Path(lightning_noisy.__file__).parent
 LIBRARY = [
-    *("_checks", "_files", "_spelling", "_tags", "_migrations", "_networks", "augment"),
+    *("_checks", "_files", "_memory", "_spelling", "_tags", "_migrations", "_networks", "augment"),
     *("noise", "theory", "losses", "selection", "estimation", "metrics", "posterior", "audit"),
     *("core", "tasks", "parts", "_lightning", "_loop", "callbacks", "modules", "testing"),
 ]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_noisy._checks import NO_LABEL, check_count
+from lightning_noisy._memory import check_memory
 from lightning_noisy.app.columns import OTHER_CLASS, Request, Rows, Source, keep_positive
 from lightning_noisy.app.datasets._corrections import apply_review
 from lightning_noisy.app.datasets._digits import DEMOS, read_digits
@@ -35,7 +36,6 @@ from lightning_noisy.app.formats import (
     table_if_frame,
 )
 from lightning_noisy.app.models import PADDING, divisors, encoder_of, of_encoder_inputs, pinned_name
-from lightning_noisy.app.process import check_memory
 from lightning_noisy.core import Task
 from lightning_noisy.tasks import BinaryTask, MulticlassTask, MultiLabelTask
 

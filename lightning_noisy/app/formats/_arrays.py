@@ -12,8 +12,8 @@ import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy.app.formats._lazy import Inputs, LazyInputs, can_hold, chunks
-from lightning_noisy.app.process import check_memory
 
 _BLOCK_BYTES = 1 << 24
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from lightning_noisy.app.process import check_memory
+from lightning_noisy._memory import check_memory
 
 MAX_BYTES = 2 << 30
 TOO_LARGE = "Keep fewer rows or columns, or save numbers as .npz."

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import SPLITS, name_key
 from lightning_noisy.app.formats._decode import TOO_LARGE
 from lightning_noisy.app.formats._header import LABEL_NAMES, TEXT_NAMES
 from lightning_noisy.app.formats._table import Table, listed
 from lightning_noisy.app.formats._values import Record, columns_of_records, flattened, table_of_values
-from lightning_noisy.app.process import check_memory
 
 # What may stand between two records, so that one JSON array of them is read too.
 _BETWEEN = re.compile(r"[\s,\[\]]*")

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lightning_noisy.app.process import free_memory
+from lightning_noisy._memory import free_memory
 
 # Of all the processes together. Held inputs are many times quicker than those decoded in every epoch.
 _MOST_HELD = 5 << 28

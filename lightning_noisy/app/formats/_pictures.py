@@ -13,9 +13,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy.app.formats._lazy import Inputs, LazyInputs, can_hold
 from lightning_noisy.app.formats._progress import progress
-from lightning_noisy.app.process import check_memory
 
 MAX_PIXELS = 150_000_000
 MAX_SIDE = 2048

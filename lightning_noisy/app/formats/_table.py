@@ -10,13 +10,13 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import name_key, tidy
 from lightning_noisy.app.formats._cells import StoredPicture, looks_like_picture, name_words, picture_files
 from lightning_noisy.app.formats._decode import TOO_LARGE, is_json, read_text
 from lightning_noisy.app.formats._formats import ARROW, WORKBOOK, format_of
 from lightning_noisy.app.formats._header import LABEL_NAMES, Row, filled, find_header
 from lightning_noisy.app.formats._numbers import decimal_mark
-from lightning_noisy.app.process import check_memory
 
 MAX_CELL = 1_000_000
 # Of two that fit equally well the earlier wins, so decimal commas do not split a table of semicolons.

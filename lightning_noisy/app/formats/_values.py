@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import name_key, tidy
 from lightning_noisy.app.formats._cells import StoredPicture, name_words
 from lightning_noisy.app.formats._decode import TOO_LARGE
 from lightning_noisy.app.formats._header import LABEL_NAMES
 from lightning_noisy.app.formats._table import Table
 from lightning_noisy.app.formats._tagged import are_tagged, is_flat_list
-from lightning_noisy.app.process import check_memory
 
 Record = dict[str, Any]
 

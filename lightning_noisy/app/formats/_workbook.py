@@ -13,13 +13,13 @@ import openpyxl
 from openpyxl.utils import range_boundaries
 from openpyxl.utils.escape import unescape
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import name_key
 from lightning_noisy.app.formats._formats import split_of
 from lightning_noisy.app.formats._header import LABEL_NAMES, Row
 from lightning_noisy.app.formats._splits import Part, choose_parts, joined
 from lightning_noisy.app.formats._table import Table, listed, table_of_rows
 from lightning_noisy.app.formats._values import cell_of, check_cells
-from lightning_noisy.app.process import check_memory
 
 # Bytes of memory for each byte of a workbook's XML.
 _GROWTH = 4

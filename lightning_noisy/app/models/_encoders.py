@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy.app.formats import FeatureCache, check_pictures, load_pictures, progress
 from lightning_noisy.app.models._pretrained import Encoder, Preparation, cannot_read
-from lightning_noisy.app.process import check_memory
 
 _BATCH = 32
 

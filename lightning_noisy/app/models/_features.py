@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import class_key, tidy
 from lightning_noisy.app.columns import Locator, Request, picture_folder
 from lightning_noisy.app.formats import (
@@ -36,7 +37,6 @@ from lightning_noisy.app.models._encoders import encode_pictures, encode_texts
 from lightning_noisy.app.models._hub import describe_encoder
 from lightning_noisy.app.models._pretrained import Preparation
 from lightning_noisy.app.models._text import BYTES_PER_TEXT, apply_tfidf, fit_tfidf
-from lightning_noisy.app.process import check_memory
 
 _MAX_CATEGORIES = 500
 # Beyond this many zeros and ones, categories are kept as codes and spread out a batch at a time.

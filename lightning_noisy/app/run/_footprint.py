@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy.app.datasets import FileDataModule, preprocess
 from lightning_noisy.app.formats import read
-from lightning_noisy.app.process import check_memory
 from lightning_noisy.core import evaluating
 
 # Beside each weight: its gradient, Adam's two moments, an average, the best epoch's, and a checkpoint on its way out.
