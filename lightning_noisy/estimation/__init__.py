@@ -1,5 +1,6 @@
 """Estimating the noise from a model's predictions, or from features alone."""
 
+from lightning_noisy.estimation._agreement import Agreement, cohens_kappa, lost_classes, standard_error
 from lightning_noisy.estimation._anchors import anchor_transition, dual_t_transition
 from lightning_noisy.estimation._confident import check_probabilities, confident_learning_transition
 from lightning_noisy.estimation._estimate import NoiseEstimate, ramp, smoothed

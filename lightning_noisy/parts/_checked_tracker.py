@@ -22,7 +22,7 @@ class CheckedTracker(NoiseTracker):
         super().__init__()
         self._measured: tuple[Any, int, tuple[Share | None, str | None]] | None = None
         # If each label is a consensus: gives the fit to all the answers.
-        self._crowd: Callable[[], Any] | None = None
+        self.crowd: Callable[[], Any] | None = None
 
     @property
     def estimate(self) -> NoiseEstimate | None:
@@ -37,7 +37,7 @@ class CheckedTracker(NoiseTracker):
     @property
     def caveat(self) -> str | None:
         rate, warning = self._verdict
-        return " ".join(filter(None, [warning, super().caveat if rate is None else None])) or None
+        return " ".join(filter(None, [warning, self.model_caveat if rate is None else None])) or None
 
     def begin_training(self, run: Run) -> None:
         super().begin_training(run)
@@ -48,7 +48,7 @@ class CheckedTracker(NoiseTracker):
         self._read_checked(run)
 
     def end_training(self, run: Run) -> None:
-        if (checked := self._checked) is None or self._seen is None or run.fast_dev_run:
+        if (checked := self.checked) is None or self.seen is None or run.fast_dev_run:
             return
         if unmet := int((self._labels[checked.rows] == NO_LABEL).sum()):
             run.warn(f"{unmet:,} of the checked rows have no given label or were never drawn, so they were not used.")
@@ -59,7 +59,7 @@ class CheckedTracker(NoiseTracker):
         self._checked_columns, self._measured = None if run.checked is None else list(run.checked), None
 
     @property
-    def _checked(self) -> Checked | None:
+    def checked(self) -> Checked | None:
         return None if self._checked_columns is None else Checked(*self._checked_columns).cpu()
 
     @property
@@ -70,17 +70,20 @@ class CheckedTracker(NoiseTracker):
     @property
     def _verdict(self) -> tuple[Share | None, str | None]:
         """The verified rate, and a warning about the checked labels."""
-        if (checked := self._checked) is None or (noise := self._noise) is None or self._seen is None:
+        if (checked := self.checked) is None or (noise := self.noise_model) is None or self.seen is None:
             return None, None
-        seen = self._seen.cpu()
+        seen = self.seen.cpu()
         if self._measured is None or self._measured[0] is not self._fitted or self._measured[1] != int(seen.sum()):
-            (scores, others, _), labels = score_labels(self._evidence, noise), self._labels
+            (scores, others, _), labels = score_labels(self.evidence, noise), self._labels
             checked, _, warning = vet(checked, labels, chances := chance_wrong(scores), others, seen)
             self._measured = self._fitted, int(seen.sum()), (verified_rate(checked, labels, chances, seen), warning)
         return self._measured[2]
 
     def _lesson(self) -> Lesson | None:
-        if (checked := self._checked) is None or (noise := self._noise) is None or self._seen is None:
+        return self.taught_posterior()
+
+    def taught_posterior(self) -> Lesson | None:
+        if (checked := self.checked) is None or (noise := self.noise_model) is None or self.seen is None:
             return None
-        taught, crowd = None if self._probe is None else self._probe.taught, self._crowd and self._crowd().scores
-        return teach(self._evidence, self._seen, noise, checked, taught, crowd)
+        taught, crowd = None if self.probe is None else self.probe.taught, self.crowd and self.crowd().scores
+        return teach(self.evidence, self.seen, noise, checked, taught, crowd)

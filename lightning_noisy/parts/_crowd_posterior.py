@@ -63,8 +63,8 @@ class CrowdPosterior(LabelPosterior):
             return None
         tracker = self.tracker
         if self._result is None or self._result[0] != self._fitted_to:
-            crowd, checked = self._with_predictions(), tracker._checked
-            lesson = None if tracker._noise is None else tracker._lesson()
+            crowd, checked = self._with_predictions(), tracker.checked
+            lesson = None if tracker.noise_model is None else tracker.taught_posterior()
             self._result = self._fitted_to, checked_crowd_audit(crowd, self._alone[1], lesson, checked)
         return self._result[1]
 
@@ -157,7 +157,7 @@ class CrowdPosterior(LabelPosterior):
     @property
     def _taught(self) -> Crowd:
         alone = self._alone[0]
-        self._crowd = self._crowd or alone.taught(self.tracker._checked)
+        self._crowd = self._crowd or alone.taught(self.tracker.checked)
         return self._crowd
 
     def _digest_of_answers(self) -> int:
@@ -170,17 +170,17 @@ class CrowdPosterior(LabelPosterior):
         alone, tracker, self._crowd, self._result = self._alone[0], self.tracker, None, None
         self._labels = (labels := alone.consensus).to(run.device, torch.int32)
         self._answered = bool((labels != NO_LABEL).all())
-        assert tracker._probe is not None
-        tracker._probe.other = self._probe if alone.judges_itself else None
-        tracker._crowd = self._with_predictions if alone.judges_itself else None
+        assert tracker.probe is not None
+        tracker.probe.other = self._probe if alone.judges_itself else None
+        tracker.crowd = self._with_predictions if alone.judges_itself else None
 
     def _probe(self, views: list[Tensor], rows: Tensor, labels: Tensor) -> TopPredictions:
         return self._taught.probe(views, rows, labels)
 
     def _with_predictions(self) -> Crowd:
-        if (noise := self.tracker._noise) is None:
+        if (noise := self.tracker.noise_model) is None:
             return self._taught
-        return self._taught.given(tree_map_only(Tensor, Tensor.cpu, self.tracker._evidence), noise.cpu(), most=1.0)
+        return self._taught.given(tree_map_only(Tensor, Tensor.cpu, self.tracker.evidence), noise.cpu(), most=1.0)
 
     def _store(self, crowd: Crowd, run: Run) -> None:
         self._unrelated = crowd.unrelated
@@ -197,7 +197,7 @@ class CrowdPosterior(LabelPosterior):
         self._keep(TopPredictions(table.classes.int(), normalize(table.probs.float(), p=1)), noise, run)
 
     def _revise(self, run: Run, epochs: int) -> None:
-        tracker, probe = self.tracker, self.tracker._evidence.probe
+        tracker, probe = self.tracker, self.tracker.evidence.probe
         seen, probed = tracker.trusted_predictions()[1], 0 if probe is None else int(probe.confidence.count_nonzero())
         if (state := (tracker.trusted_epoch, int(seen.sum()), probed)) != self._fitted_to:
             self._fitted_to = state

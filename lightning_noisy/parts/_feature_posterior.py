@@ -62,12 +62,12 @@ class FeaturePosterior(Part):
     def __init__(self) -> None:
         self._prior = RunningPredictions().saved_as("prior")
         self._start: TopPredictions | None = None
-        # A run has them in its cache.
-        self._read_features = read_features
+        #: Gives the features, the labels and the last layer. Replace it to read them from a cache.
+        self.read_features = read_features
 
     def estimate(self, run: Run, network: nn.Module) -> None:
         """Every rank calls this. It makes one pass, and fits the network's last linear layer to the posterior."""
-        features, given, layer = self._read_features(run, network)
+        features, given, layer = getattr(self, "_read_features", self.read_features)(run, network)
         run.task.check_labels(given, count := run.num_classes, "The training labels")
         seen, labels = given != NO_LABEL, given.clamp_min(0)
         probe = probe_of_rows(features, given, seen, count)

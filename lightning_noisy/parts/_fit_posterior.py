@@ -23,4 +23,4 @@ class FitPosterior(ClassAuditor):
 
     def _seniority(self) -> tuple[int, ...]:
         # Before format 4 each method kept its own, and only the audit's had margins.
-        return self.margins is not None, len(self._disputed)
+        return self.margins is not None, len(self.disputed_shares)

@@ -65,9 +65,9 @@ class LabelPosterior(Buffered):
         return None
 
     def begin_training(self, run: Run) -> None:
-        if self.tracker._noise is not None and not self._revised_after:
+        if self.tracker.noise_model is not None and not self._revised_after:
             # A checkpoint of an earlier format has the predictions, and nothing that is now worked out from them.
-            self._revise(run, max(len(self.tracker._disputed), 1))
+            self._revise(run, max(len(self.tracker.disputed_shares), 1))
         if self.teaching.began:
             self.teaching.begin_if_due(run, self.tracker)
         self._announce(run)
@@ -97,10 +97,10 @@ class LabelPosterior(Buffered):
 
     def update(self, run: Run) -> None:
         """Revise the beliefs with the epoch that has just ended."""
-        if self.tracker._noise is None:
+        if self.tracker.noise_model is None:
             return
         recent = self._recent.values
-        seen, count = recent.confidence > 0, self.tracker._num_classes
+        seen, count = recent.confidence > 0, self.tracker.num_classes
         counts = (own[seen].bincount(minlength=count) for own in (recent.predicted, recent.labels))
         self.unlearned = tuple(hardly_predicted(*counts))
         if len(withheld := self._withheld(seen.nonzero()[:, 0])):
@@ -111,11 +111,11 @@ class LabelPosterior(Buffered):
     def _revise(self, run: Run, epochs: int) -> None:
         self._revised_after, self._table, self.strength, self.weighed_down = epochs, None, 0.0, 0.0
         tracker, predictions, self._past_best = self.tracker, self._predictions(self._recent.values), False
-        assert tracker._probe is not None
+        assert tracker.probe is not None
         if not len(predictions.rows):
             return
         if (teacher := tracker._verdict_on_table) is None:
-            prior, self.strength = predictions.led_by_network(tracker._probe.verdict(tracker._num_classes), epochs)
+            prior, self.strength = predictions.led_by_network(tracker.probe.verdict(tracker.num_classes), epochs)
         elif teacher.sees_noise and teacher.strength:
             predictions, prior = self._led_by_probe(predictions, teacher)
             share = min(WITHHELD * teacher.confident_share, _MOST_WITHHELD / len(predictions.rows))
@@ -147,15 +147,15 @@ class LabelPosterior(Buffered):
         return recent, prior
 
     def _predictions(self, network: TopPredictions) -> Predictions:
-        return Predictions(self.tracker._evidence_of(network), self._power, max(self.tracker._num_tags, 1))
+        return Predictions(self.tracker.evidence_of(network), self._power, max(self.tracker.num_tags, 1))
 
     def _withheld(self, rows: Tensor) -> Tensor:
         return rows[(rows + 1) * _GOLDEN % _PERIOD < int(self._withheld_share * _PERIOD)]
 
     def _untaught(self) -> Tensor:
         """Lifts that leave the labels of a class as they are if the probe has not learned it, and would erase it."""
-        assert self.tracker._probe is not None
-        probe, count = self.tracker._probe.predictions, self.tracker._num_classes
+        assert self.tracker.probe is not None
+        probe, count = self.tracker.probe.predictions, self.tracker.num_classes
         assert probe is not None
         counts = (own[probe.confidence > 0].bincount(minlength=count) for own in (probe.predicted, probe.labels))
         return 100.0 * torch.isin(probe.labels.cpu(), torch.tensor(hardly_predicted(*counts)))
@@ -173,7 +173,7 @@ class LabelPosterior(Buffered):
     def _announce(self, run: Run) -> None:
         """Tell the other methods and the validation what the network is being trained on."""
         run._echoing = self.teaching.began or self._past_best
-        run._reads_validation = not self.tracker._num_tags
+        run._reads_validation = not self.tracker.num_tags
         run._corrected_noise = None if self._confusion is None else Confusion(*self._confusion)
 
     def _process(self, *columns: Tensor) -> None:

@@ -85,7 +85,7 @@ class PositionTracker(Part):
     # This epoch's confusions at the first and the fourth power, and its summed confidence by label.
     _sums: Tensor = saved("sums")
     _trusted: Tensor | None = saved("trusted")
-    _latest: Tensor | None = saved("latest")
+    latest_confusions: Tensor | None = saved("latest")
     _confidence: float = saved("confidence", 0.0)
     _corrected: bool = saved("corrected", False)
     _background: int | None = saved("background")
@@ -124,10 +124,10 @@ class PositionTracker(Part):
     @property
     def estimate(self) -> NoiseEstimate | None:
         """The rate and the counts are of labelled positions, the counts as shares."""
-        if (noise := self.noise) is None or self._trusted is None or self._latest is None:
+        if (noise := self.noise) is None or self._trusted is None or self.latest_confusions is None:
             return None
         sure, doubted = self._read(self._trusted, 1).rate, self._read(self._trusted, 0).rate
-        floor = self._read(self._latest, 1, _apart(self._latest)).rate
+        floor = self._read(self.latest_confusions, 1, _apart(self.latest_confusions)).rate
         marked = float(self.shares @ self.small.float())
         interval = (
             max(min(floor, noise.rate) - _OWN_MISTAKES * marked, 0.0),
@@ -148,14 +148,14 @@ class PositionTracker(Part):
     @property
     def unlearned(self) -> list[int]:
         """Classes that have labels, and are hardly predicted where those are."""
-        return [] if self._latest is None else _unlearned(self._latest)
+        return [] if self.latest_confusions is None else _unlearned(self.latest_confusions)
 
     @property
     def is_sure(self) -> bool:
         """Whether the network tells every class that has labels from the others."""
-        if self._latest is None:
+        if self.latest_confusions is None:
             return False
-        return bool((sureness(separation(self._latest[0])) > 0)[self._latest[0].sum(0) > 0].all())
+        return bool((sureness(separation(self.latest_confusions[0])) > 0)[self.latest_confusions[0].sum(0) > 0].all())
 
     @property
     def small(self) -> Tensor:
@@ -185,11 +185,11 @@ class PositionTracker(Part):
         halfway between the two. A large class goes by the latest of its surest alone, since any doubt about a small
         class would otherwise put that one's labels down to the large one.
         """
-        if self._trusted is None or self._latest is None:
+        if self._trusted is None or self.latest_confusions is None:
             return None
         halfway = torch.stack([self._read(self._trusted, power).transition for power in (0, 1)]).mean(0)
-        transition = halfway.where(self.small[:, None], self._read(self._latest, 1).transition)
-        return from_transition(transition, self.shares).safe_transition(learned(self._latest[0]))
+        transition = halfway.where(self.small[:, None], self._read(self.latest_confusions, 1).transition)
+        return from_transition(transition, self.shares).safe_transition(learned(self.latest_confusions[0]))
 
     def describe(self, estimate: NoiseEstimate) -> str:
         """The estimate in a few sentences."""
@@ -243,8 +243,8 @@ class PositionTracker(Part):
     def end_epoch(self, run: Run) -> None:
         if self._sums is None or not self._sums.any():
             return
-        size, is_first = run.num_classes, self._latest is None
-        self._latest, counts = self._sums[:-1].view(2, size, size), self._sums[:size].sum(0)
+        size, is_first = run.num_classes, self.latest_confusions is None
+        self.latest_confusions, counts = self._sums[:-1].view(2, size, size), self._sums[:size].sum(0)
         own, elsewhere = (
             float(self._sums[-1][labels].sum() / counts[labels].sum().clamp_min(1e-12))
             for labels in (self.small, ~self.small)
@@ -255,10 +255,10 @@ class PositionTracker(Part):
             confidence = 1 - (1 - _LEARNED) * (1 - own) / (1 - max(1 / size + 0.3, 0.5))
         self._sums = torch.zeros_like(self._sums)
         if not self.settled:
-            self._trusted, self._confidence, self._corrected = self._latest, confidence, run._echoing
+            self._trusted, self._confidence, self._corrected = self.latest_confusions, confidence, run._echoing
         # The first epoch's predictions come partly from an untrained network.
         free = not run._echoing and not is_first
-        lagging = counts[_unlearned(self._latest)].sum() > _LAGGING * counts[self.small].sum()
+        lagging = counts[_unlearned(self.latest_confusions)].sum() > _LAGGING * counts[self.small].sum()
         self.settled |= free and confidence >= _LEARNED and not bool(lagging)
         self.memorised |= self.settled and free and confidence >= _MEMORISED
         self._count_missing(run)
@@ -287,6 +287,10 @@ class PositionTracker(Part):
         if self._missing is None:
             return noise
         return from_transition(with_missing_rates(noise.transition, self._missing, self._background_mask), self.shares)
+
+    @property
+    def _latest(self) -> Tensor | None:
+        return self.latest_confusions
 
     @property
     def _commonest(self) -> Tensor:

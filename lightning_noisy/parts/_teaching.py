@@ -70,11 +70,11 @@ class Teaching(Part):
 
     def _learn(self, tracker: CheckedTracker, device: torch.device) -> None:
         self.trust, self._posterior = 0.0, None
-        if tracker._noise is None:
+        if tracker.noise_model is None:
             return
         # From here on the network echoes the checked labels, so its predictions are no longer evidence.
         tracker.settled, seen = True, tracker.trusted_predictions()[1]
-        if (lesson := tracker._lesson()) is not None and lesson.trust:
+        if (lesson := tracker.taught_posterior()) is not None and lesson.trust:
             classes, probs = (own.to(device) for own in lesson.posterior)
             self.trust, self._posterior = lesson.trust, [classes, probs * seen[:, None]]
-        self._noisy = max(self.trust, Predictions(tracker._evidence, 1.0).noisiness)
+        self._noisy = max(self.trust, Predictions(tracker.evidence, 1.0).noisiness)
