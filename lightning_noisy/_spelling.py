@@ -2,7 +2,10 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping
 from functools import lru_cache
+from typing import Any
 
 #: What the columns of a long table go by.
 ITEM_NAMES = ("task", "taskid", "item", "itemid", "exampleid", "row", "unitid", "hitid")
@@ -42,3 +45,19 @@ def class_key(label: str) -> str:
         return str(int(float(label)))
     label = label.removesuffix(".") or label
     return match[1].removeprefix("+") if (match := WHOLE_NUMBER.fullmatch(label)) else label.casefold()
+
+
+def group_spellings(counts: Mapping[Any, int], key: Callable[[Any], Any] = class_key) -> dict[Any, Counter[Any]]:
+    """For each name, how often each of its spellings occurs. Values whose key is empty or ``None`` are left out.
+
+    Whole numbers have one spelling, their key.
+
+    >>> group_spellings({"Cat": 2, "cat ": 1, "1.0": 1, "": 5})
+    {'cat': Counter({'Cat': 2, 'cat': 1}), '1': Counter({'1': 1})}
+    """
+    groups: dict[Any, Counter[Any]] = {}
+    for value, count in counts.items():
+        if (name := key(value)) not in ("", None):
+            is_word = isinstance(name, str) and not WHOLE_NUMBER.fullmatch(name)
+            groups.setdefault(name, Counter())[tidy(value) if is_word else name] += count
+    return groups

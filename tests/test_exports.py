@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from lightning_noisy.app.columns._source import Request
 from lightning_noisy.app.exports import export_at, without_bookkeeping
+from lightning_noisy.app.formats import Request
 from lightning_noisy.app.formats._table import read_table
 from lightning_noisy.data import FileDataModule
 

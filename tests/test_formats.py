@@ -18,8 +18,8 @@ import torch
 from PIL import Image
 
 from lightning_noisy import _memory, aggregate_labels, find_label_issues
-from lightning_noisy.app.columns._source import Request
 from lightning_noisy.app.datasets._position_kind import find_kind
+from lightning_noisy.app.formats import Request
 from lightning_noisy.app.formats._formats import is_table_folder
 from lightning_noisy.app.formats._frames import table_of_frame
 from lightning_noisy.app.formats._label_file import read_label_file

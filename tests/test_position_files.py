@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from lightning_noisy.app.columns._source import Request
 from lightning_noisy.app.datasets._position_kind import find_kind
+from lightning_noisy.app.formats import Request
 from lightning_noisy.data import PositionDataModule
 from lightning_noisy.networks import Tagger
 

@@ -39,7 +39,6 @@ from lightning_noisy.app.columns._labels import Classes, find_label_separator, k
 from lightning_noisy.app.columns._paths import Locator
 from lightning_noisy.app.columns._source import (
     OTHER_CLASS,
-    Request,
     Review,
     Rows,
     Source,
@@ -47,3 +46,4 @@ from lightning_noisy.app.columns._source import (
     check_classes,
     limit_rows,
 )
+from lightning_noisy.app.formats import Request

@@ -9,8 +9,7 @@ from itertools import combinations
 from lightning_noisy._spelling import WORKER_NAMES, class_key, name_key
 from lightning_noisy.app.columns._answer_rows import ANSWER_NAMES, RULE_WORDS, Found
 from lightning_noisy.app.columns._columns import named_columns
-from lightning_noisy.app.columns._source import Request
-from lightning_noisy.app.formats import LABEL_NAMES, Table, kind_of, listed, name_words
+from lightning_noisy.app.formats import LABEL_NAMES, Request, Table, kind_of, listed, name_words
 
 _ANNOTATOR_WORDS = {*WORKER_NAMES, "annotation", "ann", "judge", "vote", "reviewer", "turker"}
 _DERIVED_WORDS = {"majority", "consensus", "final", "gold", "true", "truth", "adjudicated", "aggregate", "predicted"}

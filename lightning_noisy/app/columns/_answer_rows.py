@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lightning_noisy._spelling import ITEM_NAMES, WORKER_NAMES, name_key
-from lightning_noisy.app.columns._source import Request
-from lightning_noisy.app.formats import LABEL_NAMES, Table, kind_of, listed
+from lightning_noisy.app.formats import LABEL_NAMES, Request, Table, kind_of, listed
 
 RULE_WORDS = {"lf", "rule"}
 ANSWER_NAMES = ("label", "answer", "annotation", "vote", "choice", *LABEL_NAMES)

@@ -10,8 +10,8 @@ from lightning_noisy._spelling import NO_ANSWER, SILENCE, class_key, tidy
 from lightning_noisy.app.columns._answer_rows import Found
 from lightning_noisy.app.columns._label_cells import labels_in, parsed
 from lightning_noisy.app.columns._labels import Classes, find_label_separator
-from lightning_noisy.app.columns._source import Annotations, Request
-from lightning_noisy.app.formats import Table, listed
+from lightning_noisy.app.columns._source import Annotations
+from lightning_noisy.app.formats import Request, Table, listed
 from lightning_noisy.posterior import Answers
 
 MAJORITY = "the answers"

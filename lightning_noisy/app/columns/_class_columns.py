@@ -8,8 +8,7 @@ import numpy as np
 from lightning_noisy._spelling import class_key
 from lightning_noisy.app.columns._columns import likely_labels, named_columns
 from lightning_noisy.app.columns._label_cells import IN_LISTS, as_cell
-from lightning_noisy.app.columns._source import Request
-from lightning_noisy.app.formats import LABEL_NAMES, Table, kind_of, listed
+from lightning_noisy.app.formats import LABEL_NAMES, Request, Table, kind_of, listed
 
 _TICKS: dict[str, bool | None] = dict.fromkeys(("1", "true", "yes", "x"), True)
 _TICKS |= dict.fromkeys(("0", "false", "no"), False) | dict.fromkeys(("", "-1"))

@@ -8,11 +8,11 @@ from pathlib import Path
 from lightning_noisy._spelling import class_key, name_key
 from lightning_noisy.app.columns._leaks import is_another_label, sampled_keys
 from lightning_noisy.app.columns._paths import Locator
-from lightning_noisy.app.columns._source import Request
 from lightning_noisy.app.formats import (
     LABEL_NAMES,
     PATH_NAMES,
     TEXT_NAMES,
+    Request,
     Table,
     is_missing,
     is_number,

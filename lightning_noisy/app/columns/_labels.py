@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import WHOLE_NUMBER, class_key, tidy
+from lightning_noisy._spelling import WHOLE_NUMBER, class_key, group_spellings
 from lightning_noisy.app.columns._label_cells import IN_LISTS, labels_in, parsed
 from lightning_noisy.app.columns._source import OTHER_CLASS, Source
 from lightning_noisy.app.formats import listed
@@ -55,10 +55,7 @@ class Classes:
         self._separator = separator
         if separator:
             labels = (label for cell in labels for label in split_labels(cell, separator))
-        spellings: dict[str, Counter[str]] = {}
-        for label, count in Counter(labels).items():
-            if key := class_key(label):
-                spellings.setdefault(key, Counter())[key if WHOLE_NUMBER.fullmatch(key) else tidy(label)] += count
+        spellings = group_spellings(Counter(labels))
         words = [key for key in spellings if not WHOLE_NUMBER.fullmatch(key)]
         totals = Counter({key: counts.total() for key, counts in spellings.items()})
         # Under --positive 1, an empty cell has become "not 1".

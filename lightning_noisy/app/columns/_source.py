@@ -1,8 +1,7 @@
-"""What every reader takes and returns, and the steps they share."""
+"""What every reader returns, whatever the kind of label, and the checks that they share."""
 
 import hashlib
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,74 +9,70 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.app.formats import Inputs, read
+from lightning_noisy.app.formats import read
 from lightning_noisy.posterior import Answers
 
-MAX_CLASSES = 20_000
-# A true or test label that no training row carries: known, but impossible to predict.
 OTHER_CLASS = -1
 
+ROWS, SENTENCES, MASKS = "rows", "sentences", "masks"
+PARTS = ("train", "validation", "test")
+MIN_EXAMPLES = 10
+MAX_CLASSES = 20_000
 
-@dataclass(frozen=True)
-class Request:
-    """The user's choices; see :class:`FileDataModule`."""
+#: For ``ROWS``, a tensor: ``[n]`` class numbers, or ``[n, classes]`` of 0 and 1. For ``SENTENCES`` and ``MASKS``, a
+#: list with a tensor of class numbers for each row. ``-100`` marks no label.
+Labels = Any
 
-    label: str | None = None
-    true_label: str | None = None
-    #: The column or array of ``"verified"`` labels, and that of ``"reviewed"`` ones.
-    checked: Mapping[str, str] = field(default_factory=dict)
-    answers: Sequence[str] = ()
-    rules: bool = False
-    inputs: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    label_separator: str | None = None
-    positive: str | None = None
-    encoding: str | None = None
-    encoder: str | None = None
-    image_folder: str | os.PathLike[str] | None = None
-    image_size: int | None = None
-    limit: int | None = None
-    #: Where a pretrained encoder runs.
-    device: torch.device | None = None
-    #: Whether the inputs are the encoder's own, and not its features.
-    fine_tune: bool = False
-    #: Whether to read as for a run folder of version 1 or 2: whatever stands for "no label" is a class, and a
-    #: tool's copies of one picture are examples of their own.
-    literal: bool = False
-    #: How many share this machine's memory.
-    processes: int = 1
+
+def labelled_rows(labels: Labels) -> Tensor:
+    """For each row, whether it has any label."""
+    if isinstance(labels, list):
+        return torch.tensor([bool((row != NO_LABEL).any()) for row in labels], dtype=torch.bool)
+    known = labels != NO_LABEL
+    return known if known.ndim == 1 else known.any(1)
+
+
+def blank_like(labels: Labels) -> Labels:
+    """Labels of the same shapes, all of them unknown. Those of sentences and masks take no memory."""
+    if isinstance(labels, list):
+        return [row.new_tensor(NO_LABEL).expand_as(row) for row in labels]
+    return torch.full_like(labels, NO_LABEL)
 
 
 @dataclass
 class Rows:
-    """Inputs as ``[n, features]`` or ``[n, channels, height, width]``, with class numbers or rows of 0 and 1."""
+    """The examples of one split.
 
-    inputs: Inputs
-    labels: Tensor
+    Attributes:
+        inputs: For ``ROWS``, ``[n, features]`` or ``[n, channels, height, width]``, as a tensor or as ``LazyInputs``.
+            Otherwise a list of each sentence's words, or of the pictures' paths.
+    """
+
+    inputs: Any
+    labels: Labels
 
     @property
     def labelled(self) -> Tensor:
-        known = self.labels != NO_LABEL
-        return known if known.ndim == 1 else known.any(1)
+        return labelled_rows(self.labels)
 
 
 @dataclass
 class Review:
-    """By training row.
+    """What reviewers have settled about the training rows.
 
     Attributes:
-        given: The labels before it.
+        given: The labels before the review.
         truth: The checked labels, with ``OTHER_CLASS`` for one that is no class, and ``-100`` elsewhere.
-        verified: Whether the row was drawn at random.
-        corrected: Whether a file of corrections decided it.
+        verified: Whether the row was drawn at random. With several labels a row, this is known for each label.
+        corrected: Whether a file of corrections decided it, in the same shape.
         lines: The last decision about each row in those files, to be handed on to the next round.
     """
 
-    given: Tensor
-    truth: Tensor
+    given: Labels
+    truth: Labels
     verified: Tensor
     corrected: Tensor
-    lines: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
+    lines: dict[Any, list[Any]] = field(default_factory=dict)
 
 
 class Annotations(NamedTuple):
@@ -93,15 +88,16 @@ class Source:
     """A dataset.
 
     Attributes:
+        train: With the labels that the review has left, if there was one.
         index: The position in the file of each training row.
-        lines: Where each stands in the table as it was given, which may have had several lines for it.
+        kind: What has a label: whole ``ROWS``, the words of ``SENTENCES``, or the pixels of ``MASKS``.
+        lines: Where each training row stands in the table as it was given, which may have had several lines for it.
+        unseen_names: The classes, numbered after ``class_names``, that only true and test tags have.
         features: How the inputs were made from the file, as tensors and builtins; ``None`` if they are its arrays.
         digest: Identifies the inputs where they are computed, and so may differ in rounding between machines.
         show: From a training row to its picture or text.
         content: From a training row to the bytes of its inputs, if those differ from its tensor's.
         checked: The labels of the request's checked columns.
-        trusted: The labels that a reviewer has settled, and ``-100`` elsewhere.
-        review: What else is known of the review, if there was one.
         annotations: If there are any, the training labels are their majority.
         notes: What was read and how, for the user.
     """
@@ -109,33 +105,45 @@ class Source:
     train: Rows
     class_names: list[str]
     index: Tensor
+    kind: str = ROWS
     lines: Sequence[int] = ()
     ids: list[str] | None = None
-    true_labels: Tensor | None = None
+    true_labels: Labels | None = None
     validation: Rows | None = None
     test: Rows | None = None
+    unseen_names: list[str] = field(default_factory=list)
     features: dict[str, Any] | None = None
     digest: str | None = None
     show: Callable[[int], Any] | None = None
     content: Callable[[int], bytes] | None = None
-    checked: dict[str, Tensor] = field(default_factory=dict)
-    trusted: Tensor | None = None
+    checked: dict[str, Labels] = field(default_factory=dict)
     review: Review | None = None
     annotations: Annotations | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def multi_label(self) -> bool:
-        return self.train.labels.ndim == 2
+        return self.kind == ROWS and self.train.labels.ndim == 2
+
+    @property
+    def trusted(self) -> Tensor | None:
+        """With one class a row and a review, the labels that it settled, and ``-100`` elsewhere."""
+        if self.review is None or self.kind != ROWS or self.multi_label:
+            return None
+        return self.review.truth.masked_fill(self.review.truth == OTHER_CLASS, NO_LABEL)
 
     def content_id(self, row: int) -> str:
-        """Names a row that has no id. Its letter stops a spreadsheet from taking it for a number."""
-        content = self.content(row) if self.content else self.values(row).contiguous().numpy().tobytes()
-        return "r" + hashlib.blake2s(content, digest_size=5).hexdigest()
+        """Names a training row that has no id."""
+        return id_of_content(self.content(row) if self.content else self.values(row).contiguous().numpy().tobytes())
 
     def values(self, row: int) -> Tensor:
         """The inputs of a training row."""
         return read(self.train.inputs, slice(row, row + 1))[0]
+
+
+def id_of_content(content: bytes) -> str:
+    """A short hash. Its first letter stops a spreadsheet from taking it for a number."""
+    return "r" + hashlib.blake2s(content, digest_size=5).hexdigest()
 
 
 def limit_rows(labels: Tensor, limit: int | None) -> Tensor:

@@ -1,223 +1,343 @@
-"""Applying a review: columns of checked labels, and ``corrections.csv`` as the report or a spreadsheet saved it."""
+"""Applying a review: sets of checked labels, and ``corrections.csv`` as the report or a spreadsheet saved it."""
 
-import math
+import json
 import re
 from collections import Counter
-from collections.abc import Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import class_key, tidy
-from lightning_noisy.app.columns import OTHER_CLASS, Review, Source
-from lightning_noisy.app.formats import Table, check_readable, listed, read_table
+from lightning_noisy._spelling import class_key
+from lightning_noisy.app.columns import OTHER_CLASS
+from lightning_noisy.app.datasets._row_finder import OTHER_DATA, RowFinder, find_class
+from lightning_noisy.app.datasets._source import MASKS, ROWS, SENTENCES, Review, Source, blank_like, labelled_rows
+from lightning_noisy.app.formats import TagScheme, check_readable, listed, read_table
 from lightning_noisy.audit import COLUMNS, SPOT_CHECK
 
 _NEEDED = ("index", "given_label", "decision", "label")
-_DECISIONS = {"accept": "accepted", "keep": "kept", "change": "changed", "drop": "dropped"}
+_OUTCOMES = {"accept": "accepted", "keep": "kept", "change": "changed", "drop": "dropped", "redraw": "to redraw"}
+_LEAVING_OUT = ("drop", "redraw")
 _SUSPICIOUSLY_MANY = 100
-OTHER_DATA = "These corrections belong to other data, or rows have been added, removed or sorted since the report."
-_BY_ID = "If only rows have moved, empty the cells of the column index: each decision then finds its row by its id."
+
+
+class _Line(NamedTuple):
+    """A line of corrections. With several labels a row, it is about one of them, its ``tag``."""
+
+    position: str
+    id: str
+    given: str
+    decision: str
+    label: str
+    queue: str
+    tag: str
+    where: str
 
 
 def apply_review(source: Source, paths: Sequence[Path], limited: bool) -> None:
-    """Change the source's labels and mark them as trusted. Files win over columns, and later files over earlier ones.
+    """Change the source's labels, and record the review in it. Files win over columns, and later files over earlier.
 
     Args:
         source: Changed in place; its file is not.
         paths: The files of decisions.
         limited: Whether the source is only part of its file, so that a decision may be about a row that is not there.
     """
-    labels = source.train.labels
-    none = torch.zeros_like(labels, dtype=torch.bool)
-    source.review = review = Review(labels.clone(), torch.full_like(labels, NO_LABEL), none, none.clone())
-    source.train.labels = labels.clone()
+    reader = _READERS[source.kind](source, limited)
     for role in sorted(source.checked):
-        _apply_column(source, review, role)
-    reader = _Corrections(source, review, limited)
+        reader.apply_checked(role)
     for path in paths:
-        reader.apply(path)
-    if not source.multi_label:
-        source.trusted = review.truth.masked_fill(review.truth == OTHER_CLASS, NO_LABEL)
+        reader.apply_file(path)
+    source.notes += reader.remarks()
+    source.review = reader.review
 
 
-def _apply_column(source: Source, review: Review, role: str) -> None:
-    if source.multi_label:
-        raise ValueError(f"--{role} needs one label per row. With several, use --corrections.")
-    truth = source.checked[role]
-    if not (known := truth != NO_LABEL).any():
-        raise ValueError(f"The column of --{role} is empty in every training row. Fill in the checked ones.")
-    review.truth[known], review.verified[known] = truth[known], role == "verified"
-    source.train.labels[known] = truth.masked_fill(truth == OTHER_CLASS, NO_LABEL)[known]
-    changed = int((truth != review.given)[known].sum())
-    source.notes.append(f"{int(known.sum()):,} {role} labels, of which {changed:,} differ from the given ones.")
-    if unknown := int((truth == OTHER_CLASS).sum()):
-        source.notes.append(
-            f"{unknown:,} of those are not among the classes, so their rows count as wrong and are not trained on. "
-            "Check their spelling; to add a class, give some rows that label."
-        )
+class _Reader:
+    """What reviews of every kind of label share. A subclass says how its labels are written in a cell.
 
+    An ``entry`` indexes the labels: it is a row, or a row and a tag. A label is the ``tolist()`` of what stands there.
+    """
 
-class RowFinder:
-    """Finds the training row that a decision is about, in a source with ``index``, ``ids`` and ``content_id``."""
+    decisions: tuple[str, ...]
 
-    def __init__(self, source: Any, limited: bool) -> None:
-        self._source, self._limited = source, limited
-        self._rows = {index: row for row, index in enumerate(source.index.tolist())}
+    def __init__(self, source: Source, limited: bool) -> None:
+        self.source = source
+        self.finder = RowFinder(source, limited)
+        self.in_data = labels = source.train.labels
+        none = torch.zeros(labels.shape if source.kind == ROWS else len(labels), dtype=torch.bool)
+        copy: Any = torch.clone if source.kind == ROWS else list
+        self.review = Review(copy(labels), blank_like(labels), none, none.clone())
+        source.train.labels = copy(labels)
 
-    def _id(self, row: int) -> str:
-        return self._source.ids[row] if self._source.ids else self._source.content_id(row)
+    def parse(self, cell: str, entry: Any, line: _Line) -> Any:
+        """The label that a cell names, or ``None`` if it names none."""
+        raise NotImplementedError
 
-    @cached_property
-    def _rows_by_id(self) -> dict[str, list[int]]:
-        rows: dict[str, list[int]] = {}
-        for row in range(len(self._rows)):
-            rows.setdefault(_id_key(self._id(row)), []).append(row)
-        return rows
+    def spell(self, label: Any) -> str:
+        """The reverse of :meth:`parse`."""
+        raise NotImplementedError
 
-    def _row(self, index: str, name: str, refiled: str, where: str) -> int | None:
-        """``None`` if it may lie beyond the limit."""
-        if name and not index:
-            found = self._rows_by_id.get(_id_key(name)) or self._rows_by_id.get(_id_key(refiled), [])
-            if len(found) > 1 or not (found or self._limited):
-                raise ValueError(f"{where}: {len(found)} training rows have the id {name!r}. Remove this line.")
-            return found[0] if found else None
-        position, by_place = _position(index, where), not self._source.ids and class_key(name).isdecimal()
-        advice = OTHER_DATA if by_place or not name else f"{OTHER_DATA} {_BY_ID}"
-        if (row := self._rows.get(position)) is None:
-            if not self._limited:
-                raise ValueError(f"{where}: the data has no training row {position}. {advice}")
-        elif name and not _same(name, own := str(position) if by_place else self._id(row)):
-            raise ValueError(f"{where}: row {position} is {own!r} in the data, not {name!r}. {advice}")
+    def apply_checked(self, role: str) -> None:
+        """Take the labels of ``--verified`` or ``--reviewed``."""
+        raise NotImplementedError
+
+    def entry(self, row: int, line: _Line) -> Any:
         return row
 
+    def superseded(self, entry: Any, line: _Line) -> str | None:
+        """What has overtaken this decision, if anything has."""
+        return None
 
-class _Corrections(RowFinder):
-    """With several labels per row, a line is about one of them, its ``tag``, and the classes are 0 and 1."""
+    def is_verified(self, entry: Any, line: _Line) -> bool:
+        """Whether the entry, once it is decided so, is part of a random sample."""
+        return bool(self.review.verified[entry]) or class_key(line.queue) == SPOT_CHECK
 
-    _source: Source
+    def remarks(self) -> list[str]:
+        return []
 
-    def __init__(self, source: Source, review: Review, limited: bool) -> None:
-        super().__init__(source, limited)
-        self._review, self._in_data = review, review.given.clone()
-        self._names = ["0", "1"] if source.multi_label else source.class_names
-        self._find_class = cache(partial(_find_class, self._names))
-
-    def apply(self, path: Path) -> None:
-        check_readable(path)
-        table, source, review = read_table(path, COLUMNS[:5]), self._source, self._review
-        decided: dict[tuple[int, ...], int] = {}
+    def apply_file(self, path: Path) -> None:
+        source, review = self.source, self.review
+        decided: dict[Any, Any] = {}
         counts: Counter[str] = Counter()
-        for line, cells in enumerate(zip(*correction_columns(table, source.multi_label), strict=True)):
-            index, name, given, decision, label, queue, tag = cells
-            where, decision, at_random = table.where(line), class_key(decision), class_key(queue) == SPOT_CHECK
-            if not decision and not label:
+        skipped = "skipped for --limit"
+        for line in _read_lines(path, source.multi_label):
+            if line.decision not in self.decisions:
+                raise ValueError(f"{line.where}: the decision is {line.decision!r}. Use {', '.join(self.decisions)}.")
+            row = self.finder.find(line.position, line.id, line.given, line.label, line.where)
+            if row is None:
+                counts[skipped] += 1
+                review.lines[line.position or line.id, line.tag] = list(line[: len(COLUMNS) + source.multi_label])
                 continue
-            if decision not in _DECISIONS:
-                raise ValueError(f"{where}: the decision is {decision!r}. Use {', '.join(_DECISIONS)}.")
-            if (row := self._row(index, name, _refiled(name, given, label), where)) is None:
-                counts["skipped for --limit"] += 1
-                review.lines[index or name, tag] = list(cells[: 6 + source.multi_label])
+            entry = self.entry(row, line)
+            if outcome := self.superseded(entry, line):
+                counts[outcome] += 1
                 continue
-            entry: tuple[int, ...] = (row, self._tag(tag, where)) if source.multi_label else (row,)
-            after = self._label(entry, given, decision, label, where)
-            if decided.setdefault(entry, after) != after:
-                raise ValueError(f"{where}: this row was decided differently further up. Remove one of the two.")
-            counts[_DECISIONS[decision]] += 1
-            review.verified[entry] |= at_random
-            review.lines[entry] = self._line(entry, decision, after, queue)
-        if not decided:
+            label = self._decide(row, entry, line)
+            if decided.setdefault(entry, label) != label:
+                raise ValueError(f"{line.where}: this row was decided differently further up. Remove one of the two.")
+            counts[_OUTCOMES[line.decision]] += 1
+            review.verified[entry] = self.is_verified(entry, line)
+            review.lines[entry] = self._handed_on(row, entry, line, label)
+        if counts.total() == counts[skipped]:
             raise ValueError(f"{path} has no decision about any training row of this data.")
-        for entry, number in decided.items():
-            source.train.labels[entry] = review.truth[entry] = number
+        for entry, label in decided.items():
+            source.train.labels[entry] = review.truth[entry] = self.in_data[entry].new_tensor(label)
             review.corrected[entry] = True
-        source.notes.append(f"Corrections from {path.name}: {', '.join(f'{n:,} {d}' for d, n in counts.items())}.")
+        summary = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
+        source.notes.append(f"Corrections from {path.name}: {summary}.")
         if counts["accepted"] == counts.total() >= _SUSPICIOUSLY_MANY:
             source.notes.append(
                 "Every suggestion was accepted. They are the model's guesses: if accepted unread, they teach it its "
                 "own mistakes and hide them from the estimate. A spot check will show."
             )
 
-    def _tag(self, cell: str, where: str) -> int:
-        if (tag := _find_class(self._source.class_names, cell)) is None or tag == NO_LABEL:
-            raise ValueError(f"{where}: the tag {cell!r} is not one of {listed(self._source.class_names, 30)}.")
-        return tag
-
-    def _label(self, entry: tuple[int, ...], given: str, decision: str, label: str, where: str) -> int:
-        before, after = self._find_class(given), self._find_class(label or given * (decision == "keep"))
-        original, now = int(self._in_data[entry]), int(self._source.train.labels[entry])
-        # An earlier file may have corrected the label already, and a majority changes with the answers.
-        if before not in (original, now) and (self._source.annotations is None or before is None):
-            if before is None or after != original:
-                state = "has no label" if now == NO_LABEL else f"is {self._names[now]!r}"
-                position = int(self._source.index[entry[0]])
-                raise ValueError(f"{where}: row {position} {state} in the data, not {given!r}. {OTHER_DATA}")
+    def _decide(self, row: int, entry: Any, line: _Line) -> Any:
+        """The label that the line leaves, once the line has been checked against the data."""
+        blank = blank_like(self.in_data[entry]).tolist()
+        before = self.parse(line.given, entry, line)
+        after = blank
+        if line.decision not in _LEAVING_OUT:
+            after = self.parse(line.label or (line.given if line.decision == "keep" else ""), entry, line)
+        # A majority changes with the answers, so there the line may be about any class.
+        if before is None or not (self.is_current(entry, before) or self.source.annotations):
+            if before is None or after != self.in_data[entry].tolist():
+                now = self.spell(self.source.train.labels[entry].tolist())
+                state = f"is {now!r:.80}" if now else "has no label"
+                position = int(self.source.index[row])
+                raise ValueError(f"{line.where}: row {position} {state} in the data, not {line.given!r}. {OTHER_DATA}")
             # It has been corrected in the data too. Its mistake still says how the unchecked labels err.
-            self._review.given[entry] = before
-        if decision == "drop":
-            return NO_LABEL
-        if after is None or after == NO_LABEL:
-            raise ValueError(f"{where}: the label {label!r} is not one of {listed(self._names, 30)}.")
-        if decision == "keep" and after != before:
-            raise ValueError(f"{where}: keep, but the label is {label!r} and was {given!r}. Write change.")
+            self.review.given[entry] = self.in_data[entry].new_tensor(before)
+        if line.decision in _LEAVING_OUT:
+            return blank
+        if after is None or after == blank:
+            names = ["0", "1"] if self.source.multi_label else self.source.class_names
+            raise ValueError(f"{line.where}: the label {line.label!r} is not one of {listed(names, 30)}.")
+        if line.decision == "keep" and after != before:
+            raise ValueError(
+                f"{line.where}: keep, but the label is {line.label!r} and was {line.given!r}. Write change."
+            )
         return after
 
-    def _line(self, entry: tuple[int, ...], decision: str, after: int, queue: str) -> list[object]:
-        """A decision as the next report hands it on: about the label as first given."""
-        given = int(self._review.given[entry])
-        decision = "drop" if after == NO_LABEL else "keep" if after == given else decision.replace("keep", "change")
-        given_name, name = ("" if number == NO_LABEL else self._names[number] for number in (given, after))
-        queue = SPOT_CHECK if self._review.verified[entry] else queue
-        tags = [self._source.class_names[tag] for tag in entry[1:]]
-        return [int(self._source.index[entry[0]]), self._id(entry[0]), given_name, decision, name, queue, *tags]
+    def is_current(self, entry: Any, label: Any) -> bool:
+        """Whether the entry has this label in the data, or has got it from an earlier part of the review."""
+        return label in (self.in_data[entry].tolist(), self.source.train.labels[entry].tolist())
+
+    def _handed_on(self, row: int, entry: Any, line: _Line, label: Any) -> list[Any]:
+        """The line as the next report hands it on: about the label as it was first given."""
+        given, decision = self.review.given[entry].tolist(), line.decision
+        if decision not in _LEAVING_OUT:
+            decision = "keep" if label == given else decision.replace("keep", "change")
+        queue = SPOT_CHECK if self.review.verified[entry] else line.queue
+        cells = [int(self.source.index[row]), self.finder.id_of(row), self.spell(given), decision, self.spell(label)]
+        return [*cells, queue, self.source.class_names[entry[1]]] if self.source.multi_label else [*cells, queue]
 
 
-def _find_class(names: Sequence[str], cell: str) -> int | None:
-    """The number of the class that the cell names, exactly or else as the only near match."""
-    if not cell:
-        return NO_LABEL
-    exact = [number for number, name in enumerate(names) if name == cell]
-    found = exact[-1:] or [number for number, name in enumerate(names) if _same(cell, name)]
-    return found[0] if len(found) == 1 else None
+class _RowReader(_Reader):
+    """A class for each row. With several labels a row, the classes of each are 0 and 1."""
+
+    decisions = ("accept", "keep", "change", "drop")
+
+    def __init__(self, source: Source, limited: bool) -> None:
+        super().__init__(source, limited)
+        self._names = ["0", "1"] if source.multi_label else source.class_names
+        self._find_class = cache(partial(find_class, self._names))
+
+    def parse(self, cell: str, entry: Any, line: _Line) -> int | None:
+        return self._find_class(cell) if cell else NO_LABEL
+
+    def spell(self, label: int) -> str:
+        return "" if label == NO_LABEL else self._names[label]
+
+    def entry(self, row: int, line: _Line) -> Any:
+        if not self.source.multi_label:
+            return row
+        if (tag := find_class(self.source.class_names, line.tag)) is None:
+            raise ValueError(f"{line.where}: the tag {line.tag!r} is not one of {listed(self.source.class_names, 30)}.")
+        return row, tag
+
+    def apply_checked(self, role: str) -> None:
+        source, review = self.source, self.review
+        if source.multi_label:
+            raise ValueError(f"--{role} needs one label per row. With several, use --corrections.")
+        truth = source.checked[role]
+        if not (known := truth != NO_LABEL).any():
+            raise ValueError(f"The column of --{role} is empty in every training row. Fill in the checked ones.")
+        review.truth[known] = truth[known]
+        review.verified[known] = role == "verified"
+        source.train.labels[known] = truth.masked_fill(truth == OTHER_CLASS, NO_LABEL)[known]
+        changed = int((truth != review.given)[known].sum())
+        source.notes.append(f"{int(known.sum()):,} {role} labels, of which {changed:,} differ from the given ones.")
+        if unknown := int((truth == OTHER_CLASS).sum()):
+            source.notes.append(
+                f"{unknown:,} of those are not among the classes, so their rows count as wrong and are not trained on. "
+                "Check their spelling; to add a class, give some rows that label."
+            )
 
 
-def correction_columns(table: Table, has_tags: bool) -> list[list[str]]:
-    if missing := [name for name in _NEEDED + ("tag",) * has_tags if not table.find(name)]:
+class _PositionReader(_Reader):
+    """A label for each word or pixel."""
+
+    def apply_checked(self, role: str) -> None:
+        source, review = self.source, self.review
+        if not (rows := labelled_rows(source.checked[role]).nonzero()[:, 0].tolist()):
+            raise ValueError(f"--{role} has labels for none of the training examples. Fill in the checked ones.")
+        changed = 0
+        for row in rows:
+            truth = source.checked[role][row].masked_fill(review.given[row] == NO_LABEL, NO_LABEL)
+            source.train.labels[row] = review.truth[row] = truth
+            changed += bool((truth != review.given[row])[truth != NO_LABEL].any())
+        review.verified[rows] = role == "verified"
+        source.notes.append(f"{len(rows):,} {role} {source.kind}, of which {changed:,} differ from the given ones.")
+
+    def remarks(self) -> list[str]:
+        if not (self.review.corrected & ~self.source.train.labelled).any():
+            return []
+        remedy = " Once a mask is redrawn, remove its line." if self.source.kind == MASKS else ""
+        return [f"Examples that are dropped or to be redrawn are not trained on.{remedy}"]
+
+    def spot_check(self) -> list[str]:
+        """The decisions that were made in the spot check."""
+        return [decision for *_, decision, _, queue in self.review.lines.values() if class_key(queue) == SPOT_CHECK]
+
+
+class _SentenceReader(_PositionReader):
+    """A cell has a tag for each word of the sentence that has one, between spaces or as a JSON list."""
+
+    decisions = ("keep", "accept", "change", "drop", "redraw")
+
+    def __init__(self, source: Source, limited: bool) -> None:
+        super().__init__(source, limited)
+        self._scheme = TagScheme(source.class_names)
+
+    def parse(self, cell: str, entry: int, line: _Line) -> list[int]:
+        names, is_tagged = self.source.class_names, (self.in_data[entry] != NO_LABEL).tolist()
+        # The report puts an apostrophe before what a spreadsheet would take for a formula.
+        cell = re.sub(r"^'(?=[=+@-])", "", cell)
+        try:
+            written = list(map(str, json.loads(cell))) if re.match(r'\[\s*"', cell) else cell.split()
+        except ValueError:
+            raise ValueError(
+                f"{line.where}: {cell[:60]!r} is not a JSON list. Close its quotes and its bracket."
+            ) from None
+        if len(written) != sum(is_tagged):
+            raise ValueError(
+                f"{line.where}: {len(written)} tags, and row {int(self.source.index[entry])} has {sum(is_tagged)} "
+                f"tagged words. Give one for each. If the file is as the report wrote it: {OTHER_DATA}"
+            )
+        remaining = iter(written)
+        tags = self._scheme.read([next(remaining) if tagged else "" for tagged in is_tagged], line.where)
+        if unknown := [tag for tag, tagged in zip(tags, is_tagged, strict=True) if tagged and tag not in names]:
+            raise ValueError(f"{line.where}: the tag {unknown[0]!r} is not one of {listed(names, 30)}.")
+        return [names.index(tag) if tag else NO_LABEL for tag in tags]
+
+    def spell(self, label: list[int]) -> str:
+        names = self.source.class_names
+        tags = [names[number] for number in label if number != NO_LABEL]
+        return json.dumps(tags, ensure_ascii=False) if tags and any(" " in name for name in names) else " ".join(tags)
+
+    def superseded(self, entry: int, line: _Line) -> str | None:
+        is_redrawn = line.decision == "redraw" and not self.is_current(entry, self.parse(line.given, entry, line))
+        return "redrawn in the data" if is_redrawn else None
+
+    def is_verified(self, entry: int, line: _Line) -> bool:
+        return line.decision not in _LEAVING_OUT and super().is_verified(entry, line)
+
+    def remarks(self) -> list[str]:
+        if not (count := self.spot_check().count("redraw")):
+            return super().remarks()
+        return [
+            *super().remarks(),
+            f"{count:,} sentences of the spot check are to be redrawn, and are not counted, so the noise rate is too "
+            "low.",
+        ]
+
+
+class _MaskReader(_PositionReader):
+    """A mask does not fit in a cell, so a line is always about the one in the data."""
+
+    decisions = ("keep", "drop", "redraw")
+
+    def parse(self, cell: str, entry: int, line: _Line) -> Any:
+        if written := line.given or line.label:
+            raise ValueError(f"{line.where}: a label, {written[:60]!r}, and the data has masks. {OTHER_DATA}")
+        return self.in_data[entry].tolist()
+
+    def spell(self, label: Any) -> str:
+        return ""
+
+    def superseded(self, entry: int, line: _Line) -> str | None:
+        is_checked = any((masks[entry] != NO_LABEL).any() for masks in self.source.checked.values())
+        return "replaced by a checked mask" if is_checked and line.decision != "drop" else None
+
+    def is_verified(self, entry: int, line: _Line) -> bool:
+        return False
+
+    def remarks(self) -> list[str]:
+        if not self.spot_check() or self.review.verified.any():
+            return super().remarks()
+        return [
+            *super().remarks(),
+            "The spot check does not say which pixels are wrong, so it does not set the noise rate. For that, put the "
+            "true mask of every checked picture in a folder, and pass it as --verified.",
+        ]
+
+
+_READERS = {ROWS: _RowReader, SENTENCES: _SentenceReader, MASKS: _MaskReader}
+
+
+def _read_lines(path: Path, has_tags: bool) -> Iterator[_Line]:
+    """The lines that decide something."""
+    check_readable(path)
+    table = read_table(path, COLUMNS[:5])
+    tag = ("tag",) if has_tags else ()
+    if missing := [name for name in _NEEDED + tag if not table.find(name)]:
         raise ValueError(
             f"{table.path} has no column {listed(missing)}. --corrections takes the file that the report "
-            f"downloads, with the columns {','.join(COLUMNS + ('tag',) * has_tags)}."
+            f"downloads, with the columns {','.join(COLUMNS + tag)}."
         )
-    empty = [""] * len(table.lines)
-    return [table.columns[found[0]] if (found := table.find(name)) else empty for name in (*COLUMNS, "tag")]
-
-
-def _id_key(name: str) -> str:
-    return class_key(tidy(name).removeprefix("'").replace("\\", "/"))
-
-
-def _refiled(name: str, given: str, label: str) -> str:
-    """The id of a picture that has been moved into the folder of its corrected class."""
-    *folders, file = name.replace("\\", "/").split("/")
-    return "/".join([*(label if _id_key(folder) == _id_key(given) else folder for folder in folders), file])
-
-
-def _position(cell: str, where: str) -> int:
-    key = class_key(cell)
-    if re.fullmatch(r"\d{1,3}([,. ]\d{3})+|\d{1,18}", key):
-        return int(re.sub(r"\D", "", key))
-    raise ValueError(f"{where}: the index is {cell!r}, not a row's number. Leave that column as the report wrote it.")
-
-
-def _same(saved: str, own: str) -> bool:
-    """Spreadsheets drop apostrophes and leading zeros, change the decimal mark, and round long numbers."""
-    if _id_key(saved) == _id_key(own):
-        return True
-    saved, own = (tidy(text).removeprefix("'") for text in (saved, own))
-    try:
-        a, b = (float(text.replace(",", ".")) for text in (saved, own))
-    except ValueError:
-        return False
-    return math.isfinite(a) and math.isclose(a, b, rel_tol=5e-3 if "e+" in saved.lower() else 1e-14)
+    for row, cells in enumerate(zip(*map(table.cells_or_blanks, (*COLUMNS, "tag")), strict=True)):
+        position, name, given, decision, label, queue, tag_name = cells
+        if decision or label:
+            yield _Line(position, name, given, class_key(decision), label, queue, tag_name, table.where(row))

@@ -6,56 +6,72 @@ from pathlib import Path
 
 import torch
 
+from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.app.columns import Request
 from lightning_noisy.app.datasets._mask_classes import find_classes
 from lightning_noisy.app.datasets._mask_folders import File, find_folder, masks_in, pair, sort_files
-from lightning_noisy.app.datasets._position_source import MASKS, MIN_EXAMPLES, PARTS, PositionSource, ranges, roles
 from lightning_noisy.app.datasets._sentences import CLASSES_FILE
+from lightning_noisy.app.datasets._source import MASKS, MIN_EXAMPLES, PARTS, Rows, Source
 from lightning_noisy.app.formats import Mask, check_pictures_fit, for_each_picture, listed, read_mask, upright_size
 
 # Of the longer side. Below the least, the U-Net's three halvings leave a single pixel.
 MIN_SIDE, _USUAL_SIDE = 16, 128
 
 
-def read_masks(root: Path, request: Request) -> PositionSource:
+def read_masks(root: Path, request: Request) -> Source:
     notes = list[str]()
     pictures, found = _find(root, request, notes)
-    given, true = found.pop("label"), found.get("true-label", {})
-    splits = [own.split or (given[row].split if row in given else None) or "train" for row, own in enumerate(pictures)]
-    given |= {row: mask for row, mask in true.items() if splits[row] == "test"}
-    if bare := [own.path.name for row, own in enumerate(pictures) if row not in given]:
+    given = found.pop("label")
+    splits = [
+        picture.split or (given[row].split if row in given else None) or "train" for row, picture in enumerate(pictures)
+    ]
+    given |= {row: mask for row, mask in found.get("true-label", {}).items() if splits[row] == "test"}
+    if bare := [picture.path.name for row, picture in enumerate(pictures) if row not in given]:
         notes.append(f"Left out {len(bare):,} pictures that have no mask: {listed(bare, 5)}.")
-    groups = [[row for row in sorted(given) if splits[row] == part] for part in PARTS]
-    train = groups[0] = groups[0][: request.limit]
+    train, validation, test = ([row for row in sorted(given) if splits[row] == part] for part in PARTS)
+    train = train[: request.limit]
     if len(train) < MIN_EXAMPLES:
         raise ValueError(
             f"{root} has {len(train)} training pictures with a mask; at least {MIN_EXAMPLES} are needed. A mask has "
             "its picture's name, or that with _mask after it."
         )
-    rows = [row for own in groups for row in own]
-    paths = [pictures[row].path for row in rows]
-    size = _training_size(paths, request.image_size)
-    extra = [(role, place) for role, own in found.items() for place, row in enumerate(train) if row in own]
-    pairs = [(given[row].path, pictures[row].path) for row in rows]
-    masks = _read(pairs + [(found[role][train[place]].path, paths[place]) for role, place in extra], size, notes)
+    rows = train + validation + test
+    size = _training_size([pictures[row].path for row in rows], request.image_size)
+    # All the masks are read together, because their values decide the classes.
+    files = {("label", row): given[row] for row in rows}
+    files |= {(role, row): true[row] for role, true in found.items() for row in train if row in true}
+    masks = _read([(file.path, pictures[row].path) for (_, row), file in files.items()], size, notes)
     names, codes, arrays = find_classes(masks, root / CLASSES_FILE, request.encoding, notes)
-    labels, truths = list(map(torch.from_numpy, arrays)), {role: dict[int, torch.Tensor]() for role in found}
-    for (role, place), own in zip(extra, labels[len(rows) :], strict=True):
-        truths[role][place] = own
-    if len(present := {int(c) for own in labels[: len(train)] for c in own.unique() if c >= 0}) < 2:
+    labels = dict(zip(files, map(torch.from_numpy, arrays), strict=True))
+    if len(present := {int(c) for row in train for c in labels["label", row].unique() if c >= 0}) < 2:
         raise ValueError(f"The training masks hold only {listed(names[c] for c in present)}; two classes are needed.")
-    ids = [path.relative_to(root).as_posix() for path in paths[: len(train)]]
+
+    def rows_of(part: Sequence[int]) -> Rows:
+        return Rows([pictures[row].path for row in part], [labels["label", row] for row in part])
+
+    blank = torch.full_like(labels["label", train[0]], NO_LABEL)
+    truths = {role: [labels.get((role, row), blank) for row in train] for role in found}
     palette = {index: colour for mask in masks[: len(rows)] for index, colour in (mask.palette or {}).items()}
     colours = [palette[code] for code in codes] if palette.keys() >= set(codes) else None
-    features = {"kind": MASKS, "width": size[0], "height": size[1], "codes": codes, "palette": colours}
-    parts, index = ranges(groups), torch.tensor(train)
-    return PositionSource(MASKS, paths, labels[: len(rows)], parts, names, index, ids, truths, features, notes)
+    return Source(
+        rows_of(train),
+        names,
+        torch.tensor(train),
+        MASKS,
+        ids=[pictures[row].path.relative_to(root).as_posix() for row in train],
+        true_labels=truths.pop("true-label", None),
+        checked=truths,
+        validation=rows_of(validation) if validation else None,
+        test=rows_of(test) if test else None,
+        features={"kind": MASKS, "width": size[0], "height": size[1], "codes": codes, "palette": colours},
+        notes=notes,
+    )
 
 
 def _find(root: Path, request: Request, notes: list[str]) -> tuple[list[File], dict[str, dict[int, File]]]:
     """The pictures, and by flag the masks that each has."""
     folders = {}
-    for flag, name in (({"label": request.label} if request.label else {}) | roles(request)).items():
+    for flag, name in (({"label": request.label} if request.label else {}) | request.truths).items():
         if (folder := find_folder(root, name)) is None:
             raise ValueError(
                 f"--{flag} {name} is not a folder. Give one of masks that are named as their pictures are."

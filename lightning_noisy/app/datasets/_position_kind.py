@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from lightning_noisy.app.columns import Request
 from lightning_noisy.app.datasets._mask_folders import File, find_folder, match, sort_files
-from lightning_noisy.app.datasets._position_source import MASKS, SENTENCES
 from lightning_noisy.app.datasets._sentences import is_stored, split_files
+from lightning_noisy.app.datasets._source import MASKS, SENTENCES
 from lightning_noisy.app.formats import (
     TEXT,
     Record,

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.app.columns import Request
 
 SENTENCES, MASKS = "sentences", "masks"
 PARTS = ("train", "validation", "test")
@@ -44,11 +43,6 @@ class PositionSource:
 
     def content_id(self, row: int) -> str:
         return self.ids[row]
-
-
-def roles(request: Request) -> dict[str, str]:
-    """By flag, the column, field or folder of each set of true labels that was asked for."""
-    return ({"true-label": request.true_label} if request.true_label else {}) | dict(request.checked)
 
 
 def ranges(groups: Sequence[Sequence[Any]]) -> dict[str, range]:

@@ -1,6 +1,5 @@
 """Tagged sentences, from a file or a folder of files, as a dataset."""
 
-import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._spelling import SPLITS
 from lightning_noisy.app.columns import Request
-from lightning_noisy.app.datasets._position_source import MIN_EXAMPLES, PARTS, SENTENCES, PositionSource, ranges, roles
+from lightning_noisy.app.datasets._source import MIN_EXAMPLES, PARTS, SENTENCES, Rows, Source, id_of_content
 from lightning_noisy.app.formats import (
     ARROW,
     WORKBOOK,
@@ -55,41 +54,61 @@ def split_files(root: Path) -> dict[str, list[Path]]:
     return found
 
 
-def read_sentences(path: Path, request: Request) -> PositionSource:
+def read_sentences(path: Path, request: Request) -> Source:
     sentences, notes = _read_files(path, request)
     _name_numbers(sentences, (path if path.is_dir() else path.parent) / CLASSES_FILE, request, notes)
-    scheme = TagScheme([cell for own in sentences if own.split == "train" for cell in own.tags["label"]])
+    scheme = TagScheme([cell for sentence in sentences if sentence.split == "train" for cell in sentence.tags["label"]])
     notes += _normalise(sentences, scheme)
-    groups = [[i for i, own in enumerate(sentences) if own.split == part and _given(own)] for part in PARTS]
-    for part, rows in zip(PARTS, groups, strict=True):
-        if skipped := sum(own.split == part for own in sentences) - len(rows):
-            remedy = " Name their tags with --true-label." * (part == "test" and not request.true_label)
-            notes.append(f"Left out {skipped:,} {part} sentences that have no tags.{remedy}")
-    groups[0] = groups[0][: request.limit]
-    if len(groups[0]) < MIN_EXAMPLES:
+    train_rows, *other_rows = (_tagged_rows(sentences, part, request, notes) for part in PARTS)
+    train_rows = train_rows[: request.limit]
+    if len(train_rows) < MIN_EXAMPLES:
         raise ValueError(
-            f"{path} has {len(groups[0])} tagged training sentences; at least {MIN_EXAMPLES} are needed. In a CoNLL "
+            f"{path} has {len(train_rows)} tagged training sentences; at least {MIN_EXAMPLES} are needed. In a CoNLL "
             "file, an empty line ends each."
         )
-    train, chosen = [sentences[i] for i in groups[0]], [sentences[i] for rows in groups for i in rows]
-    names = scheme.classes(tag for own in train for role in ("label", *request.checked) for tag in own.tags[role])
-    _check_tags({tag for own in train for tag in own.tags["label"]} - {""}, path)
-    every = scheme.classes(tag for own in chosen for tags in own.tags.values() for tag in tags)
-    if unseen := [name for name in every if name not in names]:
+    train, validation, test = ([sentences[row] for row in rows] for rows in (train_rows, *other_rows))
+    trained_on = ("label", *request.checked)
+    names = scheme.classes(tag for sentence in train for role in trained_on for tag in sentence.tags[role])
+    _check_tags({tag for sentence in train for tag in sentence.tags["label"]} - {""}, path)
+    every_tag = (tag for sentence in train + validation + test for tags in sentence.tags.values() for tag in tags)
+    if unseen := [name for name in scheme.classes(every_tag) if name not in names]:
         notes.append(f"No training sentence has {listed(unseen)}, so those count as misses.")
     numbers = {name: number for number, name in enumerate(names + unseen)} | {"": NO_LABEL}
 
     def encode(tags: Sequence[str]) -> Tensor:
         return torch.tensor([numbers[tag] for tag in tags])
 
+    def rows_of(part: Sequence[Sentence]) -> Rows:
+        return Rows([sentence.words for sentence in part], [encode(_given(sentence)) for sentence in part])
+
     truths = {
-        role: {row: encode(own.tags[role]) for row, own in enumerate(train) if any(own.tags[role])}
-        for role in roles(request)
+        role: [encode(sentence.tags[role] or [""] * len(sentence.words)) for sentence in train]
+        for role in request.truths
     }
-    items, labels = [own.words for own in chosen], [encode(_given(own)) for own in chosen]
-    index, features = torch.tensor(groups[0]), {"kind": SENTENCES}
-    parts = ranges(groups)
-    return PositionSource(SENTENCES, items, labels, parts, names, index, ids_of(train), truths, features, notes, unseen)
+    return Source(
+        rows_of(train),
+        names,
+        torch.tensor(train_rows),
+        SENTENCES,
+        ids=ids_of(train),
+        true_labels=truths.pop("true-label", None),
+        checked=truths,
+        validation=rows_of(validation) if validation else None,
+        test=rows_of(test) if test else None,
+        unseen_names=unseen,
+        features={"kind": SENTENCES},
+        notes=notes,
+    )
+
+
+def _tagged_rows(sentences: Sequence[Sentence], part: str, request: Request, notes: list[str]) -> list[int]:
+    """The places of the sentences of one split that have tags."""
+    rows = [row for row, sentence in enumerate(sentences) if sentence.split == part]
+    tagged = [row for row in rows if _given(sentences[row])]
+    if skipped := len(rows) - len(tagged):
+        remedy = " Name their tags with --true-label." if part == "test" and not request.true_label else ""
+        notes.append(f"Left out {skipped:,} {part} sentences that have no tags.{remedy}")
+    return tagged
 
 
 def read_new_sentences(path: Path, request: Request) -> tuple[list[Sentence], list[str], bool]:
@@ -115,10 +134,8 @@ def read_new_sentences(path: Path, request: Request) -> tuple[list[Sentence], li
 
 
 def ids_of(sentences: Sequence[Sentence]) -> list[str]:
-    """A sentence's own, or else a hash of its words. The letter stops a spreadsheet from taking that for a number."""
-    return [
-        own.id or "r" + hashlib.blake2s(json.dumps(own.words).encode(), digest_size=5).hexdigest() for own in sentences
-    ]
+    """The id that a sentence came with, or else a hash of its words."""
+    return [sentence.id or id_of_content(json.dumps(sentence.words).encode()) for sentence in sentences]
 
 
 def _has_columns(blocks: Sequence[Sequence[Line]]) -> bool:
@@ -134,7 +151,7 @@ def _asked(request: Request) -> dict[str, str]:
     if len(request.inputs) > 1:
         raise ValueError(f"--input is {listed(request.inputs)}. Name only the column or field of the words.")
     chosen = {"input": "".join(request.inputs), "label": request.label}
-    return {flag: name for flag, name in chosen.items() if name} | roles(request)
+    return {flag: name for flag, name in chosen.items() if name} | request.truths
 
 
 def is_stored(path: Path) -> bool:

@@ -24,6 +24,7 @@ from lightning_noisy.app.formats._formats import (
     is_table_folder,
     shard_files,
 )
+from lightning_noisy.app.formats._frames import table_of_frame
 from lightning_noisy.app.formats._given_frame import index_ids, is_frame, table_if_frame
 from lightning_noisy.app.formats._header import LABEL_NAMES, PATH_NAMES, TEXT_NAMES
 from lightning_noisy.app.formats._json_lines import read_records, records, split_words, stored_records
@@ -45,6 +46,7 @@ from lightning_noisy.app.formats._pictures import (
     usual_size,
 )
 from lightning_noisy.app.formats._progress import progress
+from lightning_noisy.app.formats._request import Request
 from lightning_noisy.app.formats._table import Table, listed, read_table
 from lightning_noisy.app.formats._tag_names import Sentence, TagScheme, plain_tag
 from lightning_noisy.app.formats._tagged import are_tagged

@@ -81,6 +81,15 @@ class Table:
         cells = [values[row] for row in rows]
         return picture_files(cells) if any(isinstance(cell, StoredPicture) for cell in cells) else cells
 
+    def cells_or_blanks(self, *names: str) -> list[str]:
+        """The column that goes by the first of these names that any does, or else empty cells."""
+        column = self.first_of(names)
+        return [""] * len(self.lines) if column is None else self.columns[column]
+
+    def first_of(self, names: Iterable[str], but: Collection[str] = ()) -> str | None:
+        """The column that goes by the earliest of these names."""
+        return next((column for name in names if name for column in self.find(name) if column not in but), None)
+
     def where(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.lines[row]}"
 
