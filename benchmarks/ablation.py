@@ -35,7 +35,7 @@ REMOVED = {
         patch.dict(ln.RobustTrainingCallback.__init__.__kwdefaults__, average_weights=False),
     ),
     "probe": ("The probe", patch.object(_probing, "rows_to_fit", lambda *_: 0)),
-    "teaching": ("The probe's lead on tables", patch.object(_tracking.NoiseTracker, "_verdict_on_table", None)),
+    "teaching": ("The probe's lead on tables", patch.object(_tracking.NoiseTracker, "table_verdict", None)),
     "withheld": ("The withheld labels", patch.object(_label_posterior, "WITHHELD", 0)),
     "strength": (
         "The strength, where the network leads",

@@ -14,7 +14,7 @@ import numpy as np
 import problems
 
 import lightning_noisy as ln
-from lightning_noisy.posterior._noise import sampling_error
+from lightning_noisy.posterior import sampling_error
 
 SHARES = np.linspace(0, 1, 11)
 

@@ -180,7 +180,7 @@ def _on_validation(run: Run) -> str:
         return ""
     (last, _, size), (best, epoch, _) = run.agreements[-1], max(run.agreements)
     said = f"The model predicts {last:.1%} of the validation labels"
-    # At least two standard errors.
+    # That is two standard errors of an agreement of a half, and more of any other.
     if best - last < size**-0.5:
         return f"{said}, which is about its best."
     return f"{said}, and predicted {best:.1%} in epoch {epoch}, so a checkpoint from then is the better model."

@@ -19,6 +19,7 @@ from torch.nn.functional import kl_div, normalize
 from lightning_noisy import ExampleParameter, ObjectiveCallback, Run, Step, saved
 from lightning_noisy.augment import StrongAugmentation
 from lightning_noisy.core import IdSource, Part, Summary, Unpack
+from lightning_noisy.estimation import cohens_kappa
 from lightning_noisy.losses import LossFunction, as_distribution, prior_penalty
 from lightning_noisy.parts import StepGenerator, check_prior, check_range
 
@@ -47,7 +48,7 @@ class _WarmUp(Part):
         if (sums := self._sums.take()) is not None:
             shares, before = sums / sums[1:].sum().clamp_min(1), self._agreement
             self._agreement, commonest = float(shares[0]), float(shares[1:].max())
-            has_begun = self._agreement > commonest + _LEAST_LEAD * (1 - commonest)
+            has_begun = cohens_kappa(self._agreement, commonest) > _LEAST_LEAD
             slowed = has_begun and self._agreement - before < _SLOW_GAIN * (self._agreement - 1 / run.num_classes)
             self.over = slowed or 2 * (run.epoch + 1) >= run.planned_epochs
 

@@ -61,7 +61,11 @@ def dual_t_transition(probs: Any, labels: Any, quantile: float | None = 1.0) -> 
     [[0.5, 0.5], [0.0, 1.0]]
     """
     probs = as_tensor(probs, "probs").detach()
-    anchors = anchor_transition(probs, quantile)
+    return dual_t_from_anchors(anchor_transition(probs, quantile), probs, labels)
+
+
+def dual_t_from_anchors(anchors: Tensor, probs: Tensor, labels: Any) -> Tensor:
+    """:func:`dual_t_transition`, given the result of :func:`anchor_transition`."""
     labels = paired_labels(labels, probs, "probs", len(anchors))
     warn_if_absent(labels, len(anchors))
     return anchors @ count_transition(probs.argmax(1), labels, len(anchors))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightning_noisy.estimation._rows import shuffled
+
 # The squared length of a typical row is the number of features, each of variance 1.
 _PENALTIES = (3e3, 3e2, 3e1, 3e0, 3e-1, 3e-2)
 _ITERATIONS = 60
@@ -12,8 +14,7 @@ _FOLDS, _MANY_ROWS = 5, 2500
 
 def folds_of(size: int) -> Tensor:
     """``[folds, n]``: the rows that each leaves out."""
-    order = torch.randperm(size, generator=torch.Generator().manual_seed(0))
-    return order % _FOLDS == torch.arange(_FOLDS if size < _MANY_ROWS else 1)[:, None]
+    return shuffled(size) % _FOLDS == torch.arange(_FOLDS if size < _MANY_ROWS else 1)[:, None]
 
 
 def fit_logistic(points: Tensor, targets: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,12 @@
 """Predictions kept as a few classes per example, so that memory does not grow with the class count."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from lightning_noisy.estimation._agreement import Agreement, lost_classes
 
 WIDTH = 5
 
@@ -28,6 +31,16 @@ class TopPredictions(NamedTuple):
             torch.cat([probs.gather(1, label), top.values, probs.new_zeros(spare.shape)], 1),
         )
 
+    @classmethod
+    def cat(cls, parts: Iterable[Self]) -> Self:
+        """The rows of each part in turn."""
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def placed_at(self, rows: Tensor, size: int) -> Self:
+        """As these ``rows`` among ``size``, on their device. The others are all 0, which stands for no prediction."""
+        columns = (column.to(rows.device) for column in self)
+        return type(self)(*(column.new_zeros(size, WIDTH).index_copy_(0, rows, column) for column in columns))
+
     def to_dense(self, num_classes: int) -> Tensor:
         dense = self.probs.new_zeros(len(self.probs), num_classes)
         return dense.scatter_add_(1, self.classes.long(), self.probs)
@@ -51,3 +64,18 @@ class TopPredictions(NamedTuple):
     @property
     def confidence(self) -> Tensor:
         return torch.maximum(self.probs[:, 0], self.probs[:, 1])
+
+    @property
+    def present(self) -> Tensor:
+        """Whether each row has a prediction."""
+        return self.confidence > 0
+
+    def agreement(self, num_classes: int) -> Agreement:
+        """With the labels, over the rows that have a prediction."""
+        return Agreement.of(self.predicted[self.present], self.labels[self.present], num_classes)
+
+    def lost_classes(self, num_classes: int) -> list[int]:
+        """Those that are predicted under a tenth as often as they are given, in the rows that have a prediction."""
+        present = self.present
+        found = self.predicted[present].bincount(minlength=num_classes)
+        return lost_classes(found, self.labels[present].bincount(minlength=num_classes))

@@ -37,7 +37,7 @@ class LearnedTransitionModule(NoisyClassifier):
         # T describes the given labels, so they cannot be replaced either.
         return {"target", "loss"}
 
-    def groups_beside(self, own: nn.Parameter, rate: float) -> list[dict[str, Any]]:
+    def groups_beside(self, transition: nn.Parameter, rate: float) -> list[dict[str, Any]]:
         """Parameter groups in which T's parameter has its own learning rate, and no weight decay."""
-        network = [parameter for parameter in self.parameters() if parameter is not own]
-        return [{"params": network}, {"params": [own], "lr": rate, "weight_decay": 0.0}]
+        network = [parameter for parameter in self.parameters() if parameter is not transition]
+        return [{"params": network}, {"params": [transition], "lr": rate, "weight_decay": 0.0}]

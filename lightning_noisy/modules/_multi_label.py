@@ -52,10 +52,8 @@ class MultiLabelNoisyClassifier(FlipClassifier):
         **kwargs: Any,
     ) -> None:
         check_choice(noise, "noise", ("class-conditional", "random", "partial", "weak"))
-        task, given = (
-            MultiLabelTask(check_count(num_classes, "num_classes", 2), margin_loss),
-            (positive_rate, negative_rate),
-        )
+        task = MultiLabelTask(check_count(num_classes, "num_classes", 2), margin_loss)
+        given = (positive_rate, negative_rate)
         rates = FlipRates(task, num_classes, noise, *given, per_label=per_label, estimation_epochs=estimation_epochs)
         super().__init__(model, num_classes, rates, correction, non_negative, **kwargs)
         self.noise = noise

@@ -24,12 +24,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import Phase, Run, Step, saved
+from lightning_noisy.estimation import cohens_kappa
 from lightning_noisy.losses import LEARNED_FLOOR, forward_loss, full_precision, reweighted_loss
 from lightning_noisy.modules._learned_transition import LearnedTransitionModule
 from lightning_noisy.noise import check_transition
 from lightning_noisy.parts import TransitionEstimator, check_choice, check_lengths, check_range
 
-# Of the way from chance to 1, for the mean of T's diagonal. Under it forward correction has too little gradient.
+# If the mean of T's diagonal has a Cohen's kappa under this, forward correction has too little gradient.
 _LEAST_SIGNAL = 0.3
 
 
@@ -137,8 +138,8 @@ class TRevisionModule(LearnedTransitionModule):
         self._judge_transition()
 
     def _judge_transition(self) -> None:
-        chance, right = 1 / self.num_classes, float(self.initial_transition.diagonal().mean())
-        self._near_chance = self._may_fall_back and right - chance < _LEAST_SIGNAL * (1 - chance)
+        kappa = cohens_kappa(float(self.initial_transition.diagonal().mean()), 1 / self.num_classes)
+        self._near_chance = self._may_fall_back and kappa < _LEAST_SIGNAL
 
     def compute_loss(self, step: Step) -> Tensor:
         if self.phase.name == "warm-up":

@@ -1,7 +1,7 @@
 """Transition matrices and seeded label corruption. Everywhere, ``T[i, j] = P(noisy = j | clean = i)``."""
 
 from lightning_noisy.noise._corrupt import (
-    _per_label,
+    check_label_rates,
     corrupt_instance_dependent,
     corrupt_labels,
     corrupt_multilabel,

@@ -67,8 +67,8 @@ def corrupt_multilabel(labels: Any, positive_rate: Any, negative_rate: Any, *, s
     values = clean.cpu().double()
     if clean.ndim != 2 or not ((values == 0) | (values == 1) | (values == NO_LABEL)).all():
         raise ValueError(f"labels must be a matrix of 0 and 1, a column per label; got {clean!r:.80}.")
-    positive = _per_label(positive_rate, clean.shape[1], "positive_rate")
-    negative = _per_label(negative_rate, clean.shape[1], "negative_rate")
+    positive = check_label_rates(positive_rate, clean.shape[1], "positive_rate")
+    negative = check_label_rates(negative_rate, clean.shape[1], "negative_rate")
     if (total := (positive + negative).max()) >= 1:
         raise ValueError(f"positive_rate + negative_rate must be below 1 for every label, got {total:g}.")
     draws = torch.rand(clean.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
@@ -92,7 +92,8 @@ def _rows_by_class(labels: Tensor) -> list[tuple[int, Tensor]]:
     return [(c, members) for c, members in groups if c != NO_LABEL]
 
 
-def _per_label(rate: Any, count: int, name: str) -> Tensor:
+def check_label_rates(rate: Any, count: int, name: str) -> Tensor:
+    """Return one rate for all of ``count`` yes-or-no labels, or one for each."""
     rates = as_tensor(rate, name).cpu().double().flatten()
     if len(rates) not in (1, count):
         raise ValueError(f"{name} has {len(rates)} values; give one, or one for each of {count} labels.")

@@ -10,7 +10,17 @@ from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core import Run, saved
 from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.parts._tracking import NoiseTracker
-from lightning_noisy.posterior import Checked, Lesson, Share, chance_wrong, score_labels, teach, verified_rate, vet
+from lightning_noisy.posterior import (
+    Checked,
+    Crowd,
+    Lesson,
+    Share,
+    chance_wrong,
+    score_labels,
+    teach,
+    verified_rate,
+    vet,
+)
 
 
 class CheckedTracker(NoiseTracker):
@@ -21,8 +31,8 @@ class CheckedTracker(NoiseTracker):
     def __init__(self) -> None:
         super().__init__()
         self._measured: tuple[Any, int, tuple[Share | None, str | None]] | None = None
-        # If each label is a consensus: gives the fit to all the answers.
-        self.crowd: Callable[[], Any] | None = None
+        #: If each label is a consensus: gives the fit to all the answers.
+        self.crowd: Callable[[], Crowd] | None = None
 
     @property
     def estimate(self) -> NoiseEstimate | None:
@@ -32,7 +42,9 @@ class CheckedTracker(NoiseTracker):
 
     @property
     def rates(self) -> tuple[float, float, float] | None:
-        return super().rates if (own := self._verdict[0]) is None else (own.interval[0], own.value, own.interval[1])
+        if (rate := self._verdict[0]) is None:
+            return super().rates
+        return rate.interval[0], rate.value, rate.interval[1]
 
     @property
     def caveat(self) -> str | None:
@@ -83,7 +95,11 @@ class CheckedTracker(NoiseTracker):
         return self.taught_posterior()
 
     def taught_posterior(self) -> Lesson | None:
+        """Every row's posterior as the checked labels revise it; ``None`` if there are none to go by."""
         if (checked := self.checked) is None or (noise := self.noise_model) is None or self.seen is None:
             return None
-        taught, crowd = None if self.probe is None else self.probe.taught, self.crowd and self.crowd().scores
+        taught, crowd = (
+            None if self.probe is None else self.probe.taught,
+            None if self.crowd is None else self.crowd().scores,
+        )
         return teach(self.evidence, self.seen, noise, checked, taught, crowd)

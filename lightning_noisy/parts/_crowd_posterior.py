@@ -10,13 +10,13 @@ from torch.nn.functional import normalize
 from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit import TAKEN_FOR_RULES, UNRELATED, CrowdAudit, checked_crowd_audit
+from lightning_noisy.audit import TAKEN_FOR_RULES, UNRELATED, CrowdAudit, checked_crowd_audit, read_answers
 from lightning_noisy.core import Run, Step, saved
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.losses import as_distribution
+from lightning_noisy.parts._answer_check import AnswerCheck
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 from lightning_noisy.parts._label_posterior import LabelPosterior
-from lightning_noisy.parts._own_labels import OwnLabels
 from lightning_noisy.posterior import Confusion, Crowd
 
 _AMBIGUOUS = (
@@ -48,8 +48,8 @@ class CrowdPosterior(LabelPosterior):
         # Its labels are the consensus, which the fit's other methods do not see.
         self.tracker = CheckedTracker().saved_as("tracker")
         self._reading = rules, items, class_names
-        self._own_labels = OwnLabels().saved_as("own_labels")
-        self._given: Any = None if answers is None else self._read(answers)
+        self._answer_check = AnswerCheck().saved_as("own_labels")
+        self._given: Any = None if answers is None else read_answers(answers, *self._reading)
         self._is_given = answers is not None
         self._numbered: tuple[Any, Crowd, Any] | None = None
         self._crowd: Crowd | None = None
@@ -64,26 +64,23 @@ class CrowdPosterior(LabelPosterior):
         tracker = self.tracker
         if self._result is None or self._result[0] != self._fitted_to:
             crowd, checked = self._with_predictions(), tracker.checked
-            lesson = None if tracker.noise_model is None else tracker.taught_posterior()
-            self._result = self._fitted_to, checked_crowd_audit(crowd, self._alone[1], lesson, checked)
+            audit = checked_crowd_audit(crowd, self._alone[1], tracker.taught_posterior(), checked)
+            self._result = self._fitted_to, audit
         return self._result[1]
 
     @property
     def description(self) -> str:
-        answers, kind = (
-            self._alone[0].answers,
-            ("votes", "rules") if self._alone[0].rules else ("answers", "annotators"),
-        )
+        crowd = self._alone[0]
+        answers = crowd.answers
+        what, who = ("votes", "rules") if crowd.rules else ("answers", "annotators")
         left = f", and not on {none:,} rows with none" if (none := answers.size - len(answers.rows)) else ""
-        return (
-            f"trained on {len(answers.item):,} {kind[0]} from {answers.num_workers:,} {kind[1]}{left}. See its result."
-        )
+        return f"trained on {len(answers.item):,} {what} from {answers.num_workers:,} {who}{left}. See its result."
 
     def setup_run(self, run: Run) -> None:
         if not self._is_given:
             if (answers := getattr(getattr(run.trainer, "datamodule", None), "answers", None)) is None:
                 raise ValueError("CrowdCallback has no answers. Pass them, or fit on a data module that has `answers`.")
-            self._given, self._numbered = self._read(answers), None
+            self._given, self._numbered = read_answers(answers, *self._reading), None
 
     def begin_training(self, run: Run) -> None:
         if self._layout is not None:
@@ -117,7 +114,7 @@ class CrowdPosterior(LabelPosterior):
     def decide(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
         """As if the consensus were the label. A row with no answer has a weight of 0."""
         assert step.ids is not None
-        self._own_labels.record(step)
+        self._answer_check.record(step)
         labels = self._labels.index_select(0, step.ids).long()
         valid = step.valid if self._answered else step.valid & (labels >= 0)
         step = replace(step, labels=labels if self._answered else labels.clamp_min(0), valid=valid)
@@ -128,14 +125,9 @@ class CrowdPosterior(LabelPosterior):
         return as_distribution(step.labels, step.probs) if target is None else target, weights
 
     def update(self, run: Run) -> None:
-        self._own_labels.compare(run, self._alone[0].answers.majority, self._alone[1].classes)
+        self._answer_check.compare(run, self._alone[0].answers.majority, self._alone[1].classes)
         self.tracker.update()
         super().update(run)
-
-    def _read(self, answers: Any) -> Any:
-        from lightning_noisy.audit import read_answers
-
-        return read_answers(answers, *self._reading)
 
     @property
     def _alone(self) -> tuple[Crowd, Any]:
@@ -187,18 +179,18 @@ class CrowdPosterior(LabelPosterior):
         if not crowd.judges_itself:
             return
         labels, count = self._labels.cpu().long(), crowd.answers.num_classes
-        parts = (
+        table = TopPredictions.cat(
             TopPredictions.from_dense(crowd.posterior(rows).softmax(1), labels[rows].clamp_min(0))
             for rows in crowd.chunks()
         )
-        table, answered = TopPredictions(*map(torch.cat, zip(*parts, strict=True))), labels >= 0
+        answered = labels >= 0
         noise = Confusion.counted(table.predicted[answered], crowd.answers.majority[answered], count, count)
         table.classes[:, 0], self.strength = labels, 1.0
         self._keep(TopPredictions(table.classes.int(), normalize(table.probs.float(), p=1)), noise, run)
 
     def _revise(self, run: Run, epochs: int) -> None:
         tracker, probe = self.tracker, self.tracker.evidence.probe
-        seen, probed = tracker.trusted_predictions()[1], 0 if probe is None else int(probe.confidence.count_nonzero())
+        seen, probed = tracker.trusted_predictions()[1], 0 if probe is None else int(probe.present.sum())
         if (state := (tracker.trusted_epoch, int(seen.sum()), probed)) != self._fitted_to:
             self._fitted_to = state
             self._store(self._with_predictions(), run)

@@ -19,13 +19,14 @@ from lightning_noisy.posterior import (
     NoiseModel,
     certainty,
     probe_of_rows,
+    rescaled,
     sample_of,
     share_to_flag,
     taught_scores,
     teach,
 )
 
-# How far each visit moves an example's prior to the network's prediction: at first, under certain noise, and later.
+# How far a visit moves an example's prior to the network's prediction: at first if the noise is certain, and otherwise.
 _FIRST_RATE, _RATE = 0.9, 0.5
 # Until it has met a label this often, a network's prediction holds little of it, and is worth more than the frozen one.
 _FRESH_EPOCHS = 2
@@ -72,18 +73,17 @@ class FeaturePosterior(Part):
         seen, labels = given != NO_LABEL, given.clamp_min(0)
         probe = probe_of_rows(features, given, seen, count)
         evidence, noise = weigh(given, None, features, probe, count, None)
-        parts = (
+        self._start = prior = TopPredictions.cat(
             TopPredictions.from_dense(evidence.rows(rows).log_prior(noise).softmax(1), labels[rows])
             for rows in torch.arange(len(labels)).split(_CHUNK)
         )
-        self._start = prior = TopPredictions(*map(torch.cat, zip(*parts, strict=True)))
         prior.probs[~seen] = 0
         pairs = (prior.predicted * count + labels)[seen].bincount(minlength=count**2).view(count, count)
         # One more right label for each class, so that a class that is never predicted keeps its labels.
         confusion = normalize(pairs + torch.eye(count) + 1 / count, p=1)
         scale = min(share_to_flag(noise) / max(noise.disagreement, _FLOOR), 1.0)
         self._likelihoods = torch.eye(count).lerp(confusion, scale).T.contiguous()
-        if _is_guessing(noise):
+        if noise.agreement.is_at_chance(max(0.05, 3 * noise.agreement.kappa_error)):
             run.warn("The frozen features say nothing about the labels, so those are trained on as they are.")
             self._likelihoods = torch.eye(count)
         self.noise_rate, self._shares = noise.rate, noise.label_shares.lerp(noise.shares, certainty(noise))
@@ -130,18 +130,13 @@ class FeaturePosterior(Part):
         return (prior + _FLOOR) ** power * self._likelihoods.index_select(0, labels)
 
     def _align(self, prior: TopPredictions) -> None:
-        prior = prior.rows(sample_of((prior.confidence > 0).nonzero()[:, 0], _CHUNK))
+        """Raise the factor of each class whose posterior has too small a share."""
+        prior = prior.rows(sample_of(prior.present.nonzero()[:, 0], _CHUNK))
         joint = self._joint(prior.to_dense(len(self._shares)), prior.labels)
         self._factors, least = torch.ones_like(self._shares), _LEAST_SHARE * self._shares * len(joint)
         for _ in range(20):
             mass = normalize(joint * self._factors, p=1, eps=1e-30).sum(0)
-            self._factors = (self._factors * (least + 0.1) / (mass + 0.1)).clamp(1, 1e6)
-
-
-def _is_guessing(noise: NoiseModel) -> bool:
-    """Whether Cohen's kappa between the prior and the labels is under 0.05, or within three standard errors of 0."""
-    chance = min(float(noise.predicted_shares @ noise.label_shares), 1 - _FLOOR)
-    return 1 - noise.disagreement / (1 - chance) < max(0.05, 3 * (chance / (1 - chance) / noise.size) ** 0.5)
+            self._factors = rescaled(self._factors, least, mass, smoothing=0.1).clamp(1, 1e6)
 
 
 def _known(run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise: NoiseModel) -> list[Tensor] | None:

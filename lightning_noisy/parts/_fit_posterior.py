@@ -22,5 +22,5 @@ class FitPosterior(ClassAuditor):
         self.update()
 
     def _seniority(self) -> tuple[int, ...]:
-        # Before format 4 each method kept its own, and only the audit's had margins.
+        # Holders may be loaded from different checkpoints. The most complete state serves them all.
         return self.margins is not None, len(self.disputed_shares)

@@ -8,10 +8,13 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.core import Part, Run, Step, Tally, saved
 from lightning_noisy.estimation import count_scores, estimate_flip_rates
-from lightning_noisy.noise import _per_label
+from lightning_noisy.noise import check_label_rates
+from lightning_noisy.parts._class_table import hashed_share
 from lightning_noisy.tasks import YesNoTask
 
 _HELD_OUT = 0.25
+# The kinds of noise in which one of the two rates is 0.
+_ZERO_RATE = {"partial": "positive_rate", "weak": "negative_rate", "positive-unlabelled": "negative_rate"}
 
 
 class FlipRates(Part):
@@ -38,9 +41,7 @@ class FlipRates(Part):
         estimation_epochs: int | None = None,
     ) -> None:
         rates = {"positive_rate": positive_rate, "negative_rate": negative_rate}
-        if name := {"partial": "positive_rate", "weak": "negative_rate", "positive-unlabelled": "negative_rate"}.get(
-            noise
-        ):
+        if name := _ZERO_RATE.get(noise):
             if (_read(rates[name], None, name) > 0).any():
                 raise ValueError(
                     f"noise={noise!r} means that {name} is 0, got {rates[name]!r:.80}. Leave {name} unset."
@@ -76,8 +77,7 @@ class FlipRates(Part):
         if step.epoch >= self._epochs:
             return step.valid
         assert step.ids is not None
-        # Multiples of the golden ratio, which no regular order of the dataset lines up with.
-        return step.valid & (step.ids * 2654435769 % 2**32 < int((1 - _HELD_OUT) * 2**32))
+        return step.valid & hashed_share(step.ids, 1 - _HELD_OUT)
 
     def begin_training(self, run: Run) -> None:
         if self.estimated:
@@ -106,7 +106,7 @@ class FlipRates(Part):
 def _read(rate: Any, count: int | None, name: str) -> Tensor:
     if not isinstance(rate, str):
         count = count or torch.as_tensor(rate).numel()
-        return _per_label(rate, count, name).float().expand(count)
+        return check_label_rates(rate, count, name).float().expand(count)
     if rate != "auto":
         raise ValueError(f"{name} must be 'auto' or a number in [0, 1), got {rate!r}.")
     return torch.full((count or 1,), torch.nan)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy.core import Buffered, Run, Step, hardly_predicted, saved
+from lightning_noisy.core import Buffered, Run, Step, saved
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.parts._checked_tracker import CheckedTracker
+from lightning_noisy.parts._class_table import hashed_share
 from lightning_noisy.parts._fit_posterior import FitPosterior
 from lightning_noisy.parts._teaching import Teaching
 from lightning_noisy.parts._tracking import RunningPredictions
@@ -13,12 +14,12 @@ from lightning_noisy.posterior import Confusion, Predictions, Prior, ProbeVerdic
 
 #: How far each visit moves an example's recent prediction.
 RECENT_RATE = 0.3
-#: While the probe teaches, the share of the rows that is withheld, for each share of labels that it surely disputes.
+#: Where the probe leads, the share of the rows withheld from training is this times the share that it surely disputes.
 WITHHELD = 0.125
 # These only bound the cost: the most rows to withhold, and how much the run grows between two revisions.
 _MOST_WITHHELD, _GROWTH = 1000, 1.1
-# Multiples of the golden ratio spread any run of ids evenly, so every rank and every resumed fit withholds alike.
-_GOLDEN, _PERIOD = 2654435769, 1 << 32
+# Log odds that no prior can overrule.
+_CERTAIN = 100.0
 
 
 class LabelPosterior(Buffered):
@@ -43,7 +44,7 @@ class LabelPosterior(Buffered):
     _table: list[Tensor] | None = saved("decided")
     # The noise that was last acted on.
     _confusion: list[Tensor] | None = saved("confusion")
-    # The network's predictions as they were when they best foretold the withheld labels.
+    # The network's predictions as they were when they best predicted the withheld labels.
     _best: list[Tensor] | None = saved("best")
     # Whether those are better than the recent ones.
     _past_best: bool = saved("past_best", False)
@@ -66,7 +67,7 @@ class LabelPosterior(Buffered):
 
     def begin_training(self, run: Run) -> None:
         if self.tracker.noise_model is not None and not self._revised_after:
-            # A checkpoint of an earlier format has the predictions, and nothing that is now worked out from them.
+            # The tracker has an estimate that has not been acted on yet, and no step should wait an epoch for that.
             self._revise(run, max(len(self.tracker.disputed_shares), 1))
         if self.teaching.began:
             self.teaching.begin_if_due(run, self.tracker)
@@ -100,10 +101,8 @@ class LabelPosterior(Buffered):
         if self.tracker.noise_model is None:
             return
         recent = self._recent.values
-        seen, count = recent.confidence > 0, self.tracker.num_classes
-        counts = (own[seen].bincount(minlength=count) for own in (recent.predicted, recent.labels))
-        self.unlearned = tuple(hardly_predicted(*counts))
-        if len(withheld := self._withheld(seen.nonzero()[:, 0])):
+        self.unlearned = tuple(recent.lost_classes(self.tracker.num_classes))
+        if len(withheld := self._withheld(recent.present.nonzero()[:, 0])):
             self.unseen_agreement = 1 - float(recent.disagrees[withheld].float().mean())
         if run.epoch + 1 >= _GROWTH * self._revised_after:
             self._revise(run, run.epoch + 1)
@@ -114,22 +113,23 @@ class LabelPosterior(Buffered):
         assert tracker.probe is not None
         if not len(predictions.rows):
             return
-        if (teacher := tracker._verdict_on_table) is None:
+        if (leading_probe := tracker.table_verdict) is None:
             prior, self.strength = predictions.led_by_network(tracker.probe.verdict(tracker.num_classes), epochs)
-        elif teacher.sees_noise and teacher.strength:
-            predictions, prior = self._led_by_probe(predictions, teacher)
-            share = min(WITHHELD * teacher.confident_share, _MOST_WITHHELD / len(predictions.rows))
-            self.strength, self._withheld_share = teacher.strength, self._withheld_share or share
+        elif leading_probe.sees_noise and leading_probe.strength:
+            predictions, prior = self._led_by_probe(predictions, leading_probe)
+            share = min(WITHHELD * leading_probe.confident_share, _MOST_WITHHELD / len(predictions.rows))
+            self.strength, self._withheld_share = leading_probe.strength, self._withheld_share or share
         else:
             self._withheld_share, self._best, self.unseen_agreement = 0.0, None, None
         if self.strength:
             noise = prior.disputes.confusion
             # A network that is past its best only learns the labels by heart, so they count for less beside the prior.
             temperature = 1 + self.strength * self._past_best
-            teaches, lifts = teacher is not None, self._lifts()
-            if teaches:
-                lifts = self._untaught() + (0 if lifts is None else lifts)
-            table = predictions.targets(prior, noise.scaled(self.strength), teaches, lifts, temperature)
+            soft = leading_probe is not None
+            lifts = self._lifts()
+            if soft:
+                lifts = self._lifts_of_lost_classes() + (0 if lifts is None else lifts)
+            table = predictions.targets(prior, noise.scaled(self.strength), soft, lifts, temperature)
             self._keep(table, noise, run, self._withheld(predictions.rows))
 
     def _led_by_probe(self, recent: Predictions, probe: ProbeVerdict) -> tuple[Predictions, Prior]:
@@ -150,15 +150,13 @@ class LabelPosterior(Buffered):
         return Predictions(self.tracker.evidence_of(network), self._power, max(self.tracker.num_tags, 1))
 
     def _withheld(self, rows: Tensor) -> Tensor:
-        return rows[(rows + 1) * _GOLDEN % _PERIOD < int(self._withheld_share * _PERIOD)]
+        return rows[hashed_share(rows + 1, self._withheld_share)]
 
-    def _untaught(self) -> Tensor:
-        """Lifts that leave the labels of a class as they are if the probe has not learned it, and would erase it."""
-        assert self.tracker.probe is not None
-        probe, count = self.tracker.probe.predictions, self.tracker.num_classes
+    def _lifts_of_lost_classes(self) -> Tensor:
+        """The labels of a class that the probe hardly predicts are taken as right, or training would erase it."""
+        probe = self.tracker.evidence.probe
         assert probe is not None
-        counts = (own[probe.confidence > 0].bincount(minlength=count) for own in (probe.predicted, probe.labels))
-        return 100.0 * torch.isin(probe.labels.cpu(), torch.tensor(hardly_predicted(*counts)))
+        return _CERTAIN * torch.isin(probe.labels.cpu(), torch.tensor(probe.lost_classes(self.tracker.num_classes)))
 
     def _lifts(self) -> Tensor | None:
         """What else is known about each label, as a change in its log odds of being right."""
@@ -178,7 +176,4 @@ class LabelPosterior(Buffered):
 
     def _process(self, *columns: Tensor) -> None:
         logits, labels, valid, ids = columns
-        step = Step(logits, labels, valid, ids)
-        is_new = self._recent._probs.read(step).sum(1, keepdim=True) == 0
-        self._recent.blend(step, torch.where(is_new, 1.0, RECENT_RATE).to(step.logits))
-        self._recent._flush()
+        self._recent.update(Step(logits, labels, valid, ids), RECENT_RATE)

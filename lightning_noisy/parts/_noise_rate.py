@@ -57,5 +57,5 @@ class NoiseRate(Part):
     def update(self) -> None:
         if self.per_position:
             self._positions.update()
-        elif self._tracker is not None and (estimate := self._tracker.standing_estimate or self._tracker._fitted):
-            self._estimated = min(estimate["rate"], 0.95)
+        elif self._tracker is not None and (rate := self._tracker.model_rate) is not None:
+            self._estimated = min(rate, 0.95)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import listed_classes
 from lightning_noisy.core import Part, Run, Step, Tally, saved
+from lightning_noisy.estimation import lost_classes
 
 # Losses are compared on a log scale between these, in this many bins.
 _SMALLEST, _LARGEST, _BINS = 1e-5, 30.0, 256
@@ -57,7 +58,7 @@ class SmallClassWatch(Part):
 
     def end_epoch(self, run: Run) -> None:
         for labelled, right in self._counts.take().values():
-            self._lost = ((labelled >= 20) & (right < 0.01 * labelled)).nonzero()[:, 0].tolist()
+            self._lost = lost_classes(right, labelled, factor=100, least=20)
 
     def end_training(self, run: Run) -> None:
         if (lost := self._lost) and not run.fast_dev_run:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import listed_classes
 from lightning_noisy.core import Part, Run, Step, saved
-from lightning_noisy.estimation import NoiseEstimate
+from lightning_noisy.estimation import NoiseEstimate, lost_classes
 from lightning_noisy.parts._position_checks import PositionChecks
 from lightning_noisy.posterior import (
     PositionNoise,
@@ -27,14 +27,15 @@ from lightning_noisy.posterior import (
 _SAMPLED = 1024
 # The running confusion remembers this share of an epoch, within these numbers of steps.
 _MEMORY, _STEPS = 0.3, (4, 200)
-# How much surer of a small class the network is at their labels than elsewhere, once it has learned them, and once
-# it has them by heart. The flags were best at the first on Wikigold and BC5CDR.
+# The network's confidence in the small classes at their labels, less that elsewhere: once it has learned them, and
+# once it has memorised them. On Wikigold and BC5CDR the flags were best at the first.
 _LEARNED, _MEMORISED = 0.6, 0.93
 # The share of their labels that may then belong to classes that it has not learned at all.
 _LAGGING = 0.1
 # A class is small if it has under this share of the commonest's positions.
 _SMALL = 0.5
-# As shares of the small classes' positions: the most that looked like noise on clean labels, and that a dictionary hid.
+# These widen the range, as shares of the small classes' positions: downward by the most that looked like noise on
+# clean labels, and upward by the most that went unseen on labels made with a dictionary.
 _OWN_MISTAKES, _HIDDEN = 0.25, 0.5
 
 _UNAIDED = (
@@ -84,7 +85,9 @@ class PositionTracker(Part):
     _steps: int = saved("steps", 0)
     # This epoch's confusions at the first and the fourth power, and its summed confidence by label.
     _sums: Tensor = saved("sums")
+    # Those two confusions, of the epoch that the estimate rests on.
     _trusted: Tensor | None = saved("trusted")
+    #: Those of the last epoch. Each epoch's end gives a new tensor.
     latest_confusions: Tensor | None = saved("latest")
     _confidence: float = saved("confidence", 0.0)
     _corrected: bool = saved("corrected", False)
@@ -245,14 +248,14 @@ class PositionTracker(Part):
             return
         size, is_first = run.num_classes, self.latest_confusions is None
         self.latest_confusions, counts = self._sums[:-1].view(2, size, size), self._sums[:size].sum(0)
-        own, elsewhere = (
+        at_labels, elsewhere = (
             float(self._sums[-1][labels].sum() / counts[labels].sum().clamp_min(1e-12))
             for labels in (self.small, ~self.small)
         )
-        confidence = own - elsewhere
+        confidence = at_labels - elsewhere
         if not (counts * ~self.small).any():
             # With no large class to compare with, the classes are learned at a confidence well above a guess's.
-            confidence = 1 - (1 - _LEARNED) * (1 - own) / (1 - max(1 / size + 0.3, 0.5))
+            confidence = 1 - (1 - _LEARNED) * (1 - at_labels) / (1 - max(1 / size + 0.3, 0.5))
         self._sums = torch.zeros_like(self._sums)
         if not self.settled:
             self._trusted, self._confidence, self._corrected = self.latest_confusions, confidence, run._echoing
@@ -313,4 +316,5 @@ def _apart(confusions: Tensor) -> Tensor:
 
 
 def _unlearned(confusions: Tensor) -> list[int]:
-    return ((confusions[0].sum(0) > 0) & (learned(confusions[0]) == 0)).nonzero()[:, 0].tolist()
+    # A column's probabilities sum to its count only up to rounding, so half a label stands for one.
+    return lost_classes(confusions[0].diagonal(), confusions[0].sum(0), least=0.5)

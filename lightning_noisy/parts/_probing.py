@@ -16,11 +16,11 @@ from lightning_noisy.posterior import (
     OtherProbe,
     ProbeVerdict,
     can_probe,
+    certain_rate_of_probe,
     probe_any_size,
     probe_tags,
     rows_to_fit,
     taught_scores,
-    witnessed_rate,
 )
 
 # The probe is fitted after these epochs, or an earlier last one, if examples have arrived since, as under a sampler.
@@ -37,6 +37,9 @@ class _FirstVisits(ExampleTable):
     def open(self, rows: int, width: int, device: torch.device) -> None:
         self._stored = torch.full((rows + 1, width), torch.nan, dtype=torch.float32, device=device)
         self._allocate(rows, 0, device)
+
+    def free(self) -> None:
+        self._reset()
 
     def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
         return 0
@@ -90,12 +93,13 @@ class FeatureProbe(Part):
 
     @property
     def reads_table(self) -> bool:
-        """Whether the inputs are a table, or the network flattens them into one, and so has no lead in reading them."""
+        """Whether the inputs are a table, or the network flattens them into one, and so reads them no better."""
         return self.reads_inputs and not (self._shaped or (self._widths and self._widths[1]))
 
-    def forgo_features(self) -> None:
-        """The network has already trained on the labels, so only the inputs are free of them."""
-        self._trained = True
+    def resume(self, tags: int, epochs: int) -> None:
+        """When training starts, after so many epochs. If it missed them, only the inputs are free of the labels."""
+        self.tags = tags
+        self._trained |= epochs > 0 and not self._epochs
 
     def prepare(self, run: Run) -> None:
         matrices = (own for own in run.module.parameters() if not is_lazy(own) and own.ndim > 1)
@@ -129,28 +133,26 @@ class FeatureProbe(Part):
             return False
         values, earlier = self._table.values, self.predictions
         rows = (seen & ~values[:, 0].isnan().repeat_interleave(self.tags)).nonzero()[:, 0]
-        grown = len(rows) > (0 if earlier is None else int(earlier.confidence.count_nonzero()))
+        grown = len(rows) > (0 if earlier is None else int(earlier.present.sum()))
         if changed := grown and rows_to_fit(len(rows) // self.tags, num_classes) > 0:
             if self.tags > 1:
                 top = _of_tags(values.cpu(), rows.cpu(), labels.cpu())
             else:
                 values = values if len(rows) == len(values) else values[rows]
                 top = self._probed(values, rows, labels[rows], num_classes)
-            self._predictions = [
-                own.new_zeros(len(seen), own.shape[1], device=seen.device).index_copy_(0, rows, own.to(seen.device))
-                for own in (top.classes.short(), top.probs)
-            ]
-            self._verdict = ProbeVerdict.of(TopPredictions(*self._predictions), num_classes, self.tags)
+            predictions = TopPredictions(top.classes.short(), top.probs).placed_at(rows, len(seen))
+            self._predictions = list(predictions)
+            self._verdict = ProbeVerdict.of(predictions, num_classes, self.tags)
             # The mistakes of a weak probe would pass for noise.
-            vouches = self._verdict.is_sound and (self.reads_table or self._verdict.strength == 1)
-            self.least_rate = witnessed_rate(top, num_classes) if vouches else 0.0
+            is_reliable = self._verdict.is_sound and (self.reads_table or self._verdict.strength == 1)
+            self.least_rate = certain_rate_of_probe(top, num_classes) if is_reliable else 0.0
             if checked is not None and can_probe(len(rows), values.shape[1], num_classes):
-                every = TopPredictions(*(own.cpu() for own in self._predictions))
+                every = TopPredictions(*map(Tensor.cpu, predictions))
                 self.taught = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)
         # When nothing new arrives, the other examples have no label or are never drawn.
         if not grown or len(rows) == len(seen) or self._epochs == _EPOCHS[-1]:
             self._done = True
-            self._table._reset()
+            self._table.free()
         return changed
 
     def _probed(self, values: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> TopPredictions:
@@ -188,7 +190,7 @@ class FeatureProbe(Part):
             most, least = ranks.max(torch.stack([widths, -widths]))
             if not torch.equal(most, -least):
                 self._widths, self._done = [0, 0], True
-                self._table._reset()
+                self._table.free()
 
     def _leave_step(self) -> None:
         self._hook.detach()

@@ -57,6 +57,10 @@ class _GrowingTable(ExampleTable):
         self._widen(like.shape[1])
         return self.read(step)[:, : like.shape[1]]
 
+    @property
+    def exists(self) -> bool:
+        return self._stored is not None
+
     def _widen(self, width: int) -> None:
         if width > (present := self._rows.shape[1]):
             # By at least a quarter, so that the table is seldom copied.
@@ -133,7 +137,7 @@ class SnapshotTables(Part):
 
     def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
         # Not yet knowing whether they are pictures, it counts what sentences would take.
-        return num_examples * most_positions(num_examples, num_classes, True) * 7 * (self._layouts._stored is None)
+        return num_examples * most_positions(num_examples, num_classes, True) * 7 * (not self._layouts.exists)
 
 
 def find_picture(inputs: Any, shape: tuple[int, ...]) -> Tensor | None:

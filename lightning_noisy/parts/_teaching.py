@@ -19,7 +19,7 @@ def checked_weight(share: float) -> float:
 
 
 class Teaching(Part):
-    """Checked rows train like any other until the evidence is complete. Only so can they show how good it is."""
+    """Checked rows keep their given labels at first, so that their true ones can test the network's predictions."""
 
     #: Whether the checked labels are in use.
     began: bool = saved("began", False)
@@ -50,20 +50,18 @@ class Teaching(Part):
         self._share = len(checked.rows) / run.num_examples
 
     def apply(self, step: Step, target: Tensor | None, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        """From the ``[B, C]`` targets and ``[B]`` weights that the step would otherwise have, its own."""
+        """Revise the ``[B, C]`` targets and ``[B]`` weights that the step would otherwise have."""
         target = as_distribution(step.labels, step.probs) if target is None else target
         assert step.ids is not None
         truth, free = self._labels.index_select(0, step.ids).long(), target.new_ones(len(target))
         if self._posterior is not None:
             taught = TopPredictions(*(own.index_select(0, step.ids) for own in self._posterior))
-            free = free - self.trust * (taught.confidence > 0)
+            free = free - self.trust * taught.present
             target = normalize(taught.to_dense(target.shape[1]).to(target), p=1).lerp(target, free[:, None])
         known, share = truth >= 0, self._share
         extra = checked_weight(share) - 1
         emphasis = 1 + extra * known * torch.where(truth == step.labels, self._noisy, 1.0).to(target)
-        target = torch.where(
-            known[:, None], torch.zeros_like(target).scatter_(1, truth.clamp_min(0)[:, None], 1), target
-        )
+        target = torch.where(known[:, None], as_distribution(truth.clamp_min(0), target), target)
         if weights is not None:
             emphasis = emphasis * (1 + (weights - 1) * free * ~known)
         return target, emphasis / (1 + extra * share * self._noisy)
@@ -72,7 +70,7 @@ class Teaching(Part):
         self.trust, self._posterior = 0.0, None
         if tracker.noise_model is None:
             return
-        # From here on the network echoes the checked labels, so its predictions are no longer evidence.
+        # From here on the network trains on the checked labels, so its predictions are no longer independent of them.
         tracker.settled, seen = True, tracker.trusted_predictions()[1]
         if (lesson := tracker.taught_posterior()) is not None and lesson.trust:
             classes, probs = (own.to(device) for own in lesson.posterior)

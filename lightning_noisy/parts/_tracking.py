@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_noisy.core import Buffered, ExampleTable, Run, Step, first_visits, saved
-from lightning_noisy.estimation import WIDTH, NoiseEstimate, TopPredictions, ramp
+from lightning_noisy.estimation import WIDTH, NoiseEstimate, TopPredictions, lost_classes, ramp
 from lightning_noisy.parts._probing import FeatureProbe
 from lightning_noisy.posterior import (
     Checked,
@@ -17,7 +17,6 @@ from lightning_noisy.posterior import (
     ProbeVerdict,
     caveat,
     describe,
-    is_at_chance,
     least_rate,
     plausible_range,
     shown_without_anchors,
@@ -25,7 +24,7 @@ from lightning_noisy.posterior import (
 
 # Networks learn and memorise on a logarithmic scale of time, so the model is refitted when the run has grown this much.
 _GROWTH = 1.3
-# A network that has fitted its labels is about as sure as it is right. These are shares of that.
+# Confidence over accuracy, both above chance. It is about 1 once a network has fitted its labels.
 _UNDERFITTED, _FITTED = 0.5, 0.8
 _RARER = "The network hardly ever gives the rarer answers, so their labels all look wrong to it."
 _ONE_EPOCH = "One epoch's predictions are largely those of an untrained network, so the noise rate may be too high."
@@ -51,6 +50,12 @@ class RunningPredictions(Buffered):
         blended = stored.new_zeros(step.probs.shape).scatter_add_(1, classes, stored).lerp_(step.probs, rate)
         self._buffer(blended, step.labels, step.valid, step.ids)
         return blended
+
+    def update(self, step: Step, rate: Tensor | float) -> None:
+        """:meth:`blend` with no buffering. An example's first prediction is stored as it is."""
+        is_new = self._probs.read(step).sum(1, keepdim=True) == 0
+        self.blend(step, torch.where(is_new, 1.0, rate).to(step.logits))
+        self._flush()
 
     def _process(self, *columns: Tensor) -> None:
         blended, labels, valid, ids = columns
@@ -78,26 +83,33 @@ class NoiseTracker(Buffered):
     trusted_epoch: int = saved("trusted", 0)
     #: Whether memorisation is far on, after which the estimate no longer changes.
     settled: bool = saved("settled", False)
+    #: The width of the logits, and how many yes-or-no labels an example has, if any.
     num_classes: int = saved("num_classes", 0)
     num_tags: int = saved("num_tags", 0)
-    # The share of labels that the running predictions dispute, after each epoch.
+    #: The share of labels that the running predictions dispute, after each epoch.
     disputed_shares: tuple[float, ...] = saved("disputed", ())
-    # At each look: the predictions' mean lead over the labels, times their agreement with them.
-    _protests: tuple[float, ...] = saved("protests", ())
-    _looked: int = saved("looked", 0)
-    _fitted: dict[str, Any] | None = saved("noise")
-    # What a checkpoint of format 1 had estimated. It stands until a later epoch is trusted.
-    standing_estimate: dict[str, Any] | None = saved("estimate")
-    _predictions: list[Tensor] | None = saved("predictions")
+    #: Which examples have a trusted prediction.
     seen: Tensor | None = saved("seen")
+    #: The fields of a finished :class:`NoiseEstimate` that came with the state. It is reported in place of the noise
+    #: model's until other predictions are trusted.
+    standing_estimate: dict[str, Any] | None = saved("estimate")
+    # At each assessment: the mean margin of the predictions over the labels, times their agreement with them. It rises
+    # while the network learns the classes, and falls as it memorises.
+    _dispute_margins: tuple[float, ...] = saved("protests", ())
+    # The number of epochs at the last assessment.
+    _assessed_after: int = saved("looked", 0)
+    _fitted: dict[str, Any] | None = saved("noise")
+    _predictions: list[Tensor] | None = saved("predictions")
+    # Whether it is settled and has met every example, so that steps need no longer be recorded.
     _complete: bool = saved("complete", False)
 
     def __init__(self, *, features: bool = True) -> None:
         super().__init__()
         self._running = RunningPredictions().saved_as("running")
+        #: How often each example has been recorded.
         self.visits = ExampleTable(dtype=torch.int32).saved_as("visits")
         self.probe = FeatureProbe().saved_as("probe") if features else None
-        self._is_last_epoch = self._echoing = False
+        self._is_last_epoch = self._cannot_improve = False
         self._described: tuple[Any, NoiseEstimate | None] = (None, None)
 
     @property
@@ -116,8 +128,16 @@ class NoiseTracker(Buffered):
         """The low end of the range, the rate and the high end. Unlike :attr:`estimate`, this builds no T."""
         if (noise := self.noise_model) is None:
             return None
-        own = self.standing_estimate or {"rate": noise.rate, "interval": plausible_range(noise)}
-        return own["interval"][0], own["rate"], own["interval"][1]
+        if (standing := self.standing_estimate) is not None:
+            return standing["interval"][0], standing["rate"], standing["interval"][1]
+        low, high = plausible_range(noise)
+        return low, noise.rate, high
+
+    @property
+    def model_rate(self) -> float | None:
+        """The rate that the predictions show, whatever any checked labels say."""
+        estimate = self.standing_estimate or self._fitted
+        return None if estimate is None else estimate["rate"]
 
     @property
     def caveat(self) -> str | None:
@@ -151,9 +171,7 @@ class NoiseTracker(Buffered):
 
     def begin_training(self, run: Run) -> None:
         if self.probe is not None:
-            self.probe.tags = max(self.num_tags, 1)
-            if self.disputed_shares and not self.probe._epochs:
-                self.probe.forgo_features()
+            self.probe.resume(max(self.num_tags, 1), len(self.disputed_shares))
         # A checkpoint of format 1 has the predictions without their model, which no step should have to fit.
         _ = self.noise_model
 
@@ -161,7 +179,7 @@ class NoiseTracker(Buffered):
         self._is_last_epoch = run.epoch + 1 == run.planned_epochs
 
     def end_epoch(self, run: Run) -> None:
-        self._echoing = run._echoing
+        self._cannot_improve = run._echoing
 
     def record(self, step: Step) -> None:
         """Note a step's predictions."""
@@ -177,8 +195,8 @@ class NoiseTracker(Buffered):
         Args:
             learning: Whether the network's predictions are now better than those trusted, if you can measure that.
         """
-        # A network that memorises, or is trained on its own beliefs, grows surer, which is not learning.
-        learning = False if self._echoing else learning
+        # A network that memorises, or is trained toward this estimate, grows more confident without learning more.
+        learning = False if self._cannot_improve else learning
         running, seen = self._running.values, self.visits.values > 0
         probed = self.probe is not None and self.probe.update(
             running.labels, seen, self.num_classes, self.checked, self._is_last_epoch
@@ -189,26 +207,26 @@ class NoiseTracker(Buffered):
             self._refit(earlier, running, seen)
         if not self.settled:
             self.disputed_shares += (int((running.disagrees & seen).count_nonzero()) / int(seen.count_nonzero()),)
-            if len(self.disputed_shares) >= _GROWTH * self._looked or self._is_last_epoch:
-                self._look(running, seen, learning)
-        self._admit(running, seen)
+            if len(self.disputed_shares) >= _GROWTH * self._assessed_after or self._is_last_epoch:
+                self._assess(running, seen, learning)
+        self._add_newcomers(running, seen)
         self._complete = self.settled and bool(seen.all())
 
     def _refit(self, earlier: NoiseModel, running: TopPredictions, seen: Tensor) -> None:
         """With a new probe. The rows that a sampler draws first are not typical, so the latecomers count too."""
         assert self.probe is not None
-        self._admit(running, seen)
+        self._add_newcomers(running, seen)
         noise = self.evidence.fit(seen)
-        if (noise if self.standing_estimate is None else earlier).rate < self._probe_support:
+        if (noise if self.standing_estimate is None else earlier).rate < self._certain_by_probe:
             # The stored predictions hide noise that the probe is sure of, so it takes their place.
             probe, network = self.probe.predictions, self.trusted_predictions()[0]
             assert probe is not None
-            probed, self.standing_estimate = probe.confidence[:, None] > 0, None
+            probed, self.standing_estimate = probe.present[:, None], None
             self._predictions = [new.to(old).where(probed, old) for new, old in zip(probe, network, strict=True)]
             noise = self.evidence.fit(seen)
-        self._keep(noise, earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0))
+        self._store(noise, earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0))
 
-    def _admit(self, running: TopPredictions, seen: Tensor) -> None:
+    def _add_newcomers(self, running: TopPredictions, seen: Tensor) -> None:
         """Examples met for the first time since the trusted epoch cannot have been memorised yet."""
         assert self.seen is not None
         pairs = zip(self._predictions or running, running, strict=True)
@@ -217,78 +235,92 @@ class NoiseTracker(Buffered):
 
     @property
     def noise_model(self) -> NoiseModel | None:
+        """What was fitted to :attr:`evidence`; ``None`` before the first epoch has ended."""
         if self._fitted is None and self.seen is not None and self._predictions is not None:
-            self._keep(self.evidence.fit(self.seen), None)
+            self._store(self.evidence.fit(self.seen), None)
         return None if self._fitted is None else NoiseModel(**self._fitted)
 
     @property
     def checked(self) -> Checked | None:
+        """The checked labels that it goes by."""
         return None
 
     @property
     def evidence(self) -> Evidence:
+        """The trusted predictions, and the probe's."""
         return self.evidence_of(self.trusted_predictions()[0])
 
     def evidence_of(self, network: TopPredictions) -> Evidence:
+        """Other predictions of the network, and the probe's."""
         return Evidence(network, None if self.probe is None else self.probe.predictions, self.num_classes)
 
-    def _look(self, running: TopPredictions, seen: Tensor, measured: bool | None) -> None:
+    def _assess(self, running: TopPredictions, seen: Tensor, measured: bool | None) -> None:
         """Trust this epoch if the network is still learning, and hides no noise that the probe is sure of."""
-        epochs, trusted, before = len(self.disputed_shares), self.noise_model, self._protests
-        protest = float((running.confidence - running.probs[:, 0]).sum() / seen.sum()) * (1 - self.disputed_shares[-1])
+        epochs = len(self.disputed_shares)
+        disputed = self.disputed_shares[-1]
+        trusted = self.noise_model
+        earlier = self._dispute_margins
+        margin = float((running.confidence - running.probs[:, 0]).sum() / seen.sum()) * (1 - disputed)
         learning = measured
         if learning is None or trusted is None:
-            learning = trusted is None or self._was_underfitted(trusted) or protest > max(before[-1], max(before) / 2)
+            learning = trusted is None or self._was_underfitted(trusted) or margin > max(earlier[-1], max(earlier) / 2)
         if measured and self.probe is not None:
             # What the probe took for noise may be its own mistakes.
             self.probe.least_rate = 0.0
-        follows = self._looked == self.trusted_epoch + 1
-        self._protests, self._looked = (*before, protest), epochs
-        if learning or follows:
-            evidence = self.evidence_of(running)
-            noise, support = evidence.fit(seen), 0.0
-            if trusted is not None:
-                # Noise stays as training goes on. The mistakes of an underfitted network, which look like it, do not.
-                fall = max(trusted.rate - noise.rate, 0.0) / math.log2(epochs / (self.trusted_epoch + 1))
-                calibration = _calibration(running, seen, self.num_classes)
-                support = (least_rate(noise) - fall) * ramp(calibration, _UNDERFITTED, _FITTED)
-                if support > self._probe_support:
-                    support = shown_without_anchors(support, evidence, seen)
-            if trusted is None or (learning and noise.rate >= self._probe_support):
-                self._keep(noise, support)
-                self.trusted_epoch, self.seen, self.standing_estimate = epochs - 1, torch.zeros_like(seen), None
+        follows_trusted = self._assessed_after == self.trusted_epoch + 1
+        self._dispute_margins += (margin,)
+        self._assessed_after = epochs
+        if learning or follows_trusted:
+            noise = self.evidence_of(running).fit(seen)
+            support = 0.0 if trusted is None else self._certain_rate(noise, trusted, running, seen)
+            if trusted is None or (learning and noise.rate >= self._certain_by_probe):
+                self._store(noise, support)
+                self.trusted_epoch = epochs - 1
+                # Every example now counts as new, and so takes its running prediction.
+                self.seen = torch.zeros_like(seen)
+                self.standing_estimate = None
             else:
-                self._keep(trusted, support)
+                self._store(trusted, support)
         elif measured is None:
-            self.settled = (
-                protest < max(before) / 2 and self.disputed_shares[-1] < self.disputed_shares[self.trusted_epoch] / 2
-            )
+            self.settled = margin < max(earlier) / 2 and disputed < self.disputed_shares[self.trusted_epoch] / 2
+
+    def _certain_rate(self, noise: NoiseModel, trusted: NoiseModel, running: TopPredictions, seen: Tensor) -> float:
+        """The part of this epoch's rate that is beyond doubt.
+
+        Noise stays as training goes on. The mistakes of an underfitted network, which look like it, do not. So the
+        rate's fall since the trusted epoch, for each doubling of the run, is taken off.
+        """
+        fall = max(trusted.rate - noise.rate, 0.0) / math.log2(len(self.disputed_shares) / (self.trusted_epoch + 1))
+        rate = (least_rate(noise) - fall) * ramp(_calibration(running, seen, self.num_classes), _UNDERFITTED, _FITTED)
+        return shown_without_anchors(rate, self.evidence_of(running), seen) if rate > self._certain_by_probe else rate
 
     def _was_underfitted(self, trusted: NoiseModel) -> bool:
-        """Whether any later epoch is better than the trusted one. An untrained network also protests at many labels."""
+        """Whether any later epoch is better than the trusted one. An untrained network disputes many labels too."""
         if self._rests_on_inputs(trusted):
             return False
-        top, seen = self.trusted_predictions()
-        unlearned = _misses_rarer_answers(top, seen, self.num_tags) if self.num_tags > 1 else is_at_chance(trusted)
+        if self.num_tags > 1:
+            unlearned = _misses_rarer_answers(*self.trusted_predictions(), self.num_tags)
+        else:
+            unlearned = trusted.agreement.is_at_chance()
         return self.trusted_epoch == 0 or unlearned or self.calibration < _UNDERFITTED
 
     def _rests_on_inputs(self, noise: NoiseModel) -> bool:
         return noise.by_probe and self.probe is not None and self.probe.reads_inputs
 
     @property
-    def _verdict_on_table(self) -> ProbeVerdict | None:
+    def table_verdict(self) -> ProbeVerdict | None:
         """The probe's, if the inputs are a table. It then decides whether there is any noise to be sure of."""
         return self.probe.verdict(self.num_classes) if self.probe is not None and self.probe.reads_table else None
 
     @property
-    def _probe_support(self) -> float:
+    def _certain_by_probe(self) -> float:
         return 0.0 if self.probe is None else self.probe.least_rate
 
-    def _keep(self, noise: NoiseModel, support: float | None) -> None:
-        if support and (verdict := self._verdict_on_table) is not None and not verdict.is_sound:
+    def _store(self, noise: NoiseModel, support: float | None) -> None:
+        if support and (verdict := self.table_verdict) is not None and not verdict.is_sound:
             # A network that is slow to learn a table makes steady mistakes, which look just like noise.
             support = 0.0
-        fields = vars(noise) | {"support": None if support is None else max(support, self._probe_support)}
+        fields = vars(noise) | {"support": None if support is None else max(support, self._certain_by_probe)}
         self._fitted = tree_map_only(Tensor, lambda own: own.to(self.visits.values.device), fields)
 
     @property
@@ -336,8 +368,7 @@ class NoiseTracker(Buffered):
         visits = self.visits.read(step) + 1
         self.visits.write(step, visits)
         # Visit k gets weight k, so the guesses of the untrained network fade.
-        self._running.blend(step, (2 / (visits + 1)).to(logits.dtype)[:, None])
-        self._running._flush()
+        self._running.update(step, (2 / (visits + 1)).to(logits.dtype)[:, None])
 
 
 def _misses_rarer_answers(top: TopPredictions, seen: Tensor, tags: int) -> bool:
@@ -345,7 +376,7 @@ def _misses_rarer_answers(top: TopPredictions, seen: Tensor, tags: int) -> bool:
     total = seen.view(-1, tags).sum(0)
     given, predicted = (((answers == 1) & seen).view(-1, tags).sum(0) for answers in (top.labels, top.predicted))
     given, predicted = (torch.where(2 * given < total, yes, total - yes).sum() for yes in (given, predicted))
-    return bool(2 * predicted < given)
+    return bool(lost_classes(predicted[None], given[None], factor=2, least=1))
 
 
 def _calibration(top: TopPredictions, seen: Tensor, num_classes: int) -> float:

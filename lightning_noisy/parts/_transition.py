@@ -16,8 +16,9 @@ from lightning_noisy.estimation import (
     anchor_transition,
     check_hoc_classes,
     confident_learning_transition,
-    dual_t_transition,
+    dual_t_from_anchors,
     hoc_transition,
+    shuffled,
 )
 from lightning_noisy.parts._tracking import NoiseTracker
 from lightning_noisy.posterior import counted_transition
@@ -27,7 +28,7 @@ ESTIMATORS = ("anchors", "dual-t", "confident-learning", "hoc", "counts")
 # Estimates use a random sample where the whole dataset would give more than these: 1 GiB in float32.
 _MAX_PROBABILITIES = 1 << 28
 _MAX_FEATURE_ROWS = 1 << 16
-# Of a network's accuracy, both above chance, for its anchors to be believed.
+# Anchors are believed if the confidence at them is this share of the network's accuracy, both above chance.
 _LEAST_CONFIDENCE = 0.95
 
 
@@ -98,7 +99,7 @@ class TransitionEstimator:
             quantile = 1.0 if self.quantile is None and self.name == "dual-t" else self.quantile
             anchors = anchor_transition(probs, quantile)
             if not _are_underfitted(anchors, probs[known], labels[known]):
-                return anchors if self.name == "anchors" else dual_t_transition(probs, labels, quantile)
+                return anchors if self.name == "anchors" else dual_t_from_anchors(anchors, probs, labels)
             warnings.warn(
                 "The warm-up was too short for anchors: the network is right more often than it is sure, even of "
                 f"those. T is estimated by 'counts' instead. Lengthen the warm-up to use {self.name!r}.",
@@ -116,11 +117,11 @@ def _are_underfitted(anchors: Tensor, probs: Tensor, labels: Tensor) -> bool:
     """A calibrated network's confidence is its accuracy on average, and no less at its anchors."""
     predicted = probs.argmax(1)
     at_anchors = float(anchors.diagonal()[predicted].sum())
-    # Two standard errors of the count at most, below which it may be a small sample's luck.
+    # The root is at least two standard errors of the count, so that a small sample's luck does not decide.
     right, chance = int((predicted == labels).sum()) - math.sqrt(len(labels)), len(labels) / probs.shape[1]
     return at_anchors - chance < _LEAST_CONFIDENCE * (right - chance)
 
 
 def _choose(size: int, limit: int) -> Tensor:
     """At most ``limit`` positions, in order, and the same on every rank."""
-    return torch.randperm(size, generator=torch.Generator().manual_seed(0))[:limit].sort().values
+    return shuffled(size)[:limit].sort().values

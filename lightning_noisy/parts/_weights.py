@@ -55,8 +55,8 @@ class WeightAverage(_StandIn):
     Args:
         recency: A number, or a function that gives the current one.
         enabled: Whether to average at all.
-        settling: Over the steps taken, this is added to ``recency``: early in a run the weights are still travelling,
-            and a long average would only lag.
+        settling: This, divided by the number of steps taken, is added to ``recency``. Early in a run the weights
+            still change fast, and a long average would only lag.
     """
 
     #: Whether the weights are being averaged.
@@ -114,7 +114,7 @@ class WeightAverage(_StandIn):
         self._count += 1
 
     def _kept(self, run: Run) -> dict[str, Tensor]:
-        """The average, less what has since been frozen and the other buffers that an old checkpoint holds."""
+        """The average of what is still trained: the parameters that are not frozen, and normalisation statistics."""
         if self._live is None:
             self._live = {
                 name: value

@@ -1,26 +1,24 @@
 """The posterior of each label: priors, evidence and intervals, with no training loop."""
 
 from lightning_noisy.posterior._answers import Answers
-from lightning_noisy.posterior._checked import Checked, Share, estimate_share, verified_rate
+from lightning_noisy.posterior._checked import Checked, verified_rate
 from lightning_noisy.posterior._counts import counted_transition
 from lightning_noisy.posterior._crowd import METHODS, Crowd
 from lightning_noisy.posterior._disputes import Confusion
 from lightning_noisy.posterior._evidence import Evidence, sample_of
+from lightning_noisy.posterior._intervals import Share, clustered_interval, estimate_share, sampling_error
 from lightning_noisy.posterior._noise import (
     caveat,
+    certain_rate_of_probe,
     certainty,
     describe,
-    is_at_chance,
     least_rate,
     plausible_range,
-    sampling_error,
     share_to_flag,
     shown_without_anchors,
-    witnessed_rate,
 )
 from lightning_noisy.posterior._positions import (
     PositionNoise,
-    clustered_interval,
     from_confusion,
     from_counts,
     from_transition,
@@ -43,6 +41,7 @@ from lightning_noisy.posterior._probe import (
     rows_to_fit,
 )
 from lightning_noisy.posterior._scores import chance_wrong, score_labels, suspicion
+from lightning_noisy.posterior._shares import rescaled
 from lightning_noisy.posterior._skill import Skill, measure_skill
 from lightning_noisy.posterior._tag_probe import probe_tags
 from lightning_noisy.posterior._taught_probe import taught_scores
@@ -50,3 +49,5 @@ from lightning_noisy.posterior._teacher import Lesson, teach
 from lightning_noisy.posterior._trust import Predictions, Prior, ProbeVerdict
 from lightning_noisy.posterior._vetting import vet
 from lightning_noisy.posterior._votes import neighbours_of
+
+witnessed_rate = certain_rate_of_probe

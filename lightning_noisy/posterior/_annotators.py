@@ -12,10 +12,10 @@ from lightning_noisy.posterior._answers import Answers, Model, log_odds, support
 #: From some items to their ``[B, C]`` log-probabilities before any answer is read.
 Prior = Callable[[np.ndarray], Tensor]
 
-# How many answers the crowd's accuracy counts for in an annotator's, and its mistakes in the labels that one favours.
+# Pseudo-counts that shrink an annotator's accuracy, and their favourite wrong labels, toward the crowd's.
 _ACCURACY_PULL, _FAVOUR_PULL = 5.0, 2.0
-# An annotator's own answers help to settle the items that judge them. So the pull is double at this many, and grows
-# for fewer.
+# An annotator's answers also shape the posteriors that they are judged by. So the pseudo-counts are doubled for one
+# with this many answers, and grow further for fewer.
 _FEW_ANSWERS = 20
 # The correlation between the answers to one item: hard items are hard for everybody.
 _CORRELATION = 0.05

@@ -79,6 +79,14 @@ class Answers:
         plenty = steady.sum() >= max(0.9 * len(self.label), 5 * len(np.unique(self.worker[steady])))
         return bool(plenty and len(np.unique(self.label[steady])) > 1 and self.overlap)
 
+    @cached_property
+    def copies(self) -> np.ndarray:
+        """For each worker, how many say the same: the sum of its squared Jaccard indices, 1 of which is with itself."""
+        given = np.bincount(self.worker)
+        cast = sparse.csr_array((np.ones(len(self.worker), np.float32), (self.cell, self.worker)))
+        both = (cast.T @ cast).tocoo()
+        return np.bincount(both.row, (both.data / (given[both.row] + given[both.col] - both.data)) ** 2)
+
     def label_shares(self) -> np.ndarray:
         return (np.bincount(self.label, minlength=self.num_classes) + 1) / (len(self.label) + self.num_classes)
 

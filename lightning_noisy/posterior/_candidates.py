@@ -26,7 +26,7 @@ class Candidates(NamedTuple):
 
     @classmethod
     def of(cls, network: TopPredictions, probe: TopPredictions | None, num_classes: int, dtype: torch.dtype) -> Self:
-        """On the CPU. With a probe there are three models: it, the network, and the network where it has no row."""
+        """On the CPU. A probe makes three models: the network beside it, the probe, and the network alone."""
         tops, width = [network] if probe is None else [network, probe], min(network.classes.shape[1], num_classes)
         listed = [top.classes[:, :width].T.to("cpu", torch.long).contiguous() for top in tops]
         scores = [_with_the_rest(top, num_classes).cpu().to(dtype) for top in tops]
@@ -36,8 +36,8 @@ class Candidates(NamedTuple):
             if width < num_classes:
                 new = covered & (listed[1][1:, None] != classes).all(1)
                 classes, sizes = torch.cat([classes, listed[1][1:]]), torch.cat([sizes, new])
-            ours, theirs = (_look_up(classes, *own) for own in zip(listed, scores, strict=True))
-            scores = [ours * covered, theirs * covered, ours * ~covered]
+            by_network, by_probe = (_look_up(classes, *model) for model in zip(listed, scores, strict=True))
+            scores = [by_network * covered, by_probe * covered, by_network * ~covered]
         return cls(
             torch.cat([classes, torch.full_like(classes[:1], num_classes)]),
             torch.stack(scores),
@@ -49,8 +49,12 @@ class Candidates(NamedTuple):
         return self.logits(weights, bias).softmax(0)
 
     def logits(self, weights: Tensor, bias: Tensor) -> Tensor:
-        bias = torch.cat([bias, bias.exp().mean(0, keepdim=True).log()]).cpu().to(self.scores)
-        return torch.tensordot(weights.cpu().to(self.scores), self.scores, 1) + bias.take(self.classes) + self.log_sizes
+        scores = torch.tensordot(weights.cpu().to(self.scores), self.scores, 1)
+        return scores + self.bias_of_each(bias) + self.log_sizes
+
+    def bias_of_each(self, bias: Tensor) -> Tensor:
+        """``[W, n]``, from each class's. The classes that are not listed get the mean."""
+        return torch.cat([bias, bias.exp().mean(0, keepdim=True).log()]).cpu().to(self.scores).take(self.classes)
 
     def likeliest(self, weights: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """Each example's highest prior probability, and its class."""

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.estimation import WIDTH, TopPredictions
+from lightning_noisy.estimation import WIDTH, TopPredictions, shuffled
 from lightning_noisy.posterior._annotators import CHUNK_VALUES, fit_annotators, fit_rates, odds_for
 from lightning_noisy.posterior._answers import Answers, Model, log_odds, support_of
 from lightning_noisy.posterior._candidates import log_probabilities
 from lightning_noisy.posterior._checked import Checked
+from lightning_noisy.posterior._disputes import label_fit
 from lightning_noisy.posterior._evidence import Calibration, Evidence, sample_of
 from lightning_noisy.posterior._independent_rules import fit_independent_rules
-from lightning_noisy.posterior._majority import bias_toward, count_votes, held_to_majority, rests_on_a_pair
+from lightning_noisy.posterior._majority import count_votes, held_to_majority, rests_on_a_pair
 from lightning_noisy.posterior._noise import caveat, least_rate
 from lightning_noisy.posterior._posterior import NoiseModel
 from lightning_noisy.posterior._probe import gaussian_scores, scaled
 from lightning_noisy.posterior._rules import among_the_votes, by_narrowness, fit_rules
+from lightning_noisy.posterior._shares import bias_toward
 from lightning_noisy.posterior._skill import measure_skill
 from lightning_noisy.posterior._vetting import vet
 
@@ -29,12 +31,13 @@ _ROUNDS, _STEPS, _SAMPLE_ROWS = 4, 15, 4096
 # The inputs predict a rule's votes whether or not they are right. So beside rules the prior's scores spread this far
 # at most, as a standard deviation over the classes.
 _BESIDE_RULES = 1.5
-# What is left of a prior that shows no certain noise: enough to rank the labels.
+# The least weight of a prior that shows no certain noise. It is enough to rank the labels.
 _LEAST_SURE = 0.1
 # Cohen's kappa up to which predictions are at chance, and that which memorising alone may give a network's.
 _CHANCE, _MEMORISED = 0.08, 0.5
-# A model with one accuracy for each annotator cannot see their biases, so it takes at most 1 from a class's log odds.
-# With fewer answers than this for each entry of their Ts, the biases may be chance, and it takes more in proportion.
+_FEWEST_TO_COMPARE = 50
+# The second model cannot see annotators' biases, so it may lower a class's lead in log odds by 1 at most. With fewer
+# answers than this for each entry of the annotators' Ts, the biases may be chance, and that limit rises in proportion.
 _ANSWERS_PER_ENTRY = 30
 # The log-likelihood that features must add to the answers' before they are used. Chance seldom gives as much.
 _LEAST_GAIN = 10.0
@@ -88,7 +91,7 @@ class Crowd:
     @property
     def is_a_pair(self) -> bool:
         """Whether two annotators have only each other to be judged by."""
-        return self.answers.num_workers == 2 and self.evidence is None and not (self.truth >= 0).any()
+        return self.answers.num_workers == 2 and self._rests_on_a_pair
 
     @property
     def unrelated(self) -> bool:
@@ -96,9 +99,14 @@ class Crowd:
         if self.evidence is None:
             return False
         evidence = self.evidence.rows(self._sample())
+
+        def is_at_chance(top: TopPredictions, kappa: float) -> bool:
+            agreement = top.agreement(evidence.num_classes)
+            return agreement.size >= _FEWEST_TO_COMPARE and agreement.is_at_chance(kappa)
+
         if evidence.probe is None:
-            return _is_at_chance(evidence.network, _CHANCE)
-        return _is_at_chance(evidence.probe, _CHANCE) and _is_at_chance(evidence.network, _MEMORISED)
+            return is_at_chance(evidence.network, _CHANCE)
+        return is_at_chance(evidence.probe, _CHANCE) and is_at_chance(evidence.network, _MEMORISED)
 
     def given(self, evidence: Evidence, noise: NoiseModel | None = None, most: float = math.inf) -> "Crowd":
         """With predictions, which list the majority or the consensus first. ``noise`` is needed for single labels.
@@ -114,7 +122,7 @@ class Crowd:
         scores = log_probabilities(network.rows(rows), evidence.num_classes)[None]
         if evidence.probe is not None:
             probe = evidence.probe.rows(rows)
-            has = probe.confidence[:, None] > 0
+            has = probe.present[:, None]
             scores = torch.stack([scores[0] * has, log_probabilities(probe, evidence.num_classes), scores[0] * ~has])
         crowd = replace(
             self, evidence=evidence, calibration=self._calibrate(scores, rows, [most, math.inf, most][: len(scores)])
@@ -128,7 +136,7 @@ class Crowd:
 
     def probe(self, views: list[Tensor], rows: Tensor, labels: Tensor) -> TopPredictions:
         """For some answered rows: a Gaussian model of the other rows' features and posteriors, refitted a few times."""
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+        order = shuffled(len(rows))
         rows, views = rows[order], [scaled(view[order].float()) for view in views]
         crowd, some, items = self, slice(_SAMPLE_ROWS), self._items[rows.numpy()]
         priors = self.log_prior(torch.from_numpy(self.answers.rows))
@@ -183,10 +191,11 @@ class Crowd:
         return logits
 
     def _held(self, rows: Tensor, prior: Tensor, logits: Tensor) -> Tensor:
+        """The logits of contested rows, with the majority first unless both models clearly prefer another class."""
         answers, items, other = self.answers, self._items[rows.numpy()], logits
         entries = answers.num_workers * answers.num_classes**2
         doubt = math.inf if self.rules else max(_ANSWERS_PER_ENTRY * entries / len(answers.item), 1)
-        if self._cannot_tell:
+        if self._rests_on_a_pair:
             other, doubt = torch.zeros_like(logits), math.inf
         # Annotators are also judged by any predictions, which know more than the second model.
         elif self.second is not None and (self.rules or self.calibration is None):
@@ -227,15 +236,15 @@ class Crowd:
     def _evened(self, shares: Tensor) -> Tensor:
         """Shrunk toward even shares, after James and Stein.
 
-        Mistakes that annotators share bend the logarithms of the shares by about the rate of all mistakes, and a prior
-        would learn to starve a class that they overlook.
+        Mistakes that annotators share bias the logarithms of the shares by about the rate of all mistakes. Without
+        shrinkage a prior would learn never to predict a class that they overlook.
         """
         logs, bent = shares.log(), 0.0 if self.rules else self.answers.dissent**2
         shrinkage = max(1 - 3 / len(logs), 0) * bent / (float(logs.var(correction=0)) + bent + 1e-12)
         return (logs * (1 - shrinkage)).softmax(0)
 
     @cached_property
-    def _cannot_tell(self) -> bool:
+    def _rests_on_a_pair(self) -> bool:
         """Whether nothing but two annotators' agreement says who is right."""
         judged = self.rules or self.calibration is not None or (self.truth >= 0).any()
         return not judged and rests_on_a_pair(self.answers)
@@ -244,9 +253,10 @@ class Crowd:
     def _to_second_shares(self) -> Tensor:
         """The bias that gives the prior the majority's shares of the classes. Rules' votes favour no class."""
         rows = self._sample()
-        voted = self.answers.majority[rows].bincount(minlength=self.answers.num_classes) + 0.01
-        bias = bias_toward(self.log_prior(rows), voted)
-        return bias - voted.log() if self.rules else bias
+        voted = self.answers.majority[rows].bincount(minlength=self.answers.num_classes)
+        prior = self.log_prior(rows)
+        bias = bias_toward(prior, voted, torch.zeros_like(prior[0]), _STEPS)
+        return bias - (voted + 0.01).log() if self.rules else bias
 
     @cached_property
     def _items(self) -> np.ndarray:
@@ -277,7 +287,7 @@ class Crowd:
                 weights, logits = weights / spread, logits / spread
             if not self.rules:
                 wanted = self._evened((logits + bias + likelihoods).softmax(1).sum(0) + 1)
-            bias = bias + ((len(rows) * wanted + 0.01) / ((logits + bias).softmax(1).sum(0) + 0.01)).log()
+            bias = bias_toward(logits, len(rows) * wanted, bias, steps=1)
         return Calibration(weights.float(), bias.float())
 
     def _with_single_labels(self, evidence: Evidence, noise: NoiseModel) -> "Crowd":
@@ -301,17 +311,10 @@ class Crowd:
 
 def _gain(prior: Tensor, likelihoods: Tensor) -> float:
     """The log-likelihood of the answers under a prior, less that under its mean."""
-    flat = prior.exp().mean(0).log()
-    return float(((prior + likelihoods).logsumexp(1) - (flat + likelihoods).logsumexp(1)).sum())
-
-
-def _is_at_chance(top: TopPredictions, kappa: float) -> bool:
-    top = top.rows(top.confidence > 0)
-    if (size := len(top.probs)) < 50:
-        return False
-    shares = [own.bincount(minlength=int(top.classes.max()) + 1) / size for own in (top.predicted, top.labels)]
-    chance = float(shares[0] @ shares[1])
-    return 1 - float(top.disagrees.float().mean()) <= chance + kappa * (1 - chance)
+    chances = likelihoods.double().softmax(1).T
+    mean = prior.exp().mean(0, keepdim=True).log()
+    fitted, flat = (float(label_fit(logits.double().T, chances, floor=0)) for logits in (prior, mean))
+    return fitted - flat
 
 
 def _weigh_rules(answers: Answers, truth: np.ndarray) -> Model:

@@ -9,7 +9,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from lightning_noisy.estimation import Agreement
 from lightning_noisy.posterior._candidates import Candidates
+from lightning_noisy.posterior._shares import aligned_bias
 from lightning_noisy.selection import small_loss
 
 #: Each class's row of T starts from this many labels whose mistakes are spread evenly.
@@ -64,52 +66,48 @@ class Confusion(NamedTuple):
 
 
 class Disputes(NamedTuple):
-    """
+    """The labels that are not the prior's likeliest class.
+
     Attributes:
         confusion: Counted in the more confident half of each predicted class.
-        share: Of all labels, those that are not the prior's likeliest class.
-        confident_share: That share in the confident half.
-        chance_share: That share if the predictions were unrelated to the labels.
-        size: The number of labels.
+        agreement: Between the likeliest classes and all the labels.
+        confident_share: The share of the labels that is disputed in the confident half.
     """
 
     confusion: Confusion
-    share: float
+    agreement: Agreement
     confident_share: float
-    chance_share: float
-    size: int
 
     @classmethod
     def of(cls, candidates: Candidates, logits: Tensor, num_classes: int, tags: int = 1) -> Self:
         """With tags, each tag's two answers are classes of their own."""
-        best, labels, size = logits[:-1].topk(2, 0), candidates.classes[0], logits.shape[1]
+        best = logits[:-1].topk(2, 0)
+        labels = candidates.classes[0]
         predicted = candidates.classes.gather(0, best.indices[:1])[0]
         sure = small_loss(best.values[1] - best.values[0], 0.5, predicted)
-        shares = [own.bincount(minlength=num_classes) / size for own in (predicted, labels)]
+        agreement = Agreement.of(predicted, labels, num_classes)
         return cls(
             Confusion.counted(predicted[sure], labels[sure], num_classes, num_classes // tags),
-            float((predicted != labels).float().mean()),
+            # Even a guess names an answer of the right tag.
+            agreement._replace(chance=tags * agreement.chance),
             float((predicted != labels)[sure].float().mean()),
-            1 - tags * float(shares[0] @ shares[1]),
-            size,
         )
 
     @property
-    def kappa(self) -> float:
-        """Cohen's, between the predictions and the labels."""
-        return 1 - self.share / max(self.chance_share, 1e-9)
+    def share(self) -> float:
+        """Of all the labels."""
+        return 1 - self.agreement.observed
 
     @property
     def evidence(self) -> float:
         """From 0 to 1, how far the disputes look like wrong labels, and not like a model that is still learning.
 
         The first factor is 1 if they are as common among the confident rows as among all. The second is 1 if the
-        model's lead over chance is as large on all rows as on the confident ones, and 0 within a standard error of it.
+        model's lead over chance is as large on all rows as on the confident ones, and 0 within its sampling error.
         """
         everywhere = self.confident_share / max(self.share, 1e-9)
-        learned = (self.chance_share - self.share - self.size**-0.5) / max(
-            self.chance_share - self.confident_share, 1e-9
-        )
+        by_chance = 1 - self.agreement.chance
+        learned = (by_chance - self.share - self.agreement.size**-0.5) / max(by_chance - self.confident_share, 1e-9)
         return min(everywhere, 1.0) * min(max(learned, 0.0), 1.0)
 
 
@@ -122,14 +120,15 @@ def class_mass(candidates: Candidates, values: Tensor, num_classes: int) -> Tens
 
 def aligning_bias(candidates: Candidates, weights: Tensor, shares: Tensor) -> Tensor:
     """What gives each class its share of the prior. It undoes a sampler's shift, and keeps a hard class in play."""
-    bias, wanted = torch.zeros_like(shares), shares * candidates.classes.shape[1] + 1
-    logits = candidates.logits(weights, bias)
-    for _ in range(_ALIGNING_ROUNDS):
-        prior = (logits + torch.cat([bias, bias.exp().mean(0, keepdim=True).log()])[candidates.classes]).softmax(0)
-        bias += (wanted / (class_mass(candidates, prior, len(shares)) + 1)).log()
-    return bias
+    no_bias = torch.zeros_like(shares)
+    logits = candidates.logits(weights, no_bias)
+
+    def mass_under(bias: Tensor) -> Tensor:
+        return class_mass(candidates, (logits + candidates.bias_of_each(bias)).softmax(0), len(shares))
+
+    return aligned_bias(no_bias, shares * candidates.classes.shape[1], mass_under, _ALIGNING_ROUNDS, smoothing=1)
 
 
-def label_fit(logits: Tensor, likelihoods: Tensor) -> Tensor:
-    """The log-likelihood of the labels under ``[..., W, n]`` logits of a prior."""
-    return (logits.softmax(-2) * likelihoods).sum(-2).add_(1e-9).log_().sum(-1)
+def label_fit(logits: Tensor, likelihoods: Tensor, floor: float = 1e-9) -> Tensor:
+    """The log-likelihood of the labels under ``[..., classes, n]`` logits of a prior. Each has at least the floor."""
+    return (logits.softmax(-2) * likelihoods).sum(-2).add_(floor).log_().sum(-1)

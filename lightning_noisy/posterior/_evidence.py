@@ -7,15 +7,15 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.estimation import TopPredictions, shuffled
 from lightning_noisy.posterior._candidates import Candidates, log_probabilities
 from lightning_noisy.posterior._posterior import NoiseModel, fit_noise
 
 # A larger dataset is sampled, so that the cost stops growing: this many rows, or more until they hold this many
 # disputed labels, or this many rows of each class.
 _SAMPLE_ROWS, _SAMPLE_DISPUTES, _SAMPLE_PER_CLASS, _MOST_ROWS = 8192, 1000, 50, 1 << 17
-# How sure anchors are. A model fitted to the labels predicts their noise too, so only its anchors tell the noise apart.
-# The probe has been refitted to the classes, and needs less help.
+# The prior probability that anchor points must reach. A model fitted to the labels predicts their noise too, and
+# without anchors no noise would be found. The probe is refitted to the posterior, so it needs less sharpening.
 NETWORK_ANCHORS, PROBE_ANCHORS = 0.997, 0.98
 _CHUNK = 1 << 15
 
@@ -62,7 +62,7 @@ class Evidence(NamedTuple):
             return torch.addcmul(noise.bias, network, noise.weights)
         beside, probe, alone = noise.weights
         # A row with no probe has the same score in every class.
-        weight = torch.where(self.probe.confidence[:, None] > 0, beside, alone)
+        weight = torch.where(self.probe.present[:, None], beside, alone)
         return torch.addcmul(noise.bias, network, weight).addcmul_(
             log_probabilities(self.probe, self.num_classes), probe
         )
@@ -77,7 +77,7 @@ def sample_of(rows: Tensor, count: int) -> Tensor:
     """At most ``count`` of them, the same every time."""
     if len(rows) <= count:
         return rows
-    generator = torch.Generator().manual_seed(0)
     if len(rows) > 64 * count:
+        generator = torch.Generator().manual_seed(0)
         return rows[torch.randint(len(rows), (count,), generator=generator).to(rows.device)]
-    return rows[torch.randperm(len(rows), generator=generator)[:count].to(rows.device)]
+    return rows[shuffled(len(rows))[:count].to(rows.device)]

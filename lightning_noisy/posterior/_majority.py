@@ -9,9 +9,10 @@ from lightning_noisy.posterior._answers import Answers, Model, log_odds, support
 # The log odds by which a class must lead the majority's label to replace it. Smaller leads come as easily from a
 # model's wrong assumptions.
 _CLEAR_LEAD = 0.6
-# Agreement counts past this many standard errors. Among more annotators than the second, chance alone gives as much.
-_BEYOND_CHANCE, _SMALL_CROWD = 3, 16
-_STEPS = 15
+# Annotators agree beyond chance past this many standard errors.
+_BEYOND_CHANCE = 3
+# In a larger crowd the test is not made, since chance alone would pass it.
+_SMALL_CROWD = 16
 
 
 def count_votes(answers: Answers, truth: np.ndarray) -> Model:
@@ -47,14 +48,6 @@ def held_to_majority(logits: Tensor, voted: Tensor, labels: Tensor, second: Tens
     kept = voted & ((second.gather(1, best) - second).clamp(behind - doubt, behind) <= _CLEAR_LEAD)
     count = kept.sum(1, keepdim=True)
     level = (-behind).where(kept, -torch.inf).logsumexp(1, keepdim=True) - count.log()
-    # A hair's breadth orders the level classes: the majority's label, and then the likelier.
+    # A tiny offset breaks the tie between the level classes: the majority's label first, and then the likelier.
     order = 2 * (labels[:, None] == torch.arange(logits.shape[1])) + (-behind).exp()
     return torch.where(kept, level + 1e-5 * order, (-behind).minimum(level - 1e-3)).where(count > 0, -behind)
-
-
-def bias_toward(prior: Tensor, sizes: Tensor) -> Tensor:
-    """What to add to ``[n, C]`` logits so that the classes' probabilities sum to their ``sizes``."""
-    bias = torch.zeros_like(prior[0])
-    for _ in range(_STEPS):
-        bias += (sizes / ((prior + bias).softmax(1).sum(0) + 0.01)).log()
-    return bias

@@ -4,20 +4,20 @@ A model's own mistakes can pass for wrong labels, and wrong labels for its mista
 multiple of the share of labels that it disputes and the noise does not explain. ``benchmarks/calibrate.py`` fits them.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 from lightning_noisy.estimation import NoiseEstimate, TopPredictions, ramp
 from lightning_noisy.posterior._evidence import PROBE_ANCHORS, Evidence
+from lightning_noisy.posterior._intervals import sampling_error
 from lightning_noisy.posterior._posterior import NoiseModel
 
-#: How far the rate may be too high, in own mistakes over the agreement, and too low, in own mistakes.
+#: The rate may be too high by this multiple of the model's mistakes over its agreement, and too low by this multiple
+#: of its mistakes.
 TOO_HIGH, TOO_LOW = 0.49, 0.67
 #: The rate gets a caveat if its range reaches further from it than this.
 WIDEST = 0.15
-#: The share of the own mistakes that is flagged too.
+#: The share of the model's apparent mistakes that is flagged too.
 FLAGGED = 0.4
 
 _WEAK = (
@@ -49,41 +49,27 @@ def describe(noise: NoiseModel, evidence: Evidence, seen: Tensor, caveat: str | 
     )
 
 
-def own_mistakes(noise: NoiseModel) -> float:
-    return max(noise.disagreement - noise.rate, 0.0)
-
-
-def sampling_error(rate: float, size: int) -> float:
-    """Half of a 95% interval."""
-    return 1.96 * math.sqrt(max(rate * (1 - rate), 1 / size) / size)
-
-
-def is_at_chance(noise: NoiseModel) -> bool:
-    """Whether Cohen's kappa between predictions and labels is under 0.05."""
-    return noise.disagreement > 0.95 * (1 - float(noise.predicted_shares @ noise.label_shares))
-
-
 def least_rate(noise: NoiseModel) -> float:
     """The lower end of the range. The weaker a model, the more of its mistakes look like noise."""
-    if is_at_chance(noise):
+    if noise.agreement.is_at_chance():
         return 0.0
     if noise.support is not None:
         return max(0.0, min(noise.support, noise.rate))
-    allowance = TOO_HIGH * own_mistakes(noise) / max(1 - noise.disagreement, 1e-3)
+    allowance = TOO_HIGH * noise.model_mistakes / max(1 - noise.disagreement, 1e-3)
     # Overlapping classes are disputed only where the model is unsure, and noise is disputed everywhere.
     return max(min(noise.rate - allowance, 2 * noise.floor) - sampling_error(noise.rate, noise.size), 0.0)
 
 
 def shown_without_anchors(rate: float, evidence: Evidence, seen: Tensor) -> float:
-    """As much of a rate as also shows with no anchors assumed. A weak model has none, and its mistakes then vanish."""
+    """The rate, capped by a fit that assumes no anchors. Assuming them turns a weak model's mistakes into noise."""
     if rate <= 0:
         return 0.0
     free = evidence.fit(seen, anchors=0.0)
-    return min(rate, max(0.0, free.rate - TOO_HIGH * own_mistakes(free)))
+    return min(rate, max(0.0, free.rate - TOO_HIGH * free.model_mistakes))
 
 
-def witnessed_rate(probe: TopPredictions, num_classes: int) -> float:
-    """What a probe alone puts beyond doubt."""
+def certain_rate_of_probe(probe: TopPredictions, num_classes: int) -> float:
+    """The share of wrong labels that a probe alone puts beyond doubt."""
     evidence, every = Evidence(probe, None, num_classes), torch.ones(len(probe.probs), dtype=torch.bool)
     return shown_without_anchors(least_rate(evidence.fit(every, PROBE_ANCHORS)), evidence, every)
 
@@ -95,27 +81,24 @@ def certainty(noise: NoiseModel) -> float:
 
 def plausible_range(noise: NoiseModel) -> tuple[float, float]:
     # Mistakes that follow the inputs leave no certain noise. They are partly learned, and only half are disputed.
-    high = max(noise.rate + TOO_LOW * own_mistakes(noise), (2 - 2 * certainty(noise)) * own_mistakes(noise))
+    high = max(noise.rate + TOO_LOW * noise.model_mistakes, (2 - 2 * certainty(noise)) * noise.model_mistakes)
     return least_rate(noise), min(high + sampling_error(noise.rate, noise.size), 1.0)
 
 
 def share_to_flag(noise: NoiseModel) -> float:
     """With no certain noise, any wrong labels are among the disputed, as far as the range may reach."""
-    return max(noise.rate + FLAGGED * own_mistakes(noise), (1 - certainty(noise)) * min(noise.disagreement, WIDEST))
-
-
-def unlearned_classes(noise: NoiseModel) -> Tensor:
-    """Those that are predicted under a tenth as often as they are labelled."""
-    return (10 * noise.predicted_shares < noise.label_shares) & (noise.label_shares * noise.size >= 5)
+    return max(noise.rate + FLAGGED * noise.model_mistakes, (1 - certainty(noise)) * min(noise.disagreement, WIDEST))
 
 
 def caveat(noise: NoiseModel) -> str | None:
-    unlearned, reasons = unlearned_classes(noise), []
+    """A few sentences if the range is wide or classes are lost."""
+    lost = noise.lost_classes
+    reasons = []
     low, high = plausible_range(noise)
     if noise.rate - low > WIDEST:
         reasons.append(_WEAK.format(noise.disagreement))
     elif high - noise.rate > WIDEST:
         reasons.append((_AMBIGUOUS if certainty(noise) < 1 else _WEAK).format(noise.disagreement))
-    if float(noise.label_shares[unlearned].sum()) > 0.1:
-        reasons.append(_UNLEARNED.format(str(unlearned.nonzero()[:10, 0].tolist())[1:-1]))
+    if float(noise.label_shares[lost].sum()) > 0.1:
+        reasons.append(_UNLEARNED.format(", ".join(map(str, lost[:10]))))
     return " ".join(reasons) or None

@@ -149,24 +149,6 @@ def from_counts(joint: Tensor) -> PositionNoise:
     return PositionNoise(transition, sizes[:, 0] / joint.sum(), float(1 - joint.trace() / joint.sum()))
 
 
-def clustered_interval(wrong: Tensor, sizes: Tensor) -> tuple[float, float]:
-    """A 95% interval for the share of wrong positions, given each random example's wrong and labelled ones.
-
-    Mistakes come in spans and objects, so positions are not independent. This is the exact binomial interval at the
-    sample size that the spread between the examples implies (Korn and Graubard, 1998).
-    """
-    from scipy import stats
-
-    count, total = len(sizes), float(sizes.sum())
-    rate, effective = float(wrong.sum()) / total, float(count)
-    if count > 1 and (spread := float((wrong - rate * sizes).square().sum())) > 0:
-        variance = count / (count - 1) * spread / total**2
-        effective = min(rate * (1 - rate) / variance * (1.96 / stats.t.ppf(0.975, count - 1)) ** 2, total)
-    hits, misses = rate * effective, (1 - rate) * effective
-    low = float(stats.beta.ppf(0.025, hits, misses + 1)) if hits else 0.0
-    return low, float(stats.beta.ppf(0.975, hits + 1, misses)) if misses else 1.0
-
-
 def _off_diagonal(matrix: Tensor) -> Tensor:
     return matrix - torch.diag(matrix.diagonal())
 

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from lightning_noisy.estimation import Agreement, lost_classes
 from lightning_noisy.posterior._candidates import Candidates
+from lightning_noisy.posterior._shares import rescaled
 from lightning_noisy.selection import small_loss
 
 _ITERATIONS = 15
 _ANCHOR_SHARE = 0.2
-# A class's own rate counts as much as the pooled one once it has this many examples.
+# A class's rate of mistakes counts as much as the pooled one once it has this many examples.
 _POOLING = 20.0
 # For each label, T keeps this many true classes apart. The others share their classes' remaining mistakes evenly.
 _SOURCES = 32
@@ -70,6 +72,21 @@ class NoiseModel:
 
     def cpu(self) -> Self:
         return type(self)(**tree_map_only(Tensor, Tensor.cpu, vars(self)))
+
+    @property
+    def agreement(self) -> Agreement:
+        """Between the prior's likeliest classes and the labels."""
+        return Agreement(1 - self.disagreement, float(self.predicted_shares @ self.label_shares), self.size)
+
+    @property
+    def lost_classes(self) -> list[int]:
+        """Those that are predicted under a tenth as often as they are given."""
+        return lost_classes((self.predicted_shares * self.size).round(), (self.label_shares * self.size).round())
+
+    @property
+    def model_mistakes(self) -> float:
+        """The share of labels that are disputed and that the noise does not explain."""
+        return max(self.disagreement - self.rate, 0.0)
 
     @property
     def transition(self) -> Tensor:
@@ -194,8 +211,9 @@ def _maximise(candidates: Candidates, counts: _Counts, anchors: float) -> tuple[
         odds = math.exp(float(step[-1]))
         trial = evaluate((state.weights + step[:-1]).clamp_min(0), rates * odds / (1 + rates * (odds - 1)))
         state, reach = (trial, min(1.5 * reach, 1.0)) if trial.fit > state.fit - 1e-6 else (state, reach / 3)
-        found, expected = (counts.with_the_rest(own, bias) + 1 for own in (state.posterior, state.prior))
-        weights, bias = state.weights, bias + (found / expected).log()
+        found, expected = (counts.with_the_rest(probs, bias) for probs in (state.posterior, state.prior))
+        weights = state.weights
+        bias = bias + rescaled(1, found, expected, smoothing=1).log()
         rates, spread = counts.leave_one_out(state.posterior)
     return evaluate(weights, rates), bias
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lightning_noisy.estimation import WIDTH, TopPredictions, read_rows
+from lightning_noisy.estimation import TopPredictions, read_rows, shuffled
 from lightning_noisy.posterior._candidates import FLOOR, Candidates, log_probabilities
 from lightning_noisy.posterior._evidence import NETWORK_ANCHORS, Evidence
 from lightning_noisy.posterior._posterior import fit_noise
@@ -47,7 +47,7 @@ class _Round(NamedTuple):
 def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredictions:
     """From the best of several ``[n, d]`` descriptions of the rows."""
     # Shuffled, so that the first rows are a random sample and folds can go by position.
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = shuffled(len(labels))
     labels = labels[order]
     given = one_hot(labels, num_classes).float().T.expand(_FOLDS, -1, -1)
     found = (
@@ -70,7 +70,7 @@ def probe_any_size(
     fit = other or (lambda views, _, labels: probe(views, labels, num_classes))
     if (count := rows_to_fit(len(rows), num_classes)) == len(rows):
         return fit(views, rows, labels)
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+    order = shuffled(len(rows))
     sample, first = order[:count], order[:_SAMPLE]
     parts = [fit([view[sample] for view in views], rows[sample], labels[sample])]
 
@@ -85,7 +85,7 @@ def probe_any_size(
     slopes = torch.linalg.solve(moments, (known.T @ log_probabilities(parts[0], num_classes)).double()).float()
     for some in order[count:].split(count):
         parts.append(TopPredictions.from_dense((described(some) @ slopes).softmax(1), labels[some]))
-    return TopPredictions(*map(torch.cat, zip(*parts, strict=True))).rows(order.argsort())
+    return TopPredictions.cat(parts).rows(order.argsort())
 
 
 def probe_of_rows(
@@ -97,7 +97,7 @@ def probe_of_rows(
         return None
     views, given = [read_rows(features, rows).cpu()], labels[rows].long()
     top = probe(views, given, num_classes) if other is None else other(views, rows, given)
-    return TopPredictions(*(own.new_zeros(len(seen), WIDTH).index_copy_(0, rows, own) for own in top))
+    return top.placed_at(rows, len(seen))
 
 
 def gaussian_scores(points: Tensor, beliefs: Tensor) -> Iterator[Tensor]:

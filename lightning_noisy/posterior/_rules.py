@@ -5,15 +5,14 @@ patterns and not the classes. Here a rule's precision is judged only by the othe
 """
 
 import numpy as np
-from scipy import sparse
 
 from lightning_noisy.posterior._answers import Answers, Model, log_odds, support_of
 
 # A rule is expected to be this precise, unless it would then cover more than this part of its class.
 _PRECISION, _RECALL = 0.9, 0.6
-# That expectation counts for so many votes, and this share of the rule's own, which meet only a few kinds of row.
+# That expectation counts for so many votes, plus this share of the rule's votes, which are not independent evidence.
 _PULL, _PULL_PER_VOTE = 10.0, 0.3
-# A class is taken to be as large as its rules are many, and only a little as they are broad.
+# A class's share is guessed as the sum over its rules of their numbers of votes, each raised to this power.
 _BREADTH = 0.25
 # The weight of a class's silence, and the most of the class that its rules are ever taken to reach.
 _SILENCE, _REACH = 0.5, 0.9
@@ -27,7 +26,7 @@ _ROUNDS, _STEPS = 6, 10
 def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
     """Of rules that each have one class. No prior judges them: a model of the inputs learns their votes."""
     count, size, label = answers.num_classes, answers.size, answers.cells[1]
-    _, first, rule = np.unique(answers.worker, return_index=True, return_inverse=True)
+    workers, first, rule = np.unique(answers.worker, return_index=True, return_inverse=True)
     names, fired = answers.label[first], np.bincount(rule)
     shares = np.bincount(names, fired**_BREADTH, count) + 0.1
     shares = _PULL * shares / shares.sum() + np.bincount(truth[truth >= 0], minlength=count) / _CHECKED
@@ -36,7 +35,7 @@ def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
     least = chance + 0.05 * chance * (1 - chance)
     expected = np.maximum(np.minimum(_PRECISION + (1 - _PRECISION) * chance, _RECALL * chance * size / fired), least)
     most = np.clip(chance * size / fired, least, 0.999)
-    pull, worth = _PULL + _PULL_PER_VOTE * fired, 1 / _copies(answers, rule, fired)
+    pull, worth = _PULL + _PULL_PER_VOTE * fired, 1 / answers.copies[workers]
     weights = np.where(known, _CHECKED, 1.0)
     votes, precision = np.bincount(rule, weights), expected
     for _ in range(_ROUNDS):
@@ -65,7 +64,7 @@ def by_narrowness(answers: Answers, truth: np.ndarray) -> Model:
     fired, shares = np.bincount(rule), np.full(answers.num_classes, 1 / answers.num_classes)
     right, checked = np.bincount(rule, true == answers.label), np.bincount(rule, true >= 0)
     lifts = log_odds(_PRECISION) + np.log(answers.size / fired * (right + 1) / (checked - right + 1))
-    votes = (lifts / _copies(answers, rule, fired))[rule]
+    votes = lifts[rule] / answers.copies[answers.worker]
     return Model(answers.by_cell(np.bincount(answers.cell, votes)), 0 * shares, shares, votes)
 
 
@@ -77,13 +76,6 @@ def _revised(answers: Answers, lifts: np.ndarray, prior: np.ndarray) -> np.ndarr
     spare = rest / np.maximum(1 - np.add.reduceat(prior[label], starts), 1e-12)
     mass = np.bincount(label, right - prior[label] * spare[item], len(prior)) + prior * spare.sum()
     return (mass.clip(0) + 1) / (mass.clip(0) + 1).sum()
-
-
-def _copies(answers: Answers, rule: np.ndarray, fired: np.ndarray) -> np.ndarray:
-    """How many rules say the same as each: the sum of its squared Jaccard indices, 1 of which is with itself."""
-    cast = sparse.csr_array((np.ones(len(rule), np.float32), (answers.cell, rule)))
-    both = (cast.T @ cast).tocoo()
-    return np.bincount(both.row, (both.data / (fired[both.row] + fired[both.col] - both.data)) ** 2)
 
 
 def among_the_votes(answers: Answers, model: Model) -> Model:

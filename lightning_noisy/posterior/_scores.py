@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.posterior._evidence import Evidence
-from lightning_noisy.posterior._noise import own_mistakes
 from lightning_noisy.posterior._posterior import NoiseModel
 
 
@@ -29,7 +28,8 @@ def score_labels(evidence: Evidence, noise: NoiseModel) -> tuple[Tensor, Tensor,
 
 
 def doubt_of(noise: NoiseModel) -> float:
-    return (own_mistakes(noise) + 1 / noise.size) / (len(noise.bias) - 1)
+    """What is added to every entry of T, for the disputes that it does not explain."""
+    return (noise.model_mistakes + 1 / noise.size) / (len(noise.bias) - 1)
 
 
 def suspicion(log_odds: Tensor) -> Tensor:

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from lightning_noisy.estimation import shuffled
 from lightning_noisy.posterior._probe import _MOST_ROWS, _ROUNDS, _SHRINKAGES, _through_kernel, scaled
 
 
 def probe_tags(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
     """``[n, tags]`` chances of each tag. A large table is dealt into groups, so that the memory stays small."""
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = shuffled(len(labels))
     chances, given, weights = torch.empty(labels.shape, dtype=torch.float32), labels.float(), known.float()
     for rows in order.tensor_split(-(-len(order) // _MOST_ROWS)):
         scores = _held_out_scores(scaled(features[rows].float()), given[rows], weights[rows])
@@ -18,7 +19,7 @@ def probe_tags(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
 
 
 def _held_out_scores(points: Tensor, given: Tensor, known: Tensor) -> Tensor:
-    """By the ridge regression, on the points or a kernel of them, that foretells the labels best."""
+    """By the ridge regression, on the points or a kernel of them, that predicts the labels best."""
     centred = (given - _mean(given, known)) * known
 
     def regressions(space: Tensor) -> list[Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.estimation import TopPredictions, shuffled
 from lightning_noisy.posterior._checked import Checked
 from lightning_noisy.posterior._evidence import PROBE_ANCHORS, Evidence
 from lightning_noisy.posterior._probe import gaussian_scores, scaled
@@ -20,7 +20,8 @@ def taught_scores(features: Tensor, rows: Tensor, probe: TopPredictions, checked
     ``features`` are those of ``rows``; the other rows score 0. No row's score is fitted to its own checked label.
     """
     size = len(probe.probs)
-    rows = rows[order := torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    order = shuffled(len(rows))
+    rows = rows[order]
     places = torch.full((size,), -1).index_copy_(0, rows, torch.arange(len(rows)))
     checked = checked._replace(rows=places[checked.rows])
     checked = checked.where((checked.rows >= 0) & (checked.labels >= 0))

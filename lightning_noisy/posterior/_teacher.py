@@ -25,12 +25,13 @@ from lightning_noisy.posterior._vetting import FEW_KEPT, vet
 
 # The prior's standard deviations.
 _WEIGHT, _KEEP, _BIAS, _PAIR = 0.5, 1.5, 0.5, 1.0
-# Choosing rows by their inputs, labels or scores leaves the model as it is. Choosing them by the answer does not, so
-# reviewed rows that look so chosen get a keep and a bias of their own, with this deviation.
+# Choosing rows by their inputs, labels or scores does not bias the model, but choosing them by their true class does.
+# Reviewed rows that look so chosen get a separate keep and bias, with this prior standard deviation.
 _CHOSEN = 3.0
-# The signs: few labels kept, so much of one class, or classes this far in total variation from the labels' shares.
+# They look so chosen if few keep their label, if one class has this share of them, or if their classes' shares are
+# this far in total variation from the labels'.
 _ONE_CLASS, _OTHER_SHARES = 0.9, 0.6
-# Such rows cannot tell how many of the others are wrong. This many verified ones can.
+# Such rows say nothing about the noise rate, so it is left as it was unless this many others are verified.
 _FEWEST_VERIFIED = 30
 _LEAST_LOG, _FOLDS = -12.0, 5
 # These only bound the cost.
@@ -75,10 +76,11 @@ class _Model:
         self._centre = (torch.arange(len(self._spreads)) < 2).double()
 
     def logits(self, point: Tensor, rows: _Rows) -> Tensor:
-        weights, keep, bias, pairs, own_keep, own_bias = (self._centre + self._spreads * point).split(self._sizes)
+        weights, keep, bias, pairs, review_keep, review_bias = (self._centre + self._spreads * point).split(self._sizes)
         logits = torch.tensordot(weights, rows.scores, 1) + bias + pairs.view(-1, len(bias))[self._places[rows.labels]]
         reviewed = rows.reviewed[:, None]
-        return logits.addcmul_(reviewed, own_bias).scatter_add_(1, rows.labels[:, None], keep + reviewed * own_keep)
+        logits.addcmul_(reviewed, review_bias)
+        return logits.scatter_add_(1, rows.labels[:, None], keep + reviewed * review_keep)
 
     def fit(self, rows: _Rows, truth: Tensor) -> Tensor:
         from scipy.optimize import minimize

@@ -1,7 +1,7 @@
 """How far to trust each label: the arithmetic of robust training (docs/methods/robust-training.md).
 
 The prior over a row's class joins the network's recent predictions and a probe that never saw the row's label. Which
-of the two leads decides what is safe. A probe that shows the noise by itself may teach the network other classes. A
+of the two leads decides what is safe. A probe that shows the noise by itself may set soft targets on other classes. A
 network may only have its disputed labels weighed down, since its own mistakes would otherwise become its targets.
 """
 
@@ -10,18 +10,19 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation import WIDTH, TopPredictions, ramp
+from lightning_noisy.estimation import WIDTH, TopPredictions, ramp, standard_error
 from lightning_noisy.posterior._candidates import Candidates
 from lightning_noisy.posterior._disputes import Confusion, Disputes, aligning_bias, class_mass, label_fit
 from lightning_noisy.posterior._evidence import Evidence, sample_of
+from lightning_noisy.posterior._shares import rescaled
 
-#: The probe's share of the prior where it teaches, and its largest share where the network leads.
-TEACHING_SHARE, HELPING_SHARE = 0.75, 0.4
+#: The probe's share of the prior where it leads, and its largest share where the network does.
+LEADING_SHARE, HELPING_SHARE = 0.75, 0.4
 #: The gain in the labels' log-likelihood by which noise is clearly likelier than no noise.
 LEAST_GAIN = 4.0
 #: The evidence at which the strength leaves 0, and at which it reaches 1.
 NO_STRENGTH, FULL_STRENGTH = 0.27, 0.62
-#: A young network's mistakes pass for noise. So it needs this much more evidence, which fades over so many epochs.
+#: Early in training a network's mistakes pass for noise. So it needs this much more evidence, fading over these epochs.
 YOUTH, YOUNG_EPOCHS = 0.5, 20
 #: How far the two weights may stray from their expected values, as a standard deviation.
 SPREAD = 0.3
@@ -56,7 +57,7 @@ class ProbeVerdict(NamedTuple):
     @classmethod
     def of(cls, probe: TopPredictions, num_classes: int, tags: int = 1) -> Self:
         evidence, num_classes = Evidence(probe, None, num_classes), num_classes * tags
-        rows = sample_of((probe.confidence > 0).nonzero()[:, 0], max(_SAMPLE // 2, _PER_CLASS * num_classes))
+        rows = sample_of(probe.present.nonzero()[:, 0], max(_SAMPLE // 2, _PER_CLASS * num_classes))
         candidates = _candidates(evidence, rows, tags)
         logits = candidates.scores[0] + candidates.log_sizes
         disputes = Disputes.of(candidates, logits, num_classes, tags)
@@ -71,17 +72,17 @@ class ProbeVerdict(NamedTuple):
         )
         is_likelier = float(torch.maximum(half, whole).max() - none.max()) > LEAST_GAIN
         # The mistakes of a probe that has learned next to nothing are spread as evenly as noise.
-        has_learned = disputes.evidence > 1 - disputes.kappa
+        has_learned = disputes.evidence > 1 - disputes.agreement.kappa
         sees_noise = (
             disputes.evidence > NO_STRENGTH if is_likelier else has_learned and disputes.evidence > FULL_STRENGTH
         )
         share = disputes.confident_share
         # Three standard errors lower, on half of the rows, since a small table that is clean has the most to lose.
-        least = share - 3 * (2 * share * (1 - share) / len(rows)) ** 0.5
+        least = share - 3 * standard_error(share, len(rows) / 2)
         strength = ramp(least / max(disputes.share, 1e-9), NO_STRENGTH, FULL_STRENGTH)
         return cls(
             float(_SCALES[whole.argmax() // len(shares)]),
-            disputes.kappa,
+            disputes.agreement.kappa,
             sees_noise,
             sees_noise and has_learned,
             strength,
@@ -109,7 +110,7 @@ class Predictions:
     def __init__(self, evidence: Evidence, power: float, tags: int = 1) -> None:
         self._evidence, self._power, self._tags = evidence, power, tags
         self._count = evidence.num_classes * tags
-        self.rows = (evidence.network.confidence > 0).nonzero()[:, 0]
+        self.rows = evidence.network.present.nonzero()[:, 0]
         size = min(max(_SAMPLE * tags, _PER_CLASS * self._count), _MOST_ROWS)
         self._sample = self._candidates(sample_of(self.rows, size))
 
@@ -123,7 +124,7 @@ class Predictions:
 
     @property
     def noisiness(self) -> float:
-        """From 0 to 1, how far the two's disputes with the labels look like noise."""
+        """From 0 to 1, how far the disputes of both models together look like noise."""
         return ramp(self.prior(1.0, 1.0).disputes.evidence, NO_STRENGTH, FULL_STRENGTH)
 
     def led_by_network(self, probe: ProbeVerdict | None, epochs: int) -> tuple[Prior, float]:
@@ -132,14 +133,16 @@ class Predictions:
             # A network that memorises at once wipes out its own evidence, and cannot touch the probe's.
             return self._helped(probe, HELPING_SHARE), 1.0
         prior = self.prior(self._power)
-        if probe is not None and (share := HELPING_SHARE * ramp(prior.disputes.kappa / max(probe.kappa, 1e-3), 2, 1)):
-            prior = self._helped(probe, share)
+        if probe is not None:
+            network_lead = prior.disputes.agreement.kappa / max(probe.kappa, 1e-3)
+            if share := HELPING_SHARE * ramp(network_lead, 2, 1):
+                prior = self._helped(probe, share)
         evidence = prior.disputes.evidence - YOUTH * max(1 - epochs / YOUNG_EPOCHS, 0)
         return prior, ramp(evidence, NO_STRENGTH, FULL_STRENGTH)
 
     def led_by_probe(self, probe: ProbeVerdict, withheld: Tensor) -> tuple[Prior, float]:
         """The prior, with the posterior mean of its weights given the withheld labels, and their log-likelihood."""
-        expected = torch.tensor([(1 - TEACHING_SHARE) * self._power, TEACHING_SHARE], dtype=torch.float32)
+        expected = torch.tensor([(1 - LEADING_SHARE) * self._power, LEADING_SHARE], dtype=torch.float32)
         scales = expected.new_tensor([1, probe.scale])
         prior = self.prior(float(expected[0]), float(expected[1]) * probe.scale, probe.shares)
         if not len(withheld):
@@ -152,14 +155,14 @@ class Predictions:
         return self.prior(network, own, probe.shares), float(fits.logsumexp(0))
 
     def targets(
-        self, prior: Prior, noise: Confusion, teaches: bool, lifts: Tensor | None = None, temperature: float = 1.0
+        self, prior: Prior, noise: Confusion, soft: bool, lifts: Tensor | None = None, temperature: float = 1.0
     ) -> TopPredictions:
         """Each row's posterior, its label first, scaled so that every class keeps its labels' mass.
 
-        Unless it ``teaches``, only the label's own column is kept. A row that has no prediction gets the label -1.
+        Unless they are ``soft``, only the label's own column is kept. A row that has no prediction gets the label -1.
         Each label's log-likelihood is divided by the ``temperature``, and has its entry of ``lifts`` added.
         """
-        network, width = self._evidence.network, min(WIDTH, self._evidence.num_classes) if teaches else 1
+        network, width = self._evidence.network, min(WIDTH, self._evidence.num_classes) if soft else 1
         classes = torch.full((len(network.probs), width), -1, dtype=torch.long)
         masses = torch.zeros(classes.shape, dtype=torch.float32)
         for rows in self.rows.cpu().split(_CHUNK):
@@ -179,7 +182,7 @@ class Predictions:
     def _restoring_factors(self, classes: Tensor, masses: Tensor) -> Tensor:
         """Class weights and samplers go by the labels, so a class that lost mass here would be starved."""
         known, given = classes.clamp_min(0), classes[self.rows.cpu(), 0].bincount(minlength=self._count)
-        return ((given + 1) / (known.flatten().bincount(masses.flatten(), self._count) + 1))[known]
+        return rescaled(1, given, known.flatten().bincount(masses.flatten(), self._count), smoothing=1)[known]
 
     def _candidates(self, rows: Tensor) -> Candidates:
         return _candidates(self._evidence, rows, self._tags)

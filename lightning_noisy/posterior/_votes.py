@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation import Subset, check_finite, nearest_neighbours, read_rows, row_chunks
+from lightning_noisy.estimation import Subset, check_finite, nearest_neighbours, read_rows, row_chunks, shuffled
 
 _GROUP = 100_000
 _FEW_COLUMNS = 32
@@ -34,7 +34,7 @@ def neighbours_of(
 
     Very many rows are split at random into groups of ``most`` that vote among themselves, so the time stays linear.
     """
-    order = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    order = rows[shuffled(len(rows))]
     for group in order.tensor_split(math.ceil(len(rows) / max(most or _GROUP, 200 * num_classes))):
         group = group.sort().values
         part = features if len(group) == features.shape[0] else Subset(features, group)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
+from lightning_noisy.estimation import Agreement
 
 _FEWEST = 40
 _UNRELATED = (
@@ -19,7 +20,7 @@ _MISNUMBERED = (
 )
 
 
-class OwnLabels(Part):
+class AnswerCheck(Part):
     """Keeps the batches' labels until the first epoch has ended."""
 
     _compared: bool = saved("compared", False)
@@ -34,27 +35,31 @@ class OwnLabels(Part):
     def compare(self, run: Run, majority: Tensor, names: Sequence[str] | None) -> None:
         if self._compared:
             return
-        self._compared, own = True, self._labels.values.cpu().long()
-        both, count = (own >= 0) & (majority >= 0), run.num_classes
+        self._compared = True
+        given = self._labels.values.cpu().long()
+        both = (given >= 0) & (majority >= 0)
         if not both.any() and not run.fast_dev_run and not run.mixed_share:
             raise ValueError(
                 "No row with an answer was trained on: a loss ignores rows whose own label is -100. Give the rows that "
                 "have answers any class, such as 0."
             )
-        own, theirs = own[both], majority[both]
-        if len(own) < _FEWEST or bool((own == own[0]).all()):
+        given, answers = given[both], majority[both]
+        if len(given) < _FEWEST or bool((given == given[0]).all()):
             return
-        agreement = float((own == theirs).float().mean())
-        chance = float(own.bincount(minlength=count).float() @ theirs.bincount(minlength=count).float()) / len(own) ** 2
+        agreement = Agreement.of(given, answers, run.num_classes)
         # Each answer's usual label is found on half the rows, and tried on the others.
-        pairs, times = (theirs[::2] * count + own[::2]).unique(return_counts=True)
-        usual = torch.zeros(count, dtype=torch.long).scatter_reduce_(
-            0, pairs // count, times * count + pairs % count, "amax"
-        )
-        usual = torch.where(usual > 0, usual % count, torch.arange(count))
-        mapped = float((usual[theirs[1::2]] == own[1::2]).float().mean())
-        if mapped > max(agreement, float(own.bincount().max()) / len(own)) + 0.15:
-            moved = int(theirs[usual[theirs] != theirs].mode().values)
-            run.warn(_MISNUMBERED.format(agreement, mapped, names[moved] if names else moved, int(usual[moved])))
-        elif agreement < chance + 0.1 * (1 - chance) + (chance * (1 - chance) / len(own)) ** 0.5:
-            run.warn(_UNRELATED.format(agreement))
+        usual = _usual_labels(answers[::2], given[::2], run.num_classes)
+        mapped = float((usual[answers[1::2]] == given[1::2]).float().mean())
+        if mapped > max(agreement.observed, float(given.bincount().max()) / len(given)) + 0.15:
+            moved = int(answers[usual[answers] != answers].mode().values)
+            name = names[moved] if names else moved
+            run.warn(_MISNUMBERED.format(agreement.observed, mapped, name, int(usual[moved])))
+        elif agreement.is_at_chance(0.1 + agreement.kappa_error):
+            run.warn(_UNRELATED.format(agreement.observed))
+
+
+def _usual_labels(answers: Tensor, labels: Tensor, count: int) -> Tensor:
+    """For each class of answer, the commonest label of its rows; or that class, if it has no row."""
+    pairs, times = (answers * count + labels).unique(return_counts=True)
+    best = pairs.new_zeros(count).scatter_reduce_(0, pairs // count, times * count + pairs % count, "amax")
+    return torch.where(best > 0, best % count, torch.arange(count))
