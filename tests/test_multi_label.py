@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
-from lightning_noisy.audit._pairs import audit_pairs
+from lightning_noisy.audit import audit_pairs
 from lightning_noisy.losses import unbiased_loss
 from lightning_noisy.noise import corrupt_multilabel
 from lightning_noisy.testing._pool import WORLD, on_each_rank

@@ -16,9 +16,10 @@ from PIL import Image
 from test_review_page import browser, download, enter, on_stage, page, press  # noqa: F401
 from torch.nn.utils.rnn import pad_sequence
 
+from lightning_noisy.audit import PositionAudit, PositionView, Snapshots
 from lightning_noisy.audit._orientation import Turn, find_turn
-from lightning_noisy.audit._positions import PositionAudit, PositionView, Snapshots
 from lightning_noisy.audit._words import align
+from lightning_noisy.posterior import Checked
 
 IOB = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 BIOES = ["O", *(f"{prefix}-{kind}" for kind in ("PER", "LOC") for prefix in "BIES")]
@@ -46,8 +47,7 @@ def build(labels, others, pictures, places, layouts, names):
         background=0,
         missing_rate=0.4,
         class_names=names,
-        _snapshots=Snapshots(*(pad_sequence([own.flatten() for own in table], True) for table in tables), layouts),
-        _checked=torch.zeros(len(labels), dtype=torch.bool),
+        snapshots=Snapshots(*(pad_sequence([own.flatten() for own in table], True) for table in tables), layouts),
     )
 
 
@@ -166,7 +166,7 @@ def test_the_page_says_why_it_shows_numbers():
 
 def test_checked_rows_are_not_asked_again_and_no_rows_make_a_page():
     audit, show = tagged()
-    audit._checked[0] = True
+    audit.checked = Checked(torch.tensor([0]), torch.tensor([-100]), torch.tensor([False]))
     data = json.loads(read(audit, show, top=2).select_one("#data").string)
     queues = {name: [data["rows"][place]["index"] for place in own] for name, own in data["queues"].items()}
     assert queues == {"suspects": [1, 2], "spot check": audit.sample(2)}
@@ -209,10 +209,10 @@ def test_overlays_are_turned_onto_a_matching_original_and_otherwise_left_on_the_
 def test_a_volume_names_its_slice_and_a_mask_needs_no_picture():
     pictures = photos(6)
     audit = masked(pictures[4:5])
-    audit._snapshots.layouts[0, 3] = 4
+    audit.snapshots.layouts[0, 3] = 4
     soup = read(audit, lambda row: pictures.transpose(0, 1))
     assert "Slice 4" in soup.figure.text and not soup.select("img[alt='The original']")
-    audit._snapshots.layouts[0, 4] = 0
+    audit.snapshots.layouts[0, 4] = 0
     assert len(read(audit).select(".panel")) == 2
 
 
@@ -240,7 +240,7 @@ def mark(tab, first, last, choice):
 def test_sentences_are_accepted_edited_kept_and_dropped(review):
     audit, show = tagged()
     earlier = [[14, 14, "O O O", "change", "B-PER I-PER O", "spot check"], [11, 11, "O O O O", "change", "", ""]]
-    tab = review(replace(audit, _positions=torch.arange(10, 15), _decisions=earlier), show)
+    tab = review(replace(audit, file_rows=torch.arange(10, 15), decisions=earlier), show)
     assert "--corrections corrections.csv" in tab.inner_text("#tools")
     press(tab, "aksdu")
     assert on_stage(tab) == "#13"
@@ -265,7 +265,7 @@ def test_sentences_are_accepted_edited_kept_and_dropped(review):
 @pytest.mark.slow
 def test_the_spot_check_is_blind_and_says_that_it_leaves_out_windows(review):
     audit, show = tagged(["a/O b/O/S-PER", "c/B-PER d/I-PER e/E-PER f/O/S-LOC", "g/O/S-LOC"], BIOES)
-    audit._snapshots.layouts[[0, 2], 5] = 9
+    audit.snapshots.layouts[[0, 2], 5] = 9
     tab = review(audit, lambda row: show(row) if row == 1 else list("123456789"))
     assert tab.is_hidden("#accept") and tab.is_hidden("#editing") and "0 to 1 of 9" in tab.inner_text("#example")
     press(tab, "arsk")

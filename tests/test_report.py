@@ -7,8 +7,8 @@ from helpers import T
 from scipy.stats import binomtest
 
 import lightning_noisy as ln
-from lightning_noisy.audit._charts import charts
-from lightning_noisy.audit._comparison import compare
+from lightning_noisy.audit.report._charts import charts
+from lightning_noisy.audit.report._comparison import compare
 from lightning_noisy.posterior._checked import Checked
 
 NAMES = ["=1+1", "</script><img src=x onerror=alert(1)>", 'a,"b"\né']
@@ -98,7 +98,7 @@ def test_the_page_opens_with_how_bad_how_sure_and_what_next(audit, tmp_path):
     assert "20% to 40% is only a plausible range" in sure
     assert "spot check" in then
     rows = torch.arange(40)
-    bad, sure, then = sentences(replace(audit, _checked=Checked(rows, rows % 3, rows >= 0)))
+    bad, sure, then = sentences(replace(audit, checked=Checked(rows, rows % 3, rows >= 0), num_verified=40))
     assert bad == "About 30% of the 120 labels are wrong."
     assert sure == "This rests on 40 labels checked at random: the 95% confidence interval is 20% to 40%."
     assert "worth reviewing" in then

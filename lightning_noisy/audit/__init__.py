@@ -1,9 +1,12 @@
-"""The ranked result of an audit, and its CSV and HTML forms."""
+"""One :class:`Audit`, with a view for each kind of label; its files; and the readers of what users pass to one."""
+
+from typing import Any
 
 from lightning_noisy.audit._aggregate import aggregate_labels
-from lightning_noisy.audit._answers_input import Roster, read_answers
-from lightning_noisy.audit._build import audit_from_predictions, highest
+from lightning_noisy.audit._answers_input import GivenAnswers, Roster, read_answers
+from lightning_noisy.audit._audit import Audit, highest
 from lightning_noisy.audit._checked_input import number_checks, number_position_checks, read_checks
+from lightning_noisy.audit._classes import normalise_label, number_classes
 from lightning_noisy.audit._crowd_audit import (
     TAKEN_FOR_RULES,
     UNRELATED,
@@ -14,15 +17,16 @@ from lightning_noisy.audit._crowd_audit import (
     write_workers,
 )
 from lightning_noisy.audit._find import find_label_issues, weigh
-from lightning_noisy.audit._in_file import level_with_fitted
-from lightning_noisy.audit._pairs import MultiLabelAudit, audit_pairs
-from lightning_noisy.audit._positions import PositionAudit, PositionView, Snapshots, audit_positions
-from lightning_noisy.audit._result import LabelAudit
-from lightning_noisy.audit._review import COLUMNS, SPOT_CHECK
-from lightning_noisy.audit._summary import how_bad, how_sure, percent, what_next
+from lightning_noisy.audit._indexes import as_names
+from lightning_noisy.audit._label_audit import LabelAudit, audit_from_predictions
+from lightning_noisy.audit._multi_label_audit import MultiLabelAudit, audit_pairs
+from lightning_noisy.audit._position_audit import PositionAudit, audit_positions, level_with_fitted
+from lightning_noisy.audit._snapshots import PositionView, Snapshots
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
+from lightning_noisy.audit.report import COLUMNS, SPOT_CHECK, percent
 
 __all__ = [
+    "Audit",
     "CrowdAudit",
     "LabelAudit",
     "MultiLabelAudit",
@@ -31,3 +35,15 @@ __all__ = [
     "aggregate_labels",
     "find_label_issues",
 ]
+
+
+def how_bad(audit: Any) -> str:
+    return audit.summary().how_bad
+
+
+def how_sure(audit: Any) -> str:
+    return audit.summary().how_sure
+
+
+def what_next(audit: Any) -> tuple[str, str]:
+    return audit.summary()[2:]

@@ -60,14 +60,15 @@ def aggregate_labels(
         class_names = list(probs.columns)
     probs = None if probs is None else as_matrix(probs, "probs")
     features = None if features is None else as_matrix(features, "features")
-    size = next((own.shape[0] for own in (probs, features) if own is not None), given.extent)
+    size = next((matrix.shape[0] for matrix in (probs, features) if matrix is not None), given.extent)
     for name, values in (("probs", probs), ("features", features)):
         if values is not None:
             replace(given, length=given.length or size).check_fits(values.shape[0], name)
     numbered, roster = given.number(size, None if probs is None else probs.shape[1], class_names)
     # Checked labels are written as the answers are.
-    numbers = {str(own) for own in given.labels if isinstance(own, int)}
-    by_name, tasks = bool(numbers) and numbers <= set(roster.classes or ()), None if given.placed else given.names
+    numbers = {str(label) for label in given.labels if isinstance(label, int)}
+    by_name = bool(numbers) and numbers <= set(roster.classes or ())
+    tasks = None if given.placed else given.names
     both = []
     for name, checks in (("verified", verified), ("reviewed", reviewed)):
         forms = readings(checks, index, name) if tasks is None else [_by_row(checks, tasks)]
@@ -76,25 +77,27 @@ def aggregate_labels(
     del given
 
     alone = Crowd.of(numbered, bool(rules), method=method)
-    crowd, lesson = alone.taught(checked), None
+    crowd = alone.taught(checked)
+    lesson = None
     if probs is not None or features is not None:
         labels, count = alone.consensus, numbered.num_classes
-        seen, own = labels != NO_LABEL, crowd.probe if crowd.judges_itself else None
-        probe = None if features is None else probe_of_rows(features, labels, seen, count, own)
+        seen = labels != NO_LABEL
+        crowd_probe = crowd.probe if crowd.judges_itself else None
+        probe = None if features is None else probe_of_rows(features, labels, seen, count, crowd_probe)
         # Beside this probe, the neighbours' votes would only add the mistakes that neighbours share.
-        if probe is not None and own is not None and probs is None:
+        if probe is not None and crowd_probe is not None and probs is None:
             evidence = Evidence(probe, None, count)
             noise = evidence.fit(seen)
         else:
-            evidence, noise = weigh(labels, probs, None if probe and own else features, probe, count, None)
+            evidence, noise = weigh(labels, probs, None if probe and crowd_probe else features, probe, count, None)
         crowd = crowd.given(evidence, noise)
         if checked is not None:
             rows = seen.nonzero()[:, 0]
             taught = probe and taught_scores(read_rows(features, rows).cpu(), rows, probe, checked, count)
             lesson = teach(evidence, seen, noise, checked, taught, crowd.scores if crowd.judges_itself else None)
     audit = checked_crowd_audit(crowd, roster, lesson, checked)
-    audit.ids, audit._index = audit.ids or ids_of(index), index
-    for warning in filter(None, [TAKEN_FOR_RULES * (crowd.rules and not rules), audit._warning]):
+    audit = replace(audit, ids=audit.ids or ids_of(index), frame_index=index)
+    for warning in filter(None, [TAKEN_FOR_RULES * (crowd.rules and not rules), audit.checks_warning]):
         warnings.warn(warning, stacklevel=2)
     return audit
 

@@ -1,8 +1,9 @@
-"""The result of several annotators' answers, or of rules' votes."""
+"""The view of several annotators' answers, or of rules' votes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
-from lightning_noisy.audit._build import highest
-from lightning_noisy.audit._result import LabelAudit
+from lightning_noisy.audit._audit import Show, highest
+from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.audit._with_checks import transition_of, with_accuracy, with_checks
+from lightning_noisy.audit.report import Cards, Cell, Figure, Section, Table, percent
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.posterior import (
     Answers,
@@ -36,6 +38,10 @@ if TYPE_CHECKING:
     from lightning_noisy.audit._answers_input import Roster
 
 _MOST_DENSE = 1 << 26
+_LISTED_WORKERS = 200
+_LISTED_ITEMS = 50
+_LISTED_NAMES = 3
+_VERDICTS = {"random": "no better than guessing", "constant": "always the same", "contrary": "worse than guessing"}
 # The range reaches down by this part of the rate, and up by this part of the answers that look wrong.
 _TOO_HIGH, _TOO_LOW = 0.3, 0.5
 _ALONE = (
@@ -59,6 +65,8 @@ _RULES = (
 class CrowdAudit(LabelAudit):
     """A consensus and the annotators' record, and an audit of the majority vote, which is its ``labels``.
 
+    Its table adds the columns ``consensus,confidence,answers``.
+
     Attributes:
         consensus: The likeliest class of each row, as a place in ``class_names`` if there are any;
             ``-100`` for a row with no answer. A checked label stands as it is.
@@ -79,46 +87,135 @@ class CrowdAudit(LabelAudit):
     rules: bool = False
     consensus_accuracy: float | None = None
     consensus_accuracy_interval: tuple[float, float] | None = None
-    _answers: Answers = field(repr=False)
-    _dense: Tensor | None = field(default=None, repr=False)
-    _top: TopPredictions = field(repr=False)
+    # Who gave each answer, as a place in `workers`, and its label. Both are sorted by row and then by label.
+    answer_workers: Tensor = field(repr=False)
+    answer_labels: Tensor = field(repr=False)
+    # Each row's few likeliest classes and their probabilities, and those of all classes unless they are too many.
+    top_classes: Tensor = field(repr=False)
+    top_probs: Tensor = field(repr=False)
+    dense_probs: Tensor | None = field(default=None, repr=False, metadata={"most_saved": 1 << 22})
 
     @cached_property
     def probs(self) -> Tensor:
-        """``[n, C]``. Past 67 million values it is a sparse tensor of each row's five likeliest classes."""
-        if self._dense is not None:
-            return self._dense
-        (classes, probs), shape = self._top, (len(self.labels), len(self.transition_matrix))
-        places = (probs > 0).nonzero().T
-        places[1] = classes[probs > 0]
-        return torch.sparse_coo_tensor(places, probs[probs > 0], shape, check_invariants=False)
+        """``[n, C]``. Past 67 million values it is a sparse tensor of each row's five likeliest classes.
+
+        A checkpoint keeps only those five past 4 million values.
+        """
+        if self.dense_probs is not None:
+            return self.dense_probs
+        listed = self.top_probs > 0
+        places = torch.stack([listed.nonzero()[:, 0], self.top_classes[listed].long()])
+        shape = len(self.labels), len(self.transition_matrix)
+        probs = torch.sparse_coo_tensor(places, self.top_probs[listed], shape, check_invariants=False)
+        return probs if probs.numel() > _MOST_DENSE else probs.to_dense()
 
     def next_to_ask(self, n: int) -> list[int]:
         """Rows that most need another answer: those with none, then those in most doubt for the answers they have."""
         need = (1 - self.confidence) / (1 + self.num_answers).sqrt() + (self.consensus == NO_LABEL)
         order = need.argsort(descending=True, stable=True)
-        if self._checked is not None:
-            order = order[~torch.isin(order, self._checked.rows)]
-        return order[: check_count(n, "n", 0)].tolist()
+        return order[self._unchecked()[order]][: check_count(n, "n", 0)].tolist()
 
-    def _who_said(self, row: int) -> str:
-        """Each label given to a row, and by whom."""
-        answers, item = self._answers, np.searchsorted(self._answers.rows, row)
-        own = slice(*np.searchsorted(answers.item, np.array([item, item + 1], np.int32)))
-        said: dict[int, list[str]] = {}
-        for worker, label in zip(answers.worker[own], answers.label[own], strict=True) if self.num_answers[row] else ():
-            said.setdefault(int(label), []).append(str(self.workers.index[worker]))
-        return "; ".join(
-            f"{self._name(label)}: {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
-            for label, names in sorted(said.items(), key=lambda pair: -len(pair[1]))
-        )
+    def metrics(self) -> dict[str, float]:
+        """The headline figures, under their names in ``metrics.json``."""
+        doubted = int((self.workers.verdict != "").sum())
+        return super().metrics() | {"annotators": len(self.workers), "doubted_annotators": doubted}
 
-    def _columns(self, rows: Tensor) -> dict[str, list[Any]]:
-        return super()._columns(rows) | {
-            "consensus": [self._name(label) for label in self.consensus[rows].tolist()],
-            "confidence": [round(value, 6) for value in self.confidence[rows].tolist()],
-            "answers": self.num_answers[rows].tolist(),
+    def write(
+        self, folder: str | os.PathLike[str], *, metrics: Mapping[str, float] | None = None, **page: Any
+    ) -> dict[str, float]:
+        """As :meth:`Audit.write`, and the table of ``workers`` as ``reliability.csv``."""
+        workers = self.workers.reset_index().astype(object).fillna("")
+        write_csv(Path(folder, "reliability.csv"), [workers.to_dict("list")])
+        return super().write(folder, metrics=metrics, **page)
+
+    def _columns(self, entries: Tensor) -> dict[str, list[Any]]:
+        return super()._columns(entries) | {
+            "consensus": list(map(self._name, self.consensus[entries].tolist())),
+            "confidence": [round(value, 6) for value in self.confidence[entries].tolist()],
+            "answers": self.num_answers[entries].tolist(),
         }
+
+    def _cards(self, entries: Tensor, show: Show, top: int) -> Cards:
+        cards = super()._cards(entries, show, top)
+        ends = self.num_answers.cumsum(0)
+        for card, row in zip(cards.for_template, entries, strict=True):
+            card["said"] = self._who_said(slice(ends[row] - self.num_answers[row], ends[row]))
+        return cards
+
+    def _sections(self, suspects: list[int], show: Show) -> list[Section]:
+        return [self._workers_table(), self._items_table(show), *super()._sections(suspects, show)]
+
+    def _figures(self) -> list[Figure]:
+        accuracy, interval = self.consensus_accuracy, self.consensus_accuracy_interval
+        if accuracy is None or interval is None:
+            return super()._figures()
+        return [*super()._figures(), Figure("Consensus that is right", accuracy, interval)]
+
+    def _learned_from(self) -> str | None:
+        return super()._learned_from() or "every answer"
+
+    def _who_said(self, answers: slice) -> str:
+        """Each label among one row's answers, the commonest first, and who gave it."""
+        said: dict[int, list[str]] = {}
+        for worker, label in zip(self.answer_workers[answers], self.answer_labels[answers], strict=True):
+            said.setdefault(int(label), []).append(str(self.workers.index[int(worker)]))
+        phrases = []
+        for label, names in sorted(said.items(), key=lambda pair: -len(pair[1])):
+            more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
+            phrases.append(f"{self._name(label)}: {', '.join(names[:_LISTED_NAMES])}{more}")
+        return "; ".join(phrases)
+
+    def _workers_table(self) -> Table:
+        workers = self.workers
+        who, answers = ("rule", "votes") if self.rules else ("annotator", "answers")
+        mistakes = (1 - workers.accuracy.fillna(0)) * workers.answers
+        rows = []
+        for worker in workers.iloc[mistakes.to_numpy().argsort()[::-1][:_LISTED_WORKERS]].itertuples():
+            span = f"{100 * worker.low:.0f} to {100 * worker.high:.0f}"
+            accuracy = ("unknown", "") if np.isnan(worker.accuracy) else (f"{worker.accuracy:.0%}", span)
+            rows.append(
+                [
+                    Cell(worker.Index, "heading"),
+                    Cell.of_count(worker.answers),
+                    *(Cell(text, "number") for text in accuracy),
+                    Cell(_VERDICTS.get(worker.verdict, ""), "given wide"),
+                    Cell(worker.confusions, "wide"),
+                ]
+            )
+        changed = int(((self.consensus != self.labels) & self.seen).sum())
+        still_wrong = 1 - float(self.confidence[self.consensus != NO_LABEL].mean())
+        judges = f"the other {who}s" if self.checked is None else f"the other {who}s and the checked labels"
+        order = "Those with the most mistakes come first."
+        if len(rows) < len(workers):
+            order = f"These are the {len(rows)} with the most mistakes."
+        introduction = (
+            f"{workers.answers.sum():,} {answers} from {len(workers):,} {who}s. The labels on this page are their "
+            f"majority; the consensus, which weighs each {who}, changes {changed:,} of those and leaves at least "
+            f"{percent(still_wrong)} wrong. Accuracy is judged by {judges}, so a mistake that they all make does not "
+            f"show. {order}"
+        )
+        columns = [who.capitalize(), answers.capitalize(), "Accuracy", "Range", "Note", "Commonest mistakes"]
+        return Table("workers", f"{who.capitalize()}s", introduction, columns, rows)
+
+    def _items_table(self, show: Show) -> Table:
+        unanswered = int((self.consensus == NO_LABEL).sum())
+        items = [row for row in self.next_to_ask(unanswered + _LISTED_ITEMS)[unanswered:] if self.confidence[row] < 0.9]
+        rows = []
+        for row, name in zip(items, self._identify(torch.tensor(items, dtype=torch.long))["id"], strict=True):
+            example = show and show(row)
+            rows.append(
+                [
+                    Cell(name, "heading", note=example[:200] if isinstance(example, str) else ""),
+                    Cell.of_count(int(self.num_answers[row])),
+                    Cell(self._name(int(self.consensus[row]))),
+                    Cell(percent(float(self.confidence[row])), "number"),
+                ]
+            )
+        introduction = "The items in most doubt for the answers they have." if rows else "No item is in much doubt."
+        introduction += " The audit's CSV file has each one's consensus and confidence."
+        if unanswered:
+            introduction += f" {unanswered:,} more have none."
+        return Table("ask", "Worth another answer", introduction, ["Item", "Answers", "Likeliest", "Chance"], rows)
 
 
 def audit_crowd(
@@ -128,7 +225,8 @@ def audit_crowd(
     from lightning_noisy.audit._workers import describe_workers
 
     answers, labels = crowd.answers, crowd.answers.majority
-    seen, count, posterior = labels != NO_LABEL, answers.num_classes, _posterior(crowd, lesson)
+    seen = labels != NO_LABEL
+    posterior = _posterior(crowd, lesson)
     top, consensus = crowd.top, crowd.consensus
     if lesson is not None:
         parts = (TopPredictions.from_dense(posterior(rows), labels[rows].clamp_min(0)) for rows in crowd.chunks())
@@ -140,8 +238,9 @@ def audit_crowd(
     rate, interval, to_flag, remark = _noise(crowd, float(against[seen].mean()), consensus)
     overruled = consensus != labels
     flagged = highest(scores, max(round(to_flag * len(answers.rows)), int(overruled.sum()))) | overruled
-    others, confidence = top.classes[:, 1].int(), top.confidence * seen
-    dense = torch.cat([posterior(rows) for rows in crowd.chunks()]) if answers.size * count <= _MOST_DENSE else None
+    alternatives = top.classes[:, 1].int()
+    confidence = top.confidence * seen
+    is_dense = answers.size * answers.num_classes <= _MOST_DENSE
     num_answers = torch.zeros_like(labels).index_copy_(
         0, torch.from_numpy(answers.rows), torch.from_numpy(answers.counts)
     )
@@ -149,9 +248,9 @@ def audit_crowd(
         labels=labels,
         scores=scores,
         flagged=flagged,
-        suggested=others.long().where(flagged, labels),
+        suggested=alternatives.long().where(flagged, labels),
         noise_rate=rate,
-        transition_matrix=transition_of(top, seen, count, rate),
+        transition_matrix=transition_of(top, seen, answers.num_classes, rate),
         noise_interval=interval,
         class_names=roster.classes,
         ids=None if roster.rows is None else [str(name) for name in roster.rows],
@@ -161,16 +260,18 @@ def audit_crowd(
         num_answers=num_answers,
         workers=None,
         rules=crowd.rules,
-        _others=others,
-        _doubts=1 - confidence,
-        _answers=answers,
-        _dense=dense,
-        _top=top,
+        alternatives=alternatives,
+        doubts=1 - confidence,
+        answer_workers=torch.from_numpy(answers.worker),
+        answer_labels=torch.from_numpy(answers.label),
+        top_classes=top.classes,
+        top_probs=top.probs,
+        dense_probs=torch.cat([posterior(rows) for rows in crowd.chunks()]) if is_dense else None,
     )
     if checked is not None:
         audit = _settled(audit, checked)
     right = _chances_of(answers, top) if crowd.rules else None
-    audit.workers = describe_workers(crowd, audit.consensus.numpy(), right, roster.workers, audit._name)
+    audit.workers = describe_workers(crowd, audit.consensus.numpy(), right, roster.workers, roster.classes)
     return audit
 
 
@@ -178,7 +279,7 @@ def checked_crowd_audit(crowd: Crowd, roster: Roster, lesson: Lesson | None, che
     audit = audit_crowd(crowd, roster, lesson, checked)
     if checked is None:
         return audit
-    return vetted(with_checks(audit, audit.labels != NO_LABEL, checked, None))
+    return vetted(with_checks(audit, audit.seen, checked, None))
 
 
 def write_workers(path: Path, audit: CrowdAudit) -> dict[str, int]:
@@ -195,11 +296,11 @@ def vetted(audit: CrowdAudit) -> CrowdAudit:
 
 def _posterior(crowd: Crowd, lesson: Lesson | None) -> Callable[[Tensor], Tensor]:
     def of_rows(rows: Tensor) -> Tensor:
-        own = crowd.posterior(rows).softmax(1)
+        probs = crowd.posterior(rows).softmax(1)
         if lesson is None:
-            return own
-        taught = torch.nn.functional.normalize(lesson.posterior.rows(rows).to_dense(own.shape[1]), p=1)
-        return own.lerp(taught, lesson.trust * (crowd.answers.majority[rows] != NO_LABEL)[:, None])
+            return probs
+        taught = torch.nn.functional.normalize(lesson.posterior.rows(rows).to_dense(probs.shape[1]), p=1)
+        return probs.lerp(taught, lesson.trust * (crowd.answers.majority[rows] != NO_LABEL)[:, None])
 
     return of_rows
 
@@ -224,14 +325,17 @@ def _noise(crowd: Crowd, rate: float, consensus: Tensor) -> tuple[float, tuple[f
 
 def _settled(audit: CrowdAudit, checked: Checked) -> CrowdAudit:
     """With the true accuracy of the consensus, as it was before the checked labels took their places in it."""
-    answered = (audit.labels != NO_LABEL).nonzero()[:, 0]
-    judged = with_accuracy(replace(audit, _checked=checked), answered, audit.consensus[answered])
+    answered = audit.seen.nonzero()[:, 0]
+    judged = with_accuracy(replace(audit, checked=checked), answered, audit.consensus[answered])
     audit.consensus_accuracy, audit.consensus_accuracy_interval = judged.accuracy, judged.accuracy_interval
     rows, truth, _ = checked.where(checked.labels >= 0)
-    audit.consensus, audit.confidence[rows] = audit.consensus.index_put([rows], truth), 1
-    classes, probs = audit._top = TopPredictions(*(own.clone() for own in audit._top))
-    classes[rows, 0], probs[rows] = truth.to(classes), torch.eye(probs.shape[1])[0]
-    if audit._dense is not None:
-        audit._dense[rows] = 0
-        audit._dense[rows, truth] = 1
+    audit.confidence[rows] = 1
+    # These three may be the crowd's own tensors, so they are copied.
+    audit.consensus = audit.consensus.index_put([rows], truth)
+    audit.top_classes, audit.top_probs = audit.top_classes.clone(), audit.top_probs.clone()
+    audit.top_classes[rows, 0] = truth.to(audit.top_classes)
+    audit.top_probs[rows] = torch.eye(audit.top_probs.shape[1])[0]
+    if audit.dense_probs is not None:
+        audit.dense_probs[rows] = 0
+        audit.dense_probs[rows, truth] = 1
     return audit

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
-from lightning_noisy.audit._build import audit_from_predictions
 from lightning_noisy.audit._checked_input import number_checks, read_checks
 from lightning_noisy.audit._classes import as_vector, number_classes
-from lightning_noisy.audit._indexes import ids_of, index_of, likelier, paired, readings
-from lightning_noisy.audit._result import LabelAudit
+from lightning_noisy.audit._indexes import as_names, ids_of, index_of, likelier, paired, readings
+from lightning_noisy.audit._label_audit import LabelAudit, audit_from_predictions
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.estimation import WIDTH, TopPredictions, as_matrix, check_probabilities, read_rows, row_chunks
 from lightning_noisy.posterior import (
@@ -80,14 +79,14 @@ def find_label_issues(
     features = None if features is None else as_matrix(features, "features")
     given = labels
     labels, num_classes, names = _number(labels, None if probs is None else probs.shape[1], class_names, columns)
-    ids = ids_of(index) if ids is None else [str(name) for name in (ids.tolist() if hasattr(ids, "tolist") else ids)]
+    ids = ids_of(index) if ids is None else as_names(ids)
     for name, values in (("probs", probs), ("features", features), ("ids", ids)):
         if values is not None and (size := getattr(values, "shape", None) or (len(values),))[0] != len(labels):
             raise ValueError(f"There are {len(labels):,} labels and {size[0]:,} rows of {name}. Give one for each.")
     seen = labels != NO_LABEL
     if (labelled := int(seen.count_nonzero())) < 2:
         raise ValueError(f"Only {labelled} of the {len(labels):,} examples have a label; an audit needs more.")
-    checks = {name: readings(own, index, name) for name, own in (("verified", verified), ("reviewed", reviewed))}
+    checks = {"verified": readings(verified, index, "verified"), "reviewed": readings(reviewed, index, "reviewed")}
     # Bad ones are refused before the slow part, unless it takes the audit to tell which rows they are about.
     if is_clear := all(len(both) == 1 for both in checks.values()):
         checked = _number_checks(checks["verified"][0], checks["reviewed"][0], given, labels, num_classes, names)
@@ -95,7 +94,7 @@ def find_label_issues(
     probe = None if features is None else probe_of_rows(features, labels, seen, num_classes)
     evidence, noise = weigh(labels, probs, features, probe, num_classes, neighbours)
     del labels
-    audit = replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids, _index=index)
+    audit = replace(audit_from_predictions(evidence, seen, noise, class_names=names), ids=ids, frame_index=index)
     if not is_clear:
         verified, reviewed = (likelier(both, audit.suggested, names, name) for name, both in checks.items())
         checked = _number_checks(verified, reviewed, given, audit.labels, num_classes, names)
@@ -111,7 +110,8 @@ def weigh(
     for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
         likeliest = TopPredictions.from_dense(part, labels[rows].clamp_min(0).long())
         top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
-    evidence, sample = Evidence(top, probe, num_classes), sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
+    evidence = Evidence(top, probe, num_classes)
+    sample = sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
     noise = evidence.fit(seen)
     if probs is None and probe is not None:
         noise = replace(noise, support=witnessed_rate(probe.rows(seen), num_classes))
@@ -138,13 +138,14 @@ def _number_checks(
 def _revise(
     audit: LabelAudit, evidence: Evidence, noise: NoiseModel, checked: Checked, probs: Any, features: Any
 ) -> LabelAudit:
-    seen, taught = audit.labels != NO_LABEL, None
+    seen = audit.seen
     rows = seen.nonzero()[:, 0]
+    taught = None
     if evidence.probe is not None:
         taught = taught_scores(read_rows(features, rows).cpu(), rows, evidence.probe, checked, evidence.num_classes)
     audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught))
-    if audit._warning:
-        warnings.warn(audit._warning, stacklevel=3)
+    if audit.checks_warning:
+        warnings.warn(audit.checks_warning, stacklevel=3)
     if probs is None:
         return audit
     return with_accuracy(audit, rows, torch.cat([part.argmax(1).cpu() for _, part in row_chunks(probs)])[rows])

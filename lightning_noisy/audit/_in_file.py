@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_noisy.audit._positions import PositionAudit
+from lightning_noisy.audit._position_audit import PositionAudit, level_with_fitted
 
 
 def reads_a_file(data: Any) -> bool:
@@ -33,7 +33,7 @@ def in_file(audit: Any, data: Any) -> tuple[Any, Callable[[int], Any]] | None:
         if ids is None and not data._is_demo:
             ids = list(map(source.content_id, rows))
         if data._index is not None:
-            audit = replace(audit, _index=data._index[rows])
+            audit = replace(audit, frame_index=data._index[rows])
 
     def shown(row: int) -> Any:
         try:
@@ -42,20 +42,5 @@ def in_file(audit: Any, data: Any) -> tuple[Any, Callable[[int], Any]] | None:
             return None
 
     if review is not None and review.lines:
-        audit = replace(audit, _decisions=list(review.lines.values()))
-    return replace(audit, ids=audit.ids or ids, _positions=source.index[rows]), shown
-
-
-def level_with_fitted(audit: PositionAudit, fitted: list[int], held_out: list[int]) -> PositionAudit:
-    """The network disputes more in examples that it never trained on, which would fill the top of the ranking.
-
-    They are a random sample, so their scores are scaled to the mean of the others', and flagged from the same score on.
-    """
-    own, held = ([row for row in rows if not audit._checked[row]] for rows in (fitted, held_out))
-    odds, scores, flagged = audit.scores / (1 - audit.scores), audit.scores.clone(), audit.flagged.clone()
-    if not (own and held and odds[held].mean() > odds[own].mean()):
-        return audit
-    levelled = odds[held] * odds[own].mean() / odds[held].mean()
-    scores[held] = levelled / (1 + levelled)
-    flagged[held] &= scores[held] > scores[own].where(~flagged[own], 0).max()
-    return replace(audit, scores=scores, flagged=flagged)
+        audit = replace(audit, decisions=list(review.lines.values()))
+    return replace(audit, ids=audit.ids or ids, file_rows=source.index[rows]), shown

@@ -23,39 +23,45 @@ def counts_rows(index: Any) -> bool:
     return bool(index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index))))
 
 
+def as_names(values: Any) -> list[str]:
+    """Each entry of a list, an array, a tensor or a pandas column, as text."""
+    return [str(value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
+
+
 def ids_of(index: Any) -> list[str] | None:
-    return None if index is None or counts_rows(index) else list(map(str, index))
+    return None if index is None or counts_rows(index) else as_names(index)
 
 
 def paired(index: Any, first: str, **others: Any) -> tuple[Any, list[Any]]:
     """The index of the result, and the other inputs with their rows in the order of ``first``, which has ``index``."""
     for name, values in others.items():
-        own = index_of(values)
-        if own is None or (index is not None and (len(own) != len(index) or own.equals(index))):
+        other_index = index_of(values)
+        if other_index is None or (index is not None and (len(other_index) != len(index) or other_index.equals(index))):
             continue
         if index is None:
-            index, first = own, name
+            index, first = other_index, name
             continue
-        shared, both = own.isin(index), f"{first} and {name}"
+        shared = other_index.isin(index)
+        both = f"{first} and {name}"
         by_place = f"If the rows are in the same order, pass {name}.to_numpy()"
-        if counts_rows(own) or counts_rows(index):
-            if shared.all() and index.isin(own).all():
+        if counts_rows(other_index) or counts_rows(index):
+            if shared.all() and index.isin(other_index).all():
                 warnings.warn(
                     f"{both} have the same index in different orders, and were paired by position, since one only "
                     f"counts the rows. {by_place}; to pair them by index, pass {name}.loc[{first}.index].",
                     stacklevel=3,
                 )
             if counts_rows(index):
-                index, first = own, name
-        elif shared.all() and own.is_unique and index.is_unique:
-            others[name] = values.iloc[own.get_indexer(index)]
+                index, first = other_index, name
+        elif shared.all() and other_index.is_unique and index.is_unique:
+            others[name] = values.iloc[other_index.get_indexer(index)]
         elif not shared.any():
             warnings.warn(f"{both} have unrelated indexes, and were paired by position. {by_place}.", stacklevel=3)
         else:
             fault = (
                 "repeat in different orders"
                 if shared.all()
-                else f"differ: only {name} has {own[~shared].tolist()[0]!r}"
+                else f"differ: only {name} has {other_index[~shared].tolist()[0]!r}"
             )
             raise ValueError(f"The indexes of {both} {fault}. {by_place}; if not, give both the same index.")
     return index, list(others.values())
@@ -101,7 +107,8 @@ def likelier(both: Sequence[Any], likeliest: Tensor, names: Sequence[str] | None
 
     def agreeing(checks: Any) -> int:
         pairs = ((classes[int(row)], str(normalise_label(label))) for row, label in checks.dropna().items())
-        return sum(label == (names[own] if names and label in names else str(own)) for own, label in pairs if own >= 0)
+        known = ((number, label) for number, label in pairs if number >= 0)
+        return sum(label == (names[number] if names and label in names else str(number)) for number, label in known)
 
     by_place, by_index = map(agreeing, both)
     count = max(int(both[0].count()), 1)

@@ -1,5 +1,6 @@
 """Pictures as the report shows them: alone, under the given mask, and with the disputed region outlined."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,33 +10,48 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit._colours import colour
-from lightning_noisy.audit._examples import as_image, as_tensor, data_url, display
 from lightning_noisy.audit._orientation import Turn, find_turn
-from lightning_noisy.audit._positions import PositionAudit, PositionView
+from lightning_noisy.audit._snapshots import PositionView
+from lightning_noisy.audit.report import Cards, as_image, as_tensor, colour, data_url, display
 
-# The longest side of a picture, and the characters that an example's pictures may take in the page.
-_SIDE, _BUDGET = 512, 24_000
-_LEGEND, _PAIRS = 16, 3
+_LONGEST_SIDE = 512
+# The characters that an example's pictures may take in the page.
+_BUDGET = 24_000
+_LEGEND_CLASSES = 16
+_LISTED_DISPUTES = 3
 _UNLABELLED = "#000000"
 # How much a mask, and the suggestion within an outline, hide of the picture.
 _MASK_ALPHA, _SUGGESTION_ALPHA = 150, 110
 
 
-class MaskCards:
-    """The background is left clear."""
+def mask_cards(
+    views: Sequence[PositionView], shown: Iterable[Any], names: list[str], background: int | None, are_slices: bool
+) -> Cards:
+    """``shown`` has what ``show`` gave for each view, or ``None``."""
+    painter = _Painter(names, background, are_slices)
+    return Cards(
+        template="masks.html",
+        script="masks.js",
+        class_names=names,
+        for_template=list(map(painter.card, views, shown)),
+        for_script=[{} for _ in views],
+    )
 
-    def __init__(self, audit: PositionAudit, names: list[str]) -> None:
-        self.names, self.background = dict(enumerate(names)) | {NO_LABEL: "no label"}, audit.background
-        marked = [label for label in range(len(names)) if label != self.background]
+
+class _Painter:
+    """Gives each class a colour, and leaves the background clear."""
+
+    def __init__(self, names: list[str], background: int | None, are_slices: bool) -> None:
+        self.names = dict(enumerate(names)) | {NO_LABEL: "no label"}
+        marked = [label for label in range(len(names)) if label != background]
         self.colours = {label: colour(number) for number, label in enumerate(marked)} | {NO_LABEL: _UNLABELLED}
-        # Only a volume has a slice's number.
-        self.are_slices = bool(audit._snapshots.layouts[:, [3, 5]].any())
+        self.are_slices = are_slices
 
     def card(self, view: PositionView, example: Any) -> dict[str, Any]:
         """The values for the template. ``example`` is what ``show`` gave, or ``None``."""
         example = self._slice_of(as_tensor(example), view.offset)
-        original, seen, turn = as_image(example), as_image(view.picture), None
+        original, seen = as_image(example), as_image(view.picture)
+        turn = None
         if original is not None and view.picture is not None:
             turn = find_turn(view.picture, torch.from_numpy(np.array(original)).permute(2, 0, 1))
         backdrop, beside = (seen, original) if turn is None else (original, None)
@@ -51,12 +67,14 @@ class MaskCards:
             "ratio": round(width / height, 4),
             "size": labels.shape[::-1],
             "mask": self._layer(labels, _MASK_ALPHA),
-            "legend": [self._entry(label) for label in present[areas.argsort(descending=True)][:_LEGEND].tolist()],
-            "unlisted": max(len(present) - _LEGEND, 0),
+            "legend": [
+                self._entry(label) for label in present[areas.argsort(descending=True)][:_LEGEND_CLASSES].tolist()
+            ],
+            "unlisted": max(len(present) - _LEGEND_CLASSES, 0),
             "suggestion": self._layer(suggested, _SUGGESTION_ALPHA, flagged),
             "outline": _outline(flagged),
             "disputes": disputes,
-            "also": [entry for entry in others if all(entry != own[1] for own in disputes)][:_LEGEND],
+            "also": [entry for entry in others if all(entry != listed for _, listed, _ in disputes)][:_LEGEND_CLASSES],
             "slice": view.offset if self.are_slices else None,
             "text": display(example).get("text", "")[:1000] if original is None else "",
         }
@@ -75,14 +93,14 @@ class MaskCards:
     def _disputes(self, given: Tensor, suggested: Tensor, area: int) -> list[tuple[Any, ...]]:
         """The largest: the given class, the suggested one, and the share of the picture."""
         pairs, counts = torch.stack([given, suggested], 1).unique(dim=0, return_counts=True)
-        largest = counts.argsort(descending=True, stable=True)[:_PAIRS]
+        largest = counts.argsort(descending=True, stable=True)[:_LISTED_DISPUTES]
         return [(*map(self._entry, pairs[i].tolist()), int(counts[i]) / area) for i in largest]
 
     def _layer(self, labels: Tensor, alpha: int, shown: Tensor | None = None) -> str:
         """A PNG in the classes' colours, clear where nothing is shown."""
         present, places = labels.unique(return_inverse=True)
-        colours = [self.colours.get(label) for label in present.tolist()]
-        palette = np.array([[*bytes.fromhex(own[1:]), alpha] if own else [0] * 4 for own in [None, *colours]], np.uint8)
+        codes = [None, *map(self.colours.get, present.tolist())]
+        palette = np.array([[*bytes.fromhex(code[1:]), alpha] if code else [0] * 4 for code in codes], np.uint8)
         places = (places + 1 if shown is None else (places + 1) * shown).contiguous().numpy()
         if len(palette) > 256:
             return data_url(Image.fromarray(palette[places]), "png")
@@ -94,7 +112,7 @@ class MaskCards:
 def _compressed(picture: Image.Image, budget: int) -> str:
     """Without loss if that fits the budget, and otherwise as the largest JPEG that does."""
     picture = picture.copy()
-    picture.thumbnail((_SIDE, _SIDE))
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     if picture.width * picture.height <= 64 * 64 and len(url := data_url(picture, "png")) <= budget:
         return url
     quality = 90 if max(picture.size) <= 128 else 75

@@ -29,7 +29,7 @@ def find_turn(seen: Tensor, original: Tensor) -> Turn | None:
     """
     if min(*seen.shape[1:], *original.shape[1:]) < _LEAST_SIDE:
         return None
-    seen, original = (own.float().mean(0) for own in (seen, original))
+    seen, original = (picture.float().mean(0) for picture in (seen, original))
     # The network's copy was sampled from the original itself, or from a smoothly resized one.
     resized = {
         size: [F.interpolate(original[None, None], size, mode=mode)[0, 0] for mode in ("nearest", "area")]
@@ -41,8 +41,9 @@ def find_turn(seen: Tensor, original: Tensor) -> Turn | None:
         # Sampling takes each cell's first pixel, which in a flipped picture is its last.
         flipped = F.interpolate(original.flip(turn.flipped)[None, None], turned.shape)[0, 0].flip(turn.flipped)
         copies = [*resized[tuple(turned.shape)], flipped]
-        found.append((*max(((_likeness(turned, own), own) for own in copies), key=lambda pair: pair[0]), turn))
-    (best, copy, turn), (second, *_) = sorted(found, key=lambda own: -own[0])[:2]
+        likeness, copy = max(((_likeness(turned, copy), copy) for copy in copies), key=lambda pair: pair[0])
+        found.append((likeness, copy, turn))
+    (best, copy, turn), (second, *_) = sorted(found, key=lambda match: -match[0])[:2]
     if best < _SAME or 1 - second <= 2 * (1 - best) + 1e-3:
         return None
     # A smooth picture is much like itself shifted, so the match must be at its best with no shift.
@@ -53,5 +54,5 @@ def find_turn(seen: Tensor, original: Tensor) -> Turn | None:
 
 def _likeness(first: Tensor, second: Tensor) -> float:
     """The correlation of the differences between neighbouring pixels."""
-    edges = [torch.cat([own.diff(dim=dim).flatten() for dim in (0, 1)]) for own in (first, second)]
+    edges = [torch.cat([picture.diff(dim=dim).flatten() for dim in (0, 1)]) for picture in (first, second)]
     return float(F.cosine_similarity(edges[0] - edges[0].mean(), edges[1] - edges[1].mean(), dim=0))

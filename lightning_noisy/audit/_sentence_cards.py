@@ -5,23 +5,42 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_noisy._tags import OUTSIDE, Span
-from lightning_noisy.audit._colours import colour
-from lightning_noisy.audit._positions import PositionAudit, PositionView
+from lightning_noisy.audit._snapshots import PositionView, Snapshots
 from lightning_noisy.audit._tagset import Tagset
-from lightning_noisy.audit._words import Words
+from lightning_noisy.audit._words import Words, align
+from lightning_noisy.audit.report import Cards, colour
 
 # The sentences from which the tagging scheme is told.
 _SCHEME_ROWS = 2000
 
 
-class SentenceCards:
+def sentence_cards(
+    views: Sequence[PositionView], shown: Sequence[Any], names: list[str], background: int | None, snapshots: Snapshots
+) -> Cards:
+    """``shown`` has what ``show`` gave for each view, or ``None``."""
+    marker = _SpanMarker(names, background, snapshots)
+    sentences = align(views, shown)
+    cards = list(map(marker.card, views, sentences))
+    return Cards(
+        template="sentences.html",
+        script="sentences.js",
+        class_names=names,
+        for_template=[card for card, _ in cards],
+        for_script=[row for _, row in cards],
+        template_values={"unaligned": sum(bool(words.problem) for words in sentences)},
+        script_values=marker.for_script(),
+    )
+
+
+class _SpanMarker:
     """If the class names do not mark spans, each word that is not background is a span of its own."""
 
-    def __init__(self, audit: PositionAudit, names: list[str]) -> None:
-        self.names, self.background = names, audit.background
-        sentences = audit._snapshots.labels[audit.seen.nonzero()[:_SCHEME_ROWS, 0]].long() - 1
+    def __init__(self, names: list[str], background: int | None, snapshots: Snapshots) -> None:
+        self.names = names
+        self.background = background
+        sentences = snapshots.labels[snapshots.seen.nonzero()[:_SCHEME_ROWS, 0]].long() - 1
         self.tagset = Tagset(names, sentences) if OUTSIDE in names else None
-        kinds = self.tagset.kinds if self.tagset else [own for c, own in enumerate(names) if c != self.background]
+        kinds = self.tagset.kinds if self.tagset else [name for label, name in enumerate(names) if label != background]
         self.colours = {kind: colour(number) for number, kind in enumerate(kinds)}
 
     def for_script(self) -> dict[str, Any]:
@@ -43,10 +62,10 @@ class SentenceCards:
             for place, is_cut in ((0, view.offset > 0), (-1, view.offset + len(given) < view.length)):
                 suggested[place] = int(view.suggested[place]) if is_cut else suggested[place]
         old, new = self._spans(given), self._spans(suggested)
-        doubted = [own or a != b for own, a, b in zip(view.flagged.tolist(), given, suggested, strict=True)]
+        doubted = [flag or a != b for flag, a, b in zip(view.flagged.tolist(), given, suggested, strict=True)]
         stretches = []
         for start, end, is_disputed in _stretches(doubted, [*old, *new]):
-            before, after = ([span for span in own if start <= span.start < end] for own in (old, new))
+            before, after = ([span for span in spans if start <= span.start < end] for spans in (old, new))
             pieces = [
                 {"places": range(a, b), "kind": kind, "colour": self.colours.get(kind)}
                 for a, b, kind in _with_gaps(before, start, end)
@@ -58,15 +77,16 @@ class SentenceCards:
             elif is_disputed:
                 hint = _in_words(after, start, end, words.words)
             stretches.append({"start": start, "end": end, "pieces": pieces, "hint": hint})
-        disputed = [[own["start"], own["end"]] for own in stretches if own["hint"] is not None]
+        disputed = [[stretch["start"], stretch["end"]] for stretch in stretches if stretch["hint"] is not None]
         window = (view.offset, view.offset + len(given), view.length) if view.is_window else None
-        card = words._asdict() | {"stretches": stretches, "window": window, "direction": _direction(words.words)}
+        card = vars(words) | {"stretches": stretches, "window": window, "direction": _direction(words.words)}
         return card, {"given": given, "suggested": suggested, "disputed": disputed, "whole": not view.is_window}
 
     def _spans(self, labels: list[int]) -> list[Span]:
         if self.tagset is not None:
             return self.tagset.spans(labels)
-        return [Span(place, place + 1, self.names[own]) for place, own in enumerate(labels) if own != self.background]
+        marked = (place for place, label in enumerate(labels) if label != self.background)
+        return [Span(place, place + 1, self.names[labels[place]]) for place in marked]
 
 
 def _stretches(doubted: Sequence[bool], spans: Sequence[Span]) -> list[tuple[int, int, bool]]:

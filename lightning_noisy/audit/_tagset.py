@@ -18,7 +18,8 @@ class Tagset:
     """
 
     def __init__(self, names: Sequence[str], sentences: Tensor) -> None:
-        self.names, self.outside = names, names.index(OUTSIDE)
+        self.names = names
+        self.outside = names.index(OUTSIDE)
         self.parts = [split_tag(name) for name in names]
         self.kinds = list(dict.fromkeys(kind for _, kind in self.parts if kind != OUTSIDE))
         prefixes = scheme_of(names)
@@ -26,15 +27,17 @@ class Tagset:
         # For each type, the class of a first, inner, last and only word; and in IOB1, of a first that adjoins its like.
         self._tags: dict[str, list[Any]] = {}
         for kind in self.kinds:
-            own = {prefix: number for number, (prefix, other) in enumerate(self.parts) if other == kind}
-            roles = [own.get(prefix, min(own.values())) for prefix in ("IIII" if is_iob1 else prefixes or [""] * 4)]
-            self._tags[kind] = [*roles, own.get("B") if is_iob1 else None]
+            by_prefix = {prefix: number for number, (prefix, other) in enumerate(self.parts) if other == kind}
+            fallback = min(by_prefix.values())
+            roles = [by_prefix.get(prefix, fallback) for prefix in ("IIII" if is_iob1 else prefixes or [""] * 4)]
+            self._tags[kind] = [*roles, by_prefix.get("B") if is_iob1 else None]
 
     def spans(self, labels: Sequence[int]) -> list[Span]:
         return find_spans([self.names[label] for label in labels])
 
     def write(self, spans: Sequence[Span], length: int) -> list[int]:
-        labels, ends = [self.outside] * length, {(span.end, span.kind) for span in spans}
+        labels = [self.outside] * length
+        ends = {(span.end, span.kind) for span in spans}
         for start, end, kind in spans:
             first, inner, last, only, adjoining = self._tags[kind]
             labels[start:end] = [only] if end - start == 1 else [first, *[inner] * (end - start - 2), last]

@@ -7,68 +7,74 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit._build import highest
-from lightning_noisy.audit._result import LabelAudit
+from lightning_noisy.audit._audit import highest
+from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.noise import normalise_rows
 from lightning_noisy.posterior import Checked, Lesson, chance_wrong, estimate_share, suspicion, verified_rate, vet
 
-Audit = TypeVar("Audit", bound=LabelAudit)
-# A sample with many wrong labels makes the flags look precise, and also adds flags, which makes them less so.
-_ALSO_SETS_THE_COUNT = 1.6
+_View = TypeVar("_View", bound=LabelAudit)
+# The verified rows set the number of flags as well as judge them, which widens the precision's interval.
+_PRECISION_VARIANCE_FACTOR = 1.6
 
 
-def with_checks(audit: Audit, seen: Tensor, checked: Checked, lesson: Lesson | None) -> Audit:
+def with_checks(audit: _View, seen: Tensor, checked: Checked, lesson: Lesson | None) -> _View:
     """Verified rows set the rate and the number of flags, and all checked rows revise the ranking.
 
     ``seen`` marks the rows that the audit has scored.
     """
-    assert audit._others is not None
-    labels, seen, chances = audit.labels, seen.cpu(), chance_wrong(audit.scores)
-    checked, _, warning = vet(checked, labels, chances, audit._others, seen)
+    assert audit.alternatives is not None
+    labels, scores, alternatives = audit.labels, audit.scores.clone(), audit.alternatives.clone()
+    seen = seen.cpu()
+    chances = chance_wrong(scores)
+    checked, _, warning = vet(checked, labels, chances, alternatives, seen)
     rows, truth, verified = checked
-    wrong, labelled = truth != labels[rows], int((labels != NO_LABEL).sum())
-    # The estimate and the flags so far leave out any checked rows that have no score.
-    unscored, share = int((wrong & ~seen[rows]).sum()), int(seen.sum()) / labelled
-    audit, count = replace(audit, _checked=checked, _warning=warning), int(audit.flagged.sum()) + unscored
+    audit = replace(audit, checked=checked, num_verified=int(verified.sum()), checks_warning=warning)
+    wrong = truth != labels[rows]
+    num_labelled, num_seen, num_wrong = int(audit.seen.sum()), int(seen.sum()), int(wrong.sum())
     if (rate := verified_rate(checked, labels, chances, seen)) is not None:
         audit.noise_rate, audit.noise_interval = rate
-        audit.caveat, count = None, round(rate.value * labelled)
+        audit.caveat = None
+        num_flags = round(rate.value * num_labelled)
     else:
-        estimates = (audit.noise_rate, *audit.noise_interval)
-        own, low, high = (max(share * value + unscored / labelled, int(wrong.sum()) / labelled) for value in estimates)
-        audit.noise_rate, audit.noise_interval = own, (low, high)
-    audit.caveat = " ".join(filter(None, [warning, audit.caveat])) or None
-    assert audit._others is not None
-    scores, others = audit.scores.clone(), audit._others.clone()
-    if lesson is not None:
-        scores, others = (
-            suspicion(lesson.odds).masked_fill_(~seen, 0),
-            lesson.posterior.classes[:, 1].to(others, copy=True),
+        # The estimate and the flags so far leave out any checked rows that have no score.
+        unscored = int((wrong & ~seen[rows]).sum())
+        estimate, low, high = (
+            max(num_seen / num_labelled * share + unscored / num_labelled, num_wrong / num_labelled)
+            for share in (audit.noise_rate, *audit.noise_interval)
         )
-        audit._doubts = 1 - lesson.posterior.confidence
+        audit.noise_rate, audit.noise_interval = estimate, (low, high)
+        num_flags = int(audit.flagged.sum()) + unscored
+    audit.caveat = " ".join(filter(None, [warning, audit.caveat])) or None
+    if lesson is not None:
+        scores = suspicion(lesson.odds).masked_fill_(~seen, 0)
+        alternatives = lesson.posterior.classes[:, 1].to(alternatives, copy=True)
+        audit.doubts = 1 - lesson.posterior.confidence
         if rate is not None:
             audit.transition_matrix = transition_of(lesson.posterior, seen, len(audit.transition_matrix), rate.value)
-    # The flags as they would be had the checked rows not been checked, which those can therefore judge.
-    judged = highest(scores, min(count, int(seen.sum())))[rows] & verified
+    # The verified rows that would have been flagged had they not been checked are a random sample of the flags.
+    judged = highest(scores, min(num_flags, num_seen))[rows] & verified
     if judged.any() and seen[rows[verified]].all():
-        audit.precision, audit.precision_interval = estimate_share(wrong[judged], cost=_ALSO_SETS_THE_COUNT)
-    scores[rows], others[rows] = 0, torch.where(truth >= 0, truth, NO_LABEL).to(others)
-    flagged = highest(scores, max(count - int(wrong.sum()), 0)) & (scores > 0)
-    scores[rows], flagged[rows] = wrong.to(scores), wrong
-    return replace(
-        audit, scores=scores, flagged=flagged, suggested=others.long().where(flagged, labels), _others=others
-    )
+        audit.precision, audit.precision_interval = estimate_share(wrong[judged], cost=_PRECISION_VARIANCE_FACTOR)
+    # A checked row is flagged exactly if it is wrong, and the unchecked ones share the remaining flags.
+    alternatives[rows] = torch.where(truth >= 0, truth, NO_LABEL).to(alternatives)
+    scores[rows] = 0
+    flagged = highest(scores, max(num_flags - num_wrong, 0)) & (scores > 0)
+    scores[rows] = wrong.to(scores)
+    flagged[rows] = wrong
+    suggested = alternatives.long().where(flagged, labels)
+    return replace(audit, scores=scores, flagged=flagged, suggested=suggested, alternatives=alternatives)
 
 
-def with_accuracy(audit: LabelAudit, rows: Tensor, predicted: Tensor) -> LabelAudit:
-    """Given a model's predictions for labelled rows that it never trained on, in rising order."""
-    if (checked := audit._checked) is None:
+def with_accuracy(audit: _View, rows: Tensor, predicted: Tensor) -> _View:
+    """Add a model's true accuracy, from its predictions for labelled rows that it never trained on, in rising order."""
+    if (checked := audit.checked) is None:
         return audit
-    own, truth, _ = checked.where(checked.verified & torch.isin(checked.rows, rows))
-    if not len(own):
+    verified_rows, truth, _ = checked.where(checked.verified & torch.isin(checked.rows, rows))
+    if not len(verified_rows):
         return audit
-    places, agrees = torch.searchsorted(rows, own), (predicted == audit.labels[rows]).double()
+    places = torch.searchsorted(rows, verified_rows)
+    agrees = (predicted == audit.labels[rows]).double()
     share = estimate_share(predicted[places] == truth, agrees[places], float(agrees.mean()))
     return replace(audit, accuracy=share.value, accuracy_interval=share.interval)
 

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from lightning_noisy.audit._positions import PositionView
+from lightning_noisy.audit._snapshots import PositionView
 
 # Such as [CLS] and </s>. An unknown word's token has a label, so it is not among them.
 _SPECIAL = re.compile(r"\[(CLS|SEP|PAD|BOS|EOS)\]|</?(s|cls|sep|pad|bos|eos)>|<\|\w+\|>|", re.IGNORECASE)
 # How SentencePiece and byte-level BPE mark the start of a word, and WordPiece its continuation.
 _STARTS, _CONTINUES = "▁Ġ", "##"
+# The most characters that are shown of a word, and of a text that could not be aligned.
 _LETTERS, _TEXT = 100, 5000
 
 
-class Words(NamedTuple):
+@dataclass(frozen=True)
+class Words:
     """For each entry of a view, its word and the unlabelled text after it. ``problem`` says why they are numbers."""
 
     words: list[str]
@@ -26,8 +29,8 @@ def align(views: Sequence[PositionView], examples: Sequence[Any]) -> list[Words]
     """``examples`` are what ``show`` gave for each view, or ``None``."""
     lists = list(map(_as_list, examples))
     # A list with an entry for each labelled position, and too few for the tokens, shows which kind ``show`` gives.
-    by_word = any(len(own) == view.length <= _places(view)[-1] for view, own in zip(views, lists, strict=True))
-    return [_align(view, own, by_word) for view, own in zip(views, lists, strict=True)]
+    by_word = any(len(texts) == view.length <= _places(view)[-1] for view, texts in zip(views, lists, strict=True))
+    return [_align(view, texts, by_word) for view, texts in zip(views, lists, strict=True)]
 
 
 def _as_list(example: Any) -> list[str]:
@@ -44,16 +47,16 @@ def _places(view: PositionView) -> list[int]:
 
 
 def _align(view: PositionView, entries: list[str], by_word: bool) -> Words:
-    own = range(view.offset, view.offset + len(view.labels))
+    window = range(view.offset, view.offset + len(view.labels))
     if len(entries) == view.length:
-        return Words([entries[place][:_LETTERS] for place in own], [""] * len(own))
+        return Words([entries[place][:_LETTERS] for place in window], [""] * len(window))
     if not by_word and _are_tokens(view, entries):
-        return _join_pieces(entries, _places(view), view.offset + len(own) == view.length)
+        return _join_pieces(entries, _places(view), view.offset + len(window) == view.length)
     problem = (
         f"Positions are shown as numbers: the text has {len(entries):,} words, which fits neither the "
         f"{view.length:,} labelled positions nor the model's tokens."
     )
-    return Words(list(map(str, own)), [""] * len(own), problem * bool(entries), " ".join(entries)[:_TEXT])
+    return Words(list(map(str, window)), [""] * len(window), problem * bool(entries), " ".join(entries)[:_TEXT])
 
 
 def _are_tokens(view: PositionView, entries: list[str]) -> bool:
@@ -62,7 +65,7 @@ def _are_tokens(view: PositionView, entries: list[str]) -> bool:
     spare = len(entries) - 1 - places[-1] - (view.length - view.offset - len(places))
     if spare < 0 or any(_SPECIAL.fullmatch(entries[place]) for place in places):
         return False
-    from_tokenizer = any(_SPECIAL.fullmatch(own) or own.startswith((*_STARTS, _CONTINUES)) for own in entries)
+    from_tokenizer = any(_SPECIAL.fullmatch(text) or text.startswith((*_STARTS, _CONTINUES)) for text in entries)
     # A row that opens with an unlabelled token may close with one.
     return from_tokenizer or spare <= (places[0] > view.offset)
 

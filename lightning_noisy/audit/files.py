@@ -1,6 +1,5 @@
 """An audit as files, for a callback that is given a folder."""
 
-import json
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -8,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy._files import atomic_path, write_text
-from lightning_noisy.audit._crowd_audit import CrowdAudit, write_workers
+from lightning_noisy._files import atomic_path
 from lightning_noisy.audit._in_file import in_file, reads_a_file
 
 __all__ = ["AuditFolder"]
@@ -53,24 +51,4 @@ class AuditFolder:
                 page["notes"].append(_OWN_LOADER)
             else:
                 audit, show = found
-        metrics = _metrics(audit)
-        if isinstance(audit, CrowdAudit):
-            metrics |= write_workers(self.path / "reliability.csv", audit)
-        audit.to_csv(self.path / "issues.csv")
-        audit.to_html(self.path / "report.html", show=show, **page)
-        write_text(self.path / "metrics.json", json.dumps(metrics, indent=2) + "\n")
-
-
-def _metrics(audit: Any) -> dict[str, Any]:
-    """Under the names that a run gives them."""
-    metrics = {"estimated_noise_rate": audit.noise_rate, "flagged": int(audit.flagged.sum())}
-    if verified := getattr(audit, "num_verified", 0):
-        low, high = audit.noise_interval
-        metrics |= {"verified": verified, "estimated_noise_rate_low": low, "estimated_noise_rate_high": high}
-    if getattr(audit, "precision", None) is not None:
-        low, high = audit.precision_interval
-        metrics |= {"flag_precision": audit.precision, "flag_precision_low": low, "flag_precision_high": high}
-    if getattr(audit, "missing_rate", None) is not None:
-        metrics["missing_rate"] = audit.missing_rate
-    # JSON has no NaN.
-    return {name: value if value == value else None for name, value in metrics.items()}
+        audit.write(self.path, show=show, **page)

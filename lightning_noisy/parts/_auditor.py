@@ -42,19 +42,18 @@ class ClassAuditor(CheckedTracker):
             return None
         seen = self.trusted_predictions()[1]
         if self._cached is None or self._cached[0] is not seen:
-            audit = self._audit_of(self._evidence, seen, self.margins, class_names)
+            audit = self.audit_of(self._evidence, seen, self.margins, class_names)
             if (checked := self._checked) is not None:
                 audit = with_checks(audit, seen, checked, self._lesson())
-            audit._curves = {
-                f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}": self._disputed
-            }
-            self._cached = seen, audit
+            caption = f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}"
+            self._cached = seen, replace(audit, curves={caption: self._disputed})
         return self._cached[1]
 
-    def _audit_of(
+    def audit_of(
         self, evidence: Evidence, seen: Tensor, margins: Tensor | None, class_names: Sequence[str] | None = None
     ) -> LabelAudit:
-        noise = self._noise_for(evidence, seen)
+        """The audit of any rows, under the noise that was fitted to those trained on. It reads no checked label."""
+        noise = self.noise_for(evidence, seen)
         audit = audit_from_predictions(evidence, seen, noise, margins=margins, class_names=class_names)
         audit.caveat = super(CheckedTracker, self).caveat
         if (own := self._inherited) is not None:
@@ -62,13 +61,16 @@ class ClassAuditor(CheckedTracker):
             audit.transition_matrix = own["transition"].cpu()
         return audit
 
-    def _noise_for(self, evidence: Evidence, seen: Tensor) -> NoiseModel:
+    def noise_for(self, evidence: Evidence, seen: Tensor) -> NoiseModel:
+        """The fitted noise, with the weights that these rows need."""
         noise = self._noise
         assert noise is not None
         if evidence.probe is not None and not noise.weights[2] and (seen & (evidence.probe.confidence == 0)).any():
             # These rows were not in the fit, which therefore has no weight for the network alone.
             noise = replace(noise, weights=torch.cat([noise.weights[:2].cpu(), evidence.fit(seen).weights[2:]]))
         return noise
+
+    _audit_of, _noise_for = audit_of, noise_for
 
     def _process(self, *columns: Tensor) -> None:
         super()._process(*columns)

@@ -89,10 +89,10 @@ class PositionAuditor(Part):
                 self._snapshots.read(),
                 estimate,
                 tracker.is_sure,
+                tracker.checks.verified_rows,
             )
             audit.background, audit.missing_rate = tracker.background, tracker.missing_rate
             audit.class_names, audit.num_verified = class_names, tracker.checks.count
-            audit._verified = tracker.checks.verified_rows
             self._cached = tracker._latest, audit
         return self._cached[1]
 

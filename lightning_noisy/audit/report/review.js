@@ -141,7 +141,7 @@ function draw() {
   byId("download").disabled = !log.length && !earlier.length;
   byId("more").hidden = shown.length <= limit;
   byId("none").hidden = places.length > 0;
-  const differing = places.map((place) => made.get(place)).filter((own) => own && own.label !== null && task.differs(own));
+  const differing = places.map((place) => made.get(place)).filter((decision) => decision && decision.label !== null && task.differs(decision));
   byId("differing").textContent = differing.length;
   byId("finished").hidden = !places.length || current !== undefined;
   drawStage(made);

@@ -14,13 +14,16 @@ _TEXT, _NUMBERS = 20_000, 1000
 
 
 def display(example: Any) -> dict[str, str]:
+    """The ``picture`` or the ``text`` of a card; neither for ``None``."""
+    if example is None:
+        return {}
     if (picture := as_image(example)) is not None:
         picture.thumbnail(_PICTURE)
         return {"picture": data_url(picture, "png" if max(picture.size) <= 64 else "jpeg")}
     if isinstance(example := as_tensor(example), Tensor):
         return {"text": ", ".join(f"{value:.3g}" for value in example.flatten()[:_NUMBERS].tolist())}
     text = str(example)
-    return {} if example is None else {"text": text if len(text) <= _TEXT else f"{text[:_TEXT]}…"}
+    return {"text": text if len(text) <= _TEXT else f"{text[:_TEXT]}…"}
 
 
 def as_tensor(example: Any) -> Any:

@@ -1,0 +1,195 @@
+"""The view of several tags per example, which ranks (example, label) pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._files import escape_formula
+from lightning_noisy.audit._audit import Audit, Show, Wording, highest
+from lightning_noisy.audit._label_audit import LabelAudit
+from lightning_noisy.audit.report import COLUMNS, Cards, Cell, Section, Table, display
+from lightning_noisy.posterior import chance_wrong, sampling_error
+
+_LISTED_LABELS = 1000
+
+
+@dataclass(kw_only=True, eq=False)
+class MultiLabelAudit(Audit):
+    """The :class:`Audit` of several tags per example. Its tensors are ``[examples, labels]``.
+
+    Its table has a row for each observed pair: ``index,id,label,given_label,suggested_label,score,flagged``, where
+    ``label`` names the tag and the next two are 0 or 1. ``sample`` and ``next_to_review`` give whole examples, the
+    latter those with the most entries expected to be wrong.
+
+    Attributes:
+        labels: The given 0 and 1; ``-100`` for an entry that is unobserved or was never trained on.
+        scores: The estimated probability that the entry is wrong.
+        suggested: The given labels, with the flagged ones flipped.
+        noise_rate: The estimated share of wrong entries among the observed.
+        positive_rate: For each label, the share of its true examples that lack it.
+        negative_rate: For each label, the share of the other examples that carry it.
+    """
+
+    labels: Tensor
+    suggested: Tensor
+    positive_rate: Tensor = field(repr=False)
+    negative_rate: Tensor = field(repr=False)
+
+    @classmethod
+    def from_pairs(cls, audit: LabelAudit, num_labels: int) -> Self:
+        """From an audit with two classes, whose rows are the first example's pairs, then the second's, and so on."""
+        flagged = audit.flagged.view(-1, num_labels)
+        suggested = audit.suggested.view(-1, num_labels)
+        positive_rate, negative_rate = (
+            (flagged & (suggested == truth)).sum(0) / (suggested == truth).sum(0).clamp_min(1) for truth in (1, 0)
+        )
+        return cls(
+            labels=audit.labels.view(-1, num_labels),
+            scores=chance_wrong(audit.scores).view(-1, num_labels),
+            flagged=flagged,
+            suggested=suggested,
+            noise_rate=audit.noise_rate,
+            noise_interval=audit.noise_interval,
+            positive_rate=positive_rate,
+            negative_rate=negative_rate,
+            class_names=audit.class_names,
+            caveat=audit.caveat,
+        )
+
+    @property
+    def seen(self) -> Tensor:
+        """Marks the examples with any observed entry."""
+        return (self.labels != NO_LABEL).any(1)
+
+    @property
+    def wording(self) -> Wording:
+        """The nouns of the summary and the report."""
+        return Wording(labels="(example, label) pairs", entries="(example, label) pairs")
+
+    @property
+    def ranking(self) -> Tensor:
+        """``[pairs, 2]``: the dataset position and label number of each observed entry, most suspect first."""
+        return torch.stack(self._split(self._ranked_entries()), 1)
+
+    def _columns(self, entries: Tensor) -> dict[str, list[Any]]:
+        rows, tags = self._split(entries)
+        return {
+            "label": list(map(self._name, tags.tolist())),
+            "given_label": self.labels[rows, tags].tolist(),
+            "suggested_label": self.suggested[rows, tags].tolist(),
+            "score": self.scores[rows, tags].tolist(),
+            "flagged": self.flagged[rows, tags].tolist(),
+        }
+
+    def _cards(self, entries: Tensor, show: Show, top: int) -> Cards:
+        for_template, for_script = [], []
+        for row, tag in torch.stack(self._split(entries), 1).tolist():
+            given, name = int(self.labels[row, tag]), self._name(tag)
+            others = [self._name(other) for other in (self.labels[row] == 1).nonzero()[:, 0].tolist() if other != tag]
+            for_template.append({"tag": name, "is_given": given == 1, "others": others, **display(show and show(row))})
+            for_script.append({"given": given, "suggested": 1 - given, "tag": escape_formula(str(name))})
+        return Cards(
+            template="tags.html",
+            script="classes.js",
+            class_names=["0", "1"],
+            for_template=for_template,
+            for_script=for_script,
+            columns=(*COLUMNS, "tag"),
+        )
+
+    def _sections(self, suspects: list[int], show: Show) -> list[Section]:
+        given = self.labels == 1
+        counts = torch.stack([given.sum(0), (self.flagged & given).sum(0), (self.flagged & ~given).sum(0)], 1)
+        rows = [
+            [
+                Cell(self._name(tag), "heading"),
+                *map(Cell.of_count, counts[tag].tolist()),
+                Cell.of_share(float(self.negative_rate[tag])),
+                Cell.of_share(float(self.positive_rate[tag])),
+            ]
+            for tag in self.flagged.sum(0).argsort(descending=True, stable=True)[:_LISTED_LABELS].tolist()
+        ]
+        introduction = (
+            "The spurious rate is the share of the other examples that carry a label, and the missing rate the share "
+            "of its true examples that lack it. Both are rough for a label that is rare or hard to predict."
+        )
+        columns = ["Label", "Given to", "Flagged spurious", "Flagged missing", "Spurious rate", "Missing rate"]
+        return [Table("health", "Labels", introduction, columns, rows)]
+
+    def _ranked_entries(self) -> Tensor:
+        entries = super()._ranked_entries()
+        return entries[self.labels.flatten()[entries] != NO_LABEL]
+
+    def _num_entries(self) -> int:
+        return int((self.labels != NO_LABEL).sum())
+
+    def _spot_check(self, size: int) -> list[int]:
+        # A card asks about one tag, and a spot check would have to ask about all of an example's.
+        return []
+
+    def _split(self, entries: Tensor) -> tuple[Tensor, Tensor]:
+        """The example and the tag of each entry."""
+        return self._rows_of(entries), entries % self.labels.shape[1]
+
+
+def audit_pairs(
+    labels: Tensor,
+    probs: Tensor,
+    positive_rate: Tensor,
+    negative_rate: Tensor,
+    *,
+    class_names: Sequence[str] | None = None,
+) -> MultiLabelAudit:
+    """From ``[n, q]`` given labels and predicted probabilities, and each label's two rates.
+
+    The rates say how many of a label's ones and zeros are wrong, and the predictions say which.
+    """
+    labels = labels.cpu().long()
+    positive_rate, negative_rate = positive_rate.cpu().float(), negative_rate.cpu().float()
+    log_odds = probs.cpu().float().nan_to_num(0.5).logit(1e-6)
+    ones, zeros = labels == 1, labels == 0
+    observed = (labels != NO_LABEL).sum(0)
+    true_ones = (ones.sum(0) - negative_rate * observed) / (1 - positive_rate - negative_rate)
+    true_ones = true_ones.clamp_min(0).minimum(observed)
+    spurious = _scaled_to_sum(-log_odds, ones, negative_rate * (observed - true_ones))
+    scores = spurious + _scaled_to_sum(log_odds, zeros, positive_rate * true_ones)
+    wrong = float(scores.sum())
+    flagged = highest(scores.flatten(), round(wrong)).view(scores.shape)
+    size = max(int(observed.sum()), 1)
+    disputed = int((ones & (log_odds < 0) | zeros & (log_odds > 0)).sum())
+    return MultiLabelAudit(
+        labels=labels,
+        scores=scores,
+        flagged=flagged,
+        suggested=torch.where(flagged, 1 - labels, labels),
+        noise_rate=wrong / size,
+        noise_interval=_plausible_range(wrong / size, disputed / size, max(int(observed.max()), 1)),
+        positive_rate=positive_rate,
+        negative_rate=negative_rate,
+        class_names=class_names,
+    )
+
+
+def _plausible_range(rate: float, disputed: float, num_examples: int) -> tuple[float, float]:
+    """The flip rates and the predictions each say how many entries are wrong, and a perfect model's would agree.
+
+    So their difference is allowed for on both sides. The entries of one example are not independent, so the sampling
+    error is that of the examples.
+    """
+    allowance = abs(disputed - rate) + sampling_error(rate, num_examples)
+    return max(rate - allowance, 0.0), min(rate + allowance, 1.0)
+
+
+def _scaled_to_sum(log_odds: Tensor, chosen: Tensor, totals: Tensor) -> Tensor:
+    """Shift each column's log-odds, by bisection, until the chosen probabilities sum to its total. The others are 0."""
+    # Where nothing is thought wrong there is still an order in which to look.
+    totals = totals.clamp_min(1e-6)
+    log_odds = torch.where(chosen, log_odds, -torch.inf)
+    shift = torch.zeros_like(totals)
+    for halving in range(18):
+        shift += (totals - (log_odds + shift).sigmoid_().sum(0)).sign() * 32 / 2**halving
+    return (log_odds + shift).sigmoid_()
