@@ -60,6 +60,7 @@ class _Painter:
         budget = _BUDGET if backdrop is None or beside is None else _BUDGET // 2
         present, areas = labels.unique(return_counts=True)
         disputes = self._disputes(labels[flagged], suggested[flagged], labels.numel())
+        in_disputes = {entry for _, entry, _ in disputes}
         others = map(self._entry, suggested[flagged].unique().tolist())
         return {
             "backdrop": backdrop and _compressed(backdrop, budget),
@@ -74,7 +75,7 @@ class _Painter:
             "suggestion": self._layer(suggested, _SUGGESTION_ALPHA, flagged),
             "outline": _outline(flagged),
             "disputes": disputes,
-            "also": [entry for entry in others if all(entry != listed for _, listed, _ in disputes)][:_LEGEND_CLASSES],
+            "also": [entry for entry in others if entry not in in_disputes][:_LEGEND_CLASSES],
             "slice": view.offset if self.are_slices else None,
             "text": display(example).get("text", "")[:1000] if original is None else "",
         }
