@@ -70,8 +70,8 @@ class TrainingLoop:
             loader=unwrap_fabric_loader(loader),
             optimizers=[optimizer.optimizer if is_wrapped(optimizer) else optimizer],
             num_batches=math.inf,
-            _max_epochs=check_count(epochs, "epochs"),
-            _to_device=lambda batch: move_data_to_device(batch, device),
+            max_epochs=check_count(epochs, "epochs"),
+            to_device=lambda batch: move_data_to_device(batch, device),
         )
         if isinstance(run.loader, Sized):
             with suppress(TypeError):
@@ -132,9 +132,9 @@ class TrainingLoop:
         while batch is not _END:
             ahead = next(batches, _END) if math.isinf(run.num_batches) else None
             run.is_last_batch = ahead is _END or run.batch_index + 1 == run.num_batches
-            self._batch = run._to_device(batch)
+            self._batch = run.to_device(batch)
             self._engine.begin_step(self._epoch)
-            inputs, labels = split_batch(self._batch, run._unpack)
+            inputs, labels = split_batch(self._batch, run.options.unpack)
             run.task = task_for(run.task, labels, ignore_index=self._ignore_index)
             self._engine.read_batch(self._batch, inputs, labels)
             yield self._batch

@@ -39,6 +39,7 @@ NAMES = {
     "epoch_progress.current.processed": (lambda: trainer().fit_loop, _FitLoop.done.fget),
     "_accelerator_connector": (trainer, _SignalConnector.register_signal_handlers),
     "_signal_connector": (trainer, None),
+    "_child_processes": (lambda: _ChildProcessObserver(0, []), _ChildProcessObserver._terminate_all),
     "_sigterm_notifier_fn": (lambda: trainer()._signal_connector, _SignalConnector.register_signal_handlers),
     "_slurm_sigusr_handler_fn": (lambda: trainer()._signal_connector, _SignalConnector.register_signal_handlers),
     "received_sigterm": (lambda: trainer()._signal_connector, _SignalConnector._sigterm_notifier_fn),

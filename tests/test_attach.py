@@ -16,6 +16,7 @@ from torchvision.ops import sigmoid_focal_loss
 from torchvision.transforms import v2
 
 import lightning_noisy as ln
+from lightning_noisy.core import bookkeeping
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.testing._cost import _Probe
 from lightning_noisy.testing._problems import FEATURES, BinaryProblem, MultiLabelProblem, Problem
@@ -298,7 +299,10 @@ def test_a_contrastive_or_adversarial_loss_is_not_taken_for_the_classification()
 def test_the_shared_arguments_show_in_the_signature_and_arrive(method):
     shared = {"unpack": tuple, "logits": "head", "classification_term": F.cross_entropy, "ids": 2, "num_examples": 9}
     assert shared.keys() <= inspect.signature(method).parameters.keys()
-    assert method(*[F.cross_entropy][: method is ln.RobustLossCallback], **shared)._options.items() >= shared.items()
+    assert (
+        vars(bookkeeping(method(*[F.cross_entropy][: method is ln.RobustLossCallback], **shared)).options).items()
+        >= shared.items()
+    )
 
 
 @pytest.mark.parametrize("name", ["log_softmax", "soft", "focal", "one logit", "tags"])

@@ -176,8 +176,8 @@ def test_the_manuals_cluster_job_starts_and_goes_on():
     main([*command, *alone, "--trainer.max_epochs=2"])
     audit = ln.LabelAuditCallback()
     audit.load_state_dict(torch.load("runs/job/last.ckpt", map_location="cpu")["callbacks"][audit.state_key])
-    assert audit._progress["planned_epochs"] == 1
-    assert audit._progress["ended"] == 1
+    assert audit.state_dict()["progress"]["planned_epochs"] == 1
+    assert audit.state_dict()["progress"]["ended"] == 1
     assert audit.result.flagged.any()
 
 

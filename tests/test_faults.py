@@ -13,9 +13,8 @@ from test_contract import METHODS, OPTIONS
 from test_runtime import Remember
 
 import lightning_noisy as ln
-from lightning_noisy._lightning._adapter import find_adapter
-from lightning_noisy.core import Method
-from lightning_noisy.core._checkpoint import save_method
+from lightning_noisy._lightning import find_adapter
+from lightning_noisy.core import Method, save_method
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._pool import on_each_rank
 from lightning_noisy.testing._problems import Problem

@@ -12,8 +12,7 @@ from stored_fits import CASES, STORED
 from torch import nn
 
 import lightning_noisy as ln
-from lightning_noisy.core import Part
-from lightning_noisy.core._checkpoint import load_method, save_method
+from lightning_noisy.core import Part, load_method, save_method, walk
 
 
 class Counter(Part):
@@ -156,7 +155,7 @@ def test_built_in_methods_declare_every_key_and_miss_none(name):
     method, checkpoint = case.build().method, torch.load(min(STORED.glob(f"*/active/{name}.ckpt")), weights_only=True)
     load_method(method, checkpoint.get("lightning_noisy") or checkpoint["callbacks"][method.state_key])
     state = save_method(method)
-    assert not any(part.memory for part in method._walk() if not isinstance(part, ln.Tally))
+    assert not any(part.memory for part in walk(method) if not isinstance(part, ln.Tally))
     for *path, key in entries(state):
         assert not key.startswith("self.")
         damaged = holder = copy.deepcopy(state)

@@ -3,5 +3,5 @@
 from lightning_noisy._lightning._adapter import find_adapter
 from lightning_noisy._lightning._callback import ObjectiveCallback
 from lightning_noisy._lightning._cli import lightning_cli
-from lightning_noisy._lightning._internals import unwrap_fabric_loader
+from lightning_noisy._lightning._internals import take_child_processes, unwrap_fabric_loader
 from lightning_noisy._lightning._module import NoisyClassifier

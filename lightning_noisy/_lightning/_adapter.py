@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -9,13 +10,20 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from lightning_noisy._lightning._capture import LossCapture
-from lightning_noisy._lightning._internals import Patches, is_deepspeed, is_sharded, tensor_parallel_size
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._lightning._internals import (
+    Patches,
+    is_deepspeed,
+    is_inside_compiled,
+    is_sharded,
+    tensor_parallel_size,
+)
 from lightning_noisy._lightning._monitors import Monitors
 from lightning_noisy._lightning._spawn import Parcel
 from lightning_noisy._lightning._validation import NoisyValidation
-from lightning_noisy.core import Engine, Method, Run, split_batch
-from lightning_noisy.tasks import MulticlassTask
+from lightning_noisy._lightning.capture import LossCapture
+from lightning_noisy.core import Engine, Method, Run, Task, bookkeeping, split_batch
+from lightning_noisy.tasks import MulticlassTask, task_for
 
 
 def find_adapter(trainer: Any) -> "Adapter | None":
@@ -28,19 +36,25 @@ def attach(trainer: Any, stage: str) -> None:
     if stage != "fit" or find_adapter(trainer) is not None:
         return
     callbacks = [callback for callback in trainer.callbacks if isinstance(callback, Method)]
-    heads = list(dict.fromkeys(name for callback in callbacks if (name := callback._options.get("logits"))))
+    head_of = {callback: bookkeeping(callback).options.logits for callback in callbacks}
+    heads = list(dict.fromkeys(filter(None, head_of.values())))
     several = len(heads) > 1 and not isinstance(trainer.lightning_module, Method)
     for callback in callbacks:
-        vars(callback)["_one_of_several"] = several
+        bookkeeping(callback).only_head = not several
     if not several:
         Adapter(trainer, callbacks)
         return
-    if unnamed := next((callback for callback in callbacks if not callback._options.get("logits")), None):
+    if unnamed := next((callback for callback in callbacks if not head_of[callback]), None):
         raise ValueError(f"The callbacks follow the heads {heads}. Pass logits= to {type(unnamed).__name__} too.")
     for head in reversed(heads):
-        Adapter(
-            trainer, [callback for callback in callbacks if callback._options["logits"] == head], head, head == heads[0]
-        )
+        Adapter(trainer, [callback for callback in callbacks if head_of[callback] == head], head, head == heads[0])
+
+
+def update_task(module: Any, labels: Any) -> Task:
+    """Give one of this package's modules the task for tokens or pixels, if a batch's labels call for it."""
+    ignore_index = getattr(module.loss, "ignore_index", NO_LABEL)
+    module.label_task = task_for(module.label_task, labels, module.num_classes, ignore_index)
+    return module.label_task
 
 
 class Adapter(Callback):
@@ -67,10 +81,10 @@ class Adapter(Callback):
             is_sharded(trainer.strategy),
             global_step=trainer.global_step,
             fast_dev_run=bool(trainer.fast_dev_run),
-            _owns_weights=first,
-            _processes_on_node=trainer.num_devices,
-            _forward_context=trainer.precision_plugin.forward_context,
-            _to_device=_transfer(trainer),
+            owns_weights=first,
+            processes_on_node=trainer.num_devices,
+            forward_context=trainer.precision_plugin.forward_context,
+            to_device=_transfer(trainer),
         )
         self.engine = Engine(callbacks, self.run)
         composition = self.engine.composition
@@ -92,7 +106,8 @@ class Adapter(Callback):
                 "lightning_noisy.losses in your own step."
             )
         # This package's modules call the engine from their own training_step.
-        self._capture = LossCapture(trainer, self.engine) if composition.reads_steps and not ours else None
+        captures = composition.reads_steps and not ours
+        self._capture = LossCapture(trainer, self.engine, partial(is_inside_compiled, module)) if captures else None
         self._patches = Patches(trainer, self.engine, self, lambda: Parcel(composition.methods))
         self._validation: NoisyValidation | None = None
 
@@ -102,7 +117,7 @@ class Adapter(Callback):
         self._monitors = Monitors(trainer, self.engine)
         self._patches.callback(self._monitors.release)
         if self._ours and not self.run.sharded:
-            module._check_optimizers(self.run)
+            _check_optimizers(self.run)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._refresh(trainer)
@@ -114,8 +129,8 @@ class Adapter(Callback):
         run.batch_index, run.is_last_batch = batch_idx, trainer.is_last_batch
         self.engine.begin_step(trainer.current_epoch)
         if self._ours:
-            inputs, labels = split_batch(batch, run._unpack)
-            run.task = module._task_for(labels)
+            inputs, labels = split_batch(batch, run.options.unpack)
+            run.task = update_task(module, labels)
             self.engine.read_batch(batch, inputs, labels)
         elif self._capture is not None:
             self._capture.begin_step(batch)
@@ -152,7 +167,7 @@ class Adapter(Callback):
             self.engine.begin_validation()
             self._monitors.hold(trainer.current_epoch)
             # With several heads there is no telling whose a cross-entropy is.
-            if self.run._reads_validation and not self._prefix:
+            if self.run.scores_validation and not self._prefix:
                 self._validation = NoisyValidation(trainer, self.run)
 
     def on_validation_batch_start(
@@ -166,8 +181,6 @@ class Adapter(Callback):
     ) -> None:
         if self._validation is not None:
             self._validation.stop()
-        if self._ours and self.engine.composition.needs_accuracy:
-            module._score_if_overridden(batch, batch_idx, dataloader_idx)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if self._validation is not None:
@@ -215,7 +228,16 @@ class Adapter(Callback):
         limits = [] if trainer.max_epochs in (None, -1) else [trainer.max_epochs]
         if trainer.max_steps > 0 and 0 < run.num_batches < math.inf:
             limits.append(math.ceil(trainer.max_steps / math.ceil(run.num_batches / run.accumulation)))
-        run._max_epochs = min(limits, default=None)
+        run.max_epochs = min(limits, default=None)
+
+
+def _check_optimizers(run: Run) -> None:
+    """A subclass's configure_optimizers may leave out a second network or a learned T."""
+    module = run.module
+    groups = [group["params"] for optimizer in run.optimizers for group in optimizer.param_groups]
+    known = set(module.model.parameters()).union(*groups)
+    if missing := [name for name, value in module.named_parameters() if value.requires_grad and value not in known]:
+        run.warn(f"No optimiser trains {missing[0]} of {type(module).__name__}. Give it self.parameter_groups().")
 
 
 def _transfer(trainer: Any) -> Callable[[Any], Any]:

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback
 from lightning_noisy._lightning._adapter import attach
 from lightning_noisy._lightning._hooks import keep_hooks, kept
 from lightning_noisy._lightning._spawn import Returnable
-from lightning_noisy.core import IdSource, ObjectiveMethod, Unpack, load_method, save_method
+from lightning_noisy.core import IdSource, ObjectiveMethod, Unpack, bookkeeping, load_method, progress_of, save_method
 from lightning_noisy.losses import LossFunction
 
 # Where the state goes if a subclass's state_dict leaves it out.
@@ -48,8 +48,12 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
         num_examples: int | None = None,
     ) -> None:
         super().__init__()
-        self._options.update(unpack=unpack, logits=logits, classification_term=classification_term)
-        self._options.update(ids=ids, num_examples=num_examples)
+        options = bookkeeping(self).options
+        options.unpack = unpack
+        options.logits = logits
+        options.classification_term = classification_term
+        options.ids = ids
+        options.num_examples = num_examples
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -62,7 +66,8 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
     @property
     def head_key(self) -> str:
         """Ends ``state_key``, to tell apart the callbacks of several heads. In a fit with one head it is empty."""
-        head = getattr(self, "_one_of_several", True) and self._options.get("logits")
+        record = bookkeeping(self)
+        head = None if record.only_head else record.options.logits
         return repr({"logits": head}) if head else ""
 
     @kept
@@ -74,7 +79,7 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
             return
-        if self._only_read or "begun" not in self._progress:
+        if self._only_read or "begun" not in progress_of(self):
             self._only_read = True
         else:
             # validate(ckpt_path="best") asks for earlier weights, not an earlier audit. Lightning skips an empty state.
@@ -86,8 +91,8 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_method(self, state_dict.get(_STATE_KEY, state_dict))
 
-    def _add_state(self, own: dict[str, Any]) -> dict[str, Any]:
-        return {**(own or {}), _STATE_KEY: save_method(self)}
+    def _add_state(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return {**(state_dict or {}), _STATE_KEY: save_method(self)}
 
     def _load_any_state(self, _: None, state_dict: dict[str, Any]) -> None:
         if _STATE_KEY in state_dict or {"format_version", "progress"} <= state_dict.keys():

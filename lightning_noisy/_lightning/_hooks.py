@@ -21,7 +21,7 @@ def kept(hook: Hook, instead: Callable[..., Any] | None = None) -> Hook:
         hook(self, *args, **kwargs)
         return result
 
-    vars(noting)["_after_override"] = instead or by_default
+    vars(noting)["after_override"] = instead or by_default
     return cast(Hook, noting)
 
 
@@ -29,8 +29,8 @@ def keep_hooks(subclass: type, base: type) -> None:
     """From ``__init_subclass__``: wrap the subclass's overrides of the base's kept hooks."""
     for name, hook in vars(base).items():
         override = getattr(subclass, name, None)
-        if hasattr(hook, "_after_override") and not hasattr(override, "_after_override"):
-            setattr(subclass, name, _wrapped(name, override, hook._after_override))
+        if hasattr(hook, "after_override") and not hasattr(override, "after_override"):
+            setattr(subclass, name, _wrapped(name, override, hook.after_override))
 
 
 def _wrapped(name: str, override: Any, after: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,5 +44,5 @@ def _wrapped(name: str, override: Any, after: Callable[..., Any]) -> Callable[..
             result = after(self, result, *args, **kwargs)
         return result
 
-    vars(both)["_after_override"] = after
+    vars(both)["after_override"] = after
     return both

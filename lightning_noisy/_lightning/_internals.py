@@ -4,6 +4,7 @@ import signal
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from subprocess import Popen
 from typing import Any
 
 import torch
@@ -47,6 +48,12 @@ def is_fitting(module: Any) -> bool:
 def unwrap_fabric_loader(loader: Any) -> Any:
     """The DataLoader, with its distributed sampler, inside what ``Fabric.setup_dataloaders`` returned."""
     return loader._dataloader if is_wrapped(loader) and isinstance(loader._dataloader, DataLoader) else loader
+
+
+def take_child_processes(observer: Any) -> list[Popen[bytes]]:
+    """The other ranks, from Lightning's thread "child-process-observer", which then no longer kills them."""
+    processes, observer._child_processes = observer._child_processes, []
+    return processes
 
 
 def _requeue_signal(trainer: Any) -> int | None:
@@ -104,7 +111,7 @@ class Patches(ExitStack):
         connector, loop, ranks = (
             self._trainer._signal_connector,
             self._trainer.fit_loop.epoch_loop,
-            self._engine.run._ranks,
+            self._engine.run.ranks,
         )
         received = {"terminate": 0, "requeue": 0}
 

@@ -13,7 +13,7 @@ from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_noisy._checks import NO_LABEL, check_choice, check_count
-from lightning_noisy._lightning._adapter import attach, find_adapter
+from lightning_noisy._lightning._adapter import attach, find_adapter, update_task
 from lightning_noisy._lightning._evaluation import Evaluation
 from lightning_noisy._lightning._hooks import keep_hooks, kept
 from lightning_noisy._lightning._hyperparameters import save_plain_arguments
@@ -26,9 +26,11 @@ from lightning_noisy.core import (
     Scores,
     Step,
     Summary,
+    TakesInputsWhole,
     Task,
     Unpack,
     batch_inputs,
+    bookkeeping,
     call_network,
     load_method,
     plain_precision,
@@ -36,7 +38,7 @@ from lightning_noisy.core import (
     split_batch,
 )
 from lightning_noisy.losses import LossFunction, full_precision
-from lightning_noisy.tasks import MulticlassTask, task_for
+from lightning_noisy.tasks import MulticlassTask
 
 OptimizerCallable = Callable[[Iterable], Optimizer]
 SchedulerCallable = Callable[[Optimizer], LRScheduler]
@@ -57,7 +59,7 @@ def _sum_and_count(losses: Tensor) -> Tensor:
     return torch.stack([losses, torch.ones_like(losses)]).sum(1)
 
 
-class NoisyClassifier(Returnable, LightningModule):
+class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
     """A classifier that trains on the one objective; alone, that is plain cross-entropy.
 
     Subclass it and override :meth:`compute_loss`. It logs ``train_loss``, ``val_loss``, ``val_accuracy``,
@@ -113,7 +115,10 @@ class NoisyClassifier(Returnable, LightningModule):
         vars(self)["loss"] = loss
         #: What a label is. A subclass may set another of ``lightning_noisy.tasks``.
         self.label_task: Task = MulticlassTask()
-        self._options.update(unpack=unpack, ids=ids, num_examples=num_examples)
+        options = bookkeeping(self).options
+        options.unpack = unpack
+        options.ids = ids
+        options.num_examples = num_examples
         self._training_loss = _TrainingLoss().saved_as("training_loss")
         self._evaluation: Evaluation | None = None
         save_plain_arguments(self)
@@ -169,6 +174,10 @@ class NoisyClassifier(Returnable, LightningModule):
     def shardable(self) -> bool:
         return all(getattr(type(self), name) is getattr(NoisyClassifier, name) for name in ("networks", "plan"))
 
+    @property
+    def changes_training(self) -> bool:
+        return bool(self.claims()) or type(self).compute_loss is not NoisyClassifier.compute_loss
+
     @kept
     def setup(self, stage: str) -> None:
         attach(self.trainer, stage)
@@ -223,13 +232,13 @@ class NoisyClassifier(Returnable, LightningModule):
             loss = self.compute_loss(step)
             if loss.ndim:
                 loss = step.objective(loss)
-            elif engine.composition.first_decider and "reduction" not in step._objective.used:
+            elif engine.composition.first_decider and "reduction" not in step.reducer.used:
                 raise RuntimeError(
                     f"{type(self).__name__}.compute_loss reduces its own loss, which would leave out "
                     f"{engine.composition.first_decider}. Return one loss per example, built on step.losses."
                 )
             for decision in ("target", "loss"):
-                if engine.composition.deciders[decision] and decision not in step._objective.used:
+                if engine.composition.deciders[decision] and decision not in step.reducer.used:
                     engine.run.warn(
                         f"{type(self).__name__}.compute_loss ignores the {decision} that "
                         f"{type(engine.composition.deciders[decision][0]).__name__} sets. Build it on step.losses."
@@ -247,7 +256,7 @@ class NoisyClassifier(Returnable, LightningModule):
         self._add_scores(self._each_network(inputs), labels, inputs, dataloader_idx, "test")
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        unpack = self._options["unpack"]
+        unpack = bookkeeping(self).options.unpack
         return self(batch_inputs(batch) if unpack is None else unpack(batch)[0])
 
     @kept
@@ -257,6 +266,18 @@ class NoisyClassifier(Returnable, LightningModule):
     @kept
     def on_test_epoch_start(self) -> None:
         self._evaluation = None
+
+    @kept
+    def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        # A method that chooses weights by validation accuracy needs it also if a subclass replaced validation_step.
+        adapter = find_adapter(self.trainer)
+        if adapter is None or not adapter.engine.composition.needs_accuracy:
+            return
+        if self._evaluation is None or not self._evaluation.logged:
+            with self.trainer.precision_plugin.forward_context():
+                NoisyClassifier.validation_step(self, batch, batch_idx, dataloader_idx)
+            assert self._evaluation is not None
+            self._evaluation.logged = False
 
     @kept
     def on_validation_epoch_end(self) -> None:
@@ -287,21 +308,14 @@ class NoisyClassifier(Returnable, LightningModule):
                 stacklevel=2,
             )
 
-    def _changes_training(self) -> bool:
-        return bool(self.claims()) or type(self).compute_loss is not NoisyClassifier.compute_loss
-
     def _each_network(self, inputs: Any) -> list[Tensor]:
         return [self.label_task.read_logits(call_network(network, inputs)) for network in self.networks()]
 
     def _split(self, batch: Any) -> tuple[Any, Tensor]:
         adapter = find_adapter(self.trainer)
-        inputs, labels = split_batch(batch, self._options["unpack"] if adapter is None else adapter.run._unpack)
-        return inputs, self._task_for(labels).read_labels(labels, "The batch's labels")
-
-    def _task_for(self, labels: Any) -> Task:
-        ignore_index = getattr(self.loss, "ignore_index", NO_LABEL)
-        self.label_task = task_for(self.label_task, labels, self.num_classes, ignore_index)
-        return self.label_task
+        options = bookkeeping(self).options if adapter is None else adapter.run.options
+        inputs, labels = split_batch(batch, options.unpack)
+        return inputs, update_task(self, labels).read_labels(labels, "The batch's labels")
 
     @torch.compiler.disable
     def _add_scores(self, logits: list[Tensor], labels: Tensor, inputs: Any, loader: int, stage: str) -> None:
@@ -321,21 +335,6 @@ class NoisyClassifier(Returnable, LightningModule):
                 for name, own in zip(("model", "peer"), each, strict=True):
                     scores[f"accuracy_{name}"] = score(own)["accuracy"]
         self._evaluation.add(loader, scores)
-
-    def _score_if_overridden(self, *arguments: Any) -> None:
-        """A method that chooses weights by validation accuracy gets it under a subclass's own validation_step too."""
-        if self._evaluation is None or not self._evaluation.logged:
-            with self.trainer.precision_plugin.forward_context():
-                NoisyClassifier.validation_step(self, *arguments)
-            assert self._evaluation is not None
-            self._evaluation.logged = False
-
-    def _check_optimizers(self, run: Run) -> None:
-        """A subclass's own configure_optimizers may leave out a second network or a learned T."""
-        groups = [group["params"] for optimizer in run.optimizers for group in optimizer.param_groups]
-        known = set(self.model.parameters()).union(*groups)
-        if missing := [name for name, value in self.named_parameters() if value.requires_grad and value not in known]:
-            run.warn(f"No optimiser trains {missing[0]} of {type(self).__name__}. Give it self.parameter_groups().")
 
     def _log_scores(self, prefix: str) -> dict[str, float]:
         if (evaluation := self._evaluation) is None:

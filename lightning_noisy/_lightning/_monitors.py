@@ -16,7 +16,7 @@ class Monitors:
 
     def __init__(self, trainer: Any, engine: Engine) -> None:
         self._run, self._start, self._phase = engine.run, 0, ""
-        for method, phases in engine._plans:
+        for method, phases in engine.plans:
             phase, start = phase_at(phases, sum(phase.epochs for phase in phases))
             if start > self._start:
                 self._start, self._phase = start, f"the last phase of {type(method).__name__} ({phase.name!r})"

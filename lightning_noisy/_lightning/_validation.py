@@ -42,12 +42,12 @@ class NoisyValidation(TorchFunctionMode):
 
     def finish(self) -> None:
         """On every rank, after the metrics are logged and before any monitor reads them."""
-        count, agreed, *losses = self._run._ranks.sum(self._sums).tolist()
+        count, agreed, *losses = self._run.ranks.sum(self._sums).tolist()
         if not count:
             return
         self._run.log("robust/val_agreement", agreed / count)
         self._run.agreements.append((agreed / count, self._run.epoch, int(count)))
-        if self._run._corrected_noise is None or not losses[0] > 0:
+        if self._run.corrected_noise is None or not losses[0] > 0:
             return
         self._run.log("robust/val_loss", min(losses) / count)
         metrics = self._trainer.callback_metrics
@@ -73,7 +73,7 @@ class NoisyValidation(TorchFunctionMode):
     def _add(self, logits: Tensor, labels: Tensor, valid: Tensor) -> None:
         labels = (labels * valid)[:, None]
         sums = [valid.sum()[None], (valid & (logits.argmax(1) == labels[:, 0])).sum()[None]]
-        if (noise := self._run._corrected_noise) is not None:
+        if (noise := self._run.corrected_noise) is not None:
             logs = (logits * logits.new_tensor(_SHARPNESS)[:, None, None]).log_softmax(2)
             own = logs.gather(2, labels.expand(len(logs), -1, -1))[..., 0]
             noisy = (logs.exp() * noise.of_labels(labels[:, 0])).sum(2).log()

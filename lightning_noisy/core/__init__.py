@@ -9,16 +9,18 @@ from lightning_noisy.core._batches import (
     to_device,
     try_split,
 )
+from lightning_noisy.core._bookkeeping import Options, bookkeeping, progress_of
 from lightning_noisy.core._checkpoint import load_method, save_method
 from lightning_noisy.core._engine import Batch, Engine
-from lightning_noisy.core._features import FeatureReader
+from lightning_noisy.core._features import FeatureHook, FeatureReader, linear_layers
+from lightning_noisy.core._graph import graph_nodes
 from lightning_noisy.core._ids import PASS_IDS, IdSource, Rows
 from lightning_noisy.core._loaders import count_examples, set_sampler_epoch
 from lightning_noisy.core._lost_classes import hardly_predicted
-from lightning_noisy.core._method import DECISIONS, Method, ObjectiveMethod
+from lightning_noisy.core._method import DECISIONS, Method, ObjectiveMethod, decisions_of
 from lightning_noisy.core._network import (
     LayerHook,
-    WeightSwap,
+    TakesInputsWhole,
     by_dtype,
     call_network,
     check_resettable,
@@ -31,14 +33,16 @@ from lightning_noisy.core._network import (
     parameters_of,
     plain_precision,
 )
-from lightning_noisy.core._part import Part, saved
+from lightning_noisy.core._part import ManagedPart, Part, move_part, saved
 from lightning_noisy.core._phases import Phase, phase_at
 from lightning_noisy.core._positions import Positions, class_axis, without_channel
 from lightning_noisy.core._ranks import Ranks, rows_before_padding
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import BaseLoss, Step
 from lightning_noisy.core._tables import Buffered, ExampleParameter, ExampleTable, Summary, Tally, first_visits
-from lightning_noisy.core._task import Scores, Task
+from lightning_noisy.core._task import RunInfo, Scores, Task
+from lightning_noisy.core._tree import walk
+from lightning_noisy.core._weight_swap import WeightSwap
 
 __all__ = [
     "BaseLoss",

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.core._bookkeeping import progress_of
 from lightning_noisy.core._composition import Composition
 from lightning_noisy.core._examples import Examples
 from lightning_noisy.core._exchange import Exchange
@@ -20,14 +21,16 @@ from lightning_noisy.core._features import StepFeatures
 from lightning_noisy.core._ids import Rows
 from lightning_noisy.core._lost_classes import LostClasses
 from lightning_noisy.core._method import Method, overrides
-from lightning_noisy.core._network import WeightSwap, plain_precision
-from lightning_noisy.core._part import Part
+from lightning_noisy.core._network import plain_precision
+from lightning_noisy.core._part import ManagedPart, Part, first_values, move_part, reset_part
 from lightning_noisy.core._phases import Phase, PhaseEffects, phase_at
 from lightning_noisy.core._positions import Positions
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import BaseLoss, Objective, Step
 from lightning_noisy.core._tables import ExampleParameter
+from lightning_noisy.core._tree import set_per_position, walk
+from lightning_noisy.core._weight_swap import WeightSwap
 
 # Schedules scale to this length, the papers' usual one, when the loop sets no limit.
 _OPEN_ENDED_EPOCHS = 200
@@ -46,41 +49,43 @@ class Engine:
     def __init__(self, callbacks: Sequence[Any], run: Run) -> None:
         for method in (*callbacks, run.module) if run.global_step == 0 else ():
             if isinstance(method, Method):
-                method._use_positions(False)
+                set_per_position(method, False)
         self.run, self.composition = run, Composition(callbacks, run)
         self.methods = self.composition.methods
         if run.global_step == 0:
             self.composition.unshare_parts()
-        run._unpack = self.composition.option("unpack")
-        run._option = self.composition.option
         self.examples = Examples(run, self.composition)
         self.batch: Batch | None = None
         self.effects: PhaseEffects | None = None
         self.observed = self._repeated = self._prepared = False
         self._features: StepFeatures | None = None
         self._lost = LostClasses()
-        self._plans: list[tuple[Method, Sequence[Phase]]] = []
+        self.plans: list[tuple[Method, Sequence[Phase]]] = []
         self._entered, self._default_dtype = -1, torch.get_default_dtype()
         self._list_parts()
         for part in self.parts:
-            part._first_values()
+            first_values(part)
             if run.global_step == 0:
-                part._reset()
+                reset_part(part)
+                progress_of(part).clear()
         if run.task.per_position:
             self.use_positions()
+
+    _step_listeners = property(lambda self: self.step_listeners)  # EARLIER
 
     def use_positions(self) -> None:
         """Once it is known that each token or pixel has a label, and before any such step is made."""
         if self.run.per_position:
             return
         self.composition.use_positions()
-        self.run.per_position, self.run._batch_has_labels, earlier = True, False, self.parts
+        self.run.per_position, self.run.batch_has_labels, earlier = True, False, self.parts
         self._list_parts()
         for part in set(earlier).difference(self.parts):
-            part._leave_step()
-            part._reset()
+            if isinstance(part, ManagedPart):
+                part.leave_step()
+            reset_part(part)
         for part in (part for part in self.parts if part not in earlier):
-            part._reset()
+            reset_part(part)
 
     def start(self, wrapper: nn.Module | None) -> None:
         """Whenever training starts or resumes, after any checkpoint is loaded. ``wrapper`` may be DDP's."""
@@ -99,31 +104,31 @@ class Engine:
                 f"{run.world_size} resume it. Lightning counts batches per process, so part of that epoch is "
                 "repeated or skipped. ModelCheckpoint(save_on_train_epoch_end=True) avoids that."
             )
-        if math.isinf(run.num_batches) and run._max_epochs is None and needs_ids:
+        if math.isinf(run.num_batches) and run.max_epochs is None and needs_ids:
             run.warn(
                 f"{needs_ids} draws its conclusions when an epoch ends. If the stream never does, set "
                 "limit_train_batches to the steps in one pass over the data."
             )
         for part in self.parts:
-            part._move(run.device)
+            move_part(part, run.device)
         ours: Any = run.module if isinstance(run.module, Method) else None
         run.num_classes = self._recorded("num_classes") if ours is None else ours.num_classes
         run.planned_steps = self._recorded("planned_steps")
         if not self._recorded("planned_epochs") and not math.isinf(run.num_batches):
             run.planned_steps = math.ceil(run.num_batches / run.accumulation)
-        run.planned_epochs = self._recorded("planned_epochs") or run._max_epochs or _OPEN_ENDED_EPOCHS
-        self._plans = [(method, phases) for method in self.methods if (phases := method.plan(run))]
+        run.planned_epochs = self._recorded("planned_epochs") or run.max_epochs or _OPEN_ENDED_EPOCHS
+        self.plans = [(method, phases) for method in self.methods if (phases := method.plan(run))]
         for method in self.methods:
-            method._progress.update(
+            progress_of(method).update(
                 planned_epochs=run.planned_epochs, planned_steps=run.planned_steps, world=run.world_size
             )
         self._call("begin_training", self.methods)
-        for method, phases in self._plans:
+        for method, phases in self.plans:
             lengths = ", ".join(f"{phase.name}: {phase.epochs}" for phase in phases)
             run.warn_if_too_short(method, sum(phase.epochs for phase in phases), f"({lengths})")
             if any(phase.frozen for phase in phases):
-                run._need_whole_weights()
-        if self._plans and self.effects is None:
+                run.require_whole_weights()
+        if self.plans and self.effects is None:
             self.effects = PhaseEffects(run.optimizers, wrapper)
         if (features := self.composition.features) and self._features is None:
             self._features = StepFeatures(run.module, None if features is True else features)
@@ -146,8 +151,8 @@ class Engine:
         self.examples.count()
         beginning = self._apply_phases(epoch)
         for method in self.methods:
-            if method._progress.get("begun", -1) < epoch:
-                method._progress["begun"] = epoch
+            if progress_of(method).get("begun", -1) < epoch:
+                progress_of(method)["begun"] = epoch
                 if method in beginning:
                     method.begin_phase(self.run)
                 self._call("begin_epoch", [method])
@@ -159,10 +164,10 @@ class Engine:
         self.examples.begin_step()
         self.observed = False
         if self._features is not None:
-            self._features._attach()
+            self._features.begin_step()
         if self.effects is not None:
             self.effects.before_forward()
-        for part in self._step_listeners["begin_step"]:
+        for part in self.step_listeners["begin_step"]:
             part.begin_step(self.run)
 
     def read_batch(self, batch: Any, inputs: Any, labels: Any) -> None:
@@ -208,10 +213,10 @@ class Engine:
         step.ids, step.inputs, step.epoch, step.positions = rows.ids, inputs, run.epoch, positions
         if rows.real is not None:
             step.valid = step.valid & rows.real
-        step._objective = Objective(self.composition.deciders, base)
+        step.reducer = Objective(self.composition.deciders, base)
         if run.world_size > 1:
-            counts = base._counts(step.labels, step.valid, step.logits.dtype)
-            step._objective.exchange = Exchange(run._ranks, counts, rows.capacity)
+            counts = base.denominators(step.labels, step.valid, step.logits.dtype)
+            step.reducer.exchange = Exchange(run.ranks, counts, rows.capacity)
         if len(logits) > 1:
             step.networks = tuple(step.with_logits(own) for own in logits)
         if self._features is not None:
@@ -226,7 +231,7 @@ class Engine:
                 self.examples.check.note(step)
             if self.composition.may_lose_classes and positions is None and run.num_tags < 2:
                 self._lost.observe(step)
-            for part in self._step_listeners["observe"]:
+            for part in self.step_listeners["observe"]:
                 part.observe(step)
         return step
 
@@ -240,7 +245,7 @@ class Engine:
         for method in self.composition.finishers:
             loss = method.finish_loss(step, loss)
         for parameter in () if self._repeated else self._example_parameters:
-            parameter._learn(step, loss, self.run.world_size)
+            parameter.descend(step, loss, self.run.world_size)
         return loss
 
     def before_backward(self, loss: Tensor) -> None:
@@ -261,7 +266,7 @@ class Engine:
 
     def end_step(self) -> None:
         self.leave_step()
-        for part in self._step_listeners["end_step"]:
+        for part in self.step_listeners["end_step"]:
             part.end_step(self.run)
 
     def begin_validation(self) -> None:
@@ -273,18 +278,17 @@ class Engine:
     def end_epoch(self) -> dict[str, float]:
         """Returns what the methods logged."""
         run = self.run
-        self._start_afresh(self.examples.end_epoch(self.parts, staged=bool(self._plans)))
+        self._start_afresh(self.examples.end_epoch(self.parts, staged=bool(self.plans)))
         run.task.check_epoch(run)
         self._close_epoch()
-        logs, run._logs = run._logs, {}
-        return dict(sorted(logs.items()))
+        return run.take_logs()
 
     def merge(self, ranks: Ranks | None = None) -> None:
         """Before a checkpoint, on every rank: combine what each has gathered."""
-        for part in (*self.parts, *filter(None, [self.examples.check])):
-            part._flush()
-        for part in self.parts:
-            part._merge(ranks or self.run._ranks)
+        for part in (*self._managed, *filter(None, [self.examples.check])):
+            part.flush()
+        for part in self._managed:
+            part.merge(ranks or self.run.ranks)
 
     def end_training(self) -> None:
         self._close_epoch()
@@ -306,21 +310,22 @@ class Engine:
 
     def _remove_hooks(self) -> None:
         if self._features is not None:
-            self._features._detach()
-        for part in self._step_listeners["begin_step"]:
-            if isinstance(part, Part):
-                part._leave_step()
+            self._features.detach()
+        for part in self.step_listeners["begin_step"]:
+            if isinstance(part, ManagedPart):
+                part.leave_step()
 
     def _leave_weights(self) -> None:
         for swap in () if self.run.sharded or not self.run.global_step else self._swaps:
             swap.leave(self.run.module)
 
     def _list_parts(self) -> None:
-        self.parts: list[Part] = list(dict.fromkeys(part for method in self.methods for part in method._walk()))
+        self.parts: list[Part] = list(dict.fromkeys(part for method in self.methods for part in walk(method)))
+        self._managed = [part for part in self.parts if isinstance(part, ManagedPart)]
         self._swaps = [part for part in self.parts if isinstance(part, WeightSwap)]
         self._example_parameters = [part for part in self.parts if isinstance(part, ExampleParameter)]
         self._listeners = self.composition.listeners_by_method()
-        self._step_listeners = {
+        self.step_listeners = {
             hook: [part for own in self._listeners.values() for part in own if overrides(part, hook)]
             for hook in ("begin_step", "observe", "end_step")
         }
@@ -335,43 +340,42 @@ class Engine:
         run.num_classes = run.task.check_first_step(run, logits, labels, ignore_index)
         run.checked = self.composition.checked(run, run.num_classes)
         self.composition.check_memory(run)
-        for part in self.parts:
-            part._allocate(run.num_examples, run.num_classes, run.device)
+        for part in self._managed:
+            part.allocate(run.num_examples, run.num_classes, run.device)
         self._call("begin_steps", self.methods)
         for method in self.methods:
-            if "num_classes" not in method._progress:
-                method._progress["num_classes"] = run.num_classes
+            if "num_classes" not in progress_of(method):
+                progress_of(method)["num_classes"] = run.num_classes
                 self._call("prepare", [method])
         self.examples.prepare()
         self._prepared = True
 
     def _start_afresh(self, owners: list[Part]) -> None:
-        run, parts = self.run, dict.fromkeys(part for owner in owners for part in owner._walk())
+        run, parts = self.run, dict.fromkeys(part for owner in owners for part in walk(owner))
         for part in parts:
-            progress = dict(getattr(part, "_progress", {}))
             if isinstance(part, WeightSwap) and part.trained is not None:
                 part.swap_out(run.module)
-            part._reset()
-            getattr(part, "_progress", {}).update(progress)
+            reset_part(part)
         for part in parts:
-            part._allocate(run.num_examples, run.num_classes, run.device)
+            if isinstance(part, ManagedPart):
+                part.allocate(run.num_examples, run.num_classes, run.device)
         for part in reversed(parts):
             part.begin_steps(run)
             part.prepare(run)
 
     def _recorded(self, key: str) -> int:
-        return max((method._progress.get(key, 0) for method in self.methods), default=0)
+        return max((progress_of(method).get(key, 0) for method in self.methods), default=0)
 
     def _apply_phases(self, epoch: int) -> list[Method]:
         """Returns the methods whose phase begins with this epoch."""
         self.run.epoch, beginning = epoch, []
-        for method, phases in self._plans:
+        for method, phases in self.plans:
             method.phase, start = phase_at(phases, epoch)
             self.run.phase_began = max(self.run.phase_began, start)
             if start == epoch:
                 beginning.append(method)
         if self.effects is not None:
-            self.effects.apply([method.phase for method, _ in self._plans])
+            self.effects.apply([method.phase for method, _ in self.plans])
         return beginning
 
     def _open_methods(self) -> list[Method]:
@@ -379,13 +383,13 @@ class Engine:
         return [
             method
             for method in self.methods
-            if method._progress.get("ended", -1) < method._progress.get("begun", -1)
-            and ("num_classes" in method._progress or not self.composition.reads_steps)
+            if progress_of(method).get("ended", -1) < progress_of(method).get("begun", -1)
+            and ("num_classes" in progress_of(method) or not self.composition.reads_steps)
         ]
 
     def _close_epoch(self) -> None:
         if open_methods := self._open_methods():
             self.merge()
         for method in open_methods:
-            method._progress["ended"] = method._progress["begun"]
+            progress_of(method)["ended"] = progress_of(method)["begun"]
             self._call("end_epoch", [method])

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from lightning_noisy.core._bookkeeping import progress_of
 from lightning_noisy.core._composition import Composition
 from lightning_noisy.core._ids import NEEDS_IDS, PER_RANK, ExampleIds, Rows
 from lightning_noisy.core._label_check import LabelCheck
@@ -25,7 +26,7 @@ class Examples:
 
     def __init__(self, run: Run, composition: Composition) -> None:
         self._run, self._composition, self._methods = run, composition, composition.methods
-        run._ids = self._ids = ExampleIds(composition.option("ids"), composition.num_examples)
+        run.example_ids = self._ids = ExampleIds(composition.options.ids, composition.num_examples)
         self.loaders: list[Any] = []
         self.several = False
         self.chosen: int | None = 0
@@ -49,7 +50,9 @@ class Examples:
 
     def start(self) -> None:
         """A resumed fit may end an epoch before its first step, and so takes the layout of the saved one."""
-        layout = next((method._progress["layout"] for method in self._methods if "layout" in method._progress), None)
+        layout = next(
+            (progress_of(method)["layout"] for method in self._methods if "layout" in progress_of(method)), None
+        )
         if layout is not None and layout[0] < len(self.loaders):
             self.lay_out(*layout)
         else:
@@ -64,12 +67,15 @@ class Examples:
                 "MultiLabelNoisyClassifier."
             )
         for method in self._methods:
-            if method.needs_ids and (earlier := method._progress.get("layout", (0, nodes, tags))[1:]) != (nodes, tags):
+            if method.needs_ids and (earlier := progress_of(method).get("layout", (0, nodes, tags))[1:]) != (
+                nodes,
+                tags,
+            ):
                 raise ValueError(
                     f"{type(method).__name__} holds state for {earlier[0] * (earlier[1] or 1):,} labels in each item "
                     f"of the dataset, which now has {nodes * (tags or 1):,}. Start a new fit."
                 )
-            method._progress["layout"] = (chosen, nodes, tags)
+            progress_of(method)["layout"] = (chosen, nodes, tags)
         self.chosen, self._rows_per_item, self._run.num_tags = chosen, nodes * (tags or 1), tags
         self._run.loader = self.loaders[chosen]
         self.count()
@@ -79,9 +85,9 @@ class Examples:
         if self.chosen is None:
             run.num_examples = self._composition.num_examples
             return
-        count = self._ids.follow(run.loader, run._ranks if self._composition.needs_ids else None)
+        count = self._ids.follow(run.loader, run.ranks if self._composition.needs_ids else None)
         for method in self._methods:
-            name, earlier = type(method).__name__, method._progress.get("num_examples", count)
+            name, earlier = type(method).__name__, progress_of(method).get("num_examples", count)
             if method.needs_ids and not count:
                 raise ValueError(NEEDS_IDS.format(name, why_no_ids(run.loader) or "the training dataset is empty"))
             if method.needs_ids and earlier != count:
@@ -89,7 +95,7 @@ class Examples:
                     f"{name} holds state for {earlier:,} examples, but the training dataset has {count:,}. "
                     "Go on with the same dataset, or start a new fit."
                 )
-            method._progress["num_examples"] = count
+            progress_of(method)["num_examples"] = count
         run.num_examples = count * self._rows_per_item
 
     def prepare(self) -> None:
@@ -97,10 +103,12 @@ class Examples:
         self._prepared = True
         # Crops and flips change an example's labels per position, so those cannot show that an id is wrong.
         if owners := [method for method in self._methods if method.needs_ids and not self._run.per_position]:
-            earlier = next((method._progress["labels"] for method in owners if "labels" in method._progress), None)
+            earlier = next(
+                (progress_of(method)["labels"] for method in owners if "labels" in progress_of(method)), None
+            )
             self.check = LabelCheck(self._run.num_examples, earlier, self._run.device)
             for method in owners:
-                method._progress["labels"] = self.check.codes
+                progress_of(method)["labels"] = self.check.codes
 
     def begin_step(self) -> None:
         self._draws = [take(loader, self) for loader in self.loaders]
@@ -130,13 +138,13 @@ class Examples:
         """Follow a change of the labels where possible, and return the parts that must then start afresh."""
         run, name = self._run, self._composition.needs_ids
         if self._reads_ids:
-            self._ids.check(run._ranks, run.num_examples // self._rows_per_item)
+            self._ids.check(run.ranks, run.num_examples // self._rows_per_item)
         if self.check is None:
             return []
-        within, between, across = self.check.end(run._ranks)
+        within, between, across = self.check.end(run.ranks)
         if within or across:
             # A staged method has already acted on what it gathered.
-            if run._ranks.max(torch.tensor(int(staged or not self._ids.spare), device=run.device)):
+            if run.ranks.max(torch.tensor(int(staged or not self._ids.spare), device=run.device)):
                 raise ValueError(
                     f"{name} found other labels under the same ids on different ranks. {PER_RANK}"
                     if across

@@ -155,6 +155,14 @@ class ExampleIds:
             real = real & (torch.arange(size, device=device) < padding if len(drawn) == size else ~repeats)
         return Rows(ids, real, capacity)
 
+    def of_scored(
+        self, batch: Any, size: int, drawn: list[int] | None, count: int, device: torch.device
+    ) -> Tensor | None:
+        """In a scoring pass: the ids of a batch whose ``size`` rows are, if known, the dataset's rows ``drawn``."""
+        if (self.stated or drawn is None) and (found := self.find(batch, size)) is not None:
+            return self.confine(found.to(device), count)[0]
+        return None if drawn is None else self.numbers(drawn, device)
+
     def length(self, draw: Draw | None, batch: Any) -> int | None:
         """How many examples a batch has, by what was drawn or else by its own ids."""
         if draw is not None and not self.stated:

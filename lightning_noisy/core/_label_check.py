@@ -47,7 +47,7 @@ class LabelCheck(Buffered):
 
     def end(self, ranks: Ranks) -> list[int]:
         """After an epoch, the rows whose label differed: from this fit's, from an earlier fit's, and across ranks."""
-        self._flush()
+        self.flush()
         self._epochs, across = self._epochs + 1, self._changed.new_zeros(1)
         if ranks.world > 1 and self._epochs <= _COMPARED_EPOCHS:
             own = (self.codes * ~self._inherited)[:-1][:_COMPARED_ROWS].int()

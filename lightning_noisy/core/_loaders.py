@@ -43,15 +43,20 @@ def recording(loader: Any, reader: object) -> Any:
     if why_no_ids(loader) is not None:
         return loader
     if not isinstance(loader, _Recording):
-        own = {"batch_sampler": _Sampler(loader.batch_sampler), "_iterator": None, "_original": loader, "_draws": {}}
+        own = {
+            "batch_sampler": _Sampler(loader.batch_sampler),
+            "_iterator": None,
+            "_original": loader,
+            "recorded_draws": {},
+        }
         loader = _instance(_recording_class(cast(Hashable, type(loader))), vars(loader) | own)
     # A loop reads at most a batch ahead. Lightning's tuner takes no draws, and they must not pile up.
-    loader._draws[reader] = deque(maxlen=4)
+    loader.recorded_draws[reader] = deque(maxlen=4)
     return loader
 
 
 def take(loader: Any, reader: object) -> Draw | None:
-    queue = loader._draws.get(reader) if isinstance(loader, _Recording) else None
+    queue = loader.recorded_draws.get(reader) if isinstance(loader, _Recording) else None
     return queue.popleft() if queue else None
 
 
@@ -97,7 +102,7 @@ def _share_state(inner: Any, wrapper: Any) -> None:
 class _Recording:
     batch_sampler: Any
     collate_fn: Any
-    _draws: dict[object, deque[Draw]]
+    recorded_draws: dict[object, deque[Draw]]
     _original: Any
 
     def __iter__(self) -> Iterator[Any]:
@@ -111,7 +116,7 @@ class _Recording:
             batches = super().__iter__()  # type: ignore[misc]
         finally:
             self.collate_fn = collate
-        for draws in self._draws.values():
+        for draws in self.recorded_draws.values():
             draws.clear()
         # A resumed StatefulDataLoader may have drawn indices only to skip them.
         queue, done = self.batch_sampler.queue, 0
@@ -126,7 +131,7 @@ class _Recording:
         while (batch := next(batches, self)) is not self:
             collated = batch if isinstance(batch, Collated) else Collated(batch)
             indices = queue.popleft() if (queue := self.batch_sampler.queue) else ()
-            for draws in self._draws.values():
+            for draws in self.recorded_draws.values():
                 draws.append(Draw(indices, position, collated))
             position += len(indices)
             yield collated.batch

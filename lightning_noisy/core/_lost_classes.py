@@ -22,14 +22,14 @@ class LostClasses(Buffered):
         self._counts: Tensor | None = None
 
     def begin_epoch(self, run: Run) -> None:
-        self._reset()
+        self.reset()
         self._counts = None
 
     def observe(self, step: Step) -> None:
         self._buffer(step.probs, step.labels, step.valid)
 
     def report(self, run: Run, name: str) -> None:
-        self._flush()
+        self.flush()
         if self._counts is None or run.fast_dev_run or not (lost := hardly_predicted(*self._counts)):
             return
         run.warn(

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from lightning_noisy._checks import check_count, check_rate
 from lightning_noisy.audit import read_checks
+from lightning_noisy.core._bookkeeping import bookkeeping
 from lightning_noisy.core._part import Part
 from lightning_noisy.core._phases import Phase
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import Step
 from lightning_noisy.core._tables import ExampleTable
+from lightning_noisy.core._tree import walk
 
 DECISIONS = ("target", "loss", "weight", "penalty")
 
@@ -41,10 +43,15 @@ class Method(Part):
         """Return the loss to train on, given the reduced objective. For terms that are not one per valid example."""
         return loss
 
+    def before_save(self) -> None:
+        """Just before the state is read for a checkpoint. Only some ranks may call it, so use no collective."""
+
     def share_checked(self, verified: Any, reviewed: Any, class_names: Sequence[str] | None = None) -> None:
         """Give checked labels to every method of the fit, as ``run.checked``. Call it by the end of ``setup_run``."""
-        self._options.update(verified=read_checks(verified, "verified"), reviewed=read_checks(reviewed, "reviewed"))
-        self._options["class_names"] = class_names
+        options = bookkeeping(self).options
+        options.verified = read_checks(verified, "verified")
+        options.reviewed = read_checks(reviewed, "reviewed")
+        options.class_names = class_names
 
     def share_missing(self, background: int | str | None, missing_rate: Any = None) -> None:
         """Tell every method of the fit which class unmarked tokens or pixels have, and how often that is wrong."""
@@ -54,7 +61,9 @@ class Method(Part):
             rates = missing_rate.tolist() if hasattr(missing_rate, "tolist") else missing_rate
             rates = rates if isinstance(rates, list | tuple) else [rates]
             missing_rate = tuple(check_rate(rate, "missing_rate") for rate in rates)
-        self._options.update(background=background, missing_rate=missing_rate)
+        options = bookkeeping(self).options
+        options.background = background
+        options.missing_rate = missing_rate
 
     def claims(self) -> set[str]:
         """Which of ``"target"`` and ``"loss"`` this method sets; only one method may set each."""
@@ -63,7 +72,7 @@ class Method(Part):
     @property
     def needs_ids(self) -> bool:
         """Whether the loader must identify its examples."""
-        return any(isinstance(part, ExampleTable) for part in self._walk())
+        return any(isinstance(part, ExampleTable) for part in walk(self))
 
     @property
     def shardable(self) -> bool:
@@ -71,29 +80,15 @@ class Method(Part):
         return True
 
     @property
-    def _options(self) -> dict[str, Any]:
-        """Arguments that say how to read the module and its batches. Given to one method, they serve all."""
-        return vars(self).setdefault("_shared_options", {})
+    def changes_training(self) -> bool:
+        """Whether training with it differs from plain training, so that the engine should watch for lost classes."""
+        return bool(decisions_of(self))
 
-    @property
-    def _progress(self) -> dict[str, Any]:
-        """The engine's record of which hooks have run, and on what data."""
-        return vars(self).setdefault("_progress_record", {})
-
+    # BEGIN earlier names
     def _decisions(self) -> set[str]:
-        return set()
+        return decisions_of(self)
 
-    def _changes_training(self) -> bool:
-        return bool(self._decisions())
-
-    def _can_take_positions(self) -> bool:
-        if self.takes_positions is not None:
-            return self.takes_positions
-        return not (self.needs_features or getattr(self, "mixes_inputs", False) or _keeps_examples(self))
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._progress.clear()
+    # END earlier names
 
 
 class ObjectiveMethod(Method):
@@ -125,21 +120,15 @@ class ObjectiveMethod(Method):
         """
         raise NotImplementedError
 
-    @property
-    def _states_gradient(self) -> bool:
-        nearest = next(own for own in map(vars, (self, *type(self).__mro__)) if "penalty" in own)
-        return "add_penalty_gradient" in nearest
-
     def claims(self) -> set[str]:
-        return self._decisions() & {"target", "loss"}
-
-    def _decisions(self) -> set[str]:
-        return {name for name in DECISIONS if getattr(type(self), name) is not getattr(ObjectiveMethod, name)}
+        return decisions_of(self) & {"target", "loss"}
 
 
-def _keeps_examples(part: Part) -> bool:
-    inner = (own for own in part._parts().values() if not own._serves_positions)
-    return isinstance(part, ExampleTable) or any(map(_keeps_examples, inner))
+def decisions_of(method: Method) -> set[str]:
+    """Which of the four decisions it overrides."""
+    if not isinstance(method, ObjectiveMethod):
+        return set()
+    return {name for name in DECISIONS if getattr(type(method), name) is not getattr(ObjectiveMethod, name)}
 
 
 def overrides(part: Part, hook: str) -> bool:

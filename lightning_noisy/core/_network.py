@@ -1,7 +1,6 @@
 """Calling a network, finding its layers, and copying or redrawing its weights."""
 
 import copy
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_noisy.core._part import Part, saved
-from lightning_noisy.core._ranks import Ranks
+
+class TakesInputsWhole:
+    """Marks a module whose ``forward`` takes a dict of inputs as one argument, as those of this package do."""
 
 
 def find_logits(output: Any) -> Tensor | None:
@@ -24,8 +24,8 @@ def find_logits(output: Any) -> Tensor | None:
 
 def call_network(network: Callable[..., Any], inputs: Any) -> Tensor:
     """Run a network, passing a dict of inputs by keyword, and return its logits."""
-    # This package's modules take a dict whole, and spread it themselves.
-    output = network(**inputs) if isinstance(inputs, Mapping) and not isinstance(network, Part) else network(inputs)
+    by_keyword = isinstance(inputs, Mapping) and not isinstance(network, TakesInputsWhole)
+    output = network(**inputs) if by_keyword else network(inputs)
     logits = find_logits(output)
     if logits is None:
         raise TypeError(
@@ -171,49 +171,3 @@ def by_dtype(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     for name, value in tensors.items():
         groups.setdefault(value.dtype, []).append(name)
     return list(groups.values())
-
-
-class WeightSwap(Part):
-    """Swaps other weights (the best, an average) into a module. The engine swaps them out before training goes on.
-
-    Validation, checkpoints and the end of the fit see those, and a resumed fit continues from the trained ones.
-    """
-
-    trained: dict[str, Tensor] | None = saved("training")
-    _left: int | None = None
-
-    def swap_in(self, module: nn.Module, weights: Mapping[str, Tensor]) -> None:
-        if self.trained is None:
-            self.trained = copy_weights(module)
-        load_weights(module, weights)
-
-    def swap_out(self, module: nn.Module) -> None:
-        load_weights(module, self.trained or {})
-        self.trained = None
-
-    def leave(self, module: nn.Module) -> None:
-        """When a fit stops: note the weights that it leaves. Only the first call counts."""
-        if self._left is None:
-            self._left = _checksum(module)
-
-    def was_overruled(self, module: nn.Module, ranks: Ranks) -> bool:
-        """When a fit starts: whether the weights have changed since :meth:`leave`. If so, none are put back."""
-        left, self._left = self._left, None
-        if left is None:
-            return False
-        # DDP has just given every rank the first one's batch-norm statistics, so only that one can tell.
-        if changed := bool(ranks.max(torch.tensor(int(not ranks.rank and _checksum(module) != left)).to(ranks.device))):
-            self.trained = None
-        return changed
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._left = None
-
-
-def _checksum(module: nn.Module) -> int:
-    total = 0
-    for value in module.state_dict().values():
-        if type(value) is Tensor and value.is_floating_point() and value.layout == torch.strided and not value.is_meta:
-            total = zlib.crc32(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
-    return total

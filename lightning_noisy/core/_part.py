@@ -1,26 +1,19 @@
 """The base of everything that keeps state during a fit: its hooks, and how its state is declared."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_noisy._checks import check_choice
-from lightning_noisy.core._containers import Found, find_nested
-
-if TYPE_CHECKING:
-    from lightning_noisy.core._ranks import Ranks
-    from lightning_noisy.core._run import Run
-    from lightning_noisy.core._step import Step
-
-#: Begins the key of a part that was given none, followed by the name of its attribute.
-UNDECLARED = "self."
+from lightning_noisy.core._bookkeeping import bookkeeping
+from lightning_noisy.core._ranks import Ranks
+from lightning_noisy.core._run import Run
+from lightning_noisy.core._step import Step
 
 
 @dataclass
@@ -29,7 +22,7 @@ class _Declaration:
     default: Any
 
     def __set_name__(self, owner: Any, name: str) -> None:
-        owner._declared = vars(owner).get("_declared", {}) | {self.key: name}
+        owner.__saved_attributes__ = vars(owner).get("__saved_attributes__", {}) | {self.key: name}
         setattr(owner, name, self.default)
 
 
@@ -54,12 +47,6 @@ class Part:
 
     #: Whether this part starts afresh when a fit is continued on other labels.
     depends_on_labels = False
-    _saved_key: str | None = None
-    # Whether the engine keeps a single one of this class for all the methods of a fit; and whether it has done so.
-    _one_per_fit = _is_shared = False
-    # Whether the fit has labels per token or pixel; and the value that it must have for this part to be in use, if any.
-    _per_position = False
-    _serves_positions: bool | None = None
 
     @property
     def memory(self) -> dict[str, Any]:
@@ -71,7 +58,7 @@ class Part:
 
     def saved_as(self, key: str) -> Self:
         """Set this part's key in checkpoints, so that the attribute that holds it can be renamed."""
-        self._saved_key = key
+        bookkeeping(self).key = key
         return self
 
     def only_for(self, labels: Literal["examples", "positions"]) -> Self:
@@ -80,13 +67,13 @@ class Part:
         Otherwise it is not sized, called or saved. Only the first batch shows which it is, so the hooks of a part
         for positions begin with :meth:`begin_steps`.
         """
-        self._serves_positions = check_choice(labels, "labels", ("examples", "positions")) == "positions"
+        bookkeeping(self).for_positions = check_choice(labels, "labels", ("examples", "positions")) == "positions"
         return self
 
     @property
     def per_position(self) -> bool:
         """Whether the labels belong to tokens or pixels. It is known from the first step on."""
-        return self._per_position
+        return bookkeeping(self).per_position
 
     def restore_parts(self, keys: Collection[str]) -> None:
         """Before a checkpoint is loaded: create any optional part whose key it holds."""
@@ -127,95 +114,103 @@ class Part:
     def end_training(self, run: Run) -> None:
         """When the fit is about to return, for whatever reason training stopped."""
 
-    def _saved_attributes(self) -> dict[str, str]:
-        """The name of each declared attribute, by its key."""
-        declared = (vars(base).get("_declared", {}) for base in reversed(type(self).__mro__))
-        return {key: name for own in declared for key, name in own.items()}
+    # BEGIN earlier names
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("reset", "allocate", "bytes_needed", "flush", "merge", "leave_step", "seniority", "one_per_fit"):
+            if f"_{name}" in vars(cls):
+                if not issubclass(cls, ManagedPart):
+                    cls.__bases__ = (*(base for base in cls.__bases__ if base is not Part), ManagedPart)
+                setattr(cls, name, vars(cls)[f"_{name}"])
+            elif name in vars(cls) and hasattr(cls, "one_per_fit"):
+                setattr(cls, f"_{name}", vars(cls)[name])
 
-    def _parts(self) -> dict[str, Part]:
-        """Those in use."""
-        return {key: own for key, own in self._held().items() if own._serves_positions in (None, self._per_position)}
-
-    def _use_positions(self, per_position: bool) -> None:
-        for part in self._walk(all_parts=True):
-            part._per_position = per_position
-
-    def _held(self) -> dict[str, Part]:
-        return {key: found.item for key, found in self._part_places().items()}
-
-    def _part_places(self) -> dict[str, Found]:
-        places: dict[str, Found] = {}
-        unnamed = []
-        saved_whole = {"_memory", "_given_values", *self._saved_attributes().values()}
-        for name, value in vars(self).items():
-            for found in () if name in saved_whole else find_nested(value, Part):
-                # A LightningModule that a callback refers to is not the callback's state.
-                if found.item is self or isinstance(found.item, nn.Module):
-                    continue
-                if None in found.path:
-                    unnamed.append((name, found.item))
-                    continue
-                key = ".".join([found.item._saved_key or UNDECLARED + name, *map(str, found.path)])
-                if places.setdefault(key, found) is not found:
-                    raise ValueError(f"Two parts of {type(self).__name__} share a key: {key!r}.")
-        for name, part in unnamed:
-            if not any(found.item is part for found in places.values()):
-                raise TypeError(
-                    f"{type(self).__name__}.{name} holds a {type(part).__name__} that a checkpoint could not name. "
-                    "Keep parts in lists, tuples or dicts whose keys are strings or numbers, not in sets."
-                )
-        return places
-
-    def _walk(self, owners: tuple[Part, ...] = (), all_parts: bool = False) -> list[Part]:
-        """This part and all that it holds, each once, owners first."""
-        if any(self is owner for owner in owners):
-            raise ValueError(
-                f"{type(self).__name__} and {type(owners[-1]).__name__} hold each other, so neither can be saved. "
-                "Refer to an owner through weakref.ref, or pass what is needed as an argument."
-            )
-        parts = self._held() if all_parts else self._parts()
-        inner = (inner for part in parts.values() for inner in part._walk((*owners, self), all_parts))
-        return list(dict.fromkeys([self, *inner]))
+    def _walk(self) -> list[Any]:
+        return __import__("lightning_noisy").core.walk(self)
 
     def _reset(self) -> None:
-        """Forget an earlier fit."""
-        self.memory.clear()
-        first = self._first_values()
-        for name in self._saved_attributes().values():
-            vars(self).pop(name, None)
-        vars(self).update(copy.deepcopy(first))
+        reset_part(self)
 
-    def _first_values(self) -> dict[str, Any]:
-        """What the declared attributes had been given when this was first called, before any fit or load."""
-        if "_given_values" not in (own := vars(self)):
-            own["_given_values"] = copy.deepcopy({n: own[n] for n in self._saved_attributes().values() if n in own})
-        return own["_given_values"]
+    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None: ...
 
     def _move(self, device: torch.device) -> None:
-        self.memory.update(_moved(self.memory, device))
-        for name in self._saved_attributes().values():
-            setattr(self, name, _moved(getattr(self, name), device))
+        move_part(self, device)
 
-    def _seniority(self) -> tuple[int, ...]:
-        """Of several that are to become one, the greatest is kept."""
+    def _flush(self) -> None: ...
+
+    def _merge(self, ranks: Ranks) -> None: ...
+
+    # END earlier names
+
+
+class ManagedPart(Part):
+    """A part with hooks for sizing, merging and resetting its state. No method is one, so users keep these names."""
+
+    #: Whether the engine gives all the methods of a fit the same one of this class. It must need no arguments.
+    one_per_fit = False
+
+    def reset(self) -> None:
+        """Forget an earlier fit. The parts that this one holds are reset separately."""
+        _restore_first_values(self)
+
+    def seniority(self) -> tuple[int, ...]:
+        """Of several that are :attr:`one_per_fit`, the greatest is kept."""
         return ()
 
-    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
-        """What :meth:`_allocate` is about to take."""
+    def bytes_needed(self, num_examples: int, num_classes: int) -> int:
+        """What :meth:`allocate` is about to take."""
         return 0
 
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         """Size the state, before the first step of a new or resumed fit."""
 
-    def _leave_step(self) -> None:
+    def leave_step(self) -> None:
         """Undo what :meth:`begin_step` did to the module, also after a fault."""
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """Process buffered steps, before any state is merged."""
 
-    def _merge(self, ranks: Ranks) -> None:
+    def merge(self, ranks: Ranks) -> None:
         """Combine this rank's state with the others'."""
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+def saved_attributes(part: Part) -> dict[str, str]:
+    """The name of each attribute that was declared with :func:`saved`, by its key."""
+    names: dict[str, str] = {}
+    for base in reversed(type(part).__mro__):
+        names |= vars(base).get("__saved_attributes__", {})
+    return names
+
+
+def first_values(part: Part) -> dict[str, Any]:
+    """What the saved attributes had been given when this was first called, before any fit or load."""
+    record = bookkeeping(part)
+    if record.first_values is None:
+        given = {name: vars(part)[name] for name in saved_attributes(part).values() if name in vars(part)}
+        record.first_values = copy.deepcopy(given)
+    return record.first_values
+
+
+def reset_part(part: Part) -> None:
+    """Forget an earlier fit."""
+    if isinstance(part, ManagedPart):
+        part.reset()
+    else:
+        _restore_first_values(part)
+
+
+def move_part(part: Part, device: torch.device) -> None:
+    def moved(value: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+
+    part.memory.update(moved(part.memory))
+    for name in saved_attributes(part).values():
+        setattr(part, name, moved(getattr(part, name)))
+
+
+def _restore_first_values(part: Part) -> None:
+    part.memory.clear()
+    first = first_values(part)
+    for name in saved_attributes(part).values():
+        vars(part).pop(name, None)
+    vars(part).update(copy.deepcopy(first))

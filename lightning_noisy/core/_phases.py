@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_noisy.core._graph import graph_nodes
 from lightning_noisy.core._network import parameters_of
 
 
@@ -90,7 +91,7 @@ class PhaseEffects:
 
     def before_backward(self, loss: Tensor) -> None:
         if self._reentrant is None:
-            self._reentrant = _has_reentrant_checkpoint(loss)
+            self._reentrant = any("Checkpoint" in node.name() for node in graph_nodes(loss.grad_fn))
         # A reentrant segment reports its layers' gradients by itself, and DDP refuses to hear of them twice.
         anchored = self._bare if self._reentrant else self._frozen
         if self._needs_anchor and anchored:
@@ -134,14 +135,3 @@ class PhaseEffects:
         for group, rate in self._unscaled:
             group["lr"] = rate
         self._unscaled = []
-
-
-def _has_reentrant_checkpoint(loss: Tensor) -> bool:
-    stack, seen = [loss.grad_fn], set()
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            if "Checkpoint" in node.name():
-                return True
-            seen.add(node)
-            stack.extend(following for following, _ in node.next_functions)
-    return False

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy._checks import listed_classes
-from lightning_noisy.core._batches import PASS_UNPACK, Unpack, split_batch
+from lightning_noisy.core._batches import PASS_UNPACK, split_batch
+from lightning_noisy.core._bookkeeping import Options, reported_name
 from lightning_noisy.core._ids import ExampleIds
 from lightning_noisy.core._network import (
     call_network,
@@ -62,6 +63,19 @@ class Run:
         logits_see_labels: Whether the logits are computed from the labels too, as under ArcFace's margin.
         checked: The ``rows``, ``labels`` and ``verified`` marks of the checked labels, if a method was given any.
         phase_began: The latest epoch at which any attached method began a phase.
+        batch_has_labels: Whether the labels that the loss is given can be read from a batch with no ``training_step``.
+        predictions_dependent: Set by a method once the predictions are no longer independent evidence about the
+            labels: the network is regularised toward them, or has begun to memorise.
+        scores_validation: Set by a method that wants ``agreements``.
+        corrected_noise: Set by a method that trains the network to predict the true classes under this noise.
+        agreements: Since training last started, each validation's agreement with its labels, its epoch and its size.
+        owns_weights: Whether the methods may replace the weights. With several heads, only those of the first may.
+        max_epochs: The loop's limit, if it has one.
+        processes_on_node: How many of the processes share this machine's memory.
+        forward_context: Enters the loop's precision, for a forward pass.
+        to_device: Moves a batch as the loop does.
+        options: The arguments that any one method takes for all, such as ``unpack`` and ``verified``.
+        example_ids: Tells which example each row of a batch is.
     """
 
     module: Any
@@ -90,38 +104,46 @@ class Run:
     logits_see_labels: bool = False
     checked: Checked | None = None
     per_position: bool = False
-    # Whether the labels that the loss is given can be read from a batch with no training_step.
-    _batch_has_labels: bool = True
-    # Whether the network's predictions say nothing new about the labels: it is held to them, or has begun to memorise.
-    _echoing: bool = False
-    # Whether a method wants the validation labels scored; and the noise that it has trained the network to leave out.
-    _reads_validation: bool = False
-    _corrected_noise: Confusion | None = None
-    #: Beside robust training, since it last started: each validation's agreement with its labels, epoch and size.
+    batch_has_labels: bool = True
+    predictions_dependent: bool = False
+    scores_validation: bool = False
+    corrected_noise: Confusion | None = None
     agreements: list[tuple[float, int, int]] = field(default_factory=list)
-    # With several heads, only the first's methods may replace the weights.
-    _owns_weights: bool = True
-    _max_epochs: int | None = None
-    _processes_on_node: int = 1
-    _forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext
-    _to_device: Callable[[Any], Any] = lambda batch: batch
-    _option: Callable[[str], Any] = lambda name: None
-    _unpack: Unpack | None = None
-    _ids: ExampleIds = field(default_factory=ExampleIds)
-    _logs: dict[str, float] = field(default_factory=dict)
+    owns_weights: bool = True
+    max_epochs: int | None = None
+    processes_on_node: int = 1
+    forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    to_device: Callable[[Any], Any] = lambda batch: batch
+    options: Options = field(default_factory=Options)
+    example_ids: ExampleIds = field(default_factory=ExampleIds)
 
     def __post_init__(self) -> None:
-        self._ranks = Ranks(self.rank, self.world_size, self.device)
+        #: Collectives over the processes.
+        self.ranks = Ranks(self.rank, self.world_size, self.device)
+        self._logs: dict[str, float] = {}
+
+    # BEGIN earlier names
+    _ranks = property(lambda self: self.ranks)
+    _owns_weights = property(lambda self: self.owns_weights)
+    _echoing = property(lambda s: s.predictions_dependent, lambda s, v: setattr(s, "predictions_dependent", v))
+    _reads_validation = property(lambda s: s.scores_validation, lambda s, v: setattr(s, "scores_validation", v))
+    _corrected_noise = property(lambda s: s.corrected_noise, lambda s, v: setattr(s, "corrected_noise", v))
+
+    def _option(self, name: str) -> Any:
+        return getattr(self.options, name)
+
+    # END earlier names
 
     @property
     def class_names(self) -> Sequence[str] | None:
         """Those given to any method, or else those of the data module."""
-        return self._option("class_names") or getattr(getattr(self.trainer, "datamodule", None), "class_names", None)
+        return self.options.class_names or getattr(getattr(self.trainer, "datamodule", None), "class_names", None)
 
     @property
     def source_rows(self) -> Tensor | None:
         """If the training dataset is a ``Subset``: the row of the dataset beneath it that each example is."""
-        return None if self._ids.source_rows is None else torch.from_numpy(self._ids.source_rows)
+        rows = self.example_ids.source_rows
+        return None if rows is None else torch.from_numpy(rows)
 
     def scaled(self, share: float, minimum: int = 1) -> int:
         """A share of the planned epochs."""
@@ -131,6 +153,11 @@ class Run:
         """Log a value at the end of this epoch. Every rank must log the same names."""
         self._logs[name] = float(value)
 
+    def take_logs(self) -> dict[str, float]:
+        """For the training loop: what has been logged since the last call."""
+        logs, self._logs = self._logs, {}
+        return dict(sorted(logs.items()))
+
     def warn(self, message: str) -> None:
         """Warn once, not once per rank."""
         if self.rank == 0:
@@ -138,10 +165,10 @@ class Run:
 
     def warn_if_too_short(self, method: object, needed: int, purpose: str) -> None:
         """Report a schedule that needs more epochs than the run has."""
-        if self._max_epochs is not None and needed > self._max_epochs and not self.fast_dev_run:
+        if self.max_epochs is not None and needed > self.max_epochs and not self.fast_dev_run:
             self.warn(
-                f"{_name(method)} cannot finish its schedule: it needs {needed} epochs {purpose}, and "
-                f"this run has {self._max_epochs}. Raise max_epochs or max_steps, or shorten the schedule."
+                f"{reported_name(method)} cannot finish its schedule: it needs {needed} epochs {purpose}, and "
+                f"this run has {self.max_epochs}. Raise max_epochs or max_steps, or shorten the schedule."
             )
 
     def warn_if_starving(self, method: object, kept: Tensor, seen: Tensor, remedy: str) -> None:
@@ -149,8 +176,8 @@ class Run:
         starving = (seen >= 5) & (5 * kept * seen.sum() <= seen * kept.sum())
         if classes := starving.nonzero()[:, 0].tolist():
             self.warn(
-                f"{_name(method)} is starving class {listed_classes(classes)}: it selects almost no example with that "
-                f"label, so the model may never predict it. {remedy}"
+                f"{reported_name(method)} is starving class {listed_classes(classes)}: it selects almost no example "
+                f"with that label, so the model may never predict it. {remedy}"
             )
 
     def predict(
@@ -168,27 +195,26 @@ class Run:
         """
         if self.per_position:
             raise ValueError("A pass over the data gives a row per example, and these have labels per token or pixel.")
-        if not self._batch_has_labels:
+        if not self.batch_has_labels:
             raise ValueError(f"A pass over the data cannot find the labels that training_step makes. {PASS_UNPACK}")
         size = self.num_examples if dataset is None else len(dataset)
         logits, labels, ids = [], [], []
         with _seeded(seed * self.world_size + self.rank), torch.no_grad(), evaluating(self.module):
-            for batch, rows in batches_to_score(self.loader, self.num_batches, dataset, self._ranks):
-                batch = self._to_device(batch)
-                inputs, given = split_batch(batch, self._unpack)
+            for batch, rows in batches_to_score(self.loader, self.num_batches, dataset, self.ranks):
+                batch = self.to_device(batch)
+                inputs, given = split_batch(batch, self.options.unpack)
                 given = self.task.read_labels(given, "The batch's labels")
                 logits.append(self.forward(inputs, forward_fn))
                 labels.append(given.to(self.device))
-                drawn = rows is not None and len(rows) == len(given)
-                # A batch's own ids are positions in the whole training set.
-                own = None if dataset is not None or not size else self._ids
-                if own is not None and (own.stated or not drawn) and (found := own.find(batch, len(given))) is not None:
-                    ids.append(own.confine(found.to(self.device), size)[0])
-                elif drawn:
-                    numbers = None if own is None else own.numbers(rows, self.device)
-                    ids.append(torch.tensor(rows, device=self.device) if numbers is None else numbers)
-        unnamed = self._ranks.max(torch.tensor(len(logits) - len(ids), device=self.device))
-        return assemble(self._ranks, torch.cat(logits), torch.cat(labels), None if unnamed else torch.cat(ids), size)
+                drawn = rows if rows is not None and len(rows) == len(given) else None
+                if dataset is None and size:
+                    found = self.example_ids.of_scored(batch, len(given), drawn, size, self.device)
+                else:
+                    found = None if drawn is None else torch.tensor(drawn, device=self.device)
+                if found is not None:
+                    ids.append(found)
+        unnamed = self.ranks.max(torch.tensor(len(logits) - len(ids), device=self.device))
+        return assemble(self.ranks, torch.cat(logits), torch.cat(labels), None if unnamed else torch.cat(ids), size)
 
     def forward(self, inputs: Any, forward_fn: Callable[[Any], Any] | None = None) -> Tensor:
         """Within a step: the logits of other inputs, with their gradient, from a pass in the Trainer's precision.
@@ -197,7 +223,7 @@ class Run:
             inputs: Such as another view of ``step.inputs``.
             forward_fn: From those to logits. Default: the module.
         """
-        with self._forward_context():
+        with self.forward_context():
             return full_precision(call_network(forward_fn or self.module, inputs))
 
     def check_forward(self, forward_fn: Callable[[Any], Any] | None, purpose: str) -> None:
@@ -212,12 +238,12 @@ class Run:
         self, blocks: Sequence[nn.Module], seed: int, initialiser: Callable[[nn.Module], Any] | None = None
     ) -> None:
         """Give blocks new weights in place, equal on every rank, and clear their optimiser state."""
-        self._need_whole_weights()
+        self.require_whole_weights()
         with _seeded(seed), torch.no_grad():
             for block in blocks:
                 (initialiser or reset_block)(block)
             for parameter in parameters_of(blocks):
-                self._ranks.broadcast_(parameter.data)
+                self.ranks.broadcast_(parameter.data)
         self.clear_optimizer_state(parameters_of(blocks))
 
     def rewind(self, weights: Mapping[str, Tensor]) -> None:
@@ -227,7 +253,7 @@ class Run:
 
     def copy_weights(self) -> dict[str, Tensor]:
         """A copy of the module's parameters and buffers."""
-        self._need_whole_weights()
+        self.require_whole_weights()
         return copy_weights(self.module)
 
     def clear_optimizer_state(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -236,14 +262,10 @@ class Run:
             for optimizer in self.optimizers:
                 optimizer.state.pop(parameter, None)
 
-    def _need_whole_weights(self) -> None:
+    def require_whole_weights(self) -> None:
+        """Refuse a strategy that shards the weights."""
         if self.sharded:
             raise ValueError("Sharded weights cannot be frozen, copied or re-initialised. Use strategy='ddp'.")
-
-
-def _name(method: object) -> str:
-    """A part is reported under the name of its method."""
-    return getattr(method, "_method_name", type(method).__name__)
 
 
 @contextmanager

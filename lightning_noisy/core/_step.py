@@ -32,19 +32,21 @@ class BaseLoss:
     smoothing: float = 0.0
     divide_by_class_weights: bool = True
 
-    def _row_weights(self, target: Tensor) -> Tensor | None:
+    def row_weights(self, target: Tensor) -> Tensor | None:
+        """Each row's class weight, if there are class weights."""
         if self.class_weights is None:
             return None
         if target.ndim == 2:
             return (target * self.class_weights).sum(1)
         return self.class_weights[target] if self.class_weights.ndim == 1 else pick(self.class_weights, target)
 
-    def _counts(self, labels: Tensor, valid: Tensor, dtype: torch.dtype) -> Tensor:
+    def denominators(self, labels: Tensor, valid: Tensor, dtype: torch.dtype) -> Tensor:
         """``[B, 2]``: what each row adds to the denominator of the loss, and to that of the penalties."""
-        rows = self._row_weights(labels) if self.divide_by_class_weights else None
+        rows = self.row_weights(labels) if self.divide_by_class_weights else None
         return torch.stack([valid if rows is None else valid * rows, valid], 1).to(dtype)
 
-    def _smooth(self, target: Tensor, logits: Tensor) -> Tensor:
+    def smoothed(self, target: Tensor, logits: Tensor) -> Tensor:
+        """The target with the label smoothing applied."""
         if not self.smoothing:
             return target
         return (1 - self.smoothing) * as_distribution(target, logits) + self.smoothing / logits.shape[1]
@@ -58,7 +60,7 @@ class BaseLoss:
             losses = -(as_distribution(target, logits) * weights * logits.log_softmax(1)).sum(1)
         else:
             losses = F.cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.smoothing)
-        rows = self._row_weights(target)
+        rows = self.row_weights(target)
         return losses if rows is None else losses / torch.where(rows > 0, rows, 1)
 
 
@@ -86,7 +88,7 @@ class Objective:
     def losses(self, step: Step) -> Tensor | None:
         self.used.add("loss")
         for method in self.deciders.get("loss", ()):
-            if (losses := method.loss(step, self.base._smooth(step.target, step.logits))) is not None:
+            if (losses := method.loss(step, self.base.smoothed(step.target, step.logits))) is not None:
                 return _per_example(step, losses, f"The loss of {type(method).__name__}")
         return None
 
@@ -112,8 +114,8 @@ class Objective:
         """The weighted mean of the losses, plus the mean of the penalties."""
         self.used.add("reduction")
         # Before the totals, which may then come free with a penalty's own collective.
-        valid, penalty = step.valid, step._penalty
-        rows = None if self.base.class_weights is None else self.base._row_weights(step.target)
+        valid, penalty = step.valid, step.callback_penalty
+        rows = None if self.base.class_weights is None else self.base.row_weights(step.target)
         if rows is None and not factors:
             total = torch.where(valid, losses if penalty is None else losses + penalty, 0).sum()
             return total / self.count(step)
@@ -145,16 +147,16 @@ class Objective:
         base, target, penalisers = self.base, step.target, self.deciders.get("penalty", ())
         if base.function is not None or base.class_weights is not None or base.smoothing:
             return None
-        if step._claimed_losses is not None or any(in_denominator for _, in_denominator in step._weights):
+        if step.callback_losses is not None or any(in_denominator for _, in_denominator in step.callback_weights):
             return None
-        if step._weights and step.logits.ndim == 2:
+        if step.callback_weights and step.logits.ndim == 2:
             target = as_distribution(target, step.logits)
         if target.shape != step.logits.shape:
             return None
-        if not all(method._states_gradient for method in penalisers):
+        if not all(map(_states_gradient, penalisers)):
             return None
         gradient = (step.probs * target.sum(1, keepdim=True)).sub_(target)
-        for weights, _ in step._weights:
+        for weights, _ in step.callback_weights:
             gradient = torch.where(weights[:, None] != 0, gradient * weights.detach()[:, None], 0)
         for method in penalisers:
             method.add_penalty_gradient(step, gradient)
@@ -162,12 +164,12 @@ class Objective:
 
     def count(self, step: Step) -> Tensor:
         """The valid rows of the global batch, per rank."""
-        return step._count if self.exchange is None else self._totals(step, step.valid, [])[1]
+        return step.num_valid if self.exchange is None else self._totals(step, step.valid, [])[1]
 
     def mean_penalty(self, step: Step) -> Tensor:
         """On one process."""
-        assert step._penalty is not None
-        return torch.where(step.valid, step._penalty, 0).sum() / step._count
+        assert step.callback_penalty is not None
+        return torch.where(step.valid, step.callback_penalty, 0).sum() / step.num_valid
 
     def _totals(self, step: Step, counted: Tensor, dividing: list[Tensor] | None) -> Tensor:
         """What to divide the loss and the penalties by, given that DDP then averages over the ranks."""
@@ -193,6 +195,7 @@ class Step:
         networks: For a two-network module, one step per network.
         features: ``[B, D]``, with their gradient, if an attached method sets ``needs_features``. For a two-network
             module, those of both side by side.
+        reducer: Asks the callbacks for their decisions, and reduces them. The engine sets it.
         positions: With labels per token or pixel, each of them is a row, and this says where the rows lie. It has the
             examples' ids, and ``ids`` is ``None``.
     """
@@ -205,7 +208,7 @@ class Step:
     epoch: int = 0
     networks: tuple[Step, ...] = ()
     features: Tensor | None = None
-    _objective: Objective = field(default=Objective({}, BaseLoss()), repr=False)
+    reducer: Objective = field(default=Objective({}, BaseLoss()), repr=False)
     positions: Positions | None = None
 
     @cached_property
@@ -215,8 +218,8 @@ class Step:
             return self.logits.softmax(1)
 
     @cached_property
-    def _kept_logits(self) -> Tensor:
-        """A copy for all that keep them beyond the step, since CUDA graphs write the next step's over these."""
+    def kept_logits(self) -> Tensor:
+        """A copy of the logits to keep beyond the step, since CUDA graphs reuse the memory of the logits."""
         with torch.no_grad():
             return self.logits.clone()
 
@@ -228,23 +231,23 @@ class Step:
     @cached_property
     def target(self) -> Tensor:
         """The labels, or the class numbers or probabilities that a callback put in their place."""
-        return self._objective.target(self)
+        return self.reducer.target(self)
 
     @cached_property
     def losses(self) -> Tensor:
         """``[B]`` losses under the chosen target and loss, before any weight."""
-        if self._claimed_losses is not None:
-            return self._claimed_losses
-        return _per_example(self, self._objective.base(self.logits, self.target), "The loss")
+        if self.callback_losses is not None:
+            return self.callback_losses
+        return _per_example(self, self.reducer.base(self.logits, self.target), "The loss")
 
     @property
     def unweighted(self) -> Step:
         """This step with the shift undone that class weights cause in the logits. Estimate the noise from it."""
-        return self if self._objective.base.class_weights is None else self._unweighted
+        return self if self.reducer.base.class_weights is None else self._unweighted
 
     @cached_property
     def _unweighted(self) -> Step:
-        weights = self._objective.base.class_weights
+        weights = self.reducer.base.class_weights
         assert weights is not None
         # A class with no weight is never trained on, so there is no shift to undo.
         return self.with_logits(self.logits - torch.where(weights > 0, weights, 1).to(self.logits.dtype).log())
@@ -252,25 +255,25 @@ class Step:
     @property
     def distributed(self) -> bool:
         """Whether other processes hold part of the global batch."""
-        return self._objective.exchange is not None
+        return self.reducer.exchange is not None
 
     def gather(self, values: Tensor) -> Tensor:
         """Per-example values of the global batch, in the order one process would see, without gradient.
 
         If a rank's batch is short of rows, infinity stands in for them, or 0 in a tensor of integers.
         """
-        return values.detach() if self._objective.exchange is None else self._objective.exchange.gather(values)
+        return values.detach() if self.reducer.exchange is None else self.reducer.exchange.gather(values)
 
     def local(self, values: Tensor) -> Tensor:
         """This process's rows of values over the global batch.
 
         Given as a weight just as it is returned, it saves the objective a collective.
         """
-        return values if self._objective.exchange is None else self._objective.exchange.local(values)
+        return values if self.reducer.exchange is None else self.reducer.exchange.local(values)
 
     def sum(self, values: Tensor) -> Tensor:
         """A vector's sum over the processes, without gradient."""
-        return values.detach() if self._objective.exchange is None else self._objective.exchange.sum(values)
+        return values.detach() if self.reducer.exchange is None else self.reducer.exchange.sum(values)
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean of ``[B, K]`` values over the valid rows of the global batch.
@@ -279,10 +282,10 @@ class Step:
         """
         own = torch.where(self.valid[:, None], values, 0).nansum(0)
         if not self.distributed:
-            return own / self._count
+            return own / self.num_valid
         totals = self.sum(torch.cat([own, self.valid.sum(0, keepdim=True)]))
         # The penalty is averaged over the global batch, of which this rank's rows are only a part.
-        return totals[:-1] / totals[-1].clamp_min(1) + (own - own.detach()) / self._count
+        return totals[:-1] / totals[-1].clamp_min(1) + (own - own.detach()) / self.num_valid
 
     def count_by_class(self, classes: Tensor, weight: Tensor | None = None) -> Tensor:
         """``[C]``: how many of this rank's valid rows, or how much of ``weight``, falls in each class."""
@@ -291,11 +294,11 @@ class Step:
 
     def base_loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """The module's own per-example loss, on other logits and another target."""
-        return self._objective.base(logits, target)
+        return self.reducer.base(logits, target)
 
     def with_logits(self, logits: Tensor) -> Step:
         """The same examples, with other logits."""
-        rest = self.labels, self.valid, self.ids, self.inputs, self.epoch, (), self.features, self._objective
+        rest = self.labels, self.valid, self.ids, self.inputs, self.epoch, (), self.features, self.reducer
         return Step(full_precision(logits), *rest, self.positions)
 
     def objective(
@@ -309,29 +312,39 @@ class Step:
             normalise: Divide by the summed ``weight``, not by the number of examples.
         """
         losses = self.losses if losses is None else _per_example(self, losses, "compute_loss")
-        factors = self._weights if weight is None else [*self._weights, (weight, normalise)]
-        return self._objective.reduce(self, losses, factors)
+        factors = self.callback_weights if weight is None else [*self.callback_weights, (weight, normalise)]
+        return self.reducer.reduce(self, losses, factors)
 
     @cached_property
-    def _count(self) -> Tensor:
+    def num_valid(self) -> Tensor:
+        """The number of this rank's valid rows, but at least 1."""
         return self.valid.sum(dtype=self.logits.dtype).clamp_min(1)
 
-    @property
-    def _keeps_loss(self) -> bool:
-        """Whether every callback left this step's loss alone, but for penalties."""
-        return self.target is self.labels and self._claimed_losses is None and not self._weights
+    @cached_property
+    def callback_losses(self) -> Tensor | None:
+        """``[B]`` losses, if a callback sets the loss."""
+        return self.reducer.losses(self)
 
     @cached_property
-    def _claimed_losses(self) -> Tensor | None:
-        return self._objective.losses(self)
+    def callback_weights(self) -> list[tuple[Tensor, bool]]:
+        """Each callback's ``[B]`` weights, with whether they also count in the denominator."""
+        return self.reducer.weights(self)
 
     @cached_property
-    def _weights(self) -> list[tuple[Tensor, bool]]:
-        return self._objective.weights(self)
+    def callback_penalty(self) -> Tensor | None:
+        """The sum of the callbacks' penalties."""
+        return self.reducer.penalty(self)
 
-    @cached_property
-    def _penalty(self) -> Tensor | None:
-        return self._objective.penalty(self)
+    # BEGIN earlier names
+    _objective = property(lambda self: self.reducer)
+    _kept_logits = property(lambda self: self.kept_logits)
+    # END earlier names
+
+
+def _states_gradient(method: Any) -> bool:
+    """Whether the class that last overrode ``penalty`` also wrote ``add_penalty_gradient``."""
+    namespaces = map(vars, (method, *type(method).__mro__))
+    return "add_penalty_gradient" in next(names for names in namespaces if "penalty" in names)
 
 
 def _per_example(step: Step, values: Tensor, source: str) -> Tensor:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import check_range
-from lightning_noisy.core._part import Part, saved
+from lightning_noisy.core._part import ManagedPart, saved
 from lightning_noisy.core._ranks import Ranks
+from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import Step
 
 # Tables are merged this many bytes at a time, so that merging needs little memory of its own.
@@ -18,7 +19,7 @@ _BUFFER_VALUES = 1 << 18
 _BUFFER_STEPS = 512
 
 
-class ExampleTable(Part):
+class ExampleTable(ManagedPart):
     """One value or row per training example. Assign it to an attribute of a callback or module.
 
     Each rank sees its own writes at once, and the others' from the end of the epoch. If several ranks
@@ -47,6 +48,11 @@ class ExampleTable(Part):
     def values(self) -> Tensor:
         """The whole table in dataset order. Edit it in place only with values equal on every rank."""
         return self._rows[:-1]
+
+    @property
+    def allocated(self) -> bool:
+        """Whether the table exists, as it does from the first training step on."""
+        return self._stored is not None
 
     def read(self, step: Step) -> Tensor:
         """The rows of this step's examples."""
@@ -79,21 +85,21 @@ class ExampleTable(Part):
         width = num_classes if isinstance(self.width, str) else self.width
         return (num_examples + 1,) if width is None else (num_examples + 1, width)
 
-    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
+    def bytes_needed(self, num_examples: int, num_classes: int) -> int:
         return (self._stored is None) * math.prod(self._shape(num_examples, num_classes)) * self.dtype.itemsize
 
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         if self._stored is None:
             shape = self._shape(num_examples, num_classes)
             self._stored = torch.full(shape, self.fill, dtype=self.dtype, device=device)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self._written = torch.zeros(num_examples + 1, dtype=torch.bool, device=device)
 
-    def _reset(self) -> None:
-        super()._reset()
+    def reset(self) -> None:
+        super().reset()
         self._written, self._changed = None, False
 
-    def _merge(self, ranks: Ranks) -> None:
+    def merge(self, ranks: Ranks) -> None:
         if ranks.world == 1 or self._written is None:
             return
         if not ranks.max(torch.tensor(int(self._changed), device=ranks.device)):
@@ -140,15 +146,16 @@ class ExampleParameter(ExampleTable):
         self._leaves.append(super().read(step).requires_grad_())
         return self._leaves[-1]
 
-    def prepare(self, run: Any) -> None:
+    def prepare(self, run: Run) -> None:
         if self._std:
             draws = torch.randn(self.values.shape, generator=torch.Generator().manual_seed(self._seed))
             self.values.add_(draws.to(self.values.device), alpha=self._std)
 
-    def end_step(self, run: Any) -> None:
+    def end_step(self, run: Run) -> None:
         self._leaves = []
 
-    def _learn(self, step: Step, loss: Tensor, world: int) -> None:
+    def descend(self, step: Step, loss: Tensor, world: int) -> None:
+        """Take the step of SGD. The engine calls this."""
         # This goes back only as far as the rows, and never through the network or its wrapper.
         if self._leaves and loss.requires_grad:
             for gradient in torch.autograd.grad(loss, self._leaves, retain_graph=True, allow_unused=True):
@@ -157,7 +164,7 @@ class ExampleParameter(ExampleTable):
                     self._rows.index_add_(0, self._slots(step, gradient), gradient, alpha=-self.lr / world)
 
 
-class Tally(Part):
+class Tally(ManagedPart):
     """Named sums over the steps and ranks of an epoch, for diagnostics that cost no synchronisation.
 
     Every rank must add to the same names.
@@ -177,16 +184,16 @@ class Tally(Part):
         self.memory.clear()
         return sums
 
-    def _reset(self) -> None:
-        super()._reset()
+    def reset(self) -> None:
+        super().reset()
         self._local = {}
 
-    def _merge(self, ranks: Ranks) -> None:
+    def merge(self, ranks: Ranks) -> None:
         for name in sorted(self._local):
             self.memory[name] = self.memory.get(name, 0) + ranks.sum(self._local.pop(name))
 
 
-class Buffered(Part):
+class Buffered(ManagedPart):
     """Buffers per-step tensors and processes many steps at once, which costs about as much as processing one."""
 
     def __init__(self) -> None:
@@ -201,15 +208,15 @@ class Buffered(Part):
         self._pending.append(columns)
         self._pending_values += columns[0].numel()
         if self._pending_values >= _BUFFER_VALUES or len(self._pending) >= _BUFFER_STEPS:
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         pending, self._pending, self._pending_values = self._pending, [], 0
         if pending:
             self._process(*map(torch.cat, zip(*pending, strict=True)))
 
-    def _reset(self) -> None:
-        super()._reset()
+    def reset(self) -> None:
+        super().reset()
         self._pending, self._pending_values = [], 0
 
 

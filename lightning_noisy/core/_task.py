@@ -1,21 +1,29 @@
 """What the engine asks about a kind of label. The kinds themselves are in ``lightning_noisy.tasks``."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.core._bookkeeping import Options
+from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._step import BaseLoss, Step
-
-if TYPE_CHECKING:
-    from lightning_noisy.core._run import Run
 
 #: By name, each example's part of a metric's numerator and of its denominator.
 Scores = dict[str, tuple[Tensor, Tensor]]
+
+
+class RunInfo(Protocol):
+    """The attributes of a ``Run`` that a task's checks read."""
+
+    device: torch.device
+    ranks: Ranks
+    loader: Any
+    num_classes: int
+    batch_has_labels: bool
+    options: Options
 
 
 class Task:
@@ -42,7 +50,7 @@ class Task:
         """Refuse values that are no labels. This waits for the device, so it is called for first batches only."""
         raise NotImplementedError
 
-    def check_first_step(self, run: Run, logits: Tensor, labels: Tensor, ignore_index: int) -> int:
+    def check_first_step(self, run: RunInfo, logits: Tensor, labels: Tensor, ignore_index: int) -> int:
         """Refuse logits and labels that do not fit each other, and return the number of classes."""
         expected = run.num_classes or max(logits.shape[-1], 2)
         if logits.shape != (len(labels), expected):
@@ -53,7 +61,7 @@ class Task:
         self.check_labels(torch.where(labels == ignore_index, NO_LABEL, labels), expected, "The batch's labels")
         return expected
 
-    def check_epoch(self, run: Run) -> None:
+    def check_epoch(self, run: RunInfo) -> None:
         """Refuse what :meth:`make_step` noted during the epoch."""
 
     def make_step(self, logits: Tensor, labels: Tensor, ignore_index: int = NO_LABEL) -> Step:

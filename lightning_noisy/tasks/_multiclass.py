@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_noisy._checks import NO_LABEL, as_labels, check_labels
-from lightning_noisy.core import BaseLoss, Run, Scores, Step, Task, split_batch
+from lightning_noisy.core import BaseLoss, RunInfo, Scores, Step, Task, split_batch
 from lightning_noisy.losses import pick
 
 
@@ -22,14 +22,14 @@ class MulticlassTask(Task):
     def check_labels(self, labels: Tensor, num_classes: int, name: str) -> None:
         check_labels(labels, num_classes, name)
 
-    def check_first_step(self, run: Run, logits: Tensor, labels: Tensor, ignore_index: int) -> int:
+    def check_first_step(self, run: RunInfo, logits: Tensor, labels: Tensor, ignore_index: int) -> int:
         num_classes = super().check_first_step(run, logits, labels, ignore_index)
         # Where the dataset shows its labels without a pass over it, a bad one is refused now.
-        stored = _stored_labels(getattr(run.loader, "dataset", None)) if run._batch_has_labels else None
+        stored = _stored_labels(getattr(run.loader, "dataset", None)) if run.batch_has_labels else None
         if ignore_index == NO_LABEL and stored is not None and getattr(run.loader, "batch_sampler", None) is not None:
             for row in (((stored < 0) | (stored >= num_classes)) & (stored != NO_LABEL)).nonzero()[:1, 0].tolist():
                 # The dataset may renumber its labels on the way out, so judge the item itself.
-                given = split_batch(run.loader.collate_fn([run.loader.dataset[row]]), run._unpack)[1]
+                given = split_batch(run.loader.collate_fn([run.loader.dataset[row]]), run.options.unpack)[1]
                 name = f"The training labels (example {row})"
                 self.check_labels(self.read_labels(given, name), num_classes, name)
         return num_classes

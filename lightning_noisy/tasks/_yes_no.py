@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, as_labels, as_tensor, check_choice, check_count
-from lightning_noisy.core import BaseLoss, Run, Scores, Step, Task
+from lightning_noisy.core import BaseLoss, RunInfo, Scores, Step, Task
 from lightning_noisy.losses import SURROGATES, log_odds, margin_loss
 from lightning_noisy.tasks._multiclass import MulticlassTask
 from lightning_noisy.tasks._pair_auditor import PairAuditor
@@ -41,13 +41,13 @@ class YesNoTask(Task):
             value = "-1, a fraction or NaN" if invalid[0] == _FRACTION else int(invalid[0])
             raise ValueError(f"{name} contain {value}. {_REMEDY}")
 
-    def check_first_step(self, run: Run, logits: Tensor, labels: Tensor, ignore_index: int) -> int:
+    def check_first_step(self, run: RunInfo, logits: Tensor, labels: Tensor, ignore_index: int) -> int:
         self._invalid = 0
         return super().check_first_step(run, logits, labels, ignore_index)
 
-    def check_epoch(self, run: Run) -> None:
+    def check_epoch(self, run: RunInfo) -> None:
         own, self._invalid = torch.as_tensor(self._invalid, device=run.device), 0
-        if count := int(run._ranks.sum(own)):
+        if count := int(run.ranks.sum(own)):
             raise ValueError(f"{count:,} training labels are not 0, 1 or {NO_LABEL}. {_REMEDY}")
 
     def make_step(self, logits: Tensor, labels: Tensor, ignore_index: int = NO_LABEL) -> Step:

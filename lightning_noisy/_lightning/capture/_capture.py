@@ -5,32 +5,43 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._lightning._by_hand import ByHand
-from lightning_noisy._lightning._calls import LossCall
-from lightning_noisy._lightning._compiled import CompiledSteps
-from lightning_noisy._lightning._discovery import Group, rank, scores_labels
-from lightning_noisy._lightning._editor import LossEditor, soft_gradient
-from lightning_noisy._lightning._position_weights import class_weights_in, with_easy_pixels
-from lightning_noisy._lightning._reader import StepReader
-from lightning_noisy._lightning._term import Term
-from lightning_noisy._lightning._watcher import StepWatcher
-from lightning_noisy.core import BaseLoss, Engine, Step, split_batch
+from lightning_noisy._lightning.capture._by_hand import ByHand
+from lightning_noisy._lightning.capture._calls import LossCall
+from lightning_noisy._lightning.capture._compiled import CompiledSteps
+from lightning_noisy._lightning.capture._discovery import Group, rank, scores_labels
+from lightning_noisy._lightning.capture._editor import LossEditor, soft_gradient
+from lightning_noisy._lightning.capture._position_weights import class_weights_in, with_easy_pixels
+from lightning_noisy._lightning.capture._reader import StepReader
+from lightning_noisy._lightning.capture._term import Term
+from lightning_noisy._lightning.capture._watcher import StepWatcher
+from lightning_noisy.core import BaseLoss, Engine, Step, decisions_of, split_batch
 
 
 class LossCapture:
     """Hands the logits of a user's ``training_step`` to the engine, and puts the objective in place of their term.
 
     It takes one of three ways: :meth:`_from_hard_call`, :meth:`_from_soft_calls` and :meth:`_from_logits`.
+
+    Args:
+        trainer: Of the fit.
+        engine: Of the head that is followed.
+        is_compiled: Whether a submodule runs in compiled code.
     """
 
-    def __init__(self, trainer: Any, engine: Engine) -> None:
-        self._engine, self._run, composition = engine, engine.run, engine.composition
-        self._edits, self._stated = composition.edits_loss, composition.option("classification_term")
-        self._watcher, self._reader = StepWatcher(engine.run, composition.option("logits")), StepReader(engine)
-        self._editor, self._compiled, self._by_hand = LossEditor(trainer, engine), CompiledSteps(engine.run), ByHand()
+    def __init__(self, trainer: Any, engine: Engine, is_compiled: Callable[[nn.Module | None], bool]) -> None:
+        composition = engine.composition
+        self._engine = engine
+        self._run = engine.run
+        self._edits = composition.edits_loss
+        self._stated = composition.options.classification_term
+        self._watcher = StepWatcher(engine.run, composition.options.logits)
+        self._reader = StepReader(engine)
+        self._editor = LossEditor(trainer, engine)
+        self._compiled = CompiledSteps(engine.run, is_compiled)
+        self._by_hand = ByHand()
         # Penalties alone are simply added to a loss, whatever it is.
         self._swaps = self._edits and not composition.only_penalties
         self._stated_term: Term | None = None
@@ -101,7 +112,7 @@ class LossCapture:
                 watcher.trigger, needs_term=self._stated is None and (bool(group) or self._swaps)
             )
             for method in self._engine.methods if self._run.logits_see_labels else ():
-                if method.needs_ids and method._decisions():
+                if method.needs_ids and decisions_of(method):
                     raise ValueError(
                         "The logits are computed from the labels too, as under ArcFace's margin, so "
                         f"{type(method).__name__} would take right labels for wrong ones. Remove it; "
@@ -211,7 +222,7 @@ class LossCapture:
 
     def _from_logits(self, logits: Tensor, loss: Tensor | None, term: Term | None) -> None:
         """No call to go by: the loss is written by hand, stated by the user or compiled. The labels are the batch's."""
-        given = split_batch(self._reader.batch, self._run._unpack)[1]
+        given = split_batch(self._reader.batch, self._run.options.unpack)[1]
         call = self._by_hand.call(logits, given)
         assert call.target is not None
         self._reader.lay_out([call])

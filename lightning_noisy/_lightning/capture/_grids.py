@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_noisy._lightning._calls import LossCall
+from lightning_noisy._lightning.capture._calls import LossCall
 from lightning_noisy.core import Positions, without_channel
 
 

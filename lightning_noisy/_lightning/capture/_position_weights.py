@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy._lightning._calls import LossCall
+from lightning_noisy._lightning.capture._calls import LossCall
 from lightning_noisy.losses import pick
 
 

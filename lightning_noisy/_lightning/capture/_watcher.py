@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._lightning._calls import LossCall, LossCallRecorder, reaches
-from lightning_noisy._lightning._discovery import (
+from lightning_noisy._lightning.capture._calls import LossCall, LossCallRecorder, reaches
+from lightning_noisy._lightning.capture._discovery import (
     Group,
     Head,
     Output,
@@ -130,7 +130,7 @@ class StepWatcher:
             first = min(call.time for other in groups for call in other)
             self.trigger = self._returned[first - 1] if first else None
             rivals = [own for own in ranks if own > 1 or own == max(ranks) == 1]
-            if (count := len(rivals)) > 1 and not (self._run._unpack and rivals.count(3) == 1):
+            if (count := len(rivals)) > 1 and not (self._run.options.unpack and rivals.count(3) == 1):
                 self._report_heads(count, group[0], outputs)
         else:
             rows = len(labels) if labels is not None else len(next(tensors_in(batch), ()))

@@ -179,12 +179,19 @@ class LossCallRecorder(TorchFunctionMode):
             for context in self._entered:
                 context.__enter__()
 
+    def stop(self) -> bool:
+        """Returns whether it had been started."""
+        started = bool(self._entered)
+        while self._entered:
+            self._entered.pop().__exit__(None, None, None)
+        return started
+
     @staticmethod
     def stop_all() -> None:
         """Each head of a module has a recorder, and they must be left in order."""
-        while isinstance(top := _get_current_function_mode(), LossCallRecorder) and top._entered:
-            while top._entered:
-                top._entered.pop().__exit__(None, None, None)
+        while isinstance(top := _get_current_function_mode(), LossCallRecorder):
+            if not top.stop():
+                break
 
     def clear(self) -> None:
         self.calls, self.labels, self._origins, self._from_labels = [], None, {}, {}

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, as_labels, as_tensor
-from lightning_noisy._lightning._calls import LossCall
-from lightning_noisy._lightning._discovery import fits_grid, is_distribution
+from lightning_noisy._lightning.capture._calls import LossCall
+from lightning_noisy._lightning.capture._discovery import fits_grid, is_distribution
 from lightning_noisy.core import PASS_UNPACK, Run, Step, class_axis, without_channel
 from lightning_noisy.losses import as_distribution, pick
 
@@ -81,7 +81,7 @@ class ByHand:
 
     def check_epoch(self, run: Run) -> None:
         counts, self._counts = torch.zeros(3, dtype=torch.long, device=run.device) + self._counts, 0
-        moved, astray, unlike = run._ranks.sum(counts).tolist()
+        moved, astray, unlike = run.ranks.sum(counts).tolist()
         if astray > _MOST_ASTRAY * moved + 10:
             raise ValueError(
                 f"training_step calls none of torch's losses, and its own does not train the output that was taken for "

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_structure
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._lightning._calls import LossCall
-from lightning_noisy._lightning._discovery import Group, rank, scores_labels
-from lightning_noisy._lightning._grids import Grids
-from lightning_noisy._lightning._mixtures import Mixtures
+from lightning_noisy._lightning.capture._calls import LossCall
+from lightning_noisy._lightning.capture._discovery import Group, rank, scores_labels
+from lightning_noisy._lightning.capture._grids import Grids
+from lightning_noisy._lightning.capture._mixtures import Mixtures
 from lightning_noisy.core import BaseLoss, Batch, Engine, Rows, Step, count_examples, try_split
 from lightning_noisy.tasks import BinaryTask
 
@@ -35,11 +35,11 @@ class StepReader:
 
     def begin_step(self, batch: Any) -> None:
         self.whole = self.batch = batch
-        if self._examples.several and self._run._unpack is None:
+        if self._examples.several and self._run.options.unpack is None:
             parts, chosen = self._parts(), self._examples.chosen
             labelled = (part for part in parts if isinstance(try_split(part)[1], Tensor))
             self.batch = next(labelled, batch) if chosen is None else parts[chosen]
-        self._inputs, labels = try_split(self.batch, self._run._unpack)
+        self._inputs, labels = try_split(self.batch, self._run.options.unpack)
         self.labels = labels if isinstance(labels, Tensor) else None
 
     def end_step(self) -> None:
@@ -60,13 +60,13 @@ class StepReader:
             chosen = ranks.index(max(ranks))
         if self._lay_out_positions(call, chosen):
             return
-        if count_examples(examples.loaders[chosen]) == 1 and not run._ids.stated:
+        if count_examples(examples.loaders[chosen]) == 1 and not run.example_ids.stated:
             self._nodes = len(call.input) if call.chosen is None or call.chosen.shape is None else call.chosen.shape[0]
         tags = _count_tags(call)
         examples.lay_out(chosen, self._nodes or 1, tags if call.yes_no else 0)
         self.begin_step(self.whole)
-        run._batch_has_labels = tags == 1 and scores_labels(call, self.labels)
-        self._repeated = run._batch_has_labels and self.labels is not None and self.labels.numel() == len(self.labels)
+        run.batch_has_labels = tags == 1 and scores_labels(call, self.labels)
+        self._repeated = run.batch_has_labels and self.labels is not None and self.labels.numel() == len(self.labels)
         if call.yes_no and tags == 1:
             run.task = BinaryTask()
 
@@ -125,7 +125,7 @@ class StepReader:
         if self._run.per_position and not call.hard:
             return self._mixtures.labels(weights, None, None, 1)
         unmixed: Any = self.labels
-        if draw is not None and self._run._unpack is None:
+        if draw is not None and self._run.options.unpack is None:
             unmixed = try_split(draw.collated.batch)[1] if draw.collated.labels is None else draw.collated.labels
         usable = trace and call.chosen is None and hasattr(unmixed, "ndim") and not self._run.per_position
         first, tags = call.target if call.hard else None, (usable and self._run.num_tags) or 1
@@ -142,10 +142,10 @@ class StepReader:
 
     @property
     def _with_ids(self) -> Any:
-        return self.whole if self._run._ids.stated else self.batch
+        return self.whole if self._run.example_ids.stated else self.batch
 
     def _length(self) -> int | None:
-        return self._run._ids.length(self._examples.draw, self._with_ids)
+        return self._run.example_ids.length(self._examples.draw, self._with_ids)
 
     def _rows(self, call: LossCall) -> Rows:
         """Those of ``call.logits``."""

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from lightning_noisy._lightning._internals import is_inside_compiled
-from lightning_noisy._lightning._term import Term
+from lightning_noisy._lightning.capture._term import Term
 from lightning_noisy.core import Run
 
 
@@ -21,8 +20,9 @@ class CompiledSteps:
         term: The latest that was measured.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, is_compiled: Callable[[nn.Module | None], bool]) -> None:
         self._run = run
+        self._is_compiled = is_compiled
         self.measures = self._hidden = self._needs_term = self._always = False
         self.measure: Callable[[], Term | None] | None = None
         self.term: Term | None = None
@@ -30,7 +30,8 @@ class CompiledSteps:
 
     def note_trigger(self, layer: nn.Module | None, needs_term: bool) -> None:
         """In the first step: ``layer`` is the last submodule to return before the loss."""
-        self._hidden, self._needs_term = is_inside_compiled(self._run.module, layer), needs_term
+        self._hidden = self._is_compiled(layer)
+        self._needs_term = needs_term
 
     def begin_step(self) -> bool:
         """Returns whether to record this one whole."""

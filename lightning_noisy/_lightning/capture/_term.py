@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._lightning._calls import LossCall
+from lightning_noisy._lightning.capture._calls import LossCall
 from lightning_noisy.core import BaseLoss, Step
 from lightning_noisy.losses import LossFunction
 
@@ -65,7 +65,7 @@ class Term:
             weights = None if base.class_weights is None else base.class_weights.to(step.logits.dtype)
             # With no label in the batch this is NaN with a zero gradient, as the user's own is.
             return F.cross_entropy(step.logits, labels, weights, label_smoothing=base.smoothing)
-        labelled, losses, rows = labels != NO_LABEL, base(step.logits, step.labels), base._row_weights(step.labels)
+        labelled, losses, rows = labels != NO_LABEL, base(step.logits, step.labels), base.row_weights(step.labels)
         return torch.where(labelled, losses if rows is None else losses * rows, 0).sum() / labelled.sum().clamp_min(1)
 
     def equals(self, other: Self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._lightning._calls import LossCall, reaches
+from lightning_noisy._lightning.capture._calls import LossCall, reaches
 from lightning_noisy.core import class_axis, tensors_in, without_channel
 from lightning_noisy.losses import full_precision
 

@@ -5,7 +5,7 @@ works within the real one. Whatever multiplies the term, the term's node receive
 drops the term's gradient, and a hook on the logits adds the objective's, times the slope.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._lightning._calls import LossCall
-from lightning_noisy._lightning._term import Term
-from lightning_noisy.core import Engine, Step
+from lightning_noisy._lightning.capture._calls import LossCall
+from lightning_noisy._lightning.capture._term import Term
+from lightning_noisy.core import Engine, Step, graph_nodes
 from lightning_noisy.losses import as_distribution, pick
 
 
@@ -58,8 +58,8 @@ class LossEditor:
     def swap_hard(self, loss: Tensor, step: Step, call: LossCall, always: bool) -> None:
         """Replace one cross-entropy. ``always`` notes its slope even if nothing changes."""
         replaces = self._replaces(step)
-        if (change := self._known_gradient(step)) is None and (replaces or step._penalty is not None):
-            change = self._gradient(step, step.objective() if replaces else step._objective.mean_penalty(step), loss)
+        if (change := self._known_gradient(step)) is None and (replaces or step.callback_penalty is not None):
+            change = self._gradient(step, step.objective() if replaces else step.reducer.mean_penalty(step), loss)
 
         def gradient() -> Tensor | None:
             assert call.slope is not None and call.target is not None
@@ -77,9 +77,9 @@ class LossEditor:
 
         If the backward pass has begun, ``reached`` is the network's output, at which it has arrived.
         """
-        if self._keeps_term(step) and step._penalty is None:
+        if self._keeps_term(step) and step.callback_penalty is None:
             return None
-        return self._gradient(step, step.objective(), loss, reached) * step._objective.count(step)
+        return self._gradient(step, step.objective(), loss, reached) * step.reducer.count(step)
 
     def note_factor(self, factors: Tensor, count: int = 1) -> None:
         if self._factor is not None:
@@ -99,7 +99,7 @@ class LossEditor:
     def add(self, loss: Tensor, step: Step, term: Term | None, arguments: tuple[Any, ...] = ()) -> None:
         """Change the loss tensor. With no ``term`` only penalties are added. ``arguments`` are for a stated term."""
         replaces, finish = self._replaces(step), self._engine.finish_loss
-        if not replaces and step._penalty is None:
+        if not replaces and step.callback_penalty is None:
             return
         assert self._engine.batch is not None
         labels = self._engine.batch.labels
@@ -109,7 +109,7 @@ class LossEditor:
         elif term is None:
             change = finish(step, step.objective(torch.zeros_like(step.logits[:, 0])))
         elif not replaces:
-            change = finish(step, step._objective.mean_penalty(step))
+            change = finish(step, step.reducer.mean_penalty(step))
         elif term.alone:
             # Cutting the graph spares going back through the term, and its rounding error.
             loss.detach_().zero_()
@@ -132,14 +132,14 @@ class LossEditor:
         return float(self._as_lightning_scales(torch.ones((), device=self._engine.run.device)))
 
     def _known_gradient(self, step: Step) -> Tensor | None:
-        return None if self._engine.needs_loss else step._objective.gradient(step)
+        return None if self._engine.needs_loss else step.reducer.gradient(step)
 
     def _gradient(self, step: Step, value: Tensor, loss: Tensor, reached: Tensor | None = None) -> Tensor:
         """With respect to the step's detached logits. What a method takes from the network otherwise joins the loss."""
         value = self._engine.finish_loss(step, value)
         if not value.requires_grad:
             return torch.zeros_like(step.logits)
-        borrows = any(_is_parameter(node) for node, _ in _edges(value.grad_fn))
+        borrows = any(map(_is_parameter, graph_nodes(value.grad_fn)))
         (gradient,) = torch.autograd.grad(value, step.logits, retain_graph=borrows, materialize_grads=True)
         if borrows:
             factor = self._factor = 1.0 if self._factor is None else self._factor
@@ -152,8 +152,9 @@ class LossEditor:
 
     def _join_backward(self, value: Tensor, reached: Tensor) -> None:
         """Too late to join the loss: add the value's gradient where it meets the network, still ahead of the pass."""
-        ahead = {reached.grad_fn, *(node for node, _ in _edges(reached.grad_fn))}
-        meetings = {edge for edge in _edges(value.grad_fn, ahead) if edge[0] in ahead or _is_parameter(edge[0])}
+        ahead = set(graph_nodes(reached.grad_fn))
+        edges = (edge for node in graph_nodes(value.grad_fn, ahead) for edge in node.next_functions)
+        meetings = {edge for edge in edges if edge[0] in ahead or _is_parameter(edge[0])}
         node, position = meetings.pop()
         # The gradient at a second place could only be had by going back through the network.
         if meetings or node not in ahead:
@@ -171,7 +172,9 @@ class LossEditor:
         self._hooks.append(node.register_prehook(add))
 
     def _keeps_term(self, step: Step) -> bool:
-        return step._keeps_loss and not self._engine.composition.finishers
+        """Whether every callback left this step's loss alone, but for penalties."""
+        unchanged = step.target is step.labels and step.callback_losses is None and not step.callback_weights
+        return unchanged and not self._engine.composition.finishers
 
     def _replaces(self, step: Step) -> bool:
         # Across ranks even an untouched loss is replaced, to leave the padding out.
@@ -212,22 +215,12 @@ def soft_gradient(step: Step, labels: Tensor, weights: Tensor, change: Tensor | 
         weights: The factor on each ``-log p``, apart from class weights.
         change: The gradient of the objective times the number of its rows; ``None`` replaces nothing.
     """
-    class_weights, rest = step._objective.base.class_weights, weights
+    class_weights, rest = step.reducer.base.class_weights, weights
     if change is not None:
         rest = weights * (1 - as_distribution(step.labels, weights) * (labels != NO_LABEL)[:, None])
     rest = rest if class_weights is None else rest * class_weights
     gradient = step.probs * rest.sum(1, keepdim=True) - rest
     return gradient if change is None else gradient.addcmul_(change, pick(weights, step.labels)[:, None])
-
-
-def _edges(start: Any, ends: Container[Any] = ()) -> Iterator[tuple[Any, int]]:
-    """Those of the autograd graph from a node on, each as a node and the number of its input. None leaves ``ends``."""
-    stack, seen = [start], set()
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen and node not in ends:
-            seen.add(node)
-            yield from (edges := [edge for edge in node.next_functions if edge[0] is not None])
-            stack.extend(following for following, _ in edges)
 
 
 def _is_parameter(node: Any) -> bool:
