@@ -61,7 +61,7 @@ class Clock(Callback):
             return
         states = [] if (adapter := find_adapter(trainer)) is None else adapter.engine.parts
         for state in states:
-            state._flush()
+            state.flush()
         self.step = (time.thread_time() - self.start) / STEPS
         for values in (state.values for state in states if type(state) is ln.ExampleTable):
             seen = values[torch.cat(self.drawn)]
