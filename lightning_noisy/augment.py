@@ -23,7 +23,8 @@ class ImageAugmentation(nn.Module):
 
     def forward(self, pictures: Tensor) -> Tensor:
         size, channels, height, width = pictures.shape
-        margin, device = int(self.shift * min(height, width)), pictures.device
+        margin = int(self.shift * min(height, width))
+        device = pictures.device
         views = F.pad(pictures, (margin,) * 4, mode="reflect")
         top, left = torch.randint(2 * margin + 1, (2, size, 1, 1, 1), device=device)
         rows = top + torch.arange(height, device=device)[:, None]
@@ -62,12 +63,15 @@ class StrongAugmentation(nn.Module):
 
     def __init__(self, flip: bool = False) -> None:
         super().__init__()
-        self._pictures, self._features = ImageAugmentation(flip=flip), FeatureAugmentation(0.6)
+        self._pictures = ImageAugmentation(flip=flip)
+        self._features = FeatureAugmentation(0.6)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.ndim != 4:
             return self._features(inputs)
-        views, (height, width), device = self._pictures(inputs), inputs.shape[2:], inputs.device
+        views = self._pictures(inputs)
+        height, width = inputs.shape[2:]
+        device = inputs.device
         contrast, brightness, top, left = torch.rand(4, len(inputs), 1, 1, 1, device=device)
         deviation, mean = torch.std_mean(views, (1, 2, 3), correction=0, keepdim=True)
         views = mean + (views - mean) * (0.5 + contrast) + deviation * (brightness - 0.5)

@@ -42,7 +42,8 @@ class ELRCallback(ObjectiveCallback):
             unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
         )
         self.beta, self.strength = check_rate(beta, "beta"), check_range(strength, "strength")
-        self.top_classes, self.targets = top_classes, class_table(top_classes).saved_as("targets")
+        self.top_classes = top_classes
+        self.targets = class_table(top_classes).saved_as("targets")
         self._current = torch.empty(0)
 
     def observe(self, step: Step) -> None:

@@ -59,7 +59,8 @@ class JointOptimizationCallback(ObjectiveCallback):
         self.epochs = check_lengths(epochs, "warm-up", "relabelling", "retraining")
         self.prior = None if prior is None else check_prior(prior, len(prior))
         self.recent = [class_table(top_classes).saved_as("recent") for _ in range(check_count(history, "history"))]
-        self.top_classes, self.soft_labels = top_classes, class_table(top_classes).saved_as("soft_labels")
+        self.top_classes = top_classes
+        self.soft_labels = class_table(top_classes).saved_as("soft_labels")
 
     @property
     def shardable(self) -> bool:
@@ -71,7 +72,8 @@ class JointOptimizationCallback(ObjectiveCallback):
         return list(map(Phase, ("warm-up", "relabelling", "retraining"), lengths))
 
     def prepare(self, run: Run) -> None:
-        self._shares, self._initial = check_prior(self.prior, run.num_classes).to(run.device), run.copy_weights()
+        self._shares = check_prior(self.prior, run.num_classes).to(run.device)
+        self._initial = run.copy_weights()
 
     def begin_epoch(self, run: Run) -> None:
         initial = self._initial if self.phase.name == "retraining" else None

@@ -90,11 +90,13 @@ class LossCorrectionCallback(ObjectiveCallback):
         )
         self.correction = check_choice(correction, "correction", ("forward", "backward", "reweighting"))
         self._estimator = TransitionEstimator(estimator, quantile, features)
-        self.estimator, self.quantile = estimator, self._estimator.quantile
+        self.estimator = estimator
+        self.quantile = self._estimator.quantile
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs", 0)
         self.mixing = check_range(mixing, "mixing", 0, 1)
         self.min_probability = check_rate(min_probability, "min_probability")
-        self.forward_fn, self.features = forward_fn, features
+        self.forward_fn = forward_fn
+        self.features = features
         self._given = None if transition is None else check_transition(transition).cpu()
         if self._given is None and warmup_epochs == 0:
             raise ValueError("T is estimated after the warm-up, but warmup_epochs is 0. Raise it or pass transition=.")

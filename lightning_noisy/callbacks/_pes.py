@@ -65,7 +65,9 @@ class PESCallback(ObjectiveCallback):
             unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
         )
         self._blocks = ProgressiveBlocks(blocks, epochs, lr_scale, initialiser)
-        self.keep_frozen, self.forward_fn, self.seed = keep_frozen, forward_fn, check_count(seed, "seed", 0)
+        self.keep_frozen = keep_frozen
+        self.forward_fn = forward_fn
+        self.seed = check_count(seed, "seed", 0)
         self.confident = ConfidentExamples().saved_as("confident")
         remedy = "Give the blocks more epochs."
         self._selections = SelectionLog(true_labels, remedy=remedy, prefix="pes/").saved_as("selections")

@@ -36,7 +36,8 @@ class RobustLossCallback(ObjectiveCallback):
         )
         if isinstance(loss, type) or not callable(loss):
             raise TypeError(f"loss must be a function or an instance, such as GCELoss(); got {loss!r}.")
-        self.function, self.warmup_epochs = loss, check_count(warmup_epochs, "warmup_epochs", 0)
+        self.function = loss
+        self.warmup_epochs = check_count(warmup_epochs, "warmup_epochs", 0)
         remedy = "A robust loss is slow to learn a small class: raise warmup_epochs, or weight the class in your loss."
         self._small_classes = SmallClassWatch(remedy).saved_as("small_classes")
 

@@ -74,7 +74,7 @@ class RobustTrainingCallback(ObjectiveCallback):
         self._average = WeightAverage(2, average_weights, settling=8000).saved_as("average")
         self._target: Tensor | None = None
         self._weights: Tensor | None = None
-        # In any epoch of this fit, since the end of one may take back what it did.
+        # Whether any epoch of this fit was corrected. ``correction`` may have gone back to 0 since.
         self._has_corrected = False
 
     @property
@@ -106,24 +106,11 @@ class RobustTrainingCallback(ObjectiveCallback):
         return self._weights
 
     def end_epoch(self, run: Run) -> None:
-        if self.per_position:
-            self._log_positions(run)
-            return
-        posterior = self.posterior
-        self._has_corrected |= self.correction > 0
-        posterior.update(run)
-        if (rates := posterior.tracker.rates) is None:
-            return
-        self.correction = posterior.strength
-        for name, value in zip(("noise_rate_low", "noise_rate", "noise_rate_high"), rates, strict=True):
-            run.log(f"robust/{name}", value)
-        run.log("robust/correction", self.correction)
-        run.log("robust/weighed_down", posterior.weighed_down)
-        if posterior.unseen_agreement is not None:
-            run.log("robust/withheld_agreement", posterior.unseen_agreement)
-        if run.checked is not None:
-            run.log("robust/taught", posterior.teaching.trust)
-        run.log("robust/classes_at_risk", len(self.classes_at_risk))
+        if not self.per_position:
+            self._revise(run)
+        elif (estimate := self.estimate) is not None:
+            self.correction = 1.0
+            self._log_noise(run, estimate.interval[0], estimate.rate, estimate.interval[1])
 
     def end_training(self, run: Run) -> None:
         if not self.per_position:
@@ -136,16 +123,30 @@ class RobustTrainingCallback(ObjectiveCallback):
                 "starving it. Check those labels, add examples or weight the class."
             )
 
-    def _log_positions(self, run: Run) -> None:
-        if (estimate := self.estimate) is not None:
-            self.correction = 1.0
-            run.log("robust/noise_rate", estimate.rate)
-            run.log("robust/noise_rate_low", estimate.interval[0])
-            run.log("robust/noise_rate_high", estimate.interval[1])
-            run.log("robust/classes_at_risk", len(self.classes_at_risk))
+    def _revise(self, run: Run) -> None:
+        posterior = self.posterior
+        self._has_corrected |= self.correction > 0
+        posterior.update(run)
+        if (rates := posterior.tracker.rates) is None:
+            return
+        self.correction = posterior.strength
+        self._log_noise(run, *rates)
+        run.log("robust/correction", self.correction)
+        run.log("robust/weighed_down", posterior.weighed_down)
+        if posterior.unseen_agreement is not None:
+            run.log("robust/withheld_agreement", posterior.unseen_agreement)
+        if run.checked is not None:
+            run.log("robust/taught", posterior.teaching.trust)
+
+    def _log_noise(self, run: Run, low: float, rate: float, high: float) -> None:
+        run.log("robust/noise_rate_low", low)
+        run.log("robust/noise_rate", rate)
+        run.log("robust/noise_rate_high", high)
+        run.log("robust/classes_at_risk", len(self.classes_at_risk))
 
     def _report(self, run: Run) -> None:
-        name, tracker = type(self).__name__, self.posterior.tracker
+        name = type(self).__name__
+        tracker = self.posterior.tracker
         if run.mixed_share:
             say = run.warn if tracker.rates is None else rank_zero_info
             say(f"{name} left {run.mixed_share:.0%} of the rows as they were, being too mixed to trace.")

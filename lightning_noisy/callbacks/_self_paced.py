@@ -87,7 +87,8 @@ class SelfPacedCallback(ObjectiveCallback):
 
     def begin_epoch(self, run: Run) -> None:
         warm_up = self.plan(run)[0].epochs
-        done, length = run.epoch - warm_up, max(run.planned_epochs - warm_up, 1)
+        done = run.epoch - warm_up
+        length = max(run.planned_epochs - warm_up, 1)
         risen = min(max(2 * done / length, 0), 1)
         self._quantile = (1 - self.noise_rate) * (self.start + (1 - self.start) * risen)
         if self.pacing == "geometric" and done > 0:

@@ -46,8 +46,10 @@ class _WarmUp(Part):
 
     def end_epoch(self, run: Run) -> None:
         if (sums := self._sums.take()) is not None:
-            shares, before = sums / sums[1:].sum().clamp_min(1), self._agreement
-            self._agreement, commonest = float(shares[0]), float(shares[1:].max())
+            shares = sums / sums[1:].sum().clamp_min(1)
+            before = self._agreement
+            self._agreement = float(shares[0])
+            commonest = float(shares[1:].max())
             has_begun = cohens_kappa(self._agreement, commonest) > _LEAST_LEAD
             slowed = has_begun and self._agreement - before < _SLOW_GAIN * (self._agreement - 1 / run.num_classes)
             self.over = slowed or 2 * (run.epoch + 1) >= run.planned_epochs
@@ -104,8 +106,11 @@ class SOPCallback(ObjectiveCallback):
             unpack=unpack, logits=logits, classification_term=classification_term, ids=ids, num_examples=num_examples
         )
         self.initial_scale = None if initial_scale is None else check_range(initial_scale, "initial_scale", 1e-15, 1)
-        self.consistency, self.balance = check_range(consistency, "consistency"), check_range(balance, "balance")
-        self.prior, self.augment, self.forward_fn = prior, augment or StrongAugmentation(), forward_fn
+        self.consistency = check_range(consistency, "consistency")
+        self.balance = check_range(balance, "balance")
+        self.prior = prior
+        self.augment = augment or StrongAugmentation()
+        self.forward_fn = forward_fn
         self._generator = StepGenerator(seed).saved_as("generator")
         self.lr_u, self.lr_v = check_range(lr_u, "lr_u"), check_range(lr_v, "lr_v")
         self._warm_up = _WarmUp().saved_as("warm_up") if warm_up else None
@@ -151,7 +156,9 @@ class SOPCallback(ObjectiveCallback):
             self._view = self._generator.views(self.augment, step.inputs)
 
     def end_step(self, run: Run) -> None:
-        self._forward, self._view, self._worked_out = None, torch.empty(0), {}
+        self._forward = None
+        self._view = torch.empty(0)
+        self._worked_out = {}
 
     def end_epoch(self, run: Run) -> None:
         run.log("sop/absorbed", self.absorbed.mean())

@@ -42,12 +42,13 @@ def confident_learning_transition(probs: Any, labels: Any) -> Tensor:
 def confident_joint(probs: Any, labels: Tensor) -> Tensor:
     """``J[given, likely]``: how many examples with each label are confidently of each class."""
     num_classes = probs.shape[1]
-    labelled, safe = labels != NO_LABEL, labels.clamp_min(0)
-    own = torch.empty(len(labels))
+    labelled = labels != NO_LABEL
+    safe = labels.clamp_min(0)
+    label_probs = torch.empty(len(labels))
     for rows, part in row_chunks(probs):
         check_probabilities(part, rows.start)
-        own[rows] = part.cpu().gather(1, safe[rows, None])[:, 0]
-    thresholds = class_thresholds(own[labelled], labels[labelled], num_classes)
+        label_probs[rows] = part.cpu().gather(1, safe[rows, None])[:, 0]
+    thresholds = class_thresholds(label_probs[labelled], labels[labelled], num_classes)
     likely = torch.empty_like(labels)
     for rows, part in row_chunks(probs):
         best = (part * (part >= thresholds.to(part.device))).max(1)
@@ -55,10 +56,10 @@ def confident_joint(probs: Any, labels: Tensor) -> Tensor:
     return count_pairs(labels, likely, num_classes)
 
 
-def class_thresholds(own: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+def class_thresholds(label_probs: Tensor, labels: Tensor, num_classes: int) -> Tensor:
     """The mean probability of each class among the examples labelled so; out of reach for an absent class."""
     counts = torch.bincount(labels, minlength=num_classes)
-    means = torch.bincount(labels, own.double(), minlength=num_classes) / counts
+    means = torch.bincount(labels, label_probs.double(), minlength=num_classes) / counts
     return torch.where(counts > 0, (means - 1e-6).clamp_min(1e-6), 2).float()
 
 

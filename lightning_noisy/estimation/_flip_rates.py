@@ -85,12 +85,15 @@ def _group_by_rank(counts: Tensor) -> tuple[Tensor, Tensor]:
 def _best_fit(centres: Tensor, counts: Tensor, rates: Tensor) -> Tensor:
     """``[q, G]`` log-likelihoods under each pair of rates, with slope and offset found by Fisher scoring."""
     z, (no, yes) = centres[:, None], counts[:, None].unbind(3)
-    size, floor = no + yes, rates[1, ..., None]
+    size = no + yes
+    floor = rates[1, ..., None]
     signal = 1 - rates.sum(0)[..., None]
-    possible, signal = signal[..., 0] > 0, signal.clamp_min(1e-3)
+    possible = signal[..., 0] > 0
+    signal = signal.clamp_min(1e-3)
     share = yes.sum(2, keepdim=True) / size.sum(2, keepdim=True).clamp_min(1)
     offset = 1.5 * ((share - floor) / signal).logit(0.02)
-    slope, best = torch.full_like(offset, 2.0), torch.full_like(offset[..., 0], -torch.inf)
+    slope = torch.full_like(offset, 2.0)
+    best = torch.full_like(offset[..., 0], -torch.inf)
     ridge = 0.01
     for _ in range(12):
         clean = (slope * z + offset).sigmoid()
@@ -99,7 +102,8 @@ def _best_fit(centres: Tensor, counts: Tensor, rates: Tensor) -> Tensor:
         best = best.fmax(fit - ridge / 2 * (slope.square() + offset.square())[..., 0])
         derivative = signal * clean * (1 - clean)
         scaled = derivative / (noisy * (1 - noisy))
-        grad, weight = (yes - size * noisy) * scaled, size * derivative * scaled
+        grad = (yes - size * noisy) * scaled
+        weight = size * derivative * scaled
         g0, g1, h00, h01, h11 = (v.sum(2, keepdim=True) for v in (grad, grad * z, weight, weight * z, weight * z * z))
         g0, g1, h00, h11 = g0 - ridge * offset, g1 - ridge * slope, 1.001 * h00 + 0.1, 1.001 * h11 + 0.1
         update = torch.stack([h11 * g0 - h01 * g1, h00 * g1 - h01 * g0]) / (h00 * h11 - h01 * h01)
@@ -110,7 +114,8 @@ def _best_fit(centres: Tensor, counts: Tensor, rates: Tensor) -> Tensor:
 
 def _posterior_mean(fits: Tensor, grid: Tensor, prior: Tensor, spreads: tuple[float, ...]) -> Tensor:
     """``[q, 2]`` rates, if all labels share one pair or lie around one by any of ``spreads``."""
-    evidence, means = [prior + fits.sum(0)], [grid.expand(len(fits), -1, -1)]
+    evidence = [prior + fits.sum(0)]
+    means = [grid.expand(len(fits), -1, -1)]
     likelihood = fits.clamp_min(-600).exp()
     for spread in spreads:
         kernel = (-(grid[:, None] - grid).square().sum(2) / (2 * spread**2)).clamp_min(-50).softmax(0)

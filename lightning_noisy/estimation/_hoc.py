@@ -56,18 +56,20 @@ def hoc_transition(
         raise ValueError(f"HOC compares each example with two others, but only {len(rows)} have a label. Add more.")
     num_classes = max(int(labels.max()) + 1, 2) if num_classes is None else check_count(num_classes, "num_classes", 2)
     check_hoc_classes(num_classes)
-    sample_size, steps = check_count(sample_size, "sample_size", 3), check_count(steps, "steps")
+    sample_size = check_count(sample_size, "sample_size", 3)
+    steps = check_count(steps, "steps")
     rounds = min(50, math.ceil(3 * len(rows) / sample_size)) if rounds is None else check_count(rounds, "rounds")
     present = ~warn_if_absent(labels, num_classes)
-    renumbered, size = present.cumsum(0) - 1, int(present.sum())
+    renumbered = present.cumsum(0) - 1
+    size = int(present.sum())
 
     generator = torch.Generator().manual_seed(check_count(seed, "seed", 0))
     counts = torch.zeros(size**3, dtype=torch.long, device=features.device)
     for _ in range(rounds if len(rows) > sample_size else 1):
         subset = rows[torch.randperm(len(rows), generator=generator)[:sample_size].to(rows.device)]
-        own = renumbered[labels[subset]]
-        first, second = own[nearest_neighbours(features[subset], 2)[1].to(own.device)].T
-        counts += ((own * size + first) * size + second).bincount(minlength=size**3)
+        centres = renumbered[labels[subset]]
+        first, second = centres[nearest_neighbours(features[subset], 2)[1].to(centres.device)].T
+        counts += ((centres * size + first) * size + second).bincount(minlength=size**3)
 
     transition = as_float64(torch.eye(num_classes, device=features.device))
     classes = present.nonzero().to(transition.device)
@@ -95,7 +97,8 @@ def consensus(transition: Tensor, prior: Tensor) -> tuple[Tensor, Tensor, Tensor
 @torch.enable_grad()
 def fit_consensus(triples: Tensor, steps: int) -> Tensor:
     """The T whose :func:`consensus` is nearest to the observed ``[C, C, C]`` frequencies."""
-    size, device = len(triples), triples.device
+    size = len(triples)
+    device = triples.device
     # Thousands of tiny operations are quicker on the CPU.
     triples = triples.to("cpu" if size <= 32 else device, torch.float32, copy=True)
     observed = triples.sum((1, 2)), triples.sum(2), triples

@@ -23,8 +23,10 @@ def fit_logistic(points: Tensor, targets: Tensor, folds: Tensor) -> tuple[Tensor
     ``points`` are centred and of about unit variance. ``targets`` are ``[n, groups, K]`` probabilities, and all 0
     where there is no label.
     """
-    points, left_out = torch.cat([points, torch.ones(len(points), 1)], 1), folds.any(0)
-    weights, best = torch.zeros(len(folds), points.shape[1], targets[0].numel()), None
+    points = torch.cat([points, torch.ones(len(points), 1)], 1)
+    left_out = folds.any(0)
+    weights = torch.zeros(len(folds), points.shape[1], targets[0].numel())
+    best = None
     for penalty in _PENALTIES:
         weights = _minimise(weights, points, targets, ~folds, penalty)
         probs = (_probabilities(weights, points, targets) * folds[..., None, None]).sum(0)
@@ -43,8 +45,10 @@ def _probabilities(weights: Tensor, points: Tensor, targets: Tensor) -> Tensor:
 
 def _minimise(start: Tensor, points: Tensor, targets: Tensor, used: Tensor, penalty: float) -> Tensor:
     """Each fold's weights, all at once, since their costs add up."""
-    weights, mass = start.clone(), used[..., None, None] * targets.sum(2, keepdim=True)
-    wanted, decay = used[..., None, None] * targets, torch.full((points.shape[1], 1), penalty)
+    weights = start.clone()
+    mass = used[..., None, None] * targets.sum(2, keepdim=True)
+    wanted = used[..., None, None] * targets
+    decay = torch.full((points.shape[1], 1), penalty)
     decay[-1] = 1e-2
     optimizer = torch.optim.LBFGS(
         [weights],

@@ -67,7 +67,8 @@ def fit_part_matrices(
 
 def _fit_rows(probs: Tensor, weights: Tensor, start: Tensor, shrinkage: float) -> Tensor:
     ridge = shrinkage * torch.eye(len(start), dtype=start.dtype, device=start.device)
-    gram, products = weights.T @ weights + ridge, weights.T @ probs + ridge @ start
+    gram = weights.T @ weights + ridge
+    products = weights.T @ probs + ridge @ start
     return _projected_gradient(lambda rows: gram @ rows - products, gram, start, 50)
 
 

@@ -16,7 +16,8 @@ class Subset:
     ndim = 2
 
     def __init__(self, matrix: Any, rows: Tensor) -> None:
-        self.matrix, self.rows = matrix, rows
+        self.matrix = matrix
+        self.rows = rows
         self.shape = (len(rows), matrix.shape[1])
 
     def __getitem__(self, rows: Any) -> Any:

@@ -56,7 +56,8 @@ class CleanAccuracy(Metric):
 
     def update(self, predictions: Tensor, labels: Tensor) -> None:
         """Add ``[B, C]`` clean-class logits or probabilities, or ``[B]`` predicted classes, and the noisy labels."""
-        size, labels = len(self._scores), as_labels(labels)
+        size = len(self._scores)
+        labels = as_labels(labels)
         if predictions.shape not in ((len(labels),), (len(labels), size)):
             raise ValueError(
                 f"For {len(labels)} labels and {size} classes, predictions must have shape ({len(labels)}, {size}) "

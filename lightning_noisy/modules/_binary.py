@@ -82,7 +82,9 @@ class BinaryNoisyClassifier(FlipClassifier):
         given = (positive_rate if prior is None else 0.0, negative_rate)
         rates = FlipRates(BinaryTask(margin_loss), 1, noise, *given, estimation_epochs=estimation_epochs)
         super().__init__(model, num_classes, rates, correction, non_negative, **kwargs)
-        self.noise, self.separate_sets, self._prior = noise, separate_sets, prior
+        self.noise = noise
+        self.separate_sets = separate_sets
+        self._prior = prior
 
     @property
     def positive_rate(self) -> float:

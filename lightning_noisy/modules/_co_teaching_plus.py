@@ -49,7 +49,8 @@ class CoTeachingPlusModule(SmallLossModule):
         return [Phase("warm-up", warm_up), Phase("disagreement")]
 
     def forget_rate(self, run: Run) -> float:
-        rate, ramp = super().forget_rate(run), self.ramp_length(run)
+        rate = super().forget_rate(run)
+        ramp = self.ramp_length(run)
         if self.schedule == "constant" or run.epoch <= ramp:
             return rate
         return max(rate, min(rate * (1 + min((run.epoch - ramp) / max(run.planned_epochs - ramp, 1), 1)), 0.95))

@@ -76,8 +76,10 @@ class DivideMixModule(TwoNetworkModule):
         super().__init__(model, peer, num_classes, **kwargs)
         self._mixmatch = MixMatch(augment, unlabelled_weight, ramp_epochs, seed).saved_as("mixmatch")
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs")
-        self.confidence_penalty, self.threshold = confidence_penalty, check_rate(threshold, "threshold")
-        self.mixup_alpha, self._prior = check_range(mixup_alpha, "mixup_alpha"), check_prior(prior, num_classes)
+        self.confidence_penalty = confidence_penalty
+        self.threshold = check_rate(threshold, "threshold")
+        self.mixup_alpha = check_range(mixup_alpha, "mixup_alpha")
+        self._prior = check_prior(prior, num_classes)
         self.distrust_disputed = check_choice(distrust_disputed, "distrust_disputed", ("auto", True, False))
         history = check_count(loss_history, "loss_history")
         self._losses = [ExampleTable(history, fill=-1).saved_as("losses") for _ in range(2)]
@@ -112,10 +114,11 @@ class DivideMixModule(TwoNetworkModule):
         return self._mixmatch.guess(self.networks(), inputs) if self._mixing else super().training_logits(inputs)
 
     def observe(self, step: Step) -> None:
-        for table, own in zip(self._losses, step.networks, strict=True):
-            losses = own.label_losses
+        for table, network_step in zip(self._losses, step.networks, strict=True):
+            losses = network_step.label_losses
             if self.distrust_disputed:
-                disputed, guess = step.valid & (own.probs.argmax(1) != step.labels), math.log(self.num_classes)
+                disputed = step.valid & (network_step.probs.argmax(1) != step.labels)
+                guess = math.log(self.num_classes)
                 if self.distrust_disputed == "auto":
                     disputed &= 2 * (disputed & (losses < guess)).sum() > disputed.sum()
                 losses = losses.clamp_min(guess).where(disputed, losses)
@@ -124,17 +127,21 @@ class DivideMixModule(TwoNetworkModule):
     def compute_loss(self, step: Step) -> Tensor:
         if not self._mixing:
             a, b = (
-                own.losses - entropy(own.logits.log_softmax(1)) if self.confidence_penalty else own.losses
-                for own in step.networks
+                network_step.losses - entropy(network_step.logits.log_softmax(1))
+                if self.confidence_penalty
+                else network_step.losses
+                for network_step in step.networks
             )
             return a + b
         by_the_other = self.clean.read(step).flip(1).to(step.probs.dtype).unbind(1)
-        guessed, given = (step.networks[0].probs + step.networks[1].probs) / 2, as_distribution(step.labels, step.probs)
+        guessed = (step.networks[0].probs + step.networks[1].probs) / 2
+        given = as_distribution(step.labels, step.probs)
         self.note_selection(step, *(clean > self.threshold for clean in by_the_other))
-        sides, columns = [], []
-        for network, own, clean in zip(self.networks(), step.networks, by_the_other, strict=True):
+        sides = []
+        columns = []
+        for network, network_step, clean in zip(self.networks(), step.networks, by_the_other, strict=True):
             labelled = clean > self.threshold
-            targets = sharpen(torch.where(labelled[:, None], own.probs.lerp(given, clean[:, None]), guessed))
+            targets = sharpen(torch.where(labelled[:, None], network_step.probs.lerp(given, clean[:, None]), guessed))
             terms, probs = self._mixmatch.terms(partial(self.run_network, network), step, targets, self.mixup_alpha)
             sides.append((terms, labelled))
             columns += [labelled[:, None], probs]

@@ -64,12 +64,15 @@ class ELRPlusModule(TwoNetworkModule):
         self.mixup_alpha = check_range(mixup_alpha, "mixup_alpha")
         self.average_decay = check_rate(average_decay, "average_decay")
         self.ramp_steps = None if ramp_steps is None else check_count(ramp_steps, "ramp_steps")
-        self.ramp_strength, self.refine_labels, self.seed = ramp_strength, refine_labels, seed
+        self.ramp_strength = ramp_strength
+        self.refine_labels = refine_labels
+        self.seed = seed
         self._generator = StepGenerator(seed).saved_as("generator")
         self._unrounded: list[Tensor] = []
         # They run in training mode, which gives them batch-norm statistics of their own.
         self.averages = nn.ModuleList(copy.deepcopy(network) for network in self.networks()).requires_grad_(False)
-        self.top_classes, self.targets = top_classes, [class_table(top_classes).saved_as("targets") for _ in range(2)]
+        self.top_classes = top_classes
+        self.targets = [class_table(top_classes).saved_as("targets") for _ in range(2)]
 
     def training_logits(self, inputs: Any) -> list[Tensor]:
         with torch.no_grad():
@@ -80,7 +83,8 @@ class ELRPlusModule(TwoNetworkModule):
             table.write(step, elr_update(table.read(step), other.probs, self.beta))
 
     def compute_loss(self, step: Step) -> Tensor:
-        generator, given = self._generator.next(), as_distribution(step.labels, step.probs)
+        generator = self._generator.next()
+        given = as_distribution(step.labels, step.probs)
         strength = self.strength * (self._ramp() if self.ramp_strength else 1)
         losses = []
         for network, table in zip(self.networks(), self.targets, strict=True):

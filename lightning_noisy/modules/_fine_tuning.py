@@ -67,9 +67,12 @@ class FineTuningModule(NoisyClassifier):
         if optimizer is not None and lr is not None:
             raise ValueError(f"lr={lr:g} is for the default optimiser. Give your own optimizer its rate, or omit it.")
         self.lr = _usual_rate(model) if lr is None else check_range(lr, "lr", 1e-12)
-        self._own_optimizer, self._first_lr, self.keep_frozen = optimizer, self.lr, keep_frozen
+        self._given_optimizer = optimizer
+        self._first_lr = self.lr
+        self.keep_frozen = keep_frozen
         self.share_checked(verified, reviewed)
-        self.posterior, self.best = FeaturePosterior().saved_as("posterior"), BestWeights().saved_as("best")
+        self.posterior = FeaturePosterior().saved_as("posterior")
+        self.best = BestWeights().saved_as("best")
 
     @property
     def kept(self) -> str:
@@ -97,10 +100,10 @@ class FineTuningModule(NoisyClassifier):
         return self
 
     def configure_optimizers(self) -> Any:
-        self.optimizer = self._own_optimizer or partial(torch.optim.AdamW, lr=self.lr)
+        self.optimizer = self._given_optimizer or partial(torch.optim.AdamW, lr=self.lr)
         optimizer = super().configure_optimizers()
-        is_own = self._own_optimizer is not None or self.lr_scheduler is not None
-        if is_own or not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+        is_given = self._given_optimizer is not None or self.lr_scheduler is not None
+        if is_given or not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
             return optimizer
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate_at(step, steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
@@ -124,7 +127,7 @@ class FineTuningModule(NoisyClassifier):
     def validation_scores(self, logits: Tensor, labels: Tensor, inputs: Any) -> dict[str, tuple[Tensor, Tensor]]:
         scores = super().validation_scores(logits, labels, inputs)
         if self.best.score == -1 and self.best.weights is not None:
-            weights = {name.removeprefix("model."): own for name, own in self.best.weights.items()}
+            weights = {name.removeprefix("model."): weight for name, weight in self.best.weights.items()}
 
             def frozen(*args: Any, **named: Any) -> Any:
                 return torch.func.functional_call(self.model, weights, args, named, tie_weights=False)
@@ -156,7 +159,7 @@ class FineTuningModule(NoisyClassifier):
 
 
 def _usual_rate(model: nn.Module) -> float:
-    sizes = [own.detach().float().square().mean().sqrt() for own in model.parameters() if own.ndim > 1]
+    sizes = [matrix.detach().float().square().mean().sqrt() for matrix in model.parameters() if matrix.ndim > 1]
     return float(f"{_RELATIVE_RATE * float(torch.stack(sizes).median()):.1e}") if sizes else _RELATIVE_RATE
 
 

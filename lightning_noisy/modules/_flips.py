@@ -39,8 +39,10 @@ class FlipClassifier(NoisyClassifier):
         super().__init__(model, num_classes, **kwargs)
         if self.loss is not None:
             raise ValueError(f"{type(self).__name__} corrects a margin loss; choose it with margin_loss=, not loss=.")
-        self.flip_rates, self.label_task = flip_rates.saved_as("rates"), flip_rates.task
-        self.margin_loss, self.estimation_epochs = self.label_task.margin_loss, flip_rates.estimation_epochs
+        self.flip_rates = flip_rates.saved_as("rates")
+        self.label_task = flip_rates.task
+        self.margin_loss = self.label_task.margin_loss
+        self.estimation_epochs = flip_rates.estimation_epochs
         if correction is None:
             correction = "reweighting" if self.margin_loss == "logistic" else "unbiased"
         self.correction = check_choice(correction, "correction", ("unbiased", "costs", "reweighting"))
@@ -52,7 +54,8 @@ class FlipClassifier(NoisyClassifier):
 
     def compute_loss(self, step: Step) -> Tensor:
         scores, labels = self.label_task.columns(step.logits, step.labels)
-        trained, predicted = self.flip_rates.trained_on(step), scores >= 0
+        trained = self.flip_rates.trained_on(step)
+        predicted = scores >= 0
         # Everything that the ranks must agree on travels in one vector.
         given = torch.stack([labels == 0, labels == 1], 1)
         cells = torch.stack([~predicted, predicted], 1)[:, :, None] & given[:, None]
@@ -106,7 +109,8 @@ class FlipClassifier(NoisyClassifier):
 
     def validation_scores(self, logits: Tensor, labels: Tensor, inputs: Any) -> dict[str, tuple[Tensor, Tensor]]:
         scores, labels = self.label_task.columns(logits, labels)
-        probs, given = self.noisy_probs(scores), labels == 1
+        probs = self.noisy_probs(scores)
+        given = labels == 1
         if_positive, if_negative = unbiased_weights(given.to(scores), *self.flip_rates.values.to(scores))
         return self.label_task.over_entries(
             labels,

@@ -91,8 +91,11 @@ class MentorNetModule(NoisyClassifier):
             raise ValueError(f"mentor and trusted_labels belong to the data-driven curriculum, not {curriculum!r}.")
         if len(dropout) != 2:
             raise ValueError(f"dropout must be two shares, during the burn-in and after it; got {dropout!r}.")
-        self._taught, self.refit_epochs, self.seed = taught, list(refit_epochs), check_count(seed, "seed", 0)
-        self.quantile, self.burn_in = check_range(quantile, "quantile", 0, 1), check_rate(burn_in, "burn_in")
+        self._taught = taught
+        self.refit_epochs = list(refit_epochs)
+        self.seed = check_count(seed, "seed", 0)
+        self.quantile = check_range(quantile, "quantile", 0, 1)
+        self.burn_in = check_rate(burn_in, "burn_in")
         self.dropout = [check_rate(share, "Each of dropout") for share in dropout]
         self.spade_rate = check_range(spade_rate, "spade_rate")
         self.mentor = mentor if isinstance(mentor, Mentor) else Mentor.load(mentor) if mentor else Mentor(seed=seed)
@@ -148,7 +151,8 @@ class MentorNetModule(NoisyClassifier):
 
     def example_weights(self, step: Step, losses: Tensor) -> Tensor:
         """The curriculum's weight for each example, before dropout."""
-        threshold, softness = self._threshold, float(self._share_done >= _SOFT_FROM)
+        threshold = self._threshold
+        softness = float(self._share_done >= _SOFT_FROM)
         if self.curriculum == "predefined":
             return curriculum_weights(losses, threshold, softness)
         if self.curriculum == "spade":

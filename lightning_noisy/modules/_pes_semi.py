@@ -65,7 +65,8 @@ class PESSemiModule(NoisyClassifier):
         self._mixmatch = MixMatch(augment, unlabelled_weight, ramp_epochs, seed).saved_as("mixmatch")
         if not isinstance(mixup_alpha, Sequence) or len(mixup_alpha) != 2:
             raise ValueError(f"mixup_alpha must be two numbers, one for each half of the run; got {mixup_alpha!r}.")
-        self.mixup_alpha, self.seed = [check_range(alpha, "Each of mixup_alpha") for alpha in mixup_alpha], seed
+        self.mixup_alpha = [check_range(alpha, "Each of mixup_alpha") for alpha in mixup_alpha]
+        self.seed = seed
         self.confident = ConfidentExamples().saved_as("confident")
         remedy = "Give the blocks more epochs."
         self._selections = SelectionLog(true_labels, num_classes, remedy=remedy).saved_as("selections")

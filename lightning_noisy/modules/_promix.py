@@ -86,11 +86,13 @@ class ProMixModule(TwoNetworkModule):
     ) -> None:
         super().__init__(model, peer, num_classes, **kwargs)
         self.clean_share = check_range(clean_share, "clean_share", 1e-3, 1)
-        self.confidence, self.debias = check_rate(confidence, "confidence"), check_range(debias, "debias")
+        self.confidence = check_rate(confidence, "confidence")
+        self.debias = check_range(debias, "debias")
         self.warmup_epochs = None if warmup_epochs is None else check_count(warmup_epochs, "warmup_epochs")
         self.ramp_epochs = None if ramp_epochs is None else check_count(ramp_epochs, "ramp_epochs")
         self.relabel_share = check_range(relabel_share, "relabel_share", 0, 1)
-        self.augment, self._generator = augment or StrongAugmentation(), StepGenerator(seed).saved_as("generator")
+        self.augment = augment or StrongAugmentation()
+        self._generator = StepGenerator(seed).saved_as("generator")
         self.spare_heads = nn.ModuleList(_spare_head(network, num_classes) for network in self.networks())
         self._losses = ExampleTable(2, fill=torch.inf).saved_as("losses")
         self._labels = ExampleTable(dtype=torch.int32).saved_as("labels")
@@ -109,7 +111,8 @@ class ProMixModule(TwoNetworkModule):
         if self.phase.name == "warm-up":
             return
         progress = run.epoch / (self.ramp_epochs or min(50, run.scaled(0.25)))
-        self._ramp, self._guess_weight = min(progress, 1.0), _GUESS_WEIGHT * progress / 2 * (progress < 2)
+        self._ramp = min(progress, 1.0)
+        self._guess_weight = _GUESS_WEIGHT * progress / 2 * (progress < 2)
         self._relabels = run.epoch >= (1 - self.relabel_share) * run.planned_epochs
         labels = self._labels.values.long()
         for column, losses in enumerate(self._losses.values.T):
@@ -118,13 +121,13 @@ class ProMixModule(TwoNetworkModule):
             self.selected.values[:, column] = small_loss(losses, dropped[labels], labels)
 
     def observe(self, step: Step) -> None:
-        self._losses.write(step, torch.stack([own.label_losses for own in step.networks], 1))
+        self._losses.write(step, torch.stack([network_step.label_losses for network_step in step.networks], 1))
         self._labels.write(step, step.labels)
         if self.phase.name != "warm-up":
             self._trusted = [self._trust(step, column) for column in range(2)]
             self.note_selection(step, *(trusted for trusted, _ in self._trusted))
             sides = torch.stack([torch.stack([trusted, step.valid & ~trusted]) for trusted, _ in self._trusted])
-            probs = torch.stack([own.probs for own in step.networks]).nan_to_num()
+            probs = torch.stack([network_step.probs for network_step in step.networks]).nan_to_num()
             self._predictions.add("sums", sides.to(probs) @ probs)
 
     def end_epoch(self, run: Run) -> None:
@@ -146,32 +149,40 @@ class ProMixModule(TwoNetworkModule):
 
     def _trust(self, step: Step, column: int) -> tuple[Tensor, Tensor]:
         """The rows that a network learns from, and their ``[B, C]`` targets."""
-        own, given = step.networks[column], as_distribution(step.labels, step.probs)
-        trusted = step.valid & (self.selected.read(step)[:, column] | (pick(own.probs, step.labels) > self.confidence))
+        network_step = step.networks[column]
+        given = as_distribution(step.labels, step.probs)
+        trusted = step.valid & (
+            self.selected.read(step)[:, column] | (pick(network_step.probs, step.labels) > self.confidence)
+        )
         if not self._relabels:
             return trusted, given
         sureness, classes = torch.stack([each.probs for each in step.networks]).max(2)
         agreed = step.valid & ~trusted & (classes[0] == classes[1]) & (sureness.amin(0) > self.confidence)
         rank = sureness.mean(0).where(agreed, 0).argsort(descending=True, stable=True).argsort()
         agreed &= rank + 1 + trusted.sum() <= _MOST_OF_A_BATCH * step.valid.sum()
-        guess = as_distribution((own.logits - self._shift(column)[0]).argmax(1), given)
+        guess = as_distribution((network_step.logits - self._shift(column)[0]).argmax(1), given)
         return trusted | agreed, torch.where(agreed[:, None], guess, given)
 
     def _terms(self, step: Step, column: int, strong: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's loss if it is trusted, and if it is not."""
-        own, network, (trusted, given) = step.networks[column], self.networks()[column], self._trusted[column]
-        generator, inputs, shift = self._generator.next(), step.inputs, self._shift(column)
+        network_step = step.networks[column]
+        network = self.networks()[column]
+        trusted, given = self._trusted[column]
+        generator = self._generator.next()
+        inputs = step.inputs
+        shift = self._shift(column)
         mixed, pasted = (partners_among(generator, trusted) for _ in range(2))
-        draw, (mask, area) = float(generator.beta(_MIXUP_ALPHA, _MIXUP_ALPHA)), fmix_mask(generator, inputs)
+        draw = float(generator.beta(_MIXUP_ALPHA, _MIXUP_ALPHA))
+        mask, area = fmix_mask(generator, inputs)
         part = min(draw, 1 - draw)
         views = torch.cat([strong, inputs.lerp(inputs[mixed], part), inputs[pasted].where(mask, inputs)])
         targets = torch.cat([given, given, given.lerp(given[mixed], part), given.lerp(given[pasted], area)])
         logits, features = FeatureReader(network)(partial(self.run_network, network), views)
-        assert own.features is not None
-        spare = self.run_network(self.spare_heads[column], torch.cat([own.features, features]))
-        both = (step.base_loss(head + shift[0], targets) for head in (torch.cat([own.logits, logits]), spare))
+        assert network_step.features is not None
+        spare = self.run_network(self.spare_heads[column], torch.cat([network_step.features, features]))
+        both = (step.base_loss(head + shift[0], targets) for head in (torch.cat([network_step.logits, logits]), spare))
         labelled = torch.add(*both).view(4, -1)
-        guess = sharpen((own.logits.detach() - shift[1]).softmax(1)).nan_to_num()
+        guess = sharpen((network_step.logits.detach() - shift[1]).softmax(1)).nan_to_num()
         guessed = step.base_loss(spare[: 2 * len(guess)] + shift[1], guess.repeat(2, 1)).view(2, -1)
         return (
             labelled[0] + self._ramp * labelled[1:].sum(0),
@@ -183,7 +194,7 @@ class ProMixModule(TwoNetworkModule):
 
 
 def _spare_head(network: nn.Module, num_classes: int) -> nn.Linear:
-    heads = [own for own in network.modules() if isinstance(own, nn.Linear) and own.out_features == num_classes]
+    heads = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer.out_features == num_classes]
     if not heads or not heads[-1].in_features:
         raise ValueError(
             f"ProMix puts a second head on a network's features, but {type(network).__name__} has no linear layer with "

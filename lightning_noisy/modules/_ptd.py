@@ -65,7 +65,8 @@ class PTDModule(TRevisionModule):
     ) -> None:
         estimator = estimator or ("counts" if kwargs.get("quantile") is None else "anchors")
         super().__init__(model, num_classes, correction=correction, estimator=estimator, **kwargs)
-        self.parts, self.revise = check_count(parts, "parts"), revise
+        self.parts = check_count(parts, "parts")
+        self.revise = revise
         self.shrinkage = check_range(shrinkage, "shrinkage")
         if parts * num_classes**2 > _MAX_ENTRIES:
             raise ValueError(
@@ -90,8 +91,8 @@ class PTDModule(TRevisionModule):
         if self._part_features is None:
             raise RuntimeError("The parts are fitted when the warm-up ends. Fit the module first.")
         # A loaded checkpoint's tensors may be on another device, or in another precision.
-        own = self.model.state_dict()
-        weights = {name: value.to(own[name]) for name, value in self._warmed_up_weights.items()}
+        current = self.model.state_dict()
+        weights = {name: value.to(current[name]) for name, value in self._warmed_up_weights.items()}
 
         def warmed_up(*inputs: Any, **named: Any) -> Any:
             return torch.func.functional_call(self.model, weights, inputs, named, tie_weights=False)
@@ -150,4 +151,5 @@ class PTDModule(TRevisionModule):
         # Each class's row is the mean over the examples that are likely to be of that class.
         shares = torch.nn.functional.normalize(sample.probs.T @ weights + 1e-9, p=1)
         self.initial_transition.copy_((full_precision(self.parts_transitions) * shares.T[:, :, None]).sum(0))
-        self._part_features, self._warmed_up_weights = parts, copy_weights(self.model)
+        self._part_features = parts
+        self._warmed_up_weights = copy_weights(self.model)

@@ -80,8 +80,8 @@ class SmallLossModule(TwoNetworkModule):
             # As one more column, the labels need no collective of their own.
             gathered = step.gather(torch.cat([scores, labels[None]]).T).T
             scores, labels = gathered[:-1], gathered[-1].nan_to_num(posinf=0).long()
-        chosen = torch.stack([self.select(own, labels, self._forget_rate) for own in scores]) & (scores < torch.inf)
-        return [step.local(own) for own in chosen]
+        chosen = torch.stack([self.select(row, labels, self._forget_rate) for row in scores]) & (scores < torch.inf)
+        return [step.local(mask) for mask in chosen]
 
     def begin_epoch(self, run: Run) -> None:
         self._forget_rate = self.forget_rate(run)

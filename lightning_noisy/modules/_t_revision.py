@@ -91,13 +91,16 @@ class TRevisionModule(LearnedTransitionModule):
                 "T is estimated after the warm-up, but epochs gives it 0. Lengthen it or pass transition=."
             )
         self.transition_estimator = TransitionEstimator(estimator, quantile, features)
-        self.estimator, self.quantile, self.features = estimator, self.transition_estimator.quantile, features
+        self.estimator = estimator
+        self.quantile = self.transition_estimator.quantile
+        self.features = features
         if transition is None:
             self.transition_estimator.check(model, num_classes)
         self.revision_lr_scale = check_range(revision_lr_scale, "revision_lr_scale", 1e-12)
         self.slack_loss = check_choice(slack_loss, "slack_loss", ("forward", "reweighting"))
         self.correction = check_choice(correction or slack_loss, "correction", ("reweighting", "forward"))
-        self._may_fall_back, self._near_chance = correction is None, False
+        self._may_fall_back = correction is None
+        self._near_chance = False
         self.sharpening = check_range(sharpening, "sharpening", 1)
         usual = 1e-3 / num_classes if slack_loss == "forward" else 1e-5
         self.slack_lr = usual if slack_lr is None else check_range(slack_lr, "slack_lr")
@@ -166,7 +169,8 @@ class TRevisionModule(LearnedTransitionModule):
 
     def reweighted_losses(self, step: Step, columns: Tensor) -> Tensor:
         """The loss, given each example's ``T[:, y]``."""
-        log_probs, revising = step.logits.log_softmax(1), self.phase.name == "revision"
+        log_probs = step.logits.log_softmax(1)
+        revising = self.phase.name == "revision"
         if revising and self.slack_loss == "reweighting":
             return reweighted_loss(log_probs, step.labels, columns, detach_weight=False)
         if self.correction == "forward" and not self._near_chance:

@@ -73,8 +73,8 @@ class TwoNetworkModule(NoisyClassifier):
         # One norm over both would let either network's gradient shrink the other's.
         rest = dict.fromkeys(self.parameters())
         for network in self.networks():
-            nn.utils.clip_grad_norm_(own := list(network.parameters()), gradient_clip_val)
-            for parameter in own:
+            nn.utils.clip_grad_norm_(parameters := list(network.parameters()), gradient_clip_val)
+            for parameter in parameters:
                 rest.pop(parameter, None)
         if trained := [parameter for parameter in rest if parameter.grad is not None]:
             nn.utils.clip_grad_norm_(trained, gradient_clip_val)

@@ -37,7 +37,7 @@ def drop_objects(
     [[[0, 0], [255, 0]]]
     """
     masks, classes = _read(masks, background, classes, ignore_index)
-    return _change_objects(masks, rate, classes, ignore_index, f"drop {seed}", lambda own, *_: (own, background))
+    return _change_objects(masks, rate, classes, ignore_index, f"drop {seed}", lambda region, *_: (region, background))
 
 
 def swap_objects(
@@ -54,8 +54,8 @@ def swap_objects(
     if len(kinds) < 2:
         raise ValueError(f"Swapping needs two classes besides the background, and there are {kinds}. Use drop_objects.")
 
-    def swap(own: np.ndarray, kind: int, _: np.ndarray, generator: random.Random) -> tuple[np.ndarray, int]:
-        return own, generator.choice([other for other in kinds if other != kind])
+    def swap(region: np.ndarray, kind: int, _: np.ndarray, generator: random.Random) -> tuple[np.ndarray, int]:
+        return region, generator.choice([other for other in kinds if other != kind])
 
     return _change_objects(masks, rate, kinds, ignore_index, f"swap {seed}", swap)
 
@@ -79,11 +79,11 @@ def erode_objects(
     masks, classes = _read(masks, background, classes, ignore_index)
     pixels = check_count(pixels, "pixels")
 
-    def erode(own: np.ndarray, _: int, mask: np.ndarray, __: random.Random) -> tuple[np.ndarray, Any]:
-        if not (others := ~own & (mask != ignore_index) & (mask >= 0)).any():
+    def erode(region: np.ndarray, _: int, mask: np.ndarray, __: random.Random) -> tuple[np.ndarray, Any]:
+        if not (others := ~region & (mask != ignore_index) & (mask >= 0)).any():
             return others, background
         distances, nearest = ndimage.distance_transform_edt(~others, return_indices=True)
-        lost = own & (distances <= pixels)
+        lost = region & (distances <= pixels)
         return lost, mask[tuple(nearest)][lost]
 
     return _change_objects(masks, rate, classes, ignore_index, f"erode {seed}", erode)
@@ -105,8 +105,8 @@ def dilate_objects(
     masks, classes = _read(masks, background, classes, ignore_index)
     pixels = check_count(pixels, "pixels")
 
-    def dilate(own: np.ndarray, kind: int, *_: Any) -> tuple[np.ndarray, int]:
-        return ndimage.distance_transform_edt(~own) <= pixels, kind
+    def dilate(region: np.ndarray, kind: int, *_: Any) -> tuple[np.ndarray, int]:
+        return ndimage.distance_transform_edt(~region) <= pixels, kind
 
     return _change_objects(masks, rate, classes, ignore_index, f"dilate {seed}", dilate)
 
@@ -118,7 +118,7 @@ def _read(masks: Any, background: int, classes: Collection[int] | None, ignore_i
             f"masks must be class numbers of shape [N, H, W] or [N, D, H, W], got {masks.dtype} of shape "
             f"{tuple(masks.shape)}. For one mask pass mask[None], and for whole numbers stored as floats, .long()."
         )
-    found = [int(own) for own in masks.unique() if own >= 0] if classes is None else classes
+    found = [int(value) for value in masks.unique() if value >= 0] if classes is None else classes
     return masks, sorted(set(found) - {background, ignore_index})
 
 
@@ -128,9 +128,11 @@ def _change_objects(
     from scipy import ndimage
 
     # The seed names the kind of noise, so that two kinds with one seed do not choose the same objects.
-    rate, generator = check_range(rate, "rate", 0, 1), random.Random(seed)
+    rate = check_range(rate, "rate", 0, 1)
+    generator = random.Random(seed)
     before = masks.cpu().numpy()
-    after, touching = before.copy(), np.ones((3,) * (masks.ndim - 1))
+    after = before.copy()
+    touching = np.ones((3,) * (masks.ndim - 1))
     for mask, changed in zip(before, after, strict=True):
         for kind in classes:
             objects, count = ndimage.label(mask == kind, touching)

@@ -46,7 +46,8 @@ def symmetric_transition(num_classes: int, rate: float) -> Tensor:
     >>> symmetric_transition(3, 0.2)[0].tolist()
     [0.8, 0.1, 0.1]
     """
-    num_classes, rate = check_count(num_classes, "num_classes", 2), check_rate(rate, "rate")
+    num_classes = check_count(num_classes, "num_classes", 2)
+    rate = check_rate(rate, "rate")
     _warn_if_unidentifiable(rate, (num_classes - 1) / num_classes)
     matrix = torch.full((num_classes, num_classes), rate / (num_classes - 1), dtype=torch.float64)
     return matrix.fill_diagonal_(1 - rate)

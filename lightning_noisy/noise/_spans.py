@@ -47,21 +47,24 @@ def shift_spans(tags: Sentences, rate: float, *, distance: int = 1, seed: int = 
     def shift(span: Span, room: range, generator: random.Random) -> Span:
         moved = [span._replace(start=span.start + move) for move in moves]
         moved += [span._replace(end=span.end + move) for move in moves]
-        return generator.choice([own for own in moved if room.start <= own.start < own.end <= room.stop] or [span])
+        return generator.choice([new for new in moved if room.start <= new.start < new.end <= room.stop] or [span])
 
     return _change_spans(tags, rate, f"shift {seed}", shift)
 
 
 def _change_spans(tags: Sentences, rate: float, seed: str, change: _Change) -> list[list[str]]:
     # The seed names the kind of noise, so that two kinds with one seed do not choose the same spans.
-    rate, generator, changed = check_range(rate, "rate", 0, 1), random.Random(seed), []
+    rate = check_range(rate, "rate", 0, 1)
+    generator = random.Random(seed)
+    changed = []
     scheme = scheme_of(tag for sentence in _checked(tags) for tag in sentence)
     for sentence in tags:
-        spans, kept = find_spans(sentence), list[Span]()
-        for span, limit in zip(spans, [*(own.start for own in spans[1:]), len(sentence)], strict=False):
+        spans = find_spans(sentence)
+        kept = list[Span]()
+        for span, limit in zip(spans, [*(later.start for later in spans[1:]), len(sentence)], strict=False):
             room = range(kept[-1].end if kept else 0, limit)
-            if (own := change(span, room, generator) if generator.random() < rate else span) is not None:
-                kept.append(own)
+            if (altered := change(span, room, generator) if generator.random() < rate else span) is not None:
+                kept.append(altered)
         changed.append(list(sentence) if kept == spans else write_spans(kept, len(sentence), scheme))
     return changed
 

@@ -16,7 +16,7 @@ def signature(labels: Tensor, valid: Tensor, mirrored: bool) -> Tensor:
         places = valid.cumsum(1)
     else:
         axes = [torch.arange(size, device=labels.device) for size in labels.shape[1:]]
-        axes = [own.minimum(own.flip(0)) if mirrored else own + 4096 * axis for axis, own in enumerate(axes)]
+        axes = [index.minimum(index.flip(0)) if mirrored else index + 4096 * axis for axis, index in enumerate(axes)]
         places = torch.stack(torch.meshgrid(*map(_scramble, axes), indexing="ij")).sum(0)
     return (_scramble(places * 1021 + labels) * valid).flatten(1).sum(1) % _PRIME
 
@@ -41,7 +41,7 @@ def best_flip(truth: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, Ten
 def _flips(masks: Tensor) -> list[Tensor]:
     """Every mirror image of a batch of masks, and of square ones their quarter turns too."""
     axes = range(1, masks.ndim)
-    views = [masks.flip(own) for count in range(masks.ndim) for own in itertools.combinations(axes, count)]
+    views = [masks.flip(flipped) for count in range(masks.ndim) for flipped in itertools.combinations(axes, count)]
     return views + [view.mT for view in views if view.shape[-1] == view.shape[-2]]
 
 

@@ -68,7 +68,8 @@ class CheckedTracker(NoiseTracker):
             run.warn(warning)
 
     def _read_checked(self, run: Run) -> None:
-        self._checked_columns, self._measured = None if run.checked is None else list(run.checked), None
+        self._checked_columns = None if run.checked is None else list(run.checked)
+        self._measured = None
 
     @property
     def checked(self) -> Checked | None:
@@ -86,7 +87,8 @@ class CheckedTracker(NoiseTracker):
             return None, None
         seen = self.seen.cpu()
         if self._measured is None or self._measured[0] is not self._fitted or self._measured[1] != int(seen.sum()):
-            (scores, others, _), labels = score_labels(self.evidence, noise), self._labels
+            scores, others, _ = score_labels(self.evidence, noise)
+            labels = self._labels
             checked, _, warning = vet(checked, labels, chances := chance_wrong(scores), others, seen)
             self._measured = self._fitted, int(seen.sum()), (verified_rate(checked, labels, chances, seen), warning)
         return self._measured[2]
@@ -98,8 +100,6 @@ class CheckedTracker(NoiseTracker):
         """Every row's posterior as the checked labels revise it; ``None`` if there are none to go by."""
         if (checked := self.checked) is None or (noise := self.noise_model) is None or self.seen is None:
             return None
-        taught, crowd = (
-            None if self.probe is None else self.probe.taught,
-            None if self.crowd is None else self.crowd().scores,
-        )
+        taught = None if self.probe is None else self.probe.taught
+        crowd = None if self.crowd is None else self.crowd().scores
         return teach(self.evidence, self.seen, noise, checked, taught, crowd)

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,14 +48,16 @@ class CrowdPosterior(LabelPosterior):
         super().__init__(power)
         # Its labels are the consensus, which the fit's other methods do not see.
         self.tracker = CheckedTracker().saved_as("tracker")
-        self._reading = rules, items, class_names
+        self._rules = rules
+        self._read = partial(read_answers, rules=rules, items=items, class_names=class_names)
         self._answer_check = AnswerCheck().saved_as("own_labels")
-        self._given: Any = None if answers is None else read_answers(answers, *self._reading)
+        self._given: Any = None if answers is None else self._read(answers)
         self._is_given = answers is not None
         self._numbered: tuple[Any, Crowd, Any] | None = None
         self._crowd: Crowd | None = None
         self._result: tuple[Any, CrowdAudit] | None = None
-        self._labels, self._answered = torch.empty(0), True
+        self._labels = torch.empty(0)
+        self._answered = True
 
     @property
     def result(self) -> CrowdAudit | None:
@@ -63,14 +66,15 @@ class CrowdPosterior(LabelPosterior):
             return None
         tracker = self.tracker
         if self._result is None or self._result[0] != self._fitted_to:
-            crowd, checked = self._with_predictions(), tracker.checked
-            audit = checked_crowd_audit(crowd, self._alone[1], tracker.taught_posterior(), checked)
+            crowd = self._with_predictions()
+            checked = tracker.checked
+            audit = checked_crowd_audit(crowd, self._roster, tracker.taught_posterior(), checked)
             self._result = self._fitted_to, audit
         return self._result[1]
 
     @property
     def description(self) -> str:
-        crowd = self._alone[0]
+        crowd = self._alone
         answers = crowd.answers
         what, who = ("votes", "rules") if crowd.rules else ("answers", "annotators")
         left = f", and not on {none:,} rows with none" if (none := answers.size - len(answers.rows)) else ""
@@ -80,7 +84,8 @@ class CrowdPosterior(LabelPosterior):
         if not self._is_given:
             if (answers := getattr(getattr(run.trainer, "datamodule", None), "answers", None)) is None:
                 raise ValueError("CrowdCallback has no answers. Pass them, or fit on a data module that has `answers`.")
-            self._given, self._numbered = read_answers(answers, *self._reading), None
+            self._given = self._read(answers)
+            self._numbered = None
 
     def begin_training(self, run: Run) -> None:
         if self._layout is not None:
@@ -100,9 +105,10 @@ class CrowdPosterior(LabelPosterior):
         self._digest = self._digest_of_answers()
         self._attach(run)
         self._store(self._taught, run)
-        if self._alone[0].rules and not self._reading[0]:
+        if self._alone.rules and not self._rules:
             run.warn(TAKEN_FOR_RULES)
-        given, rows = self._given, run.source_rows
+        given = self._given
+        rows = run.source_rows
         if rows is not None and given.extent < len(rows) and not rows.equal(torch.arange(len(rows))):
             run.warn(_AMBIGUOUS)
         super().prepare(run)
@@ -125,41 +131,57 @@ class CrowdPosterior(LabelPosterior):
         return as_distribution(step.labels, step.probs) if target is None else target, weights
 
     def update(self, run: Run) -> None:
-        self._answer_check.compare(run, self._alone[0].answers.majority, self._alone[1].classes)
+        self._answer_check.compare(run, self._alone.answers.majority, self._roster.classes)
         self.tracker.update()
         super().update(run)
 
     @property
-    def _alone(self) -> tuple[Crowd, Any]:
-        """The fit to the answers and nothing else, and their roster."""
+    def _alone(self) -> Crowd:
+        """The fit to the answers and nothing else."""
+        return self._number_answers()[0]
+
+    @property
+    def _roster(self) -> Any:
+        """The names of the tasks, workers and classes."""
+        return self._number_answers()[1]
+
+    def _number_answers(self) -> tuple[Crowd, Any]:
+        """Place the answers in the dataset and fit them, once for each layout."""
         if self._numbered is None or self._numbered[0] is not self._layout:
             assert self._layout is not None
             if (given := self._given) is None:
                 raise RuntimeError("A checkpoint does not hold the answers. Pass them to CrowdCallback.")
-            size, rows = self._layout["size"], self._layout["rows"]
+            size = self._layout["size"]
+            rows = self._layout["rows"]
             if rows is not None and given.placed and given.extent > size and (given.length or 1e18) > rows.max():
                 given = given.of_rows(rows.cpu().numpy())
             given.check_fits(size, "the training dataset")
             answers, roster = given.number(size, self._layout["count"], self._layout["names"])
             if roster.rows is None and rows is not None:
                 roster = roster._replace(rows=rows.tolist())
-            self._numbered, self._crowd = (self._layout, Crowd.of(answers, bool(self._reading[0])), roster), None
+            self._numbered = (self._layout, Crowd.of(answers, bool(self._rules)), roster)
+            self._crowd = None
         return self._numbered[1:]
 
     @property
     def _taught(self) -> Crowd:
-        alone = self._alone[0]
+        """The fit to the answers and the checked labels."""
+        alone = self._alone
         self._crowd = self._crowd or alone.taught(self.tracker.checked)
         return self._crowd
 
     def _digest_of_answers(self) -> int:
-        answers, digest = self._alone[0].answers, int(self._alone[0].rules)
+        answers = self._alone.answers
+        digest = int(self._alone.rules)
         for column in (answers.rows, answers.item, answers.worker, answers.label):
             digest = zlib.crc32(column.data, digest)
         return digest
 
     def _attach(self, run: Run) -> None:
-        alone, tracker, self._crowd, self._result = self._alone[0], self.tracker, None, None
+        alone = self._alone
+        tracker = self.tracker
+        self._crowd = None
+        self._result = None
         self._labels = (labels := alone.consensus).to(run.device, torch.int32)
         self._answered = bool((labels != NO_LABEL).all())
         assert tracker.probe is not None
@@ -178,23 +200,27 @@ class CrowdPosterior(LabelPosterior):
         self._unrelated = crowd.unrelated
         if not crowd.judges_itself:
             return
-        labels, count = self._labels.cpu().long(), crowd.answers.num_classes
+        labels = self._labels.cpu().long()
+        count = crowd.answers.num_classes
         table = TopPredictions.cat(
             TopPredictions.from_dense(crowd.posterior(rows).softmax(1), labels[rows].clamp_min(0))
             for rows in crowd.chunks()
         )
         answered = labels >= 0
         noise = Confusion.counted(table.predicted[answered], crowd.answers.majority[answered], count, count)
-        table.classes[:, 0], self.strength = labels, 1.0
+        table.classes[:, 0] = labels
+        self.strength = 1.0
         self._keep(TopPredictions(table.classes.int(), normalize(table.probs.float(), p=1)), noise, run)
 
     def _revise(self, run: Run, epochs: int) -> None:
-        tracker, probe = self.tracker, self.tracker.evidence.probe
-        seen, probed = tracker.trusted_predictions()[1], 0 if probe is None else int(probe.present.sum())
+        tracker = self.tracker
+        probe = self.tracker.evidence.probe
+        seen = tracker.trusted_predictions()[1]
+        probed = 0 if probe is None else int(probe.present.sum())
         if (state := (tracker.trusted_epoch, int(seen.sum()), probed)) != self._fitted_to:
             self._fitted_to = state
             self._store(self._with_predictions(), run)
-        if self._alone[0].judges_itself:
+        if self._alone.judges_itself:
             self._revised_after = epochs
         else:
             super()._revise(run, epochs)

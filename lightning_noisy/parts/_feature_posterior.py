@@ -70,7 +70,8 @@ class FeaturePosterior(Part):
         """Every rank calls this. It makes one pass, and fits the network's last linear layer to the posterior."""
         features, given, layer = getattr(self, "_read_features", self.read_features)(run, network)
         run.task.check_labels(given, count := run.num_classes, "The training labels")
-        seen, labels = given != NO_LABEL, given.clamp_min(0)
+        seen = given != NO_LABEL
+        labels = given.clamp_min(0)
         probe = probe_of_rows(features, given, seen, count)
         evidence, noise = weigh(given, None, features, probe, count, None)
         self._start = prior = TopPredictions.cat(
@@ -86,7 +87,8 @@ class FeaturePosterior(Part):
         if noise.agreement.is_at_chance(max(0.05, 3 * noise.agreement.kappa_error)):
             run.warn("The frozen features say nothing about the labels, so those are trained on as they are.")
             self._likelihoods = torch.eye(count)
-        self.noise_rate, self._shares = noise.rate, noise.label_shares.lerp(noise.shares, certainty(noise))
+        self.noise_rate = noise.rate
+        self._shares = noise.label_shares.lerp(noise.shares, certainty(noise))
         self._certainty = certainty(noise)
         self._sharpening = max(self._certainty, 1 - ramp(noise.disagreement, *_FEW_DISPUTES))
         self._align(prior)
@@ -99,8 +101,8 @@ class FeaturePosterior(Part):
 
     def prepare(self, run: Run) -> None:
         if self._start is not None:
-            for stored, own in zip(self._prior.values, self._start, strict=True):
-                stored.copy_(own)
+            for stored, start in zip(self._prior.values, self._start, strict=True):
+                stored.copy_(start)
         self._start = None
 
     def record(self, step: Step) -> tuple[Tensor, Tensor | None]:
@@ -119,7 +121,7 @@ class FeaturePosterior(Part):
         posterior = normalize(self._joint(prior, labels) * self._factors, p=1, eps=1e-30)
         if self._known is None:
             return posterior
-        classes, probs, share = (own.index_select(0, rows) for own in self._known[:3])
+        classes, probs, share = (column.index_select(0, rows) for column in self._known[:3])
         known = normalize(TopPredictions(classes, probs).to_dense(prior.shape[1]), p=1)
         return posterior.lerp(known.to(posterior), share.to(posterior)[:, None])
 
@@ -133,25 +135,30 @@ class FeaturePosterior(Part):
         """Raise the factor of each class whose posterior has too small a share."""
         prior = prior.rows(sample_of(prior.present.nonzero()[:, 0], _CHUNK))
         joint = self._joint(prior.to_dense(len(self._shares)), prior.labels)
-        self._factors, least = torch.ones_like(self._shares), _LEAST_SHARE * self._shares * len(joint)
+        self._factors = torch.ones_like(self._shares)
+        least = _LEAST_SHARE * self._shares * len(joint)
         for _ in range(20):
             mass = normalize(joint * self._factors, p=1, eps=1e-30).sum(0)
             self._factors = rescaled(self._factors, least, mass, smoothing=0.1).clamp(1, 1e6)
 
 
 def _known(run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise: NoiseModel) -> list[Tensor] | None:
-    count, seen, checked = run.num_classes, labels != NO_LABEL, None
+    count = run.num_classes
+    seen = labels != NO_LABEL
+    checked = None
     verified, reviewed = run._option("verified"), run._option("reviewed")
     if verified is not None or reviewed is not None:
         checked = number_checks(verified, reviewed, len(labels), count, run.class_names)
-    data, weights = getattr(run.trainer, "datamodule", None), torch.ones(len(labels))
+    data = getattr(run.trainer, "datamodule", None)
+    weights = torch.ones(len(labels))
     if (answers := getattr(data, "answers", None)) is not None:
         probs = _consensus(answers, getattr(data, "rules", False), features, checked, run)
         top, share = TopPredictions.from_dense(probs.float(), labels.clamp_min(0)), torch.ones(len(labels))
     elif checked is None:
         return None
     else:
-        rows, probe = seen.nonzero()[:, 0], evidence.probe
+        rows = seen.nonzero()[:, 0]
+        probe = evidence.probe
         taught = None if probe is None else taught_scores(features[rows], rows, probe, checked, count)
         lesson = teach(evidence, seen, noise, checked, taught)
         top = TopPredictions(*map(Tensor.clone, evidence.network)) if lesson is None else lesson.posterior
@@ -169,6 +176,6 @@ def _consensus(answers: Any, rules: bool, features: Tensor, checked: Checked | N
 
     names: Any = run.class_names or range(run.num_classes)
     checks: dict[str, Any] = {}
-    for row, label, verified in zip(*(own.tolist() for own in checked or ()), strict=True):
+    for row, label, verified in zip(*(column.tolist() for column in checked or ()), strict=True):
         checks.setdefault("verified" if verified else "reviewed", {})[row] = names[label]
     return aggregate_labels(pd.DataFrame(answers), None, features, rules, class_names=list(names), **checks).probs

@@ -12,7 +12,8 @@ class FitPosterior(ClassAuditor):
     all of it, so that any of them can be loaded alone.
     """
 
-    _one_per_fit, _serves_positions = True, False
+    _one_per_fit = True
+    _serves_positions = False
 
     def observe(self, step: Step) -> None:
         self.record(step)

@@ -61,11 +61,15 @@ class FlipRates(Part):
                 "At 1 the labels carry no information; above it, swap 0 and 1."
             )
         self.estimated = bool(known.isnan().any())
-        self.task, self._known, self._equal, self._per_label = task, known, noise == "random", per_label
+        self.task = task
+        self._known = known
+        self._equal = noise == "random"
+        self._per_label = per_label
         self.estimation_epochs = estimation_epochs
         if estimation_epochs is not None:
             check_count(estimation_epochs, "estimation_epochs")
-        self._epochs, self._counts = 0, Tally().saved_as("counts")
+        self._epochs = 0
+        self._counts = Tally().saved_as("counts")
 
     @property
     def values(self) -> Tensor:

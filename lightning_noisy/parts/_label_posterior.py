@@ -86,7 +86,7 @@ class LabelPosterior(Buffered):
         self._buffer(step.unweighted._kept_logits, step.labels, step.valid, step.ids)
         target, weights = None, None
         if self._table is not None:
-            classes, masses = (own.index_select(0, step.ids) for own in self._table)
+            classes, masses = (column.index_select(0, step.ids) for column in self._table)
             # A row that is new, or has another label than it had, is trained on as it is.
             known = classes[:, 0] == step.labels
             weights = masses.sum(1).where(known, 1)
@@ -108,8 +108,13 @@ class LabelPosterior(Buffered):
             self._revise(run, run.epoch + 1)
 
     def _revise(self, run: Run, epochs: int) -> None:
-        self._revised_after, self._table, self.strength, self.weighed_down = epochs, None, 0.0, 0.0
-        tracker, predictions, self._past_best = self.tracker, self._predictions(self._recent.values), False
+        self._revised_after = epochs
+        self._table = None
+        self.strength = 0.0
+        self.weighed_down = 0.0
+        tracker = self.tracker
+        predictions = self._predictions(self._recent.values)
+        self._past_best = False
         assert tracker.probe is not None
         if not len(predictions.rows):
             return
@@ -118,9 +123,12 @@ class LabelPosterior(Buffered):
         elif leading_probe.sees_noise and leading_probe.strength:
             predictions, prior = self._led_by_probe(predictions, leading_probe)
             share = min(WITHHELD * leading_probe.confident_share, _MOST_WITHHELD / len(predictions.rows))
-            self.strength, self._withheld_share = leading_probe.strength, self._withheld_share or share
+            self.strength = leading_probe.strength
+            self._withheld_share = self._withheld_share or share
         else:
-            self._withheld_share, self._best, self.unseen_agreement = 0.0, None, None
+            self._withheld_share = 0.0
+            self._best = None
+            self.unseen_agreement = None
         if self.strength:
             noise = prior.disputes.confusion
             # A network that is past its best only learns the labels by heart, so they count for less beside the prior.
@@ -143,7 +151,7 @@ class LabelPosterior(Buffered):
             if earlier_fit > fit:
                 self._past_best = True
                 return best, earlier
-        self._best = [own.clone() for own in self._recent.values] if len(withheld) else None
+        self._best = [column.clone() for column in self._recent.values] if len(withheld) else None
         return recent, prior
 
     def _predictions(self, network: TopPredictions) -> Predictions:
@@ -163,7 +171,7 @@ class LabelPosterior(Buffered):
         return None
 
     def _keep(self, table: TopPredictions, noise: Confusion, run: Run, withheld: Tensor | None = None) -> None:
-        self._table, self._confusion = ([own.to(run.device) for own in values] for values in (table, noise))
+        self._table, self._confusion = ([column.to(run.device) for column in values] for values in (table, noise))
         self.weighed_down = float((table.probs[:, 0] < 0.5)[table.labels >= 0].float().mean())
         if withheld is not None:
             self._table[1][withheld] = 0

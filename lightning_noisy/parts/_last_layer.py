@@ -45,5 +45,5 @@ def fit_last_layer(run: Run, layer: nn.Linear, features: Tensor, targets: Tensor
     weights = fit_logistic((features - mean) / scale, targets[:, None], folds_of(len(features)))[0]
     layer.weight.copy_(weights[:-1].T / scale)
     layer.bias.copy_(weights[-1] - mean / scale @ weights[:-1])
-    for own in layer.parameters():
-        run._ranks.broadcast_(own.data)
+    for parameter in layer.parameters():
+        run._ranks.broadcast_(parameter.data)

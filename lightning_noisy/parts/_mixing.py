@@ -23,7 +23,8 @@ class StepGenerator(Part):
     _draws: int = saved("draws", 0)
 
     def __init__(self, seed: int = 0) -> None:
-        self._seed, self._rank = check_count(seed, "seed", 0), 0
+        self._seed = check_count(seed, "seed", 0)
+        self._rank = 0
 
     def begin_training(self, run: Run) -> None:
         self._rank = run.rank
@@ -98,7 +99,8 @@ class MixMatch(Part):
     def __init__(
         self, augment: Callable[[Tensor], Tensor] | None, unlabelled_weight: float, ramp_epochs: int | None, seed: int
     ) -> None:
-        self._augment, self._generator = augment, StepGenerator(seed).saved_as("generator")
+        self._augment = augment
+        self._generator = StepGenerator(seed).saved_as("generator")
         self._final_weight = check_range(unlabelled_weight, "unlabelled_weight")
         self._ramp_epochs = None if ramp_epochs is None else check_count(ramp_epochs, "ramp_epochs")
         self._views = torch.empty(0)

@@ -45,10 +45,10 @@ class NoiseRate(Part):
 
     def by_label(self, rate: float) -> Tensor:
         """With labels per token or pixel: a share of all positions, dealt to the labels as their mistakes are."""
-        own = self._positions
-        if own.by_label is None or own.overall <= 0:
-            return torch.full_like(own.shares, rate)
-        return (own.by_label * (rate / own.overall)).clamp_max(max(rate, 0.5))
+        rates = self._positions
+        if rates.by_label is None or rates.overall <= 0:
+            return torch.full_like(rates.shares, rate)
+        return (rates.by_label * (rate / rates.overall)).clamp_max(max(rate, 0.5))
 
     def record(self, step: Step) -> None:
         if self.per_position:

@@ -12,8 +12,8 @@ from lightning_noisy.posterior import clustered_interval
 
 # How the pictures move between visits, from least to most.
 _FIXED, _FLIPPED, _MOVED = range(3)
-# So many masks with something in them must have stayed as they were, for the pictures to count as never flipped.
-_WITNESSES = 6
+# The pictures count as never flipped once this many masks that are not empty have stayed as they were.
+_FEWEST_UNMOVED = 6
 # Signatures are taken modulo this, so that their sums are exact in single precision.
 _CODES = 4093
 _CROPPED = (
@@ -66,10 +66,11 @@ class PositionChecks(Part):
 
     @property
     def caveat(self) -> str | None:
-        """If the counts look as if the true labels had other numbers. That much may well be left unmarked."""
+        """A warning if the true labels seem to be numbered differently. Classes left unmarked do not suggest that."""
         if self.joint is None:
             return None
-        background, joint = self.joint.sum(0).argmax(), self.joint.clone()
+        background = self.joint.sum(0).argmax()
+        joint = self.joint.clone()
         # If the commonest label is mostly one other class, a mask has been inverted.
         if 2 * joint[background, background] > joint[:, background].max():
             joint[:, background] = 0
@@ -81,20 +82,24 @@ class PositionChecks(Part):
     def begin_steps(self, run: Run) -> None:
         given = run._option("verified"), run._option("reviewed")
         rows, labels, verified = number_position_checks(*given, run.num_examples, run.num_classes, run.class_names)
-        self._truth, self.verdicts, self._is_first = None, None, True
-        self.verified_rows = [row for row, own in zip(rows, verified, strict=True) if own]
+        self._truth = None
+        self.verdicts = None
+        self._is_first = True
+        self.verified_rows = [row for row, is_verified in zip(rows, verified, strict=True) if is_verified]
         if not rows:
             return
         self._slots = torch.full((run.num_examples,), len(rows), dtype=torch.int32, device=run.device)
         self._slots[rows] = torch.arange(len(rows), dtype=torch.int32, device=run.device)
         self._verified = torch.tensor([*verified, False], device=run.device)
-        self._sizes = torch.stack([own[own >= 0].bincount(minlength=run.num_classes) for own in labels]).to(run.device)
-        self._rows, self._dimensions = rows, {own.ndim for own in labels}
+        sizes = [truth[truth >= 0].bincount(minlength=run.num_classes) for truth in labels]
+        self._sizes = torch.stack(sizes).to(run.device)
+        self._rows = rows
+        self._dimensions = {truth.ndim for truth in labels}
         if self._dimensions == {1}:
             # One column more, for the positions of a sentence that is too long.
-            labels = [torch.cat([own, own.new_full((1,), NO_LABEL)]) for own in labels]
+            labels = [torch.cat([truth, truth.new_full((1,), NO_LABEL)]) for truth in labels]
             self._truth = pad_sequence([*labels, labels[0][-1:]], True, NO_LABEL).short().to(run.device)
-        elif len({own.shape for own in labels}) == 1:
+        elif len({truth.shape for truth in labels}) == 1:
             self._truth = torch.stack([*labels, torch.full_like(labels[0], NO_LABEL)]).short().to(run.device)
         else:
             self._truth = torch.empty(0)
@@ -103,21 +108,24 @@ class PositionChecks(Part):
         """Count the step's mistakes, and return each row's true label, or ``-100``; ``None`` if no row has one."""
         if self._truth is None:
             return None
-        positions, size = step.positions, step.logits.shape[1]
+        positions = step.positions
+        size = step.logits.shape[1]
         assert positions is not None and positions.ids is not None
         if self._dimensions != {len(positions.shape) - 1}:
             raise ValueError(
                 f"The checked labels have {max(self._dimensions)} dimensions, and each example's labels have the shape "
                 f"{positions.shape[1:]}. Give them as the dataset does."
             )
-        slots, valid, labels = self._slots[positions.ids].long(), *map(positions.grid, (step.valid, step.labels))
+        slots = self._slots[positions.ids].long()
+        valid, labels = positions.grid(step.valid), positions.grid(step.labels)
         truth, is_certain = self._true_labels(positions, slots, labels, valid)
         known = valid & (truth >= 0)
-        wrong, compared = (own.flatten(1).sum(1) for own in (known & (truth != labels), known))
+        wrong, compared = (marks.flatten(1).sum(1) for marks in (known & (truth != labels), known))
         self.verdicts = (compared > 0).byte() + (wrong > 0)
         counts = torch.zeros(len(slots), size, device=slots.device)
         counts.scatter_add_(1, labels.flatten(1), valid.flatten(1).float())
         codes = [signature(labels, valid, mirrored) % _CODES for mirrored in (False, True)]
+        # For each example: its wrong and its compared positions, 1 for the visit, its two signatures, and its counts.
         columns = torch.cat([torch.stack([wrong, compared, valid.flatten(1).any(1), *codes], 1), counts], 1)
         self._sums.add("examples", counts.new_zeros(len(self._verified), size + 5).index_add_(0, slots, columns))
         counted = (known.flatten(1) & self._verified[slots, None]).flatten().float()
@@ -129,25 +137,28 @@ class PositionChecks(Part):
         """Those to count by, and which of them are sure to lie where they belong."""
         assert self._truth is not None
         if positions.is_sequence:
-            own = self._truth[slots].long()
-            fits = valid.sum(1, keepdim=True) == (own >= 0).sum(1, keepdim=True)
-            return own.gather(1, (valid.cumsum(1) - 1).clamp(0, own.shape[1] - 1)).where(fits, NO_LABEL), valid
+            truth = self._truth[slots].long()
+            fits = valid.sum(1, keepdim=True) == (truth >= 0).sum(1, keepdim=True)
+            return truth.gather(1, (valid.cumsum(1) - 1).clamp(0, truth.shape[1] - 1)).where(fits, NO_LABEL), valid
         if self._movement in (None, _MOVED) or self._truth.shape[1:] != positions.shape[1:]:
             return torch.full_like(labels, NO_LABEL), valid
-        own = self._truth[slots]
-        return (own.long(), valid) if self._movement == _FIXED else best_flip(own, labels, valid)
+        truth = self._truth[slots]
+        return (truth.long(), valid) if self._movement == _FIXED else best_flip(truth, labels, valid)
 
     def end_epoch(self, run: Run) -> None:
         if "examples" not in (sums := self._sums.take()) or self._truth is None:
             return
-        table, verified, warned = sums["examples"][:-1], self._verified[:-1], self.caveat
-        visited, means = table[:, 2] > 0, table / table[:, 2:3].clamp_min(1)
+        table = sums["examples"][:-1]
+        verified = self._verified[:-1]
+        warned = self.caveat
+        visited = table[:, 2] > 0
+        means = table / table[:, 2:3].clamp_min(1)
         if sums["joint"].any():
             self.joint, self._errors = sums["joint"].view(run.num_classes, -1), (means[:, :2] * verified[:, None]).T
         if self._dimensions == {1}:
             self._check_lengths(run, visited, means)
         else:
-            areas = torch.stack([own[visited & verified].sum(0) for own in (self._sizes, means[:, 5:])])
+            areas = torch.stack([counts[visited & verified].sum(0) for counts in (self._sizes, means[:, 5:])])
             self.areas = None if not areas.any() else areas if self.areas is None else self.areas + areas
             self._follow_movement(run, visited, means)
         if self.caveat and not warned:
@@ -159,10 +170,12 @@ class PositionChecks(Part):
         if earlier is None or self._movement == _MOVED or not (both := visited & (earlier[:, 0] >= 0)).any():
             return
         same, mirrored = (now == earlier)[both].all(0).tolist()
-        witnesses = int(((means[:, 5:] > 0).sum(1) > 1)[both].sum())
-        movement = _FIXED if same and (witnesses >= _WITNESSES or self._movement == _FIXED) else _FLIPPED
+        not_empty = int(((means[:, 5:] > 0).sum(1) > 1)[both].sum())
+        movement = _FIXED if same and (not_empty >= _FEWEST_UNMOVED or self._movement == _FIXED) else _FLIPPED
         if not mirrored or (self._movement is not None and not means[:, 1].any()):
-            movement, self.joint, self._errors = _MOVED, None, None
+            movement = _MOVED
+            self.joint = None
+            self._errors = None
             run.warn(_CROPPED)
         self._movement = max(movement, self._movement or _FIXED)
 

@@ -19,7 +19,8 @@ def small_loss_by_label(step: Step, losses: Tensor, rates: Tensor, among: Tensor
 
     It counts the losses in bins and keeps whole bins, so it needs no sorting and only one small collective.
     """
-    size, candidates = step.logits.shape[1], step.valid if among is None else step.valid & among
+    size = step.logits.shape[1]
+    candidates = step.valid if among is None else step.valid & among
     losses = losses.detach()
     candidates = candidates & losses.isfinite()
     scaled = (losses.nan_to_num().clamp(_SMALLEST, _LARGEST) / _SMALLEST).log() / math.log(_LARGEST / _SMALLEST)
@@ -30,7 +31,8 @@ def small_loss_by_label(step: Step, losses: Tensor, rates: Tensor, among: Tensor
     kept = counts.cumsum(2) - counts < ((1 - rates) * (1 - 1e-6))[:, None] * counts.sum(2, keepdim=True)
     masks = list(kept.flatten()[bins] & candidates)
     if (exchange := step._objective.exchange) is not None:
-        base, totals = step._objective.base, (counts * kept).sum(2)
+        base = step._objective.base
+        totals = (counts * kept).sum(2)
         weights = base.class_weights if base.divide_by_class_weights else None
         for mask, total in zip(masks, totals, strict=True):
             exchange.declare(mask, (total if weights is None else total * weights).sum())
@@ -48,7 +50,8 @@ class SmallClassWatch(Part):
 
     def __init__(self, remedy: str) -> None:
         self.only_for("positions")
-        self._remedy, self._counts = remedy, Tally().saved_as("counts")
+        self._remedy = remedy
+        self._counts = Tally().saved_as("counts")
 
     def observe(self, step: Step) -> None:
         right = step.logits.detach().argmax(1) == step.labels

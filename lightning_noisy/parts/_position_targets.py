@@ -22,7 +22,8 @@ class PositionTargets(Part):
     def record(self, step: Step) -> tuple[Tensor, Tensor | None]:
         """The step's targets, and its weights if any example is checked."""
         assert step.positions is not None
-        tracker, logits = self.tracker, step.unweighted.logits.detach()
+        tracker = self.tracker
+        logits = step.unweighted.logits.detach()
         truth = tracker.record(step)
         sharpening = sureness(tracker.progress)
         target = position_targets(

@@ -58,8 +58,9 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, step: Step, most: int) -> "Sample":
         assert step.positions is not None
-        stride, columns = step.positions.stride(most), (step.unweighted.logits.detach(), step.labels, step.valid)
-        logits, labels, valid = (step.positions.sample(own, stride) for own in columns)
+        stride = step.positions.stride(most)
+        columns = (step.unweighted.logits.detach(), step.labels, step.valid)
+        logits, labels, valid = (step.positions.sample(column, stride) for column in columns)
         # With the classes first, the softmax of a few classes is several times as fast on a CPU.
         probs = logits.movedim(-1, 0).softmax(0).movedim(0, -1)
         return cls(probs.float().nan_to_num(), labels, valid, stride)
@@ -99,7 +100,8 @@ class PositionTracker(Part):
     def __init__(self, resisted: bool = False) -> None:
         self.only_for("positions")
         self.checks = PositionChecks().saved_as("checks")
-        self._resisted, self._horizon = resisted, float(_STEPS[1])
+        self._resisted = resisted
+        self._horizon = float(_STEPS[1])
 
     @property
     def background(self) -> int | None:
@@ -121,7 +123,8 @@ class PositionTracker(Part):
     @property
     def missing_rate(self) -> float | None:
         """The share of the other classes' positions that are labelled as background, if there is such a class."""
-        noise, background = self.noise, self.background
+        noise = self.noise
+        background = self.background
         return None if noise is None or background is None else noise.missing_rate(background)
 
     @property
@@ -142,7 +145,8 @@ class PositionTracker(Part):
                 f"{caveat} Class {listed_classes(unlearned)} is hardly predicted, so its labels are taken to be right."
             )
         if self.checks.joint is not None:
-            interval, caveat = self.checks.interval, self.checks.caveat
+            interval = self.checks.interval
+            caveat = self.checks.caveat
         elif self.checks.areas is not None and self._missing is not None and self._given_rates is None:
             caveat = _BY_AREA
         transition, true, given = noise.transition.cpu(), noise.shares.cpu(), self.shares.cpu()
@@ -210,20 +214,24 @@ class PositionTracker(Part):
 
     def record(self, step: Step) -> Tensor | None:
         """Note a step. Returns each row's checked label, or ``-100``; ``None`` if there are no such labels."""
-        sample, size = Sample.of(step, _SAMPLED), step.logits.shape[1]
+        sample = Sample.of(step, _SAMPLED)
+        size = step.logits.shape[1]
         probs, valid = sample.probs.reshape(-1, size), sample.valid.reshape(-1, 1)
         confidence = (self.balanced(probs) * self.small).amax(1, keepdim=True)
         columns = torch.cat([probs, probs.square().square(), confidence], 1) * valid
         sums = columns.new_zeros(size, 2 * size + 1).index_add_(0, sample.labels.flatten(), columns)
         sums = step.sum(sums.flatten()).view_as(sums).T.float()
-        counts, self._steps = sums[:size].sum(0), self._steps + 1
+        counts = sums[:size].sum(0)
+        self._steps = self._steps + 1
         self._sums, self._recent = self._sums + sums, self._recent * (1 - 1 / self._horizon) + sums[:size]
         shares = torch.where(counts.sum() > 0, counts / counts.sum(), self.shares)
         self.shares = self.shares.lerp(shares, 1 / min(self._steps, 10 * _STEPS[1]))
         return self.checks.record(step)
 
     def begin_steps(self, run: Run) -> None:
-        size, background, rates = run.num_classes, run._option("background"), run._option("missing_rate")
+        size = run.num_classes
+        background = run._option("background")
+        rates = run._option("missing_rate")
         if self._recent is None:
             self.shares, self._recent = torch.zeros(size, device=run.device), torch.zeros(size, size, device=run.device)
             self._sums = torch.zeros(2 * size + 1, size, device=run.device)
@@ -246,8 +254,10 @@ class PositionTracker(Part):
     def end_epoch(self, run: Run) -> None:
         if self._sums is None or not self._sums.any():
             return
-        size, is_first = run.num_classes, self.latest_confusions is None
-        self.latest_confusions, counts = self._sums[:-1].view(2, size, size), self._sums[:size].sum(0)
+        size = run.num_classes
+        is_first = self.latest_confusions is None
+        self.latest_confusions = self._sums[:-1].view(2, size, size)
+        counts = self._sums[:size].sum(0)
         at_labels, elsewhere = (
             float(self._sums[-1][labels].sum() / counts[labels].sum().clamp_min(1e-12))
             for labels in (self.small, ~self.small)
@@ -258,7 +268,9 @@ class PositionTracker(Part):
             confidence = 1 - (1 - _LEARNED) * (1 - at_labels) / (1 - max(1 / size + 0.3, 0.5))
         self._sums = torch.zeros_like(self._sums)
         if not self.settled:
-            self._trusted, self._confidence, self._corrected = self.latest_confusions, confidence, run._echoing
+            self._trusted = self.latest_confusions
+            self._confidence = confidence
+            self._corrected = run._echoing
         # The first epoch's predictions come partly from an untrained network.
         free = not run._echoing and not is_first
         lagging = counts[_unlearned(self.latest_confusions)].sum() > _LAGGING * counts[self.small].sum()
@@ -267,7 +279,8 @@ class PositionTracker(Part):
         self._count_missing(run)
 
     def _count_missing(self, run: Run) -> None:
-        background, checks = self.background, self.checks
+        background = self.background
+        checks = self.checks
         if self._given_rates is not None and background is None:
             raise ValueError(
                 f"missing_rate= needs the class of what is not marked, and no label has most of the positions (the "
@@ -280,7 +293,8 @@ class PositionTracker(Part):
         elif checks.areas is not None:
             # Crops tend to favour the objects, so this is too low if anything, and must not replace a higher estimate.
             true, given = 1 - checks.areas[:, background] / checks.areas.sum(1)
-            rate, self._missing = (1 - given / true.clamp_min(1e-12)).clamp(0, 0.99), None
+            rate = (1 - given / true.clamp_min(1e-12)).clamp(0, 0.99)
+            self._missing = None
             if rate > (self.missing_rate or 0):
                 self._missing = rate.expand(run.num_classes).clone()
 

@@ -65,9 +65,11 @@ class FeatureProbe(Part):
     least_rate: float = saved("least_rate", 0.0)
 
     def __init__(self) -> None:
-        self._table, self._hook = _FirstVisits().saved_as("table"), LayerHook(self._on_layer)
+        self._table = _FirstVisits().saved_as("table")
+        self._hook = LayerHook(self._on_layer)
         self._features: Tensor | None = None
-        self._size, self._trained = 0, False
+        self._size = 0
+        self._trained = False
         #: How many rows each example has: one for each of its tags.
         self.tags = 1
         self._first_layer_reads: tuple[int, ...] = ()
@@ -102,8 +104,8 @@ class FeatureProbe(Part):
         self._trained |= epochs > 0 and not self._epochs
 
     def prepare(self, run: Run) -> None:
-        matrices = (own for own in run.module.parameters() if not is_lazy(own) and own.ndim > 1)
-        self._first_layer_reads = next((tuple(own.shape[1:]) for own in matrices), ())
+        matrices = (weight for weight in run.module.parameters() if not is_lazy(weight) and weight.ndim > 1)
+        self._first_layer_reads = next((tuple(matrix.shape[1:]) for matrix in matrices), ())
 
     def begin_step(self, run: Run) -> None:
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
@@ -115,7 +117,8 @@ class FeatureProbe(Part):
         if self._done:
             return
         if self.tags > 1:
-            step, features = _by_example(step, self.tags), None
+            step = _by_example(step, self.tags)
+            features = None
         views = [_as_rows(step.inputs, step), _as_rows(features, step)]
         if self._widths is None:
             self._open(views, step)
@@ -128,10 +131,12 @@ class FeatureProbe(Part):
 
     def update(self, labels: Tensor, seen: Tensor, num_classes: int, checked: Checked | None, last: bool) -> bool:
         """At an epoch's end. Returns whether the predictions have changed."""
-        self._epochs, self._size = self._epochs + 1, len(seen)
+        self._epochs = self._epochs + 1
+        self._size = len(seen)
         if self._done or self._widths is None or not (last or self._epochs in _EPOCHS):
             return False
-        values, earlier = self._table.values, self.predictions
+        values = self._table.values
+        earlier = self.predictions
         rows = (seen & ~values[:, 0].isnan().repeat_interleave(self.tags)).nonzero()[:, 0]
         grown = len(rows) > (0 if earlier is None else int(earlier.present.sum()))
         if changed := grown and rows_to_fit(len(rows) // self.tags, num_classes) > 0:
@@ -162,7 +167,8 @@ class FeatureProbe(Part):
     def _open(self, views: list[Tensor], step: Step) -> None:
         inputs, features = (view.shape[1] for view in views)
         is_table = bool(inputs) and (step.inputs.ndim == 2 or self._first_layer_reads == (inputs,))
-        size, self._shaped = self._size // self.tags, not is_table
+        size = self._size // self.tags
+        self._shaped = not is_table
         is_small = inputs <= _MOST_INPUTS and size * (inputs + features) <= MOST_FEATURES
         inputs *= is_table or (self.tags == 1 and is_small)
         self._widths = [inputs, 0 if is_table else features] if rows_to_fit(size, step.logits.shape[1]) else [0, 0]
@@ -172,7 +178,8 @@ class FeatureProbe(Part):
 
     def _kept(self, width: int) -> int:
         """How many columns are stored of so many."""
-        room, (least, most) = MOST_FEATURES * self.tags // self._size, _FOLDED_WIDTHS
+        room = MOST_FEATURES * self.tags // self._size
+        least, most = _FOLDED_WIDTHS
         return width if width <= room else min(max(room, least), most, width)
 
     def _on_layer(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -189,7 +196,8 @@ class FeatureProbe(Part):
             widths = torch.tensor(self._widths or [-1, -1], device=ranks.device)
             most, least = ranks.max(torch.stack([widths, -widths]))
             if not torch.equal(most, -least):
-                self._widths, self._done = [0, 0], True
+                self._widths = [0, 0]
+                self._done = True
                 self._table.free()
 
     def _leave_step(self) -> None:
@@ -198,7 +206,8 @@ class FeatureProbe(Part):
 
     def _reset(self) -> None:
         super()._reset()
-        self._trained, self._verdict = False, None
+        self._trained = False
+        self._verdict = None
 
 
 def _by_example(step: Step, tags: int) -> Step:

@@ -34,7 +34,8 @@ class ProgressiveBlocks:
         if epochs is not None and (not isinstance(epochs, Sequence) or len(epochs) != count):
             raise ValueError(f"epochs must give a length for each of the {count} blocks, got {epochs!r}.")
         self._epochs = epochs and [check_count(length, "Each of epochs") for length in epochs]
-        self._lr_scale, self._initialiser = check_range(lr_scale, "lr_scale"), initialiser
+        self._lr_scale = check_range(lr_scale, "lr_scale")
+        self._initialiser = initialiser
 
     def check_early(self, root: nn.Module) -> None:
         """Check the names, unless the module has yet to build its network."""

@@ -34,7 +34,9 @@ class SelectionLog(Part):
     ) -> None:
         self._truth = None if true_labels is None else check_labels(true_labels, num_classes, "true_labels")
         self._counts = Summary(self._count).saved_as("counts")
-        self._num_classes, self._remedy, self._prefix = 0, remedy, prefix
+        self._num_classes = 0
+        self._remedy = remedy
+        self._prefix = prefix
         #: In the owner's ``end_epoch``: the share selected in that epoch.
         self.share = 1.0
 

@@ -92,27 +92,28 @@ class SnapshotTables(Part):
 
     def write_sentences(self, examples: Step, visit: Visit, most: int) -> None:
         """The visit's tensors are ``[B, T]``."""
-        labelled, width = visit.labels >= 0, min(visit.labels.shape[1], most)
-        order, lengths = (~labelled).byte().argsort(dim=1, stable=True), labelled.sum(1)
+        labelled = visit.labels >= 0
+        width = min(visit.labels.shape[1], most)
+        order = (~labelled).byte().argsort(dim=1, stable=True)
+        lengths = labelled.sum(1)
         offsets = (visit.doubts.gather(1, order).argmax(1) - width // 2).minimum(lengths - width).clamp_min(0)
         places = order.gather(1, offsets[:, None] + torch.arange(width, device=order.device))
         self._places.write(examples, places)
-        visit = visit.map(lambda own: own.gather(1, places))
+        visit = visit.map(lambda grid: grid.gather(1, places))
         self._write(examples, visit, [0, lengths.clamp_max(width), 1, offsets, 0, lengths], None)
 
     def write_pictures(self, examples: Step, visit: Visit, stride: int, picture: Tensor | None) -> None:
         """They are ``[B, H, W]`` or ``[B, D, H, W]``, at a stride. ``picture`` has its channels second, at any size."""
         slices: Any = 0
         if depth := visit.labels.shape[1:-2].numel() * (visit.labels.ndim > 3):
-            visit, rows = (
-                visit.map(lambda own: own.flatten(1, -3)),
-                torch.arange(len(visit.labels), device=visit.labels.device),
-            )
+            visit = visit.map(lambda grid: grid.flatten(1, -3))
+            rows = torch.arange(len(visit.labels), device=visit.labels.device)
             slices = visit.doubts.pow(8).sum((2, 3)).argmax(1)
-            visit = visit.map(lambda own: own[rows, slices])
+            visit = visit.map(lambda grid: grid[rows, slices])
             if picture is not None:
                 picture = picture.flatten(2, -3)[rows, :, slices * picture.shape[2:-2].numel() // depth]
-        size, channels = visit.labels.shape[1:], 0 if picture is None else 3 if picture.shape[1] >= 3 else 1
+        size = visit.labels.shape[1:]
+        channels = 0 if picture is None else 3 if picture.shape[1] >= 3 else 1
         if picture is not None:
             picture = F.interpolate(picture[:, :channels].detach(), size).float().flatten(1).nan_to_num()
             low, high = picture.aminmax(dim=1, keepdim=True)
@@ -121,8 +122,12 @@ class SnapshotTables(Part):
 
     def _write(self, examples: Step, visit: Visit, layout: list[Any], picture: Tensor | None) -> None:
         """The doubts are averaged with those stored only if the example is demonstrably as it was."""
-        visit, blank = visit.map(lambda own: own.flatten(1)), visit.labels.new_zeros(len(visit.labels))
-        columns = [(self._labels, visit.labels + 1), (self._layouts, torch.stack([blank + own for own in layout], 1))]
+        visit = visit.map(lambda grid: grid.flatten(1))
+        blank = visit.labels.new_zeros(len(visit.labels))
+        columns = [
+            (self._labels, visit.labels + 1),
+            (self._layouts, torch.stack([blank + entry for entry in layout], 1)),
+        ]
         is_same = blank == 0
         for table, values in columns if picture is None else [*columns, (self._pictures, picture)]:
             is_same &= (table.read_as(examples, values) == values).all(1)

@@ -31,12 +31,16 @@ class Teaching(Part):
     _taught_by: list[Tensor] | None = saved("taught_by")
 
     def __init__(self) -> None:
-        self._labels, self._share = torch.empty(0), 0.0
+        self._labels = torch.empty(0)
+        self._share = 0.0
 
     def begin_if_due(self, run: Run, tracker: CheckedTracker) -> None:
         """Before an epoch's first step, and when training resumes."""
         if (checked := run.checked) is None:
-            self.began, self.trust, self._posterior, self._taught_by = False, 0.0, None, None
+            self.began = False
+            self.trust = 0.0
+            self._posterior = None
+            self._taught_by = None
             return
         # By then a later epoch would have been trusted, if the network were still learning.
         due = min(run.planned_epochs // 2, max(_FIRST_EPOCH, 2 * (tracker.trusted_epoch + 1)))
@@ -44,7 +48,8 @@ class Teaching(Part):
             return
         if self._taught_by is None or not all(a.cpu().equal(b) for a, b in zip(self._taught_by, checked, strict=True)):
             self._learn(tracker, run.device)
-        self.began, self._taught_by = True, list(checked)
+        self.began = True
+        self._taught_by = list(checked)
         self._labels = torch.full((run.num_examples + 1,), -1, dtype=torch.int32, device=run.device)
         self._labels[checked.rows] = checked.labels.to(self._labels)
         self._share = len(checked.rows) / run.num_examples
@@ -53,12 +58,14 @@ class Teaching(Part):
         """Revise the ``[B, C]`` targets and ``[B]`` weights that the step would otherwise have."""
         target = as_distribution(step.labels, step.probs) if target is None else target
         assert step.ids is not None
-        truth, free = self._labels.index_select(0, step.ids).long(), target.new_ones(len(target))
+        truth = self._labels.index_select(0, step.ids).long()
+        free = target.new_ones(len(target))
         if self._posterior is not None:
-            taught = TopPredictions(*(own.index_select(0, step.ids) for own in self._posterior))
+            taught = TopPredictions(*(column.index_select(0, step.ids) for column in self._posterior))
             free = free - self.trust * taught.present
             target = normalize(taught.to_dense(target.shape[1]).to(target), p=1).lerp(target, free[:, None])
-        known, share = truth >= 0, self._share
+        known = truth >= 0
+        share = self._share
         extra = checked_weight(share) - 1
         emphasis = 1 + extra * known * torch.where(truth == step.labels, self._noisy, 1.0).to(target)
         target = torch.where(known[:, None], as_distribution(truth.clamp_min(0), target), target)
@@ -67,12 +74,15 @@ class Teaching(Part):
         return target, emphasis / (1 + extra * share * self._noisy)
 
     def _learn(self, tracker: CheckedTracker, device: torch.device) -> None:
-        self.trust, self._posterior = 0.0, None
+        self.trust = 0.0
+        self._posterior = None
         if tracker.noise_model is None:
             return
         # From here on the network trains on the checked labels, so its predictions are no longer independent of them.
-        tracker.settled, seen = True, tracker.trusted_predictions()[1]
+        tracker.settled = True
+        seen = tracker.trusted_predictions()[1]
         if (lesson := tracker.taught_posterior()) is not None and lesson.trust:
-            classes, probs = (own.to(device) for own in lesson.posterior)
-            self.trust, self._posterior = lesson.trust, [classes, probs * seen[:, None]]
+            classes, probs = (column.to(device) for column in lesson.posterior)
+            self.trust = lesson.trust
+            self._posterior = [classes, probs * seen[:, None]]
         self._noisy = max(self.trust, Predictions(tracker.evidence, 1.0).noisiness)

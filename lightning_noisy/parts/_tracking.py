@@ -221,7 +221,8 @@ class NoiseTracker(Buffered):
             # The stored predictions hide noise that the probe is sure of, so it takes their place.
             probe, network = self.probe.predictions, self.trusted_predictions()[0]
             assert probe is not None
-            probed, self.standing_estimate = probe.present[:, None], None
+            probed = probe.present[:, None]
+            self.standing_estimate = None
             self._predictions = [new.to(old).where(probed, old) for new, old in zip(probe, network, strict=True)]
             noise = self.evidence.fit(seen)
         self._store(noise, earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0))
@@ -321,7 +322,7 @@ class NoiseTracker(Buffered):
             # A network that is slow to learn a table makes steady mistakes, which look just like noise.
             support = 0.0
         fields = vars(noise) | {"support": None if support is None else max(support, self._certain_by_probe)}
-        self._fitted = tree_map_only(Tensor, lambda own: own.to(self.visits.values.device), fields)
+        self._fitted = tree_map_only(Tensor, lambda tensor: tensor.to(self.visits.values.device), fields)
 
     @property
     def _num_classes(self) -> Any:

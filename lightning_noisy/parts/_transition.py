@@ -47,7 +47,8 @@ class TransitionEstimator:
     """
 
     def __init__(self, name: str, quantile: float | None = None, features: str | None = None) -> None:
-        self.name, self.features = check_choice(name, "estimator", ESTIMATORS), features
+        self.name = check_choice(name, "estimator", ESTIMATORS)
+        self.features = features
         if quantile is not None and name not in ("anchors", "dual-t"):
             raise ValueError(f"quantile= places anchors, which estimator={name!r} has none of. Leave it unset.")
         self.quantile = None if quantile is None else check_range(quantile, "quantile", 0, 1)
@@ -70,7 +71,8 @@ class TransitionEstimator:
             logits, features = read(forward, named or inputs)
             return torch.cat([run.task.read_logits(logits), features], 1)
 
-        size, dataset = run.num_examples, None
+        size = run.num_examples
+        dataset = None
         limit = min(_MAX_PROBABILITIES // run.num_classes, size if read is None else _MAX_FEATURE_ROWS)
         if size > limit:
             dataset = Subset(run.loader.dataset, _choose(size, limit).tolist())
@@ -91,7 +93,9 @@ class TransitionEstimator:
 
     def estimate(self, sample: Sample) -> Tensor:
         """T in float64, on the CPU."""
-        probs, labels, num_classes = sample.probs.cpu(), sample.labels.cpu(), sample.probs.shape[1]
+        probs = sample.probs.cpu()
+        labels = sample.labels.cpu()
+        num_classes = sample.probs.shape[1]
         if not probs.isfinite().all():
             raise RuntimeError("The predictions are not finite, so T cannot be estimated. Lower the learning rate.")
         known = labels != NO_LABEL
@@ -118,7 +122,8 @@ def _are_underfitted(anchors: Tensor, probs: Tensor, labels: Tensor) -> bool:
     predicted = probs.argmax(1)
     at_anchors = float(anchors.diagonal()[predicted].sum())
     # The root is at least two standard errors of the count, so that a small sample's luck does not decide.
-    right, chance = int((predicted == labels).sum()) - math.sqrt(len(labels)), len(labels) / probs.shape[1]
+    right = int((predicted == labels).sum()) - math.sqrt(len(labels))
+    chance = len(labels) / probs.shape[1]
     return at_anchors - chance < _LEAST_CONFIDENCE * (right - chance)
 
 

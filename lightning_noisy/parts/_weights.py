@@ -67,7 +67,10 @@ class WeightAverage(_StandIn):
 
     def __init__(self, recency: float | Callable[[], float] = 8.0, enabled: bool = True, settling: float = 0) -> None:
         super().__init__()
-        self._recency, self._wanted, self._settling, self._behind = recency, enabled, settling, False
+        self._recency = recency
+        self._wanted = enabled
+        self._settling = settling
+        self._behind = False
         self._live: dict[str, Tensor] | None = None
         self._groups: list[list[str]] = []
 
@@ -143,7 +146,8 @@ class WeightAverage(_StandIn):
 
     def _reset(self) -> None:
         super()._reset()
-        self._live, self._behind = None, False
+        self._live = None
+        self._behind = False
 
 
 def _learning_rate(run: Run) -> float:

@@ -49,7 +49,9 @@ def _worth(answers: Answers) -> np.ndarray:
 
 
 def _fit_matrices(answers: Answers, prior: Prior | None, truth: np.ndarray, pulled: bool) -> Model:
-    count, items, known = answers.num_classes, np.arange(len(answers.rows)), np.flatnonzero(truth >= 0)
+    count = answers.num_classes
+    items = np.arange(len(answers.rows))
+    known = np.flatnonzero(truth >= 0)
     kinds = answers.worker * count + answers.label
     starts = np.r_[0, answers.counts.cumsum()].astype(np.int32)
     given = sparse.csr_array(
@@ -68,12 +70,14 @@ def _fit_matrices(answers: Answers, prior: Prior | None, truth: np.ndarray, pull
         shares = (beliefs.sum(0, np.float64) + 1) / (len(items) + count)
         matrices = _toward_the_crowd(counts) if pulled else counts + 1e-6
         logs = np.log(matrices / matrices.sum(1, keepdims=True)).reshape(-1, count).astype(np.float32)
-        table, before_answers = given @ logs, np.log(shares).astype(np.float32) if fixed is None else fixed
+        table = given @ logs
+        before_answers = np.log(shares).astype(np.float32) if fixed is None else fixed
         beliefs = torch.from_numpy((table if fixed is None else table * worth) + before_answers).softmax(1).numpy()
         if np.abs(counts - before).sum() < _TOLERANCE * len(kinds):
             break
         before = counts
-    odds, joint = np.empty(len(kinds), np.float32), table + before_answers
+    odds = np.empty(len(kinds), np.float32)
+    joint = table + before_answers
     for start in range(0, len(kinds), step := CHUNK_VALUES // count):
         item, label = answers.item[start : start + step], answers.label[start : start + step, None]
         others = torch.from_numpy(joint[item] - logs[kinds[start : start + step]])
@@ -95,7 +99,8 @@ def _toward_the_crowd(counts: np.ndarray) -> np.ndarray:
     """Add answers drawn from the crowd's T, tilted to each annotator's accuracy and favourite wrong labels."""
     count = counts.shape[1]
     right = np.eye(count)
-    crowd, mistakes = counts.sum(0) + right + 1 / count, counts * (1 - right)
+    crowd = counts.sum(0) + right + 1 / count
+    mistakes = counts * (1 - right)
     crowd /= crowd.sum(0)
     totals, hits = counts.sum((1, 2)), np.trace(counts, axis1=1, axis2=2)
     usual = (hits.sum() + 1) / (totals.sum() + 2)
@@ -114,33 +119,35 @@ def prior_of_cells(answers: Answers, prior: Prior | None, shares: np.ndarray) ->
     item, label, starts = answers.cells
     if prior is None:
         return shares[label]
-    chances, ends = np.empty(len(item)), np.r_[starts, len(item)]
+    chances = np.empty(len(item))
+    ends = np.r_[starts, len(item)]
     for start in range(0, len(starts), step := max(CHUNK_VALUES // answers.num_classes, 1)):
         stop = min(start + step, len(starts))
-        own = slice(ends[start], ends[stop])
-        chances[own] = prior(np.arange(start, stop)).numpy()[item[own] - start, label[own]]
+        cells = slice(ends[start], ends[stop])
+        chances[cells] = prior(np.arange(start, stop)).numpy()[item[cells] - start, label[cells]]
     return np.exp(chances, out=chances)
 
 
 def fit_rates(answers: Answers, prior: Prior | None, truth: np.ndarray) -> Model:
     """Each annotator either knows the class, or guesses in proportion to the labels' shares (Hovy et al., 2013)."""
-    shares, worth, totals = (
-        answers.label_shares(),
-        _worth(answers),
-        np.bincount(answers.worker, None, answers.num_workers),
-    )
-    (item, label, _), chance = answers.cells, prior_of_cells(answers, prior, shares)
-    rarity, known = (1 / shares).astype(np.float32)[answers.label], np.flatnonzero((truth >= 0)[item])
-    knows, pull = np.full(answers.num_workers, 0.6), _ACCURACY_PULL * _pull(totals)
+    shares = answers.label_shares()
+    worth = _worth(answers)
+    totals = np.bincount(answers.worker, None, answers.num_workers)
+    item, label, _ = answers.cells
+    chance = prior_of_cells(answers, prior, shares)
+    rarity = (1 / shares).astype(np.float32)[answers.label]
+    known = np.flatnonzero((truth >= 0)[item])
+    knows = np.full(answers.num_workers, 0.6)
+    pull = _ACCURACY_PULL * _pull(totals)
     for _ in range(_ITERATIONS):
         ratios = (knows / (1 - knows)).astype(np.float32)[answers.worker] * rarity
-        own = np.log1p(ratios) * worth[answers.item]
-        lifts = np.bincount(answers.cell, own)
+        answer_lifts = np.log1p(ratios) * worth[answers.item]
+        lifts = np.bincount(answers.cell, answer_lifts)
         right = answers.chances(lifts, chance)[0]
         right[known] = truth[item[known]] == label[known]
         hits = np.bincount(answers.worker, right[answers.cell] * (ratios / (1 + ratios)), answers.num_workers)
         before, knows = knows, (hits + pull * (hits.sum() + 1) / (totals.sum() + 2)) / (totals + pull)
         if np.abs(knows - before) @ totals < 10 * _TOLERANCE * totals.sum():
             break
-    support = support_of(answers, log_odds(right).astype(np.float32)[answers.cell] - own, shares, truth)
+    support = support_of(answers, log_odds(right).astype(np.float32)[answers.cell] - answer_lifts, shares, truth)
     return Model(answers.by_cell(lifts), np.zeros(len(shares)), shares, support)

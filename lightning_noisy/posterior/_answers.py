@@ -39,7 +39,7 @@ class Answers:
     @classmethod
     def of(cls, row: np.ndarray, worker: np.ndarray, label: np.ndarray, size: int, workers: int, classes: int) -> Self:
         order = ((row.astype(np.int64) * classes + label) * workers + worker).argsort()
-        row, worker, label = (own.astype(np.int32, copy=False)[order] for own in (row, worker, label))
+        row, worker, label = (column.astype(np.int32, copy=False)[order] for column in (row, worker, label))
         first = np.r_[True, row[1:] != row[:-1]]
         return cls(row[first].astype(np.int64), first.cumsum(dtype=np.int32) - 1, worker, label, size, workers, classes)
 
@@ -103,7 +103,8 @@ class Answers:
     @cached_property
     def most_voted(self) -> Any:
         """A sparse ``[items, C]`` matrix, which is 1 for the labels that no other has more votes than."""
-        (item, _, starts), votes = self.cells, np.bincount(self.cell)
+        item, _, starts = self.cells
+        votes = np.bincount(self.cell)
         return self.by_cell(votes == np.maximum.reduceat(votes, starts)[item])
 
     @cached_property

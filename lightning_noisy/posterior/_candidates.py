@@ -27,7 +27,8 @@ class Candidates(NamedTuple):
     @classmethod
     def of(cls, network: TopPredictions, probe: TopPredictions | None, num_classes: int, dtype: torch.dtype) -> Self:
         """On the CPU. A probe makes three models: the network beside it, the probe, and the network alone."""
-        tops, width = [network] if probe is None else [network, probe], min(network.classes.shape[1], num_classes)
+        tops = [network] if probe is None else [network, probe]
+        width = min(network.classes.shape[1], num_classes)
         listed = [top.classes[:, :width].T.to("cpu", torch.long).contiguous() for top in tops]
         scores = [_with_the_rest(top, num_classes).cpu().to(dtype) for top in tops]
         classes, sizes = listed[0], torch.ones(listed[0].shape, dtype=dtype)
@@ -82,6 +83,6 @@ def _each_of_the_rest(probs: Tensor, num_classes: int) -> Tensor:
 
 def _look_up(wanted: Tensor, listed: Tensor, scores: Tensor) -> Tensor:
     found = scores[-1].expand(wanted.shape)
-    for classes, own in zip(listed, scores, strict=False):
-        found = torch.where(wanted == classes, own, found)
+    for classes, score in zip(listed, scores, strict=False):
+        found = torch.where(wanted == classes, score, found)
     return torch.cat([found, scores[-1:]])

@@ -10,8 +10,10 @@ from lightning_noisy.selection import small_loss
 
 def counted_transition(top: TopPredictions, num_classes: int) -> Tensor:
     """Pulled towards symmetric noise where counts are thin, so that no entry is zero."""
-    predicted, size = top.predicted, max(len(top.probs), 1)
-    class_counts, anchors = predicted.bincount(minlength=num_classes), small_loss(-top.confidence, 0.5, predicted)
+    predicted = top.predicted
+    size = max(len(top.probs), 1)
+    class_counts = predicted.bincount(minlength=num_classes)
+    anchors = small_loss(-top.confidence, 0.5, predicted)
     transition = normalise_rows(count_pairs(predicted[anchors], top.labels[anchors], num_classes).float())
     anchor_rate = float((class_counts * (1 - transition.diagonal())).sum()) / size
     rate = anchor_rate + _missed_by_anchors(top, anchor_rate, int(top.disagrees.sum()) / size)

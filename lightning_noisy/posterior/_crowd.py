@@ -69,7 +69,8 @@ class Crowd:
         truth = np.full(answers.size, NO_LABEL)
         if checked is not None:
             truth[checked.rows.numpy()] = checked.labels.numpy()
-        truth, rules = truth[answers.rows], rules or (method == "auto" and answers.like_rules)
+        truth = truth[answers.rows]
+        rules = rules or (method == "auto" and answers.like_rules)
         second = None
         if method == "majority" or not (rules or answers.overlap):
             model = count_votes(answers, truth)
@@ -118,7 +119,8 @@ class Crowd:
             return self._with_single_labels(evidence, noise)
         if (unused := replace(self, evidence=evidence)).unrelated:
             return unused
-        rows, network = self._sample(), evidence.network
+        rows = self._sample()
+        network = evidence.network
         scores = log_probabilities(network.rows(rows), evidence.num_classes)[None]
         if evidence.probe is not None:
             probe = evidence.probe.rows(rows)
@@ -137,13 +139,16 @@ class Crowd:
     def probe(self, views: list[Tensor], rows: Tensor, labels: Tensor) -> TopPredictions:
         """For some answered rows: a Gaussian model of the other rows' features and posteriors, refitted a few times."""
         order = shuffled(len(rows))
-        rows, views = rows[order], [scaled(view[order].float()) for view in views]
-        crowd, some, items = self, slice(_SAMPLE_ROWS), self._items[rows.numpy()]
+        rows = rows[order]
+        views = [scaled(view[order].float()) for view in views]
+        crowd = self
+        some = slice(_SAMPLE_ROWS)
+        items = self._items[rows.numpy()]
         priors = self.log_prior(torch.from_numpy(self.answers.rows))
         for done in range(_ROUNDS):
             likelihoods = crowd.likelihoods(rows)
             beliefs = (priors[items] + likelihoods).softmax(1)
-            scores = torch.stack([own for points in views for own in gaussian_scores(points, beliefs)])
+            scores = torch.stack([by_model for points in views for by_model in gaussian_scores(points, beliefs)])
             weights, bias = self._calibrate(scores[:, some], rows[some])
             fitted = (torch.tensordot(weights, scores, 1) + bias).log_softmax(1)
             # Later rounds learn from beliefs that a row's own answers have shaped, and would find order in noise.
@@ -151,7 +156,7 @@ class Crowd:
                 break
             priors[items] = fitted
             if not self.rules:
-                crowd = replace(self, model=fit_annotators(self.answers, lambda own: priors[own], self.truth))
+                crowd = replace(self, model=fit_annotators(self.answers, lambda chosen: priors[chosen], self.truth))
         return TopPredictions.from_dense(priors[items[order.argsort()]].exp(), labels)
 
     def log_prior(self, rows: Tensor) -> Tensor:
@@ -182,7 +187,8 @@ class Crowd:
 
         The majority stands unless another class is clearly ahead of it by both models.
         """
-        prior, labels = self.log_prior(rows), self.answers.majority[rows]
+        prior = self.log_prior(rows)
+        labels = self.answers.majority[rows]
         logits = prior + self.likelihoods(rows)
         if self.method == "auto" and self.judges_itself:
             tied = torch.from_numpy(self.answers.tied[self._items[rows.numpy()]])
@@ -192,7 +198,9 @@ class Crowd:
 
     def _held(self, rows: Tensor, prior: Tensor, logits: Tensor) -> Tensor:
         """The logits of contested rows, with the majority first unless both models clearly prefer another class."""
-        answers, items, other = self.answers, self._items[rows.numpy()], logits
+        answers = self.answers
+        items = self._items[rows.numpy()]
+        other = logits
         entries = answers.num_workers * answers.num_classes**2
         doubt = math.inf if self.rules else max(_ANSWERS_PER_ENTRY * entries / len(answers.item), 1)
         if self._rests_on_a_pair:
@@ -206,11 +214,12 @@ class Crowd:
     @cached_property
     def top(self) -> TopPredictions:
         """The posterior of every row, the majority's label first."""
-        size, labels = self.answers.size, self.answers.majority.clamp_min(0)
+        size = self.answers.size
+        labels = self.answers.majority.clamp_min(0)
         top = TopPredictions(torch.empty(size, WIDTH, dtype=torch.int32), torch.empty(size, WIDTH))
         for rows in self.chunks():
-            own = TopPredictions.from_dense(self.posterior(rows).softmax(1), labels[rows])
-            top.classes[rows], top.probs[rows] = own.classes.int(), own.probs
+            chunk_top = TopPredictions.from_dense(self.posterior(rows).softmax(1), labels[rows])
+            top.classes[rows], top.probs[rows] = chunk_top.classes.int(), chunk_top.probs
         return top
 
     @property
@@ -224,7 +233,8 @@ class Crowd:
         """From the answers and those checked labels that seem to be about these rows."""
         if checked is None:
             return self
-        labels, (classes, probs) = self.answers.majority, self.top
+        labels = self.answers.majority
+        classes, probs = self.top
         teaching = vet(checked, labels, 1 - probs[:, 0], classes[:, 1].long(), labels != NO_LABEL).teaching
         return self.of(self.answers, self.rules, teaching, self.method)
 
@@ -239,7 +249,8 @@ class Crowd:
         Mistakes that annotators share bias the logarithms of the shares by about the rate of all mistakes. Without
         shrinkage a prior would learn never to predict a class that they overlook.
         """
-        logs, bent = shares.log(), 0.0 if self.rules else self.answers.dissent**2
+        logs = shares.log()
+        bent = 0.0 if self.rules else self.answers.dissent**2
         shrinkage = max(1 - 3 / len(logs), 0) * bent / (float(logs.var(correction=0)) + bent + 1e-12)
         return (logs * (1 - shrinkage)).softmax(0)
 
@@ -270,9 +281,11 @@ class Crowd:
 
     def _calibrate(self, scores: Tensor, rows: Tensor, most: float | list[float] = math.inf) -> Calibration:
         """The weights of ``[K, n, C]`` scores under which the answers are likeliest, and each class's bias."""
-        scores, likelihoods = (scores - scores.mean(2, keepdim=True)).double(), self.likelihoods(rows).double()
+        scores = (scores - scores.mean(2, keepdim=True)).double()
+        likelihoods = self.likelihoods(rows).double()
         weights, bias = scores.new_zeros(len(scores)), self.shares.double().log()
-        wanted, ridge = bias.exp(), torch.eye(len(scores), dtype=torch.float64)
+        wanted = bias.exp()
+        ridge = torch.eye(len(scores), dtype=torch.float64)
         limits = scores.new_tensor(most)
         for _ in range(_STEPS):
             logits = torch.tensordot(weights, scores, 1) + bias
@@ -292,12 +305,14 @@ class Crowd:
 
     def _with_single_labels(self, evidence: Evidence, noise: NoiseModel) -> "Crowd":
         """The one T of the labels, with the odds of keeping a label scaled by its annotator's accuracy."""
-        answers, calibration = self.answers, Calibration(noise.weights, noise.bias)
+        answers = self.answers
+        calibration = Calibration(noise.weights, noise.bias)
         crowd = replace(self, evidence=evidence, calibration=calibration, noise=noise)
-        rows, labels = torch.from_numpy(answers.rows[answers.item]), torch.from_numpy(answers.label).long()
+        rows = torch.from_numpy(answers.rows[answers.item])
+        labels = torch.from_numpy(answers.label).long()
         step = max(CHUNK_VALUES // answers.num_classes, 1)
         pieces = zip(rows.split(step), labels.split(step), strict=True)
-        odds = torch.cat([odds_for(crowd.log_prior(some), own) for some, own in pieces]).numpy()
+        odds = torch.cat([odds_for(crowd.log_prior(some), given) for some, given in pieces]).numpy()
         shares = noise.shares.double().numpy() + 1e-9
         support = support_of(answers, odds, shares, self.truth)
         accuracy = measure_skill(answers.worker, support, answers.num_workers).accuracy[answers.worker]
@@ -319,7 +334,8 @@ def _gain(prior: Tensor, likelihoods: Tensor) -> float:
 
 def _weigh_rules(answers: Answers, truth: np.ndarray) -> Model:
     """By the first model whose assumptions the votes bear out; failing that, by counting them."""
-    model, chooses = fit_independent_rules(answers, truth), answers.names_several[answers.worker]
+    model = fit_independent_rules(answers, truth)
+    chooses = answers.names_several[answers.worker]
     if model is None and not chooses.any():
         model = fit_rules(answers, truth)
     return count_votes(answers, truth) if model is None else among_the_votes(answers, model)

@@ -38,7 +38,8 @@ class Confusion(NamedTuple):
     def counted(cls, classes: Tensor, labels: Tensor, num_classes: int, choices: int) -> Self:
         """From rows whose classes are taken as known. A label is one of ``choices``, which is 2 for a tag."""
         wrong = classes != labels
-        rate, sizes = wrong.float().mean(), classes.bincount(minlength=num_classes) + PSEUDO_COUNTS
+        rate = wrong.float().mean()
+        sizes = classes.bincount(minlength=num_classes) + PSEUDO_COUNTS
         pairs, counts = (classes * num_classes + labels)[wrong].unique(return_counts=True)
         kept = (classes[~wrong].bincount(minlength=num_classes) + PSEUDO_COUNTS * (1 - rate)) / sizes
         return cls(kept, PSEUDO_COUNTS * rate / (choices - 1) / sizes, pairs, counts / sizes[pairs // num_classes])

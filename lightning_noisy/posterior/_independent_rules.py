@@ -30,7 +30,8 @@ def fit_independent_rules(answers: Answers, truth: np.ndarray) -> Model | None:
     checked[answers.rows] = truth
     # A sample bounds the cost.
     rows = np.random.default_rng(0).permutation(answers.size)[: CHUNK_VALUES // 8 // count]
-    sample, named = votes[rows], kinds[:, None] % count == np.arange(count)
+    sample = votes[rows]
+    named = kinds[:, None] % count == np.arange(count)
     firing, silence, shares = _fit(sample, named, rule, checked[rows])
     if _misfit(sample, firing, shares, rule) > _MOST_MISFIT:
         return None
@@ -45,14 +46,16 @@ def _fit(
     votes: sparse.csr_array, named: np.ndarray, rule: np.ndarray, checked: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """In each class, the chance of each kind of vote and of each rule's silence; and the classes' shares."""
-    count, starts = named.shape[1], np.flatnonzero(np.r_[True, np.diff(rule) > 0])
+    count = named.shape[1]
+    starts = np.flatnonzero(np.r_[True, np.diff(rule) > 0])
     expected = _PULL * np.where(named, _PRECISION, (1 - _PRECISION) / (count - 1))
     beliefs = votes @ named
     beliefs += 0.1 * (beliefs.sum(0) + 1) / (beliefs.sum() + count)
     beliefs /= beliefs.sum(1, keepdims=True)
     for _ in range(_ROUNDS):
         beliefs[checked >= 0] = np.arange(count) == checked[checked >= 0, None]
-        sizes, found = beliefs.sum(0) + 1, votes.T @ beliefs
+        sizes = beliefs.sum(0) + 1
+        found = votes.T @ beliefs
         cast = found.sum(1, keepdims=True) + 1e-3
         firing = (found + expected) * cast / (cast + _PULL) / sizes
         silence = (1 - np.add.reduceat(firing, starts)).clip(1 / sizes)

@@ -37,8 +37,10 @@ def estimate_share(
         population: The number of rows that the sample was drawn from.
         cost: What the variance is multiplied by, for a further source of error.
     """
-    size, found = len(outcomes), int(outcomes.sum())
-    value, unexplained = found / size, 1.0
+    size = len(outcomes)
+    found = int(outcomes.sum())
+    value = found / size
+    unexplained = 1.0
     if guesses is not None and size >= 10:
         x, y = guesses.double() - guesses.double().mean(), outcomes.double() - value
         slope = min(max(float(x @ y / (x @ x + 1e-3)), 0.0), 2.0)
@@ -63,7 +65,8 @@ def clustered_interval(wrong: Tensor, sizes: Tensor) -> tuple[float, float]:
     from scipy import stats
 
     count, total = len(sizes), float(sizes.sum())
-    rate, effective = float(wrong.sum()) / total, float(count)
+    rate = float(wrong.sum()) / total
+    effective = float(count)
     if count > 1 and (spread := float((wrong - rate * sizes).square().sum())) > 0:
         variance = count / (count - 1) * spread / total**2
         effective = min(rate * (1 - rate) / variance * (_ROUNDED_Z / stats.t.ppf(0.975, count - 1)) ** 2, total)

@@ -17,7 +17,9 @@ _SMALL_CROWD = 16
 
 def count_votes(answers: Answers, truth: np.ndarray) -> Model:
     """The posterior is each class's share of the item's votes."""
-    votes, shares, floor = np.bincount(answers.cell), answers.label_shares(), 1e-4 / answers.num_classes
+    votes = np.bincount(answers.cell)
+    shares = answers.label_shares()
+    floor = 1e-4 / answers.num_classes
     others = answers.counts[answers.item] - 1
     agreeing = (votes[answers.cell] - 1 + shares[answers.label]) / (others + 1)
     support = support_of(answers, log_odds(agreeing), shares, truth)
@@ -31,7 +33,8 @@ def rests_on_a_pair(answers: Answers) -> bool:
         return False
     given = np.bincount(worker * count + label, minlength=workers * count).reshape(workers, count)
     by_others = given.sum(0) - given + 1e-9
-    chance, met = (by_others / by_others.sum(1, keepdims=True))[worker, label], answers.counts[answers.item] - 1
+    chance = (by_others / by_others.sum(1, keepdims=True))[worker, label]
+    met = answers.counts[answers.item] - 1
     excess = np.abs(np.bincount(worker, np.bincount(answers.cell)[answers.cell] - 1 - met * chance))
     variance = np.bincount(worker, met * chance * (1 - chance))
     rest = excess.argsort()[:-2]

@@ -70,7 +70,8 @@ def shown_without_anchors(rate: float, evidence: Evidence, seen: Tensor) -> floa
 
 def certain_rate_of_probe(probe: TopPredictions, num_classes: int) -> float:
     """The share of wrong labels that a probe alone puts beyond doubt."""
-    evidence, every = Evidence(probe, None, num_classes), torch.ones(len(probe.probs), dtype=torch.bool)
+    evidence = Evidence(probe, None, num_classes)
+    every = torch.ones(len(probe.probs), dtype=torch.bool)
     return shown_without_anchors(least_rate(evidence.fit(every, PROBE_ANCHORS)), evidence, every)
 
 

@@ -115,7 +115,8 @@ def fit_noise(candidates: Candidates, num_classes: int, anchors: float) -> Noise
     candidates = Candidates(classes, scores / scales[:, None, None], log_sizes)
     counts = _Counts(classes, num_classes)
     state, bias = _maximise(candidates, counts, anchors)
-    (confidence, predicted), size = candidates.likeliest(state.weights, bias), classes.shape[1]
+    confidence, predicted = candidates.likeliest(state.weights, bias)
+    size = classes.shape[1]
     disputed = (predicted != classes[0]).double()
     half, fifth = (float(disputed[small_loss(-confidence, rest, predicted)].mean()) for rest in (0.5, 0.8))
     shares = counts.with_the_rest(state.posterior, bias)
@@ -138,7 +139,8 @@ class _Counts:
     """The expected joint counts of true classes and labels, for the pairs that occur."""
 
     def __init__(self, classes: Tensor, num_classes: int) -> None:
-        self.classes, self.num_classes = classes[:-1], num_classes
+        self.classes = classes[:-1]
+        self.num_classes = num_classes
         self.pairs, self.pair_of = (self.classes[1:] * num_classes + classes[0]).unique(return_inverse=True)
         # How many mistakes a class needs before their own spread over the labels counts as much as an even one.
         self.concentration = float(num_classes)
@@ -153,14 +155,15 @@ class _Counts:
     def leave_one_out(self, posterior: Tensor) -> tuple[Tensor, Tensor]:
         """For each candidate, its class's rate of mistakes, and the share of those that give this label."""
         mass, wrong, pairs, rate = self._totals(posterior)
-        own, others = posterior[:-1], self.num_classes - 1
+        row_mass = posterior[:-1]
+        others = self.num_classes - 1
         wrong = wrong.take(self.classes)
-        wrong[1:] -= own[1:]
-        rates = (wrong.clamp_min_(0) + _POOLING * rate) / (mass.take(self.classes) - own + _POOLING)
+        wrong[1:] -= row_mass[1:]
+        rates = (wrong.clamp_min_(0) + _POOLING * rate) / (mass.take(self.classes) - row_mass + _POOLING)
         even = self.concentration / others
-        above, below = (pairs.take(self.pair_of) - own[1:]).clamp_min_(0) + even, wrong[1:] + self.concentration
+        above, below = (pairs.take(self.pair_of) - row_mass[1:]).clamp_min_(0) + even, wrong[1:] + self.concentration
         # The fixed point of the leave-one-out likelihood.
-        ratio = (float((own[1:] / above).sum()) / others + _TINY) / (float((own[1:] / below).sum()) + _TINY)
+        ratio = (float((row_mass[1:] / above).sum()) / others + _TINY) / (float((row_mass[1:] / below).sum()) + _TINY)
         self.concentration = min(max(self.concentration * ratio**2, 1.0), 1e3 * self.num_classes)
         last = posterior.new_ones(1, posterior.shape[1])
         return torch.cat([rates, rate * last]), torch.cat([last, above / below, last / others])
@@ -168,7 +171,8 @@ class _Counts:
     def transition(self, posterior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """``background``, ``sources`` and ``excess`` of a :class:`NoiseModel`."""
         mass, wrong, pairs, rate = self._totals(posterior)
-        count, width = self.num_classes, min(_SOURCES, self.num_classes)
+        count = self.num_classes
+        width = min(_SOURCES, self.num_classes)
         rates = (wrong + _POOLING * rate) / (mass + _POOLING)
         order = pairs.argsort(descending=True, stable=True)
         order = order[(self.pairs[order] % count).argsort(stable=True)]
@@ -190,12 +194,14 @@ class _Counts:
 
 
 def _maximise(candidates: Candidates, counts: _Counts, anchors: float) -> tuple[_State, Tensor]:
-    scores, count = candidates.scores, counts.num_classes
+    scores = candidates.scores
+    count = counts.num_classes
     models = max(float((scores.amax(1) > 0).sum(0).max()), 1)
     weights, bias = scores.new_full((len(scores),), (1 + math.log(count)) / models), scores.new_zeros(count)
     disputed = float((candidates.likeliest(weights, bias)[1] != candidates.classes[0]).double().mean())
     rates = torch.full_like(candidates.log_sizes, disputed / 2 + 1e-3)
-    spread, reach = torch.full_like(rates, 1 / (count - 1)), 1.0
+    spread = torch.full_like(rates, 1 / (count - 1))
+    reach = 1.0
 
     def evaluate(weights: Tensor, rates: Tensor) -> _State:
         weights, prior = _anchored(candidates, weights, bias, anchors)

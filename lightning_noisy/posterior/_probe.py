@@ -55,7 +55,7 @@ def probe(views: Sequence[Tensor], labels: Tensor, num_classes: int) -> TopPredi
         for points in (scaled(view[order].float()) for view in views)
         for space in (points, _through_kernel(points))
     )
-    _, gaussian, points = max(found, key=lambda own: own[0])
+    _, gaussian, points = max(found, key=lambda result: result[0])
     return _with_neighbours(gaussian, points, labels).rows(order.argsort())
 
 
@@ -71,7 +71,8 @@ def probe_any_size(
     if (count := rows_to_fit(len(rows), num_classes)) == len(rows):
         return fit(views, rows, labels)
     order = shuffled(len(rows))
-    sample, first = order[:count], order[:_SAMPLE]
+    sample = order[:count]
+    first = order[:_SAMPLE]
     parts = [fit([view[sample] for view in views], rows[sample], labels[sample])]
 
     def described(some: Tensor) -> Tensor:
@@ -95,7 +96,8 @@ def probe_of_rows(
     rows = seen.nonzero()[:, 0]
     if not can_probe(len(rows), features.shape[1], num_classes):
         return None
-    views, given = [read_rows(features, rows).cpu()], labels[rows].long()
+    views = [read_rows(features, rows).cpu()]
+    given = labels[rows].long()
     top = probe(views, given, num_classes) if other is None else other(views, rows, given)
     return top.placed_at(rows, len(seen))
 
@@ -111,13 +113,17 @@ def gaussian_scores(points: Tensor, beliefs: Tensor) -> Iterator[Tensor]:
 
 def _with_neighbours(gaussian: Tensor, points: Tensor, labels: Tensor) -> TopPredictions:
     """Joined by the neighbours' votes, and smoothed over the nearest rows unless that agrees with fewer labels."""
-    count, votes, around = gaussian.shape[1], torch.empty_like(gaussian), torch.empty_like(gaussian)
+    count = gaussian.shape[1]
+    votes = torch.empty_like(gaussian)
+    around = torch.empty_like(gaussian)
     for some in neighbours_of(points, labels, torch.arange(len(labels)), count, None, _SAMPLE):
         votes[some.rows], around[some.rows] = some.votes(labels, count), gaussian[some.nearest[:, :_NEAREST]].mean(1)
     both = Evidence(TopPredictions.from_dense(gaussian, labels), TopPredictions.from_dense(votes, labels), count)
     noise = both.fit(torch.ones(len(labels), dtype=torch.bool))
     logits = noise.weights[0] * (gaussian + FLOOR).log() + noise.weights[1] * votes.log() + noise.bias
-    best = max(logits.lerp((around + 1e-4).log(), 0.5), logits, key=lambda own: int((own.argmax(1) == labels).sum()))
+    best = max(
+        logits.lerp((around + 1e-4).log(), 0.5), logits, key=lambda tried: int((tried.argmax(1) == labels).sum())
+    )
     return TopPredictions.from_dense(best.softmax(1), labels)
 
 
@@ -133,7 +139,8 @@ def scaled(points: Tensor) -> Tensor:
 
 def _through_kernel(points: Tensor) -> Tensor:
     """Nyström's features of a Gaussian kernel."""
-    count, squares = min(_WIDTH, len(points) // 2), points.square().sum(1)
+    count = min(_WIDTH, len(points) // 2)
+    squares = points.square().sum(1)
     distances = (points @ points[:count].T).mul_(-2).add_(squares[:, None]).add_(squares[:count]).clamp_min_(0)
     kernel = distances.mul_(-2 / distances[:_SAMPLE].mean().clamp_min(1e-30)).exp_()
     values, vectors = torch.linalg.eigh(kernel[:count].double())
@@ -158,7 +165,10 @@ def _whitening(points: Tensor, shrinkages: Sequence[float]) -> tuple[Tensor, lis
 
 def _refined(points: Tensor, beliefs: Tensor, labels: Tensor) -> tuple[int, Tensor]:
     """The most labels that a round agreed with, and its calibrated probabilities."""
-    count, best, probs, waited = beliefs.shape[1], -1, torch.empty(0), 0
+    count = beliefs.shape[1]
+    best = -1
+    probs = torch.empty(0)
+    waited = 0
     for _ in range(_ROUNDS):
         agreement, held_out, within = _round(points, beliefs, labels)
         waited = 0 if agreement > best else waited + 1
@@ -171,7 +181,8 @@ def _refined(points: Tensor, beliefs: Tensor, labels: Tensor) -> tuple[int, Tens
         noise = fit_noise(Candidates.of(top, None, count, torch.float64), count, NETWORK_ANCHORS)
         scale = scale * noise.weights[0].clamp_min(1e-2)
         if not waited:
-            best, probs = agreement, (held_out * scale + noise.bias).softmax(1)
+            best = agreement
+            probs = (held_out * scale + noise.bias).softmax(1)
         beliefs = within.mul_(scale).add_(noise.bias[:, None] + noise.likelihoods(labels).T.log()).softmax(1)
     return best, probs
 
@@ -187,7 +198,8 @@ def _round(points: Tensor, beliefs: Tensor, labels: Tensor) -> _Round:
     # Each row is taken out of the means that score it.
     products = (means @ points.T * mass - beliefs * points.square().sum(1)) / (mass - beliefs)
     # The covariance within classes is the identity less that between them, and is inverted in C dimensions.
-    gram, root = means @ means.mT, shares.sqrt()
+    gram = means @ means.mT
+    root = shares.sqrt()
     values, vectors = torch.linalg.eigh((root * gram * root.mT).double())
     inverse = (vectors / (1 - values.clamp(0, 0.98))[:, None] @ vectors.mT).float() * root.mT / root
     within = inverse @ products + (shares.log() - (inverse @ gram).diagonal(0, 1, 2)[..., None] / 2)

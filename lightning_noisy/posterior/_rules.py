@@ -25,19 +25,25 @@ _ROUNDS, _STEPS = 6, 10
 
 def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
     """Of rules that each have one class. No prior judges them: a model of the inputs learns their votes."""
-    count, size, label = answers.num_classes, answers.size, answers.cells[1]
+    count = answers.num_classes
+    size = answers.size
+    label = answers.cells[1]
     workers, first, rule = np.unique(answers.worker, return_index=True, return_inverse=True)
-    names, fired = answers.label[first], np.bincount(rule)
+    names = answers.label[first]
+    fired = np.bincount(rule)
     shares = np.bincount(names, fired**_BREADTH, count) + 0.1
     shares = _PULL * shares / shares.sum() + np.bincount(truth[truth >= 0], minlength=count) / _CHECKED
     shares /= shares.sum()
-    chance, known = shares[names], (truth >= 0)[answers.item]
+    chance = shares[names]
+    known = (truth >= 0)[answers.item]
     least = chance + 0.05 * chance * (1 - chance)
     expected = np.maximum(np.minimum(_PRECISION + (1 - _PRECISION) * chance, _RECALL * chance * size / fired), least)
     most = np.clip(chance * size / fired, least, 0.999)
-    pull, worth = _PULL + _PULL_PER_VOTE * fired, 1 / answers.copies[workers]
+    pull = _PULL + _PULL_PER_VOTE * fired
+    worth = 1 / answers.copies[workers]
     weights = np.where(known, _CHECKED, 1.0)
-    votes, precision = np.bincount(rule, weights), expected
+    votes = np.bincount(rule, weights)
+    precision = expected
     for _ in range(_ROUNDS):
         lift = log_odds(precision) - log_odds(chance)
         lifts = np.bincount(answers.cell, (worth * lift)[rule])
@@ -48,7 +54,7 @@ def fit_rules(answers: Answers, truth: np.ndarray) -> Model:
             odds = (precision / (1 - precision))[rule] * ratios
             hits = np.bincount(rule, weights * odds / (1 + odds))
             precision = ((hits + pull * expected) / (votes + pull)).clip(least, most)
-    reached, missed = (np.bincount(label, own, count) / size for own in (right, 1 - right))
+    reached, missed = (np.bincount(label, mass, count) / size for mass in (right, 1 - right))
     found, strayed = np.minimum(reached / shares, _REACH), np.minimum(missed / (1 - shares), _REACH)
     silence = _SILENCE * np.minimum(np.log((1 - found) / (1 - strayed)), 0)
     lifts -= silence[label]
@@ -60,8 +66,10 @@ def by_narrowness(answers: Answers, truth: np.ndarray) -> Model:
 
     It knows nothing of the classes' shares or of silence, which :func:`fit_rules` has to guess at.
     """
-    rule, true = np.unique(answers.worker, return_inverse=True)[1], truth[answers.item]
-    fired, shares = np.bincount(rule), np.full(answers.num_classes, 1 / answers.num_classes)
+    rule = np.unique(answers.worker, return_inverse=True)[1]
+    true = truth[answers.item]
+    fired = np.bincount(rule)
+    shares = np.full(answers.num_classes, 1 / answers.num_classes)
     right, checked = np.bincount(rule, true == answers.label), np.bincount(rule, true >= 0)
     lifts = log_odds(_PRECISION) + np.log(answers.size / fired * (right + 1) / (checked - right + 1))
     votes = lifts[rule] / answers.copies[answers.worker]
@@ -70,7 +78,8 @@ def by_narrowness(answers: Answers, truth: np.ndarray) -> Model:
 
 def _revised(answers: Answers, lifts: np.ndarray, prior: np.ndarray) -> np.ndarray:
     """The classes' mean posterior. One such step mends a poor guess at the shares; more would follow a broad rule."""
-    (item, label, starts), prior = answers.cells, prior / prior.sum()
+    item, label, starts = answers.cells
+    prior = prior / prior.sum()
     right, rest = answers.chances(lifts, prior[label])
     # The classes that no vote names share the rest by their prior.
     spare = rest / np.maximum(1 - np.add.reduceat(prior[label], starts), 1e-12)
@@ -82,6 +91,7 @@ def among_the_votes(answers: Answers, model: Model) -> Model:
     """The shares and the silences are uncertain, so they alone never give a row a class that no rule voted for."""
     item, label, starts = answers.cells
     logits = model.logs(np.arange(len(starts))).numpy() + np.log(model.shares, dtype=np.float32)
-    voted, logits[item, label] = np.maximum.reduceat(logits[item, label], starts), -np.inf
+    voted = np.maximum.reduceat(logits[item, label], starts)
+    logits[item, label] = -np.inf
     behind = (logits.max(1) + _LEAST_LEAD - voted).clip(0)
     return model._replace(table=model.table + answers.by_cell(behind[item]))

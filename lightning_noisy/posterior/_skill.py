@@ -30,14 +30,16 @@ def measure_skill(worker: np.ndarray, support: np.ndarray, num_workers: int) -> 
     bins = np.rint((support + CERTAIN) * _BINS_PER_UNIT).astype(np.int32)
     counts = sparse.csr_array((np.ones(len(bins), np.float32), (worker, bins)), (num_workers, len(levels)))
     fits = np.log(np.exp(levels)[:, None] * _GRID + 1 - _GRID)
-    usual, some = softmax(counts.sum(0) @ fits) @ _GRID, counts[:: 1 + num_workers // _CHUNK] @ fits
+    usual = softmax(counts.sum(0) @ fits) @ _GRID
+    some = counts[:: 1 + num_workers // _CHUNK] @ fits
     priors = (softmax(pull * (usual * np.log(_GRID) + (1 - usual) * np.log1p(-_GRID))) for pull in _PULLS)
-    logs = [np.log((1 - _OUTLIERS) * own + _OUTLIERS / len(_GRID)) for own in priors]
-    prior = max(logs, key=lambda own: logsumexp(some + own, 1).sum())
+    logs = [np.log((1 - _OUTLIERS) * weights + _OUTLIERS / len(_GRID)) for weights in priors]
+    prior = max(logs, key=lambda log_prior: logsumexp(some + log_prior, 1).sum())
     parts = []
     for start in range(0, num_workers, _CHUNK):
-        own = counts[start : start + _CHUNK] @ fits
-        accuracy, below = softmax(own + prior, 1) @ _GRID, softmax(own, 1).cumsum(1)
+        log_likelihoods = counts[start : start + _CHUNK] @ fits
+        accuracy = softmax(log_likelihoods + prior, 1) @ _GRID
+        below = softmax(log_likelihoods, 1).cumsum(1)
         low, high = _EDGES[(below < 0.025).sum(1)], _EDGES[(below < 0.975).sum(1) + 1]
         parts.append([accuracy, np.minimum(low, accuracy), np.maximum(high, accuracy)])
     return Skill(*np.concatenate(parts, 1))

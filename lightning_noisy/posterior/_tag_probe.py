@@ -11,7 +11,9 @@ from lightning_noisy.posterior._probe import _MOST_ROWS, _ROUNDS, _SHRINKAGES, _
 def probe_tags(features: Tensor, labels: Tensor, known: Tensor) -> Tensor:
     """``[n, tags]`` chances of each tag. A large table is dealt into groups, so that the memory stays small."""
     order = shuffled(len(labels))
-    chances, given, weights = torch.empty(labels.shape, dtype=torch.float32), labels.float(), known.float()
+    chances = torch.empty(labels.shape, dtype=torch.float32)
+    given = labels.float()
+    weights = known.float()
     for rows in order.tensor_split(-(-len(order) // _MOST_ROWS)):
         scores = _held_out_scores(scaled(features[rows].float()), given[rows], weights[rows])
         chances[rows] = _of_two_gaussians(scores, given[rows], weights[rows])
@@ -24,8 +26,11 @@ def _held_out_scores(points: Tensor, given: Tensor, known: Tensor) -> Tensor:
 
     def regressions(space: Tensor) -> list[Tensor]:
         values, vectors = torch.linalg.eigh((space.T @ space).double())
-        values, space = values.clamp_min(0).float(), space @ vectors.float()
-        moments, squares, found = space.T @ centred, space.square(), []
+        values = values.clamp_min(0).float()
+        space = space @ vectors.float()
+        moments = space.T @ centred
+        squares = space.square()
+        found = []
         for share in _SHRINKAGES:
             inverse = 1 / (values + share / (1 - share) * values.mean() + 1e-20)
             leverage = (squares @ inverse).clamp_max(0.99)[:, None]

@@ -27,14 +27,16 @@ def taught_scores(features: Tensor, rows: Tensor, probe: TopPredictions, checked
     checked = checked.where((checked.rows >= 0) & (checked.labels >= 0))
     if len(checked.rows) < 2:
         return None
-    points, truth = scaled(features[order].float()), one_hot(checked.labels, count).float()
+    points = scaled(features[order].float())
+    truth = one_hot(checked.labels, count).float()
     ridge = _standard(_ridge(points, checked.rows, truth - truth.mean(0)))[None]
-    evidence, every = Evidence(probe.rows(rows), None, count), torch.ones(len(rows), dtype=torch.bool)
+    evidence = Evidence(probe.rows(rows), None, count)
+    every = torch.ones(len(rows), dtype=torch.bool)
     lesson = teach(evidence, every, evidence.fit(every, PROBE_ANCHORS), checked, ridge)
     if lesson is None:
         return None
     beliefs = lesson.posterior.to_dense(count).index_copy_(0, checked.rows, truth)
-    scores = torch.cat([ridge, torch.stack([_standard(own) for own in gaussian_scores(points, beliefs)])])
+    scores = torch.cat([ridge, torch.stack([_standard(by_model) for by_model in gaussian_scores(points, beliefs)])])
     return torch.zeros(len(scores), size, count, dtype=torch.float16).index_copy_(1, rows, scores.half())
 
 

@@ -71,7 +71,7 @@ class _Model:
         # Labels that no checked row has share a last row of pairs, which stays 0.
         self._places = torch.full((count,), len(present)).index_copy_(0, present, torch.arange(len(present)))
         self._sizes = [models, 1, count, (len(present) + 1) * count, 1, count]
-        spreads = [taught * own for own in (_WEIGHT, _KEEP, _BIAS, _PAIR)] + [by_answer * _CHOSEN] * 2
+        spreads = [taught * deviation for deviation in (_WEIGHT, _KEEP, _BIAS, _PAIR)] + [by_answer * _CHOSEN] * 2
         self._spreads = torch.tensor(spreads, dtype=torch.float64).repeat_interleave(torch.tensor(self._sizes))
         self._centre = (torch.arange(len(self._spreads)) < 2).double()
 
@@ -92,10 +92,10 @@ class _Model:
             point = torch.from_numpy(values)
             logs = self.logits(point, rows).log_softmax(1)
             errors = logs.exp() - wanted
-            own = errors.gather(1, rows.labels[:, None])
+            label_errors = errors.gather(1, rows.labels[:, None])
             pairs = errors.new_zeros(self._sizes[3] // count, count).index_add_(0, self._places[rows.labels], errors)
-            slopes = [torch.tensordot(rows.scores, errors, 2), own.sum(0), errors.sum(0), pairs.flatten()]
-            slope = torch.cat([*slopes, rows.reviewed @ own, rows.reviewed @ errors]) * self._spreads + point
+            slopes = [torch.tensordot(rows.scores, errors, 2), label_errors.sum(0), errors.sum(0), pairs.flatten()]
+            slope = torch.cat([*slopes, rows.reviewed @ label_errors, rows.reviewed @ errors]) * self._spreads + point
             return float(point @ point / 2 - (logs * wanted).sum()), slope.numpy()
 
         options = {"maxiter": _ITERATIONS, "ftol": 1e-7}
@@ -105,17 +105,18 @@ class _Model:
 
     def at_the_ordinary_rate(self, point: Tensor, rows: _Rows) -> Tensor:
         """With the keep moved until as many labels are wrong as under the ordinary posterior."""
-        usual, odds = (-odds_for(self.logits(own, rows), rows.labels) for own in (0 * point, point))
+        usual, odds = (-odds_for(self.logits(at, rows), rows.labels) for at in (0 * point, point))
         shift = 0.0
         for halving in range(12):
             shift += math.copysign(8 / 2**halving, float((odds - shift).sigmoid().sum() - usual.sigmoid().sum()))
         return point.index_add(0, torch.tensor(self._sizes[:1]), point.new_tensor([shift / _KEEP]))
 
     def held_out(self, rows: _Rows, truth: Tensor) -> Tensor:
-        logits, folds = torch.empty_like(rows.scores[0]), torch.arange(len(truth)) % _FOLDS
+        logits = torch.empty_like(rows.scores[0])
+        folds = torch.arange(len(truth)) % _FOLDS
         for fold in range(min(_FOLDS, len(truth))):
-            own = folds == fold
-            logits[own] = self.logits(self.fit(rows.where(~own), truth[~own]), rows.where(own))
+            left_out = folds == fold
+            logits[left_out] = self.logits(self.fit(rows.where(~left_out), truth[~left_out]), rows.where(left_out))
         return logits
 
 
@@ -142,17 +143,20 @@ def teach(
     checked = checked.where(sample_of(torch.arange(len(checked.rows)), min(_MOST_ROWS, chunk)))
 
     def read(rows: Tensor) -> _Rows:
-        own = evidence.rows(rows.to(seen.device))
-        prior, labels = own.log_prior(noise).log_softmax(1).clamp_min(_LEAST_LOG), own.network.labels
+        subset = evidence.rows(rows.to(seen.device))
+        prior = subset.log_prior(noise).log_softmax(1).clamp_min(_LEAST_LOG)
+        labels = subset.network.labels
         scores = torch.stack([prior, (noise.likelihoods(labels) + doubt_of(noise)).log()]).cpu()
         scores = scores if crowd is None else crowd(rows).clamp_min(_LEAST_LOG)
         scores = scores if more is None else torch.cat([scores, more[:, rows.to(more.device)].cpu()])
         return _Rows(scores.double(), labels.cpu(), torch.zeros(len(rows), dtype=torch.float64))
 
-    taught, truth = read(checked.rows)._replace(reviewed=(~checked.verified).double()), checked.labels
+    taught = read(checked.rows)._replace(reviewed=(~checked.verified).double())
+    truth = checked.labels
     by_answer = _chosen_by_answer(taught.labels[~checked.verified], truth[~checked.verified], noise.label_shares.cpu())
     model = _Model(taught, by_answer)
-    point, held_out = model.fit(taught, truth), model.held_out(taught, truth)
+    point = model.fit(taught, truth)
+    held_out = model.held_out(taught, truth)
     rivals = [_ordinary(taught, noise) if crowd is None else taught.scores[:2].sum(0).softmax(1)]
     if by_answer:
         rivals.append(
@@ -166,8 +170,8 @@ def teach(
     odds = torch.empty(size)
 
     def write(rows: Tensor, logits: Tensor, labels: Tensor) -> None:
-        own = TopPredictions.from_dense(logits.softmax(1).float(), labels)
-        top.classes[rows], top.probs[rows] = own.classes.to(top.classes.dtype), own.probs
+        chunk_top = TopPredictions.from_dense(logits.softmax(1).float(), labels)
+        top.classes[rows], top.probs[rows] = chunk_top.classes.to(top.classes.dtype), chunk_top.probs
         odds[rows] = -odds_for(logits, labels).float()
 
     if by_answer and int(checked.verified.sum()) < _FEWEST_VERIFIED:
@@ -183,7 +187,8 @@ def _chosen_by_answer(labels: Tensor, truth: Tensor, label_shares: Tensor) -> bo
     """As when a reviewer lists only the mistakes found, or only the examples of one class."""
     if not len(truth):
         return False
-    kept, shares = float((labels == truth).float().mean()), truth.bincount(minlength=len(label_shares)) / len(truth)
+    kept = float((labels == truth).float().mean())
+    shares = truth.bincount(minlength=len(label_shares)) / len(truth)
     return kept < FEW_KEPT or bool(shares.max() > _ONE_CLASS or (shares - label_shares).abs().sum() > 2 * _OTHER_SHARES)
 
 

@@ -56,16 +56,21 @@ class ProbeVerdict(NamedTuple):
 
     @classmethod
     def of(cls, probe: TopPredictions, num_classes: int, tags: int = 1) -> Self:
-        evidence, num_classes = Evidence(probe, None, num_classes), num_classes * tags
+        evidence = Evidence(probe, None, num_classes)
+        num_classes = num_classes * tags
         rows = sample_of(probe.present.nonzero()[:, 0], max(_SAMPLE // 2, _PER_CLASS * num_classes))
         candidates = _candidates(evidence, rows, tags)
         logits = candidates.scores[0] + candidates.log_sizes
         disputes = Disputes.of(candidates, logits, num_classes, tags)
         # With no noise the classes have the labels' shares. With noise they may have those that the probe gives them.
         given = candidates.classes[0].bincount(minlength=num_classes)
-        shares = [own / len(rows) for own in (given, class_mass(candidates, logits.softmax(0), num_classes))]
+        shares = [mass / len(rows) for mass in (given, class_mass(candidates, logits.softmax(0), num_classes))]
         tried = torch.stack(
-            [candidates.logits(w, aligning_bias(candidates, w, own)) for w in _SCALES[:, None] for own in shares]
+            [
+                candidates.logits(w, aligning_bias(candidates, w, tried_shares))
+                for w in _SCALES[:, None]
+                for tried_shares in shares
+            ]
         )
         none, half, whole = (
             label_fit(tried, disputes.confusion.scaled(s).likelihoods(candidates)) for s in (0, 0.5, 1)
@@ -108,7 +113,9 @@ class Predictions:
     """
 
     def __init__(self, evidence: Evidence, power: float, tags: int = 1) -> None:
-        self._evidence, self._power, self._tags = evidence, power, tags
+        self._evidence = evidence
+        self._power = power
+        self._tags = tags
         self._count = evidence.num_classes * tags
         self.rows = evidence.network.present.nonzero()[:, 0]
         size = min(max(_SAMPLE * tags, _PER_CLASS * self._count), _MOST_ROWS)
@@ -151,8 +158,8 @@ class Predictions:
         logits = torch.tensordot(_WEIGHTS * scales, rows.scores[:2], 1) + rows.logits(0 * prior.weights, prior.bias)
         fits = label_fit(logits, prior.disputes.confusion.scaled(probe.strength).likelihoods(rows))
         fits -= (_WEIGHTS - expected).square().sum(1) / (2 * SPREAD**2)
-        network, own = (fits.softmax(0) @ _WEIGHTS * scales).tolist()
-        return self.prior(network, own, probe.shares), float(fits.logsumexp(0))
+        network, by_probe = (fits.softmax(0) @ _WEIGHTS * scales).tolist()
+        return self.prior(network, by_probe, probe.shares), float(fits.logsumexp(0))
 
     def targets(
         self, prior: Prior, noise: Confusion, soft: bool, lifts: Tensor | None = None, temperature: float = 1.0
@@ -162,7 +169,8 @@ class Predictions:
         Unless they are ``soft``, only the label's own column is kept. A row that has no prediction gets the label -1.
         Each label's log-likelihood is divided by the ``temperature``, and has its entry of ``lifts`` added.
         """
-        network, width = self._evidence.network, min(WIDTH, self._evidence.num_classes) if soft else 1
+        network = self._evidence.network
+        width = min(WIDTH, self._evidence.num_classes) if soft else 1
         classes = torch.full((len(network.probs), width), -1, dtype=torch.long)
         masses = torch.zeros(classes.shape, dtype=torch.float32)
         for rows in self.rows.cpu().split(_CHUNK):
@@ -172,7 +180,9 @@ class Predictions:
             if lifts is not None:
                 joint[0] += lifts[rows]
             places = torch.cat([torch.zeros_like(rows)[None], joint[1:-1].topk(width - 1, 0).indices + 1])
-            classes[rows], masses[rows] = (own.gather(0, places).T for own in (candidates.classes, joint.softmax(0)))
+            classes[rows], masses[rows] = (
+                table.gather(0, places).T for table in (candidates.classes, joint.softmax(0))
+            )
         masses *= self._restoring_factors(classes, masses)
         return TopPredictions(classes.fmod(self._evidence.num_classes).to(network.classes.dtype), masses)
 
@@ -181,7 +191,8 @@ class Predictions:
 
     def _restoring_factors(self, classes: Tensor, masses: Tensor) -> Tensor:
         """Class weights and samplers go by the labels, so a class that lost mass here would be starved."""
-        known, given = classes.clamp_min(0), classes[self.rows.cpu(), 0].bincount(minlength=self._count)
+        known = classes.clamp_min(0)
+        given = classes[self.rows.cpu(), 0].bincount(minlength=self._count)
         return rescaled(1, given, known.flatten().bincount(masses.flatten(), self._count), smoothing=1)[known]
 
     def _candidates(self, rows: Tensor) -> Candidates:

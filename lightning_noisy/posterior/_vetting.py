@@ -47,8 +47,10 @@ class Vetted(NamedTuple):
 
 def vet(checked: Checked, labels: Tensor, chances: Tensor, others: Tensor, seen: Tensor) -> Vetted:
     """Given, where ``seen``, each label's chance of being wrong and the likeliest other class, with nothing checked."""
-    checked, warnings = checked.where(labels[checked.rows] >= 0), []
-    verified, teaches = checked.verified.clone(), torch.ones_like(checked.verified)
+    checked = checked.where(labels[checked.rows] >= 0)
+    warnings = []
+    verified = checked.verified.clone()
+    teaches = torch.ones_like(checked.verified)
     for kind, group in (("verified", checked.verified), ("reviewed", ~checked.verified)):
         rows, truth, _ = checked.where(group & seen[checked.rows] & (checked.labels >= 0))
         if len(rows) >= _FEWEST and _are_unrelated(truth, labels[rows].long(), chances[rows], others[rows], labels):
@@ -69,13 +71,16 @@ def vet(checked: Checked, labels: Tensor, chances: Tensor, others: Tensor, seen:
 def _are_unrelated(truth: Tensor, given: Tensor, chances: Tensor, others: Tensor, labels: Tensor) -> bool:
     """Whether the classes' shares explain the answers better than the model does, and than the given labels do."""
     counts = labels[labels >= 0].bincount(minlength=int(truth.max()) + 1) + 1
-    shares, kept = (counts / counts.sum())[truth].double(), truth == given
+    shares = (counts / counts.sum())[truth].double()
+    kept = truth == given
     # Half is left to chance and a quarter to the given label, so that a poor model raises no alarm.
     expected = (kept * (2 - chances) + (truth == others) * chances) / 4 + shares / 2
     if float((shares / expected).log().sum()) <= math.log(_ODDS):
         return False
     # Two classes may really have been swapped. Then each answer is told by the earlier ones with its given label.
-    pairs, totals, evidence = Counter[tuple[int, int]](), Counter[int](), 0.0
+    pairs = Counter[tuple[int, int]]()
+    totals = Counter[int]()
+    evidence = 0.0
     for label, answer, share in zip(given.tolist(), truth.tolist(), shares.tolist(), strict=True):
         evidence += math.log((pairs[label, answer] / share + 2) / (totals[label] + 2))
         pairs[label, answer] += 1
@@ -85,4 +90,4 @@ def _are_unrelated(truth: Tensor, given: Tensor, chances: Tensor, others: Tensor
 
 def _divergence(share: float, expected: float) -> float:
     sides = (share, expected), (1 - share, 1 - expected)
-    return sum(own * math.log(own / max(other, 1e-9)) for own, other in sides if own > 0)
+    return sum(observed * math.log(observed / max(other, 1e-9)) for observed, other in sides if observed > 0)

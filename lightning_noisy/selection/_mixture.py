@@ -15,7 +15,8 @@ def clean_probability(losses: Tensor) -> Tensor:
     from sklearn.mixture import GaussianMixture
 
     finite = losses.isfinite()
-    result, values = finite.float(), losses[finite].detach().cpu().double()
+    result = finite.float()
+    values = losses[finite].detach().cpu().double()
     if len(values) < 2 or values.min() == values.max():
         return result
     scaled = ((values - values.min()) / (values.max() - values.min()))[:, None].numpy()

@@ -25,7 +25,8 @@ def small_loss(losses: Tensor, rate: float | Tensor, groups: Tensor | None = Non
     [True, True, False, False]
     """
     losses = losses.detach().nan_to_num(torch.inf, torch.inf, torch.inf)
-    candidate, order = losses < torch.inf, losses.argsort(stable=True)
+    candidate = losses < torch.inf
+    order = losses.argsort(stable=True)
     if groups is None:
         rank, size = order.argsort(), candidate.sum()
     else:

@@ -40,7 +40,8 @@ def vc_bound(
             whatever the constant was derived for.
     """
     risk = number(empirical_risk, "empirical_risk")
-    n, dimension = check_count(n, "n"), check_count(dimension, "dimension")
+    n = check_count(n, "n")
+    dimension = check_count(dimension, "dimension")
     if constant is not None:
         return risk + positive(constant, "constant") * math.sqrt(dimension / n)
     if n < dimension:

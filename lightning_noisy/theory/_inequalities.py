@@ -44,7 +44,8 @@ def hoeffding_bound(n: int, deviation: float, *, width: Any = 1.0, two_sided: bo
     >>> round(hoeffding_bound(100, 0.1), 6)
     0.135335
     """
-    n, widths = check_count(n, "n"), _lengths(width, "width")
+    n = check_count(n, "n")
+    widths = _lengths(width, "width")
     if len(widths) not in (1, n):
         raise ValueError(f"width has {len(widths)} values; give one, or one for each of {n} variables.")
     return _tail(float(widths.square().mean()) / n, deviation, two_sided)

@@ -41,7 +41,8 @@ def linear_rademacher(inputs: Any, norm: float = 1.0, *, draws: int = 1000, seed
     >>> round(linear_rademacher([[1, 0], [1, 1]]), 6)
     0.809017
     """
-    norm, points = number(norm, "norm"), _matrix(inputs, "inputs", "[examples, features]")
+    norm = number(norm, "norm")
+    points = _matrix(inputs, "inputs", "[examples, features]")
     lengths = [(signs @ points).norm(dim=1) for signs in _signs(len(points), points.shape[1], draws, seed)]
     return norm * float(torch.cat(lengths).mean()) / len(points)
 
@@ -68,7 +69,8 @@ def network_rademacher(
         optimizer: From parameters to an optimiser. Default: Adam at 0.01.
         seed: Of a private generator.
     """
-    inputs, steps = as_tensor(inputs, "inputs").detach(), check_count(steps, "steps")
+    inputs = as_tensor(inputs, "inputs").detach()
+    steps = check_count(steps, "steps")
     if not inputs.ndim or not len(inputs) or not inputs.isfinite().all():
         raise ValueError(f"inputs must hold at least one example, all finite; got {inputs!r:.80}.")
     weights = next((parameter for parameter in model.parameters() if parameter.requires_grad), None)
@@ -113,7 +115,8 @@ def _matrix(values: Any, name: str, shape: str) -> Tensor:
 
 def _signs(n: int, width: int, draws: int, seed: int) -> Iterator[Tensor]:
     """Rows of ``n`` signs, in chunks that stay small when multiplied out to ``width`` columns."""
-    draws, generator = check_count(draws, "draws"), torch.Generator().manual_seed(seed)
+    draws = check_count(draws, "draws")
+    generator = torch.Generator().manual_seed(seed)
     exact = n < draws.bit_length()
     for rows in torch.arange(2**n if exact else draws).split(max(1, _CHUNK // max(n, width))):
         bits = rows[:, None] >> torch.arange(n) & 1 if exact else torch.randint(2, (len(rows), n), generator=generator)
