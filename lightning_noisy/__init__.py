@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_noisy._lightning import NoisyClassifier, ObjectiveCallback
     from lightning_noisy._loop import TrainingLoop
     from lightning_noisy.audit import (
+        Audit,
         CrowdAudit,
         LabelAudit,
         MultiLabelAudit,
@@ -56,7 +57,7 @@ __version__ = "0.1.0"
 _NAMES = {
     "_lightning": ("NoisyClassifier ObjectiveCallback"),
     "_loop": ("TrainingLoop"),
-    "audit": ("CrowdAudit LabelAudit MultiLabelAudit PositionAudit aggregate_labels find_label_issues"),
+    "audit": ("Audit CrowdAudit LabelAudit MultiLabelAudit PositionAudit aggregate_labels find_label_issues"),
     "callbacks": (
         "CrowdCallback DualTCallback ELRCallback JointOptimizationCallback LabelAuditCallback "
         "LossCorrectionCallback PESCallback RobustLossCallback RobustTrainingCallback SELFIECallback "

@@ -16,7 +16,13 @@ LIBRARY = [
     *("core", "tasks", "parts", "_lightning", "_loop", "callbacks", "modules", "testing"),
 ]
 LAYERS = [*LIBRARY, "app", "networks", "data", "workflow", "__main__"]
-METHOD_FILES = [path for folder in ("callbacks", "modules") for path in sorted((ROOT / folder).glob("_[a-z]*.py"))]
+OUR_OWN_METHODS = {"_audit", "_auditing", "_crowd", "_robust_training", "_fine_tuning"}
+METHOD_FILES = [
+    path
+    for folder in ("callbacks", "modules")
+    for path in sorted((ROOT / folder).glob("_[a-z]*.py"))
+    if path.stem not in OUR_OWN_METHODS
+]
 
 
 def nodes(path, kind):
@@ -48,7 +54,7 @@ def test_a_layer_imports_only_from_those_above_it():
 
 
 @pytest.mark.parametrize("path", METHOD_FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_a_built_in_method_uses_only_public_names(path):
+def test_a_published_method_uses_only_public_names(path):
     for node in nodes(path, ast.ImportFrom):
         if node.module.startswith("lightning_noisy"):
             # Within a folder, files import each other by name.
