@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-#: What the columns of a long table go by.
+#: The usual names of the columns in a table with a row for each answer.
 ITEM_NAMES = ("task", "taskid", "item", "itemid", "exampleid", "row", "unitid", "hitid")
 WORKER_NAMES = tuple(
     name + suffix
     for name in ("worker", "annotator", "rater", "labeler", "labeller", "coder")
     for suffix in ("", "id", "name")
 )
-#: What people write for no answer. None may be one of an annotator's choices, so it and -1 count only for a rule.
+#: What people write for no answer. An annotator may choose "none" or -1, so those are ``SILENCE`` only from a rule.
 NO_ANSWER = frozenset(
     {"", "na", "n/a", "n.a", "#n/a", "nan", "<na>", "null", "?", "-", "--", "–", "—", "abstain", "-100"}
 )

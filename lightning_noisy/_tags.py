@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 OUTSIDE = "O"
-_OPENING, _CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
+_OPENING = ("B", "S", "U")
+_CLOSING = ("E", "L", "S", "U")
 
 
 class Span(NamedTuple):
@@ -31,7 +32,7 @@ def find_spans(tags: Sequence[str]) -> list[Span]:
     for place, tag in enumerate(tags):
         prefix, kind = split_tag(tag)
         if tag != OUTSIDE and is_open and prefix not in _OPENING and spans[-1].kind == kind:
-            spans[-1] = spans[-1]._replace(end=place + 1)
+            spans[-1] = Span(spans[-1].start, place + 1, kind)
         elif tag != OUTSIDE:
             spans.append(Span(place, place + 1, kind))
         is_open = tag != OUTSIDE and prefix not in _CLOSING
@@ -65,5 +66,6 @@ def entity_f1(predicted: Iterable[Sequence[str]], true: Iterable[Sequence[str]])
     right = total = 0
     for ours, theirs in zip(predicted, true, strict=True):
         found, wanted = set(find_spans(ours)), set(find_spans(theirs))
-        right, total = right + len(found & wanted), total + len(found) + len(wanted)
+        right += len(found & wanted)
+        total += len(found) + len(wanted)
     return 2 * right / total if total else 1.0

@@ -95,8 +95,8 @@ def test_every_form_gives_the_same_rows_and_answers_and_says_what_it_found(form)
     data = read(table, **options)
     assert said in data.description
     assert "360 answers from 4 annotators" in data.description
-    np.testing.assert_allclose(data._source.train.inputs, ITEMS[list("abc")], atol=1e-6)
-    own, fitted = pd.DataFrame(data.answers), data._split[0].numpy()
+    np.testing.assert_allclose(data.source.train.inputs, ITEMS[list("abc")], atol=1e-6)
+    own, fitted = pd.DataFrame(data.answers), data.split[0].numpy()
     found = set(zip(fitted[own.task], own.worker.str[-1].astype(int), own.label, strict=True))
     assert found == {(row, who, NAMES[label]) for row, who, label in DATA.answers.to_numpy() if row in fitted}
 
@@ -104,8 +104,8 @@ def test_every_form_gives_the_same_rows_and_answers_and_says_what_it_found(form)
 def test_rules_are_known_by_their_names_and_a_row_that_none_covers_is_unlabelled():
     votes = pd.DataFrame({"lf_a": np.where(ITEMS.a > 2, 0, -1), "lf_b": np.where(ITEMS.b > 2, "1", "ABSTAIN")})
     data = read(ITEMS.join(votes))
-    assert data._source.annotations.rules
-    assert data._source.train.labelled.tolist() == ((ITEMS.a > 2) | (ITEMS.b > 2)).tolist()
+    assert data.source.annotations.rules
+    assert data.source.train.labelled.tolist() == ((ITEMS.a > 2) | (ITEMS.b > 2)).tolist()
     assert data.class_names == ["0", "1"]
 
 
@@ -122,7 +122,7 @@ def test_rules_are_known_by_their_names_and_a_row_that_none_covers_is_unlabelled
 def test_other_tables_are_read_line_by_line(table, options):
     data = read(table, **options)
     assert data.answers is None
-    assert len(data._source.index) == len(table)
+    assert len(data.source.index) == len(table)
 
 
 def test_rows_that_share_one_text_and_differ_in_another_are_different_items():
@@ -136,18 +136,18 @@ def test_rows_that_share_one_text_and_differ_in_another_are_different_items():
 
 def test_ids_that_start_again_are_told_apart_by_their_texts():
     table = ANSWERS.assign(item=ANSWERS.item % 60, text=[f"this is sentence number {own}" for own in ANSWERS.item])
-    assert len(read(table)._source.index) == 120
+    assert len(read(table).source.index) == 120
     slip = table.assign(item=ANSWERS.item, text=table.text.mask(table.index == 1, "this was typed another way"))
     assert "differs within an item, as on line 3" in read(slip).description
     assert "pass --answers" in read(table.rename(columns={"annotator": "username"})).description
 
 
 def test_corrections_still_hold_when_the_majority_has_changed():
-    given = NAMES[(read(LONG)._source.train.labels[0] + 1) % 3]
+    given = NAMES[(read(LONG).source.train.labels[0] + 1) % 3]
     pd.DataFrame([[0, 500, given, "keep", given]], columns=["index", "id", "given_label", "decision", "label"]).to_csv(
         "c.csv", index=False
     )
-    assert NAMES[read(LONG, corrections=["c.csv"])._source.trusted[0]] == given
+    assert NAMES[read(LONG, corrections=["c.csv"]).source.trusted[0]] == given
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,7 @@ import pytest
 from PIL import Image
 
 from lightning_noisy.app.exports import export_at, without_bookkeeping
-from lightning_noisy.app.formats import Request
-from lightning_noisy.app.formats._table import read_table
+from lightning_noisy.app.formats import Request, read_table
 from lightning_noisy.data import FileDataModule
 
 NAMES, SIZE = ["ash", "elm, old", "oak"], 36
@@ -61,7 +60,7 @@ def read(path, **options):
 
 def labels_of(data):
     """By the row that each input shows."""
-    source, names = data._source, data.class_names
+    source, names = data.source, data.class_names
     shown = [source.show(row) for row in range(len(source.index))]
     rows = [TEXTS.index(own) if isinstance(own, str) else own.getpixel((0, 0))[0] for own in shown]
     labels = [
@@ -240,7 +239,7 @@ def test_every_export_gives_its_labels_and_only_its_inputs(form, labels):
     data = read(FORMS[form](labels), answers=["auto"])
     assert data.class_names == NAMES
     assert labels_of(data) == expected(labels)
-    assert data._source.multi_label == (labels is SEVERAL)
+    assert data.source.multi_label == (labels is SEVERAL)
     assert form.split()[0] in data.description
 
 
@@ -275,9 +274,9 @@ def crowd(form, labels):
 def test_several_annotations_are_answers_and_never_rows(form):
     data = read(crowd(form, ONE))
     assert labels_of(data) == expected(ONE)
-    assert data._source.annotations.workers == ["ann", "bo", "cy"]
+    assert data.source.annotations.workers == ["ann", "bo", "cy"]
     assert "105 answers" in data.description
-    lines = read(crowd(form, ONE), answers=["none"])._source
+    lines = read(crowd(form, ONE), answers=["none"]).source
     assert lines.train.labels[lines.train.labelled].bincount().tolist() == [24 + 35, 24, 22]
     assert labels_of(read(crowd(form, SEVERAL))) == expected(SEVERAL)
 
@@ -306,7 +305,7 @@ def test_columns_can_be_chosen_in_an_export():
         read(path)
     data = read(path, label="kind", ignore=["data.site"], true_label="gold")
     assert labels_of(data) == expected(ONE)
-    assert data._source.true_labels.tolist() == [0, 1, 2] * 12
+    assert data.source.true_labels.tolist() == [0, 1, 2] * 12
     assert read(path, label="site").class_names == ["north", "south"]
     assert "side; text from body; numbers from score" in read(path, label="side", inputs=["body,score"]).description
     assert "numbers from lead_time" in read(save("e.csv", flat(ONE)), inputs=["lead_time"]).description
@@ -384,7 +383,7 @@ def test_augmented_copies_stay_on_one_side_of_the_hold_out():
     for row in ROWS:
         for copy in range(2):
             picture(f"set/train/{NAMES[row % 3]}/{row}_png.rf.{copy:032x}.jpg", row)
-    source = read("set")._source
+    source = read("set").source
     originals = {name.split("/")[-1].split(".")[0] for name in source.ids}
     assert (len(source.ids), len(originals), source.validation.labels.tolist()) == (66, 33, [0, 0, 1, 1, 2, 2])
 
@@ -393,7 +392,7 @@ def test_roboflows_splits_may_lack_a_class():
     roboflow(ONE)
     picture("set/valid/v.jpg", 0)
     save("set/valid/_classes.csv", "filename, oak\nv.jpg, 1\n")
-    assert read("set")._source.validation.labels.tolist() == [2]
+    assert read("set").source.validation.labels.tolist() == [2]
 
 
 def test_copies_in_plain_class_folders_are_merged_only_when_asked():
@@ -442,13 +441,13 @@ def test_tables_that_only_have_doccanos_names_are_read_as_any_other():
 
 def test_a_test_split_of_minus_one_is_unlabelled():
     data = read(plain([0, 1] * 15 + [-1] * 6, split=["train"] * 30 + ["test"] * 6))
-    assert (data.class_names, data._source.test) == (["0", "1"], None)
+    assert (data.class_names, data.source.test) == (["0", "1"], None)
 
 
 def test_columns_of_classes_can_be_named_and_annotators_are_not_taken_for_them():
     rows = [{"size": row * 0.7, "a": row % 2, "b": 1 - row % 2, "wet": row % 3 // 2} for row in ROWS]
     data = read(save("t.csv", rows), label="a,b")
-    assert (data._source.train.labels.tolist(), data.preprocessing["shape"]) == ([1, 0] * 18, [2])
+    assert (data.source.train.labels.tolist(), data.preprocessing["shape"]) == ([1, 0] * 18, [2])
     with pytest.raises(ValueError, match="line 3: size is '0.7'"):
         read("t.csv", label="a,size")
     votes = [{"text": TEXTS[r]} | {who: (r + (r == n)) % 2 for n, who in enumerate(["ann", "bo", "cy"])} for r in ROWS]

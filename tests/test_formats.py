@@ -19,11 +19,7 @@ from PIL import Image
 
 from lightning_noisy import _memory, aggregate_labels, find_label_issues
 from lightning_noisy.app.datasets._position_kind import find_kind
-from lightning_noisy.app.formats import Request
-from lightning_noisy.app.formats._formats import is_table_folder
-from lightning_noisy.app.formats._frames import table_of_frame
-from lightning_noisy.app.formats._label_file import read_label_file
-from lightning_noisy.app.formats._table import read_table
+from lightning_noisy.app.formats import Request, is_table_folder, read_label_file, read_table, table_of_frame
 from lightning_noisy.data import FileDataModule, PositionDataModule, read_inputs
 
 NAMES = ["NA", "café", "dog"]
@@ -50,7 +46,7 @@ def datasets():
 
 
 def read(path, **options):
-    return FileDataModule(path, **options)._source
+    return FileDataModule(path, **options).source
 
 
 def columns(path):
@@ -135,8 +131,8 @@ def test_each_format_reads_as_the_csv_does(name):
     clean, own = FileDataModule("clean.csv"), read(name)
     assert own.class_names == ["café", "dog", "NA"]
     assert own.ids == FRAME.id.tolist()
-    assert torch.equal(own.train.inputs, clean._source.train.inputs)
-    assert torch.equal(own.train.labels, clean._source.train.labels)
+    assert torch.equal(own.train.inputs, clean.source.train.inputs)
+    assert torch.equal(own.train.labels, clean.source.train.labels)
     assert torch.equal(read_inputs(name, clean.preprocessing), read_inputs("clean.csv", clean.preprocessing))
 
 
@@ -456,7 +452,7 @@ def test_only_a_tag_for_each_word_makes_a_tagged_sentence(record, asked, is_tagg
 def test_stored_tokens_and_tags_are_sentences(datasets, save):
     tags = datasets.Sequence(datasets.ClassLabel(names=TAGS))
     getattr(datasets.Dataset.from_dict(TAGGED).cast_column("ner_tags", tags), save)("d")
-    source = PositionDataModule("d")._source
+    source = PositionDataModule("d").source
     assert source.items[0] == ["Ada", "left", "Rome"]
     assert [source.class_names[own] for own in source.labels[0]] == ["B-PER", "O", "B-LOC"]
 

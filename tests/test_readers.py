@@ -7,8 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_noisy.app.formats._decode import read_text
-from lightning_noisy.app.formats._table import read_table
+from lightning_noisy.app.formats import read_table, read_text
 from lightning_noisy.data import FileDataModule, read_inputs
 
 NAMES = ["NA", "café", "dog"]
@@ -27,13 +26,13 @@ def pictures(tmp_path):
 def read(content, name="labels.csv", **options):
     with open(name, "wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
-    return FileDataModule(name, **options)._source
+    return FileDataModule(name, **options).source
 
 
 def read_npz(options=None, **changes):
     arrays = {"x_train": np.arange(40.0).reshape(20, 2), "y_train": np.arange(20) % 2} | changes
     np.savez("data.npz", **{name: value for name, value in arrays.items() if value is not None})
-    return FileDataModule("data.npz", **(options or {}))._source
+    return FileDataModule("data.npz", **(options or {})).source
 
 
 @pytest.mark.parametrize(
@@ -276,8 +275,8 @@ def test_ordinary_encodings_are_read_exactly_however_short(word, encoding):
     [
         (TEXTS.replace("café", "猫が好き").encode("cp932"), "line 3: not valid UTF-8.*--encoding"),
         ((TEXTS + "99,café").encode()[:-1], "line 32: not valid UTF-8.*truncated"),
-        (TEXTS.encode("utf-16")[:-1], "not valid utf-16.*truncated"),
-        (b"\xef\xbb\xbf" + TEXTS.encode("cp1252"), "line 3: not valid utf-8.*mixes encodings"),
+        (TEXTS.encode("utf-16")[:-1], "UTF-16, it is truncated"),
+        (b"\xef\xbb\xbf" + TEXTS.encode("cp1252"), "line 3: not valid UTF-8.*mixes encodings"),
     ],
     ids=range(4),
 )
@@ -296,11 +295,29 @@ def test_a_guess_of_windows_1252_is_reported_with_its_remedies(content):
     )
 
 
+def test_truncated_utf16_is_never_read_as_windows_1252():
+    with pytest.raises(ValueError, match="UTF-16, it is truncated"):
+        read(TEXTS.encode("utf-16")[:-1])
+    with pytest.raises(ValueError, match="not valid utf-16.*truncated"):
+        read(TEXTS.encode("utf-16")[:-1], encoding="utf-16")
+
+
+@pytest.mark.parametrize("text", ["£", "×", "1е*", "\u200fé", "½ × ÷ §§§ ±±"])
+def test_unusual_utf8_is_not_taken_for_windows_1252(text):
+    Path("one.txt").write_bytes(text.encode())
+    assert read_text(Path("one.txt")) == (text, [])
+
+
+def test_a_byte_order_mark_wins_over_the_encoding_named_for_other_files():
+    Path("one.txt").write_bytes("кофе".encode("utf-8-sig"))
+    assert read_text(Path("one.txt"), "cp1251") == ("кофе", [])
+
+
 def test_a_folder_names_the_texts_whose_encoding_was_guessed():
     for i, sentence in enumerate(SENTENCES):
         Path("mail", NAMES[i % 3]).mkdir(parents=True, exist_ok=True)
         Path("mail", NAMES[i % 3], f"{i}.txt").write_text(f"{sentence} é", encoding="utf-8" if i else "cp1252")
-    assert any(re.match("NA/0.txt: .*Windows-1252", note) for note in FileDataModule("mail")._source.notes)
+    assert any(re.match("NA/0.txt: .*Windows-1252", note) for note in FileDataModule("mail").source.notes)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -419,7 +436,7 @@ def test_class_folders(splits):
         Path(f"img/{i}.png").rename(folder / (f"{i}.png" if i else "no extension"))
         for clutter in (".DS_Store", "Thumbs.db", "._1.png"):
             (folder / clutter).write_text("x")
-    source = FileDataModule("pets")._source
+    source = FileDataModule("pets").source
     assert [name.lower() for name in source.class_names] == ["cat", "dog"]
     assert source.train.labels.tolist() == [int(i % 3 > 0) for i in source.train.inputs[:, 0, 0, 0]]
     assert len(source.train.labels) == 18 - 3 * splits
@@ -433,7 +450,7 @@ def test_folders_of_texts_and_a_folder_that_is_not_of_classes():
     for i, sentence in enumerate(SENTENCES):
         Path("mail", NAMES[i % 3]).mkdir(parents=True, exist_ok=True)
         Path("mail", NAMES[i % 3], f"{i:02}.txt").write_text(sentence, encoding="utf-8")
-    source = FileDataModule("mail")._source
+    source = FileDataModule("mail").source
     assert (source.ids[1], source.show(1)) == ("NA/03.txt", SENTENCES[3])
 
 
@@ -456,7 +473,7 @@ def test_splits_are_not_taken_for_classes_in_silence(other, tested):
     for i in range(18):
         (folder := Path("pets", other if i > 14 else "train", ["cat", "St. Bernard"][i % 2])).mkdir(0o777, True, True)
         Path(f"img/{i}.png").rename(folder / (f"{i}.png" if i > 1 else str(i)))
-    source = FileDataModule("pets")._source
+    source = FileDataModule("pets").source
     if tested is None:
         assert any("If they are splits" in note for note in source.notes)
     else:

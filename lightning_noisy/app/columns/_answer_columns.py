@@ -3,12 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import combinations
 
 from lightning_noisy._spelling import WORKER_NAMES, class_key, name_key
-from lightning_noisy.app.columns._answer_rows import ANSWER_NAMES, RULE_WORDS, Found
-from lightning_noisy.app.columns._columns import named_columns
+from lightning_noisy.app.columns._answer_rows import ANSWER_NAMES, RULE_WORDS
+from lightning_noisy.app.columns._answers import Found
+from lightning_noisy.app.columns._columns import chosen_columns
 from lightning_noisy.app.formats import LABEL_NAMES, Request, Table, kind_of, listed, name_words
 
 _ANNOTATOR_WORDS = {*WORKER_NAMES, "annotation", "ann", "judge", "vote", "reviewer", "turker"}
@@ -21,10 +21,9 @@ def in_columns(table: Table, columns: list[str]) -> Found | None:
     answers = [(row, name, cell) for name in columns for row, cell in enumerate(table.columns[name]) if cell]
     if not answers:
         raise ValueError(f"The columns {listed(columns)} of {table.path} are empty. Name others with --answers.")
-    rest = replace(table, columns={name: cells for name, cells in table.columns.items() if name not in columns})
     rules = all(name_words(name) & RULE_WORDS for name in columns)
     rows, workers, cells = map(list, zip(*answers, strict=True))
-    return Found(rest, rows, workers, cells, f"a column for each ({listed(columns)})", rules)
+    return Found(table.without(columns), rows, workers, cells, f"a column for each ({listed(columns)})", rules)
 
 
 def in_pairs(table: Table, request: Request) -> Found | None:
@@ -36,17 +35,20 @@ def in_pairs(table: Table, request: Request) -> Found | None:
     pairs = [(name, answers[n]) for (word, n), name in numbered.items() if word in WORKER_NAMES and n in answers]
     if len(pairs) < 2 or request.label:
         return None
-    used, size = {name for pair in pairs for name in pair}, len(table.lines)
     workers, cells = ([cell for name in names for cell in table.columns[name]] for names in zip(*pairs, strict=True))
-    rest = replace(table, columns={name: own for name, own in table.columns.items() if name not in used})
-    return Found(rest, [*range(size)] * len(pairs), workers, cells, f"pairs of columns such as {listed(pairs[0])}")
+    rest = table.without({name for pair in pairs for name in pair})
+    rows = [*range(len(table.lines))] * len(pairs)
+    return Found(rest, rows, workers, cells, f"pairs of columns such as {listed(pairs[0])}")
 
 
 def annotator_columns(table: Table, request: Request, reserved: Sequence[str]) -> list[str]:
-    """By their names; or, if no column is named as labels are, all that could be, if they share words and agree."""
+    """The columns of annotators or rules, unless one is named as labels are.
+
+    They are known by their names, or else as columns of categories that agree beyond chance.
+    """
     if request.label:
         return []
-    left_out = {*reserved, *named_columns(table, [*request.inputs, *request.ignore], "--input or --ignore")}
+    left_out = {*reserved, *chosen_columns(table, request)}
     kinds = {name: kind_of(name, cells) for name, cells in table.columns.items() if name not in left_out}
     derived = [name for name in kinds if name_words(name) & _DERIVED_WORDS]
     values = {

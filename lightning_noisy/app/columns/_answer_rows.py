@@ -1,35 +1,25 @@
 """Tables with a row for each answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from lightning_noisy._spelling import ITEM_NAMES, WORKER_NAMES, name_key
+from lightning_noisy.app.columns._answers import Found
 from lightning_noisy.app.formats import LABEL_NAMES, Request, Table, kind_of, listed
 
 RULE_WORDS = {"lf", "rule"}
 ANSWER_NAMES = ("label", "answer", "annotation", "vote", "choice", *LABEL_NAMES)
-# A worker or a coder may be what a row is about.
+# Only these always mean an annotator. A column called worker or coder may describe the subject of its row.
 _ONLY_ANNOTATORS = ("annotator", "labeler", "labeller", "rater")
 
 
-@dataclass
-class Found:
-    """A table with a row for each item, and for each answer its row there, its annotator and its cell."""
-
-    table: Table
-    rows: list[int]
-    workers: list[str]
-    cells: list[str]
-    form: str
-    rules: bool = False
-
-
 def in_rows(table: Table, request: Request, reserved: Sequence[str], worker: str | None) -> Found | None:
-    """Unless the annotators' column was named, ``None`` if the rows do not look like answers."""
-    is_asked, worker = worker is not None, worker or first_of(table, (*WORKER_NAMES, *["rule"] * request.rules))
+    """``worker`` is the annotators' column, if the user named it. ``None`` if the rows do not look like answers."""
+    is_asked = worker is not None
+    worker = worker or table.first_of((*WORKER_NAMES, "rule") if request.rules else WORKER_NAMES)
     if worker is None:
         return None
-    label = table.named(request.label, "--label") if request.label else first_of(table, ANSWER_NAMES, reserved)
+    label = table.named(request.label, "--label") if request.label else table.first_of(ANSWER_NAMES, reserved)
     if label is None or label == worker:
         if is_asked:
             raise ValueError(f"--answers {worker} names who answered. Name the column of the answers with --label.")
@@ -41,14 +31,15 @@ def in_rows(table: Table, request: Request, reserved: Sequence[str], worker: str
         return collapsed(table, item, worker, table.columns[label], [label], form)
     if not is_sure or len(set(table.columns[worker])) < 2:
         return None
-    rest = replace(table, columns={name: table.columns[name] for name in free})
+    rest = table.without([worker, label])
     form = f"a row for each answer, and one answer for each item ({worker}; {label})"
     return Found(rest, list(range(len(table.lines))), table.columns[worker], table.columns[label], form)
 
 
 def item_columns(table: Table, free: list[str], workers: list[str], is_sure: bool) -> list[str]:
-    """What the rows of one item have in common: an id, or else their inputs. None if no item has a second answer."""
-    size, kinds = len(workers), {name: kind_of(name, table.columns[name]) for name in free}
+    """The columns that identify an item: an id, or else its inputs. Empty if no item has a second answer."""
+    size = len(workers)
+    kinds = {name: kind_of(name, table.columns[name]) for name in free}
     contents = [
         name for name in free if kinds[name] in ("text", "pictures") and 2 * table.columns[name].count("") < size
     ]
@@ -56,7 +47,7 @@ def item_columns(table: Table, free: list[str], workers: list[str], is_sure: boo
     def distinct(columns: list[str], *more: list[str]) -> int:
         return len(set(zip(*(table.columns[name] for name in columns), *more, strict=True)))
 
-    named = [[name] for own in ITEM_NAMES for name in table.find(own) if name in free]
+    named = [[name] for usual in ITEM_NAMES for name in table.find(usual) if name in free]
     for columns in filter(None, [*named, *([name] for name in free if kinds[name] == "ids"), contents, free]):
         items, pairs = distinct(columns), distinct(columns, workers)
         # An item has several annotators, who seldom answer it twice.
@@ -79,19 +70,21 @@ def _is_input(table: Table, columns: list[str]) -> bool:
 
 
 def collapsed(table: Table, item: list[str], worker: str, cells: list[str], used: list[str], form: str) -> Found:
-    """Keeps the columns that are the same in nearly all of an item's rows. The others are about the answers."""
+    """Merge each item's rows into one. A column that varies within items describes the answers, and is left out."""
     first: dict[tuple[str, ...], int] = {}
     keys = zip(*(table.columns[name] for name in item), strict=True)
-    leaders = [first.setdefault(key, row) for row, key in enumerate(keys)]
+    firsts = [first.setdefault(key, row) for row, key in enumerate(keys)]
     if (unnamed := first.get(("",) * len(item))) is not None:
         raise ValueError(f"{table.where(unnamed)}: the answer has no {item[0]}. Fill it in, or delete the line.")
-    columns, varying, repeats = {}, [], len(leaders) - len(first)
-    for name, own in table.columns.items():
+    columns = {}
+    varying = []
+    repeats = len(firsts) - len(first)
+    for name, values in table.columns.items():
         if name == worker or name in used:
             continue
         # A sheet may fill a cell on only one of an item's rows.
-        value = {leader: cell for leader, cell in zip(leaders[::-1], own[::-1], strict=True) if cell}
-        differing = [row for row, leader in enumerate(leaders) if own[row] and own[row] != value[leader]]
+        filled = {first_row: cell for first_row, cell in zip(firsts[::-1], values[::-1], strict=True) if cell}
+        differing = [row for row, first_row in enumerate(firsts) if values[row] not in ("", filled.get(first_row))]
         if differing and name_key(name) == "split":
             raise ValueError(f"{table.where(differing[0])}: this item is also in another split. Give it one.")
         if len(differing) > max(repeats / 50, 2):
@@ -101,18 +94,13 @@ def collapsed(table: Table, item: list[str], worker: str, cells: list[str], used
             table.notes.append(
                 f"{name} differs within an item, as on line {table.lines[differing[0]]}; kept the first."
             )
-        columns[name] = [value.get(row, "") for row in first.values()]
+        columns[name] = [filled.get(row, "") for row in first.values()]
     if not _is_input(table, item) and kind_of(item[0], columns[item[0]]) != "ids":
-        columns = {f"{name} id" if name == item[0] else name: own for name, own in columns.items()}
-    notes = [
-        *table.notes,
-        *[f"Not used: {listed(varying)} (not the same for all of an item's answers)."] * bool(varying),
-    ]
+        columns = {f"{name} id" if name == item[0] else name: values for name, values in columns.items()}
+    notes = list(table.notes)
+    if varying:
+        notes.append(f"Not used: {listed(varying)} (not the same for all of an item's answers).")
     items = replace(table, columns=columns, lines=[table.lines[row] for row in first.values()], notes=notes)
     places = {row: place for place, row in enumerate(first.values())}
     rules = name_key(worker) in RULE_WORDS
-    return Found(items, [places[leader] for leader in leaders], table.columns[worker], cells, form, rules)
-
-
-def first_of(table: Table, names: Sequence[str], but: Sequence[str] = ()) -> str | None:
-    return next((column for name in names if name for column in table.find(name) if column not in but), None)
+    return Found(items, [places[first_row] for first_row in firsts], table.columns[worker], cells, form, rules)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_noisy._spelling import class_key
-from lightning_noisy.app.columns._columns import likely_labels, named_columns
+from lightning_noisy.app.columns._columns import chosen_columns, likely_labels, named_columns
 from lightning_noisy.app.columns._label_cells import IN_LISTS, as_cell
 from lightning_noisy.app.formats import LABEL_NAMES, Request, Table, kind_of, listed
 
@@ -33,28 +33,29 @@ def ticked(table: Table, columns: list[str]) -> list[list[str] | None]:
         ticks.append([_TICKS[key] for key in keys])
         uncertain.append([key == "-1" for key in keys])
     blank = [name for name in columns if class_key(name) in ("unlabeled", "unlabelled") and len(columns) > 2]
-    table.notes += [f"Took the column {listed(blank)} for no label. If it is a class, rename it."] * bool(blank)
+    if blank:
+        table.notes.append(f"Took the column {listed(blank)} for no label. If it is a class, rename it.")
     if count := sum(any(row) and not all(row) for row in zip(*uncertain, strict=True)):
         table.notes.append(f"Took -1 for 0 in {count:,} rows. To leave single entries unknown, use NaN in an .npz.")
     labels: list[list[str] | None] = []
     for cells_of_row in zip(*ticks, strict=True):
-        own = [name for name, tick in zip(columns, cells_of_row, strict=True) if tick]
-        classes = [name for name in own if name not in blank]
-        labels.append(classes if classes or (False in cells_of_row and not own) else None)
+        names = [name for name, tick in zip(columns, cells_of_row, strict=True) if tick]
+        classes = [name for name in names if name not in blank]
+        labels.append(classes if classes or (False in cells_of_row and not names) else None)
     return labels
 
 
 def asked_class_columns(table: Table, request: Request) -> list[str]:
-    """Those of ``--label a,b,c``."""
+    """The columns of ``--label a,b,c``."""
     is_list = request.label and "," in request.label and not table.find(request.label)
     return list(dict.fromkeys(named_columns(table, [request.label or ""], "--label"))) if is_list else []
 
 
 def find_class_columns(table: Table, request: Request, reserved: Collection[str]) -> list[str]:
-    """Beside texts or pictures, when nothing else could be the labels."""
+    """Columns of 0 and 1 beside texts or pictures, if nothing else could be the labels."""
     if request.label or table.find(*LABEL_NAMES):
         return []
-    left_out = {*reserved, *named_columns(table, [*request.inputs, *request.ignore], "--input or --ignore")}
+    left_out = {*reserved, *chosen_columns(table, request)}
     ticks = [name for name, cells in table.columns.items() if name not in left_out and are_ticks(cells)]
     if len(ticks) < 2:
         return []
@@ -74,14 +75,14 @@ def find_class_columns(table: Table, request: Request, reserved: Collection[str]
 
 
 def with_one_label_column(table: Table, columns: list[str], request: Request) -> tuple[Table, Request]:
-    labels, name = ticked(table, columns), listed(columns)
-    several = request.label_separator not in (None, "none") or any(own and own[1:] for own in labels)
+    labels = ticked(table, columns)
+    name = listed(columns)
+    several = request.label_separator not in (None, "none") or any(len(classes or ()) > 1 for classes in labels)
     notes = [*table.notes, f"Found a column for each class: {name}. To choose others, list them in --label."]
     if not several and (count := labels.count([])):
         notes.append(
             f"Took {count:,} rows with no 1 for unlabelled. If none of the classes applies to them, pass "
             "--label-separator ',' to learn each class apart."
         )
-    rest = {own: cells for own, cells in table.columns.items() if own not in columns}
-    table = replace(table, columns=rest | {name: [as_cell(own, several) for own in labels]}, notes=notes)
-    return table, replace(request, label=name, label_separator=IN_LISTS if several else "none")
+    table = table.without(columns).with_column(name, [as_cell(classes, several) for classes in labels])
+    return replace(table, notes=notes), replace(request, label=name, label_separator=IN_LISTS if several else "none")

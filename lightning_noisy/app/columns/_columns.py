@@ -40,7 +40,8 @@ class Roles:
 def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
     """Use the columns that the request names, and infer the others."""
     truth = request.true_label and table.named(request.true_label, "--true-label")
-    asked, ignored = named_columns(table, request.inputs, "--input"), named_columns(table, request.ignore, "--ignore")
+    asked = named_columns(table, request.inputs, "--input")
+    ignored = named_columns(table, request.ignore, "--ignore")
     checked = {role: table.named(name, f"--{role}") for role, name in request.checked.items()}
     kinds = {
         name: kind_of(name, cells) for name, cells in table.columns.items() if name not in (split, *checked.values())
@@ -86,9 +87,14 @@ def picture_folder(table: Table, request: Request) -> Path:
 
 
 def named_columns(table: Table, names: Sequence[str], flag: str) -> list[str]:
-    """A name with commas that is no column's is a list."""
+    """The columns that a flag names. A name with commas is a list of names, unless a column is called that."""
     names = [part for name in names for part in ([name] if table.find(name) else name.split(","))]
     return [column for name in names for column in table.all_named(name, flag)]
+
+
+def chosen_columns(table: Table, request: Request) -> list[str]:
+    """Those of ``--input`` and ``--ignore``, which cannot be the labels."""
+    return named_columns(table, [*request.inputs, *request.ignore], "--input or --ignore")
 
 
 def id_column(table: Table, kinds: dict[str, str]) -> str | None:

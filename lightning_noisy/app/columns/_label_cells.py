@@ -1,9 +1,10 @@
-"""Cells of labels that are not classes as they stand: lists, Label Studio's choices, and -1."""
+"""Cells of labels that are not classes as they stand: several labels, lists, Label Studio's choices, and -1."""
 
 import ast
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from lightning_noisy._spelling import WHOLE_NUMBER, class_key
@@ -11,6 +12,7 @@ from lightning_noisy.app.formats import Table
 
 #: The separator of a column whose cells are lists.
 IN_LISTS = ","
+#: The keys of an object that marks a span or a region, and not a class.
 PLACES = {"start", "start_offset", "startOffset", "x", "points", "rle", "bbox", "xmin"}
 _VALUE = r"""(?:'[^']*'|"[^"]*"|-?\d+)"""
 _PRINTED_ARRAY = re.compile(rf"\[\s*{_VALUE}(\s+{_VALUE})+\]")
@@ -30,26 +32,65 @@ def parsed(cell: str) -> Any:
 
 
 def labels_in(value: Any) -> list[str] | None:
-    """``None`` if the value is something else, such as a span or a box."""
+    """The labels in a parsed cell, or ``None`` if it holds something else, such as a span or a box."""
     if isinstance(value, dict):
         if value.keys() & PLACES:
             return None
         if isinstance(paths := value.get("taxonomy"), list):
             return [" > ".join(map(str, path)) if isinstance(path, list) else str(path) for path in paths]
-        return labels_in(value[key]) if (key := next((k for k in ("choices", "rating") if k in value), "")) else None
+        return next((labels_in(value[key]) for key in ("choices", "rating") if key in value), None)
     if not isinstance(value, list):
         return [] if value is None or not str(value).strip() else [str(value)]
-    parts = [None if isinstance(own, list) else labels_in(own) for own in value]
+    parts = [None if isinstance(entry, list) else labels_in(entry) for entry in value]
     return None if None in parts else [*dict.fromkeys(label for part in parts for label in part or ())]
 
 
+def labels_by_cell(cells: Iterable[str]) -> dict[str, list[str] | None]:
+    """The labels in each different cell, which may be a list or an object."""
+    return {cell: labels_in(parsed(cell)) for cell in set(cells)}
+
+
+def split_labels(cell: str, separator: str) -> list[str]:
+    """The labels in ``a;b`` or ``['a', 'b']``."""
+    if separator == IN_LISTS and isinstance(value := parsed(cell), list) and (labels := labels_in(value)):
+        return labels
+    if cell[:1] + cell[-1:] in ("[]", "{}"):
+        parts = (re.sub(r"""^(['"])(.*)\1$""", r"\2", part.strip()) for part in cell[1:-1].split(separator))
+        return [part for part in parts if part]
+    return [part.strip() for part in cell.split(separator) if part.strip()]
+
+
+def find_label_separator(cells: Sequence[str], where: str) -> str | None:
+    """What joins several labels in a cell, if anything does. ``Food, drink`` alone is one class."""
+    counts = Counter(cell for cell in cells if cell)
+    if counts and all(cell[0] + cell[-1] == "[]" for cell in counts):
+        return "," if any(len(split_labels(cell, ",")) > 1 for cell in counts) else None
+    for separator in ";|,#":
+        groups = {cell: set(map(class_key, split_labels(cell, separator))) for cell in counts}
+        joined = [cell for cell, keys in groups.items() if len(keys) > 1 and not WHOLE_NUMBER.fullmatch(cell)]
+        sets_with_key = Counter(key for keys in set(map(frozenset, groups.values())) for key in keys)
+        parts = {key for cell in joined for key in groups[cell]}
+        if not joined or 2 * sum(sets_with_key[key] > 1 for key in parts) <= len(parts):
+            continue
+        # FOOD#PRICE is one class, unless its parts are also labels on their own.
+        if separator == "#" and 2 * len(parts & set(map(class_key, counts))) <= len(parts):
+            continue
+        if 50 * sum(counts[cell] for cell in joined) < counts.total():
+            raise ValueError(
+                f"{where} has several labels in a few cells only, such as {joined[0]!r}. Correct those, or pass "
+                f"--label-separator '{separator}' if a row can have several, or --label-separator none."
+            )
+        return separator
+    return None
+
+
 def as_cell(labels: Sequence[str] | None, several: bool) -> str:
-    """With several labels a row, an empty list says that none applies; an empty cell always says nothing."""
+    """Labels as a cell. If rows have ``several``, ``[]`` says that no class applies. An empty cell is unlabelled."""
     return "" if labels is None else json.dumps(list(labels), ensure_ascii=False) if several else "".join(labels)
 
 
 def unwrap_lists(table: Table, label: str, others: Collection[str]) -> bool:
-    """Write lists of one label as that label, in these columns. Whether some rows have several, which stay lists."""
+    """Whether some rows have a list of several labels. If none has, each list in these columns becomes its label."""
     values = {cell: parsed(cell) for cell in dict.fromkeys(table.columns[label])}
     lists = {cell: labels_in(value) for cell, value in values.items() if not isinstance(value, str)}
     if odd := next((cell for cell, labels in lists.items() if labels is None), None):
@@ -58,14 +99,15 @@ def unwrap_lists(table: Table, label: str, others: Collection[str]) -> bool:
             "or polygons and not like classes. Name a column with a class for each whole row with --label, or pass "
             "--label-separator none to take each cell as it is."
         )
-    # Among bins such as (5,10], the first is written [0,5].
+    # Beside intervals such as (5,10], the cell [0,5] is an interval too, and not a list.
     if any(cell[:1] + cell[-1:] in ("(]", "[)") for cell in values):
         return False
     several = any(len(labels or ()) > 1 for labels in lists.values())
     for name in [label, *others] if lists else []:
-        own = {cell: labels_in(parsed(cell)) for cell in set(table.columns[name]) - {""}}
         cells = {
-            cell: as_cell(got, several) for cell, got in own.items() if got is not None and (several or not got[1:])
+            cell: as_cell(labels, several)
+            for cell, labels in labels_by_cell(table.columns[name]).items()
+            if cell and labels is not None and (several or len(labels) < 2)
         }
         table.columns[name] = [cells.get(cell, cell) for cell in table.columns[name]]
     if several and (count := table.columns[label].count("[]")):
@@ -83,7 +125,7 @@ def settle_minus_one(table: Table, label: str, others: Collection[str], splits: 
         return
     numbers = {int(key) for key in keys - {"-1"} if WHOLE_NUMBER.fullmatch(key)}
     in_splits = [{class_key(cells[row]) for row in rows} - {""} for rows in splits.values() if len(rows) >= 5]
-    # A scale of sentiment is balanced about 0, and a test set whose labels are withheld has nothing else.
+    # -1 is a class in a scale around 0, as of sentiment, unless it fills a split, whose labels are then withheld.
     is_scale = bool(numbers) and (min(numbers) < 0 or max(numbers) < 2)
     if len(keys) < 3 or (is_scale and {"-1"} not in in_splits):
         table.notes.append(f"Took -1 in {label} for a class. If it means no label, empty those cells.")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lightning_noisy._spelling import class_key, name_key
 from lightning_noisy.app.formats import TEXT_NAMES, is_number, name_words
+from lightning_noisy.estimation import cohens_kappa
 
 _LABEL_WORDS = {"label", "labels", "truth", "groundtruth", "gt", "annotator", "annotation", "rater", "labeler"}
 _LABEL_WORDS |= {"labeller", "pred", "predicted", "prediction", "suggested", "flagged"}
@@ -23,14 +24,18 @@ def sampled_keys(cells: Sequence[str]) -> list[str]:
 
 
 def is_another_label(name: str, kind: str, cells: Sequence[str], label: str, labels: list[str]) -> bool:
-    """By its name, by holding the classes' names, or by repeating the labels in another code."""
+    """Whether a column is named as labels are, holds the classes' names, or repeats the labels in another code.
+
+    ``label`` is the name of the labels' column, and ``labels`` are its :func:`sampled_keys`.
+    """
     words, classes = name_words(name), set(labels) - {""}
     if words & _LABEL_WORDS and not words & set(TEXT_NAMES):
         return True
     if len(set(cells[:5000])) > 4 * len(classes) + 20:
         return False
     pairs = Counter((value, given) for value, given in zip(sampled_keys(cells), labels, strict=True) if value and given)
-    values, givens, total = Counter[str](), Counter[str](), pairs.total()
+    values, givens = Counter[str](), Counter[str]()
+    total = pairs.total()
     for (value, given), count in pairs.items():
         values[value] += count
         givens[given] += count
@@ -45,7 +50,7 @@ def is_another_label(name: str, kind: str, cells: Sequence[str], label: str, lab
         return True
     chance = sum(count * givens[value] for value, count in values.items()) / total**2
     agreement = sum(count for (value, given), count in pairs.items() if value == given) / total
-    if shared >= 0.95 and agreement - chance > (0.6 if len(classes) == 2 else 0.35) * (1 - chance):
+    if shared >= 0.95 and cohens_kappa(agreement, chance) > (0.6 if len(classes) == 2 else 0.35):
         return True
     commonest = {value: count for (value, _), count in sorted(pairs.items(), key=lambda item: item[1])}
     errors, majority_errors = total - sum(commonest.values()), total - max(givens.values())

@@ -24,7 +24,7 @@ def _key(name: str) -> str:
 class Locator:
     """Finds a file despite backslashes, a missing extension, another letter case, or another machine's folders.
 
-    An address stands for its path, and nothing is downloaded. An upload to Label Studio stands for its original.
+    A URL is looked for by its path, and is never downloaded. An upload to Label Studio is matched to its original.
 
     Args:
         folder: What paths are relative to. If they are not found there, its subfolders are tried.
@@ -37,7 +37,9 @@ class Locator:
         self._folder = folder
         self._owners: dict[Path, str] = {}
         some = sample(cells, 20)
-        self._bases, self._kept = [folder], 0
+        # Paths are looked for under each of the bases, by so many of their last parts, or by all if that is 0.
+        self._bases = [folder]
+        self._kept = 0
         self.share_found = self._share(some)
         if self.share_found > 0.5:
             return

@@ -3,16 +3,16 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._spelling import class_key
+from lightning_noisy.app.columns._answers import Annotations
+from lightning_noisy.app.columns._classes import OTHER_CLASS as OTHER_CLASS
 from lightning_noisy.app.formats import read
-from lightning_noisy.posterior import Answers
-
-OTHER_CLASS = -1
 
 ROWS, SENTENCES, MASKS = "rows", "sentences", "masks"
 PARTS = ("train", "validation", "test")
@@ -73,14 +73,6 @@ class Review:
     verified: Tensor
     corrected: Tensor
     lines: dict[Any, list[Any]] = field(default_factory=dict)
-
-
-class Annotations(NamedTuple):
-    """Several annotators' answers about the training rows, their names, and whether they are rules."""
-
-    answers: Answers
-    workers: list[str]
-    rules: bool
 
 
 @dataclass
@@ -181,3 +173,24 @@ def check_classes(names: Sequence[str], labels: Tensor, where: str) -> None:
 
 def _classes_present(labels: Tensor) -> int:
     return len(labels[labels != NO_LABEL].unique()) if labels.ndim == 1 else int((labels == 1).any(0).sum())
+
+
+def keep_positive(source: Source, name: str) -> None:
+    """Leave two classes: 1 for rows with this label, and 0 for all others."""
+    keys = [class_key(known) for known in source.class_names]
+    if source.multi_label or class_key(name) not in keys:
+        raise ValueError(f"--positive must be a class of single-label data: {source.class_names[:20]}; got {name!r}.")
+    number = keys.index(class_key(name))
+
+    def binary(labels: Tensor) -> Tensor:
+        return torch.where(labels != NO_LABEL, labels == number, NO_LABEL)
+
+    source.train.labels = (source.train.labels == number).long()
+    for rows in filter(None, (source.validation, source.test)):
+        rows.labels = binary(rows.labels)
+    if source.true_labels is not None:
+        source.true_labels = binary(source.true_labels)
+    source.checked = {role: binary(labels) for role, labels in source.checked.items()}
+    name = source.class_names[number]
+    source.class_names = [source.class_names[1 - number] if len(keys) == 2 else f"not {name}", name]
+    source.notes.append(f"Rows labelled {name} are positive; all the others count as {source.class_names[0]}.")

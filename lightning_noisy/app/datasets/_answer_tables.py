@@ -9,16 +9,14 @@ from lightning_noisy.app.columns import (
     ANSWER_NAMES,
     RULE_WORDS,
     Found,
-    Request,
     annotator_columns,
-    first_of,
     in_columns,
     in_pairs,
     in_rows,
     named_columns,
 )
 from lightning_noisy.app.exports import export_in_table
-from lightning_noisy.app.formats import PATH_NAMES, Table, check_readable, read_table
+from lightning_noisy.app.formats import PATH_NAMES, Request, Table, read_table
 
 
 def find_answers(table: Table, request: Request, reserved: Sequence[str]) -> Found | None:
@@ -39,16 +37,17 @@ def find_answers(table: Table, request: Request, reserved: Sequence[str]) -> Fou
 
 def _joined(table: Table, path: Path, request: Request) -> Found:
     """A file of answers in any of the forms, whose items are named as in a column of the table."""
-    check_readable(path)
-    own = read_table(path, [*ITEM_NAMES, *WORKER_NAMES], request.encoding)
-    worker, label = first_of(own, (*WORKER_NAMES, "rule")), first_of(own, [request.label or "", *ANSWER_NAMES])
-    export = export_in_table(own, request)
+    answers = read_table(path, [*ITEM_NAMES, *WORKER_NAMES], request.encoding)
+    worker = answers.first_of((*WORKER_NAMES, "rule"))
+    label = answers.first_of([request.label or "", *ANSWER_NAMES])
+    export = export_in_table(answers, request)
     found = export.found(export.inputs(request)[0]) if export and any(a.worker for a in export.answers) else None
     unique = [name for name, cells in table.columns.items() if len(set(cells)) == len(cells)]
-    theirs = (own if found is None else found.table).columns
-    item, ids = first_of(own, (*ITEM_NAMES, "id")), first_of(table, ("id", *ITEM_NAMES, *PATH_NAMES))
-    # Beside a column of items, id numbers the answers themselves.
-    not_items = [label, *own.find("id") * (item not in own.find("id"))]
+    theirs = (answers if found is None else found.table).columns
+    item = answers.first_of((*ITEM_NAMES, "id"))
+    ids = table.first_of(("id", *ITEM_NAMES, *PATH_NAMES))
+    # If another column names the items, the one called id numbers the answers.
+    not_items = [label, *answers.find("id") * (item not in answers.find("id"))]
     shared = [
         (name, other) for other in theirs if other not in not_items for name in table.find(other) if name in unique
     ]
@@ -61,12 +60,17 @@ def _joined(table: Table, path: Path, request: Request) -> Found:
     if found is None and worker is not None and label is not None:
         form = f"a row for each answer ({other}; {worker}; {label})"
         rules = name_key(worker) in RULE_WORDS
-        found = Found(own, list(range(len(own.lines))), own.columns[worker], own.columns[label], form, rules)
+        found = Found(
+            answers, list(range(len(answers.lines))), answers.columns[worker], answers.columns[label], form, rules
+        )
     elif found is None and worker is None and label is None:
-        found = in_columns(own, [column for column in own.columns if column != other and not table.find(column)])
+        found = in_columns(
+            answers, [column for column in answers.columns if column != other and not table.find(column)]
+        )
     if found is None:
         raise ValueError(f"{path} lacks a column. It needs the columns worker and label, or one for each annotator.")
-    places, keys = {cell: row for row, cell in enumerate(table.columns[name])}, theirs[other]
+    places = {cell: row for row, cell in enumerate(table.columns[name])}
+    keys = theirs[other]
     if unknown := [row for row in found.rows if keys[row] not in places]:
         raise ValueError(
             f"{found.table.where(unknown[0])}: {other} {keys[unknown[0]]!r} is not in the column {name} of "

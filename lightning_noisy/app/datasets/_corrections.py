@@ -15,7 +15,7 @@ from lightning_noisy._spelling import class_key
 from lightning_noisy.app.columns import OTHER_CLASS
 from lightning_noisy.app.datasets._row_finder import OTHER_DATA, RowFinder, find_class
 from lightning_noisy.app.datasets._source import MASKS, ROWS, SENTENCES, Review, Source, blank_like, labelled_rows
-from lightning_noisy.app.formats import TagScheme, check_readable, listed, read_table
+from lightning_noisy.app.formats import TagScheme, listed, read_table
 from lightning_noisy.audit import COLUMNS, SPOT_CHECK
 
 _NEEDED = ("index", "given_label", "decision", "label")
@@ -329,7 +329,6 @@ _READERS = {ROWS: _RowReader, SENTENCES: _SentenceReader, MASKS: _MaskReader}
 
 def _read_lines(path: Path, has_tags: bool) -> Iterator[_Line]:
     """The lines that decide something."""
-    check_readable(path)
     table = read_table(path, COLUMNS[:5])
     tag = ("tag",) if has_tags else ()
     if missing := [name for name in _NEEDED + tag if not table.find(name)]:

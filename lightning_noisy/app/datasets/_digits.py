@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_noisy.app.columns import Rows, Source, limit_rows
+from lightning_noisy.app.datasets._source import Rows, Source, limit_rows
 from lightning_noisy.noise import class_map_transition, corrupt_labels, symmetric_transition
 
 _NOISE_RATE = 0.4

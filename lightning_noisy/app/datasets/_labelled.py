@@ -8,24 +8,19 @@ from lightning_noisy.app.columns import (
     IN_LISTS,
     MAJORITY,
     Classes,
-    Request,
     Roles,
-    Rows,
-    Source,
     TableAnswers,
     asked_class_columns,
-    check_class_count,
-    check_classes,
     choose_roles,
     find_class_columns,
     find_label_separator,
-    limit_rows,
     parsed,
     settle_minus_one,
     unwrap_lists,
     with_one_label_column,
 )
 from lightning_noisy.app.datasets._answer_tables import find_answers
+from lightning_noisy.app.datasets._source import Rows, Source, check_class_count, check_classes, limit_rows
 from lightning_noisy.app.exports import (
     Export,
     are_renamed,
@@ -35,7 +30,7 @@ from lightning_noisy.app.exports import (
     keep_copies_together,
     with_choices_rejoined,
 )
-from lightning_noisy.app.formats import Table, kind_of, list_folder, listed, read_table, tables_in
+from lightning_noisy.app.formats import Request, Table, kind_of, list_folder, listed, read_table, tables_in
 from lightning_noisy.app.models import fit_features, make_features, parse_inputs
 
 
@@ -54,7 +49,8 @@ def source_of_table(table: Table, request: Request) -> Source:
 
 
 def _of_export(export: Export, request: Request) -> Source:
-    asked, export = list(request.answers), export.separated(request.label_separator)
+    asked = list(request.answers)
+    export = export.separated(request.label_separator)
     table, request = export.inputs(request)
     if asked not in ([], ["auto"], ["none"]) and (len(asked) > 1 or not export.table.find(asked[0])):
         return _of_plain_table(table, request)
@@ -72,13 +68,13 @@ def _of_export(export: Export, request: Request) -> Source:
 def _of_plain_table(table: Table, request: Request) -> Source:
     if columns := asked_class_columns(table, request):
         table, request = with_one_label_column(table, columns, request)
-    path, split = table.path, _split_column(table, request)
-    reserved = [split or "", *table.find(*filter(None, [request.true_label, *request.checked.values()]))]
+    split = _split_column(table, request)
+    reserved = [split or "", *table.find(*request.truths.values())]
     if found := find_answers(table, request, reserved):
         return _with_answers(TableAnswers(found, request), request)
     if request.rules:
         raise ValueError(
-            f"--rules is given, and {path} has no columns named like lf_1 or rule_1. List them in --answers."
+            f"--rules is given, and {table.path} has no columns named like lf_1 or rule_1. List them in --answers."
         )
     if columns := find_class_columns(table, request, reserved):
         table, request = with_one_label_column(table, columns, request)
@@ -93,12 +89,13 @@ def _of_plain_table(table: Table, request: Request) -> Source:
             "Most inputs occur on several lines. If those are several annotators' answers, pass --answers with the "
             "column that says who answered."
         )
-    separator, others = request.label_separator, [*filter(None, [roles.true_label]), *roles.checked.values()]
+    separator = request.label_separator
+    others = [*filter(None, [roles.true_label]), *roles.checked.values()]
     if separator is None:
         cells = table.columns[roles.label]
         # Beside Label Studio's {"choices": [...]}, any other cell is one label.
         written = [] if any(cell[:2] == '{"' for cell in cells) else [cell for cell in cells if parsed(cell) == cell]
-        separator = find_label_separator(written, f"Column {roles.label} of {path}")
+        separator = find_label_separator(written, f"Column {roles.label} of {table.path}")
         separator = separator or (IN_LISTS if unwrap_lists(table, roles.label, others) else None)
     if separator is None and not request.positive and not request.literal:
         settle_minus_one(table, roles.label, others, _split_rows(table, split))
@@ -106,7 +103,8 @@ def _of_plain_table(table: Table, request: Request) -> Source:
 
 
 def _with_answers(answers: TableAnswers, request: Request) -> Source:
-    table, request = answers.table, replace(request, label=MAJORITY)
+    table = answers.table
+    request = replace(request, label=MAJORITY)
     if all(kind_of(name, cells) == "ids" for name, cells in table.columns.items() if name != MAJORITY):
         raise ValueError(
             f"{table.path} has answers, but no inputs to train on. Run on a table of the items with their texts, "
@@ -121,7 +119,7 @@ def _with_answers(answers: TableAnswers, request: Request) -> Source:
 def read_class_folders(root: Path, request: Request) -> Source:
     if export := export_at(root, request):
         return _of_export(export, request)
-    if request.label or request.true_label or request.checked or request.inputs or request.ignore:
+    if request.label or request.truths or request.inputs or request.ignore:
         raise ValueError(
             f"{root} is a folder, so it has no columns to name with --label and the like.{tables_in(root)}"
         )
@@ -146,7 +144,8 @@ def _source(
     for name, kind in roles.inputs.items():
         if kind == "pictures" and not request.literal and are_renamed(table.columns[name]):
             split = keep_copies_together(table, name, roles.label, split)
-    label, truth, groups = roles.label, roles.true_label, _split_rows(table, split)
+    label, truth = roles.label, roles.true_label
+    groups = _split_rows(table, split)
     where = str(table.path) if table.path.is_dir() else f"Column {label!r}"
     if request.positive:
         table.columns[label] = [cell or f"not {request.positive}" for cell in table.columns[label]]
@@ -168,7 +167,8 @@ def _source(
 
     inputs = parse_inputs(table, roles.inputs, train + validation + test, request)
     features = fit_features(inputs, len(train), request)
-    values, end = make_features(inputs, features, request), len(train) + len(validation)
+    values = make_features(inputs, features, request)
+    end = len(train) + len(validation)
     parts = values[: len(train)], values[len(train) : end], values[end:]
     ids = inputs.picture_column or roles.id
     several = [f"Cells hold several labels, separated by {separator!r}."] * bool(separator)

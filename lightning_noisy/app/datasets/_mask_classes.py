@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.app.formats import COLOUR, Mask, colour_codes, colours_of, listed, read_text
+from lightning_noisy.app.formats import COLOUR, Mask, colour_codes, colours_of, listed, read_lines
 
 _MOST_UNNAMED = 200
 _NO_CLASS = ("void", "ignore")
@@ -93,7 +93,7 @@ def _sharpened(
             notes.append(f"{cause}, so each pixel took the nearest value in {file.name}. Outlines may be a little off.")
             nearest = np.array(list(named))[tree.query(colours_of(np.array(list(pixels))))[1]]
             return dict(zip(pixels, nearest.tolist(), strict=True))
-    middle, white = (sum(solid[code] for code in own) for own in (range(48, 208), range(208, 256)))
+    middle, white = (sum(solid[code] for code in greys) for greys in (range(48, 208), range(208, 256)))
     if max(pixels) < 256 and middle < 0.02 * white:
         notes.append(f"{cause}, so the masks were read as black and white, divided at 128.")
         return {code: 255 * (code >= 128) for code in pixels}
@@ -133,12 +133,11 @@ def _default_names(codes: list[int], masks: Sequence[Mask], names: list[str] | N
 
 def _read_names(file: Path, encoding: str | None) -> list[str] | dict[int, str]:
     """Names in order from 0, or by value."""
-    lines = [own for line in read_text(file, encoding)[0].splitlines() if (own := line.strip())]
-    lines = [line for line in lines if not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
+    lines = [line for line in read_lines(file, encoding) if not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
     for pattern in _LINES:
         found = [match for line in lines if (match := re.fullmatch(pattern, line))]
         if found and len(found) == len(lines):
-            return {_code(own["value"]): own["name"] for own in found}
+            return {_code(match["value"]): match["name"] for match in found}
         if 2 * len(found) > len(lines):
             odd = next(line for line in lines if not re.fullmatch(pattern, line))
             raise ValueError(

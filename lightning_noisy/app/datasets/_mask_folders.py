@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_noisy._spelling import SPLITS, tidy
-from lightning_noisy.app.formats import _files, listed, looks_like_picture
+from lightning_noisy.app.formats import files_under, listed, looks_like_picture
 
 _PICTURES = "jpegimages|images?|imgs?|pictures|photos|leftimg8bit"
 _MASKS = "segmentationclass|segmentations?|masks?|labels?|annotations?|annots?|anns?|gt|groundtruths?|segs?"
@@ -27,9 +27,9 @@ class File(NamedTuple):
 def list_pictures(root: Path, without: Iterable[Path] = ()) -> list[str]:
     """Paths relative to ``root``, except those inside the other folders."""
     base = root.resolve()
-    skipped = [own.relative_to(base) for folder in without if (own := folder.resolve()).is_relative_to(base)]
-    starts = tuple(f"{own.as_posix()}/" for own in skipped)
-    return [file for file in _files(root) if looks_like_picture(file) and not file.startswith(starts)]
+    skipped = [real.relative_to(base) for folder in without if (real := folder.resolve()).is_relative_to(base)]
+    starts = tuple(f"{folder.as_posix()}/" for folder in skipped)
+    return [file for file in files_under(root) if looks_like_picture(file) and not file.startswith(starts)]
 
 
 def sort_files(root: Path, without: Iterable[Path] = ()) -> tuple[list[File], list[File], list[str]]:
@@ -47,12 +47,12 @@ def sort_files(root: Path, without: Iterable[Path] = ()) -> tuple[list[File], li
 def masks_in(folder: Path, split: str | None) -> list[File]:
     """Every picture file in a folder that was named as one of masks. Those in no split's folder get ``split``."""
     files = (_parse(folder, name)[0] for name in list_pictures(folder))
-    return [file._replace(split=file.split or split) for file in files]
+    return [File(file.path, file.split or split, file.key) for file in files]
 
 
 def find_folder(root: Path, name: str) -> Path | None:
     """A folder that a flag names, from the working folder or else from the data's."""
-    return next((own for own in (Path(name).expanduser(), root / name) if own.is_dir()), None)
+    return next((folder for folder in (Path(name).expanduser(), root / name) if folder.is_dir()), None)
 
 
 def match(pictures: Sequence[File], masks: Sequence[File]) -> list[list[int]]:
@@ -75,7 +75,8 @@ def match(pictures: Sequence[File], masks: Sequence[File]) -> list[list[int]]:
 
 def pair(pictures: Sequence[File], masks: Sequence[File], notes: list[str]) -> dict[int, File]:
     """The mask of each picture that has one."""
-    paired, spare = dict[int, File](), list[str]()
+    paired: dict[int, File] = {}
+    spare: list[str] = []
     for mask, rows in zip(masks, match(pictures, masks), strict=True):
         if len(rows) > 1:
             raise ValueError(
@@ -95,10 +96,14 @@ def pair(pictures: Sequence[File], masks: Sequence[File], notes: list[str]) -> d
 
 
 def _parse(root: Path, name: str) -> tuple[File, bool, bool]:
+    """The file, whether it is in a folder that is named for a split or a role, and whether that role is masks."""
     *folders, stem = tidy(name).casefold().split("/")
-    split, is_known, is_mask = None, False, False
+    split = None
+    is_known = is_mask = False
     while folders and (found := _FOLDER.fullmatch(re.sub(r"[-_. ]", "", folders[0]))) and any(found.groups()):
-        split, is_known, is_mask = SPLITS.get(found[1] or found[4], split), True, is_mask or bool(found[3])
+        split = SPLITS.get(found[1] or found[4], split)
+        is_known = True
+        is_mask |= bool(found[3])
         del folders[0]
     while looks_like_picture(stem):
         stem = stem.rpartition(".")[0]

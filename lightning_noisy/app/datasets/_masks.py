@@ -7,15 +7,24 @@ from pathlib import Path
 import torch
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.app.columns import Request
 from lightning_noisy.app.datasets._mask_classes import find_classes
 from lightning_noisy.app.datasets._mask_folders import File, find_folder, masks_in, pair, sort_files
 from lightning_noisy.app.datasets._sentences import CLASSES_FILE
 from lightning_noisy.app.datasets._source import MASKS, MIN_EXAMPLES, PARTS, Rows, Source
-from lightning_noisy.app.formats import Mask, check_pictures_fit, for_each_picture, listed, read_mask, upright_size
+from lightning_noisy.app.formats import (
+    Mask,
+    Request,
+    check_pictures_fit,
+    for_each_picture,
+    listed,
+    problem_lines,
+    read_mask,
+    upright_size,
+)
 
-# Of the longer side. Below the least, the U-Net's three halvings leave a single pixel.
-MIN_SIDE, _USUAL_SIDE = 16, 128
+# The least and the default length of the longer side. Below the least, the U-Net's three halvings leave one pixel.
+MIN_SIDE = 16
+_USUAL_SIDE = 128
 
 
 def read_masks(root: Path, request: Request) -> Source:
@@ -80,19 +89,19 @@ def _find(root: Path, request: Request, notes: list[str]) -> tuple[list[File], d
     pictures, masks, others = sort_files(root, folders.values())
     if others:
         notes.append(f"Skipped {len(others):,} pictures in other folders: {listed(others, 3)}.")
-    # Only training pictures are checked, so there a name that a test picture has too is not in doubt.
+    # Checked masks belong to training pictures, even where a test picture has the same name.
     splits = dict.fromkeys(request.checked, "train")
     found = {flag: pair(pictures, masks_in(folder, splits.get(flag)), notes) for flag, folder in folders.items()}
-    for flag, own in found.items():
-        if not own:
+    for flag, paired in found.items():
+        if not paired:
             raise ValueError(f"--{flag} {folders[flag]} holds no mask that is named as a picture in {root} is.")
     if "label" not in found:
         found["label"] = pair(pictures, masks, notes)
     if not found["label"]:
         raise ValueError(f"{root} has no masks to train on, besides the true ones. Name their folder with --label.")
-    tops = [{own.path.parent for own in files} for files in (pictures, found["label"].values())]
+    tops = [{file.path.parent for file in files} for files in (pictures, found["label"].values())]
     names = [
-        listed(sorted(str(own.relative_to(root) if own.is_relative_to(root) else own) for own in top), 3)
+        listed(sorted(str(folder.relative_to(root) if folder.is_relative_to(root) else folder) for folder in top), 3)
         for top in tops
     ]
     notes.insert(0, f"Pictures from {names[0]}; masks from {names[1]}.")
@@ -101,13 +110,8 @@ def _find(root: Path, request: Request, notes: list[str]) -> tuple[list[File], d
 
 def _training_size(paths: Sequence[Path], side: int | None) -> tuple[int, int]:
     """The width and height of the usual picture, scaled so that the longer is ``side``."""
-    sizes = [(1, 1)] * len(paths)
-
-    def measure(row: int) -> None:
-        sizes[row] = upright_size(paths[row])[0]
-
-    for_each_picture(paths, measure, "Checking pictures")
-    width, height = sorted(sizes, key=lambda own: own[0] / own[1])[len(sizes) // 2]
+    sizes = for_each_picture(paths, lambda row: upright_size(paths[row])[0], "Checking pictures")
+    width, height = sorted(sizes, key=lambda size: size[0] / size[1])[len(sizes) // 2]
     side = side or min(max(statistics.median_low(map(max, sizes)), MIN_SIDE), _USUAL_SIDE)
     size = max(1, round(side * width / max(width, height))), max(1, round(side * height / max(width, height)))
     # Three bytes for a pixel, and six for its label while that is read.
@@ -116,18 +120,11 @@ def _training_size(paths: Sequence[Path], side: int | None) -> tuple[int, int]:
 
 
 def _read(pairs: Sequence[tuple[Path, Path]], size: tuple[int, int], notes: list[str]) -> list[Mask]:
-    read: dict[int, Mask] = {}
-
-    def load(row: int) -> None:
-        read[row] = read_mask(*pairs[row], size)
-
-    for_each_picture([mask for mask, _ in pairs], load, "Reading masks")
-    masks = [read[row] for row in range(len(pairs))]
+    masks = for_each_picture([mask for mask, _ in pairs], lambda row: read_mask(*pairs[row], size), "Reading masks")
     if problems := [mask.problem for mask in masks if mask.problem]:
-        more = [f"and {len(problems) - 20:,} more"] * (len(problems) > 20)
         raise ValueError(
-            f"{len(problems):,} masks are not of their picture's size. Export them again, or remove them.\n  "
-            + "\n  ".join(problems[:20] + more)
+            f"{len(problems):,} masks are not of their picture's size. Export them again, or remove them."
+            + problem_lines(problems, 20)
         )
     if guessed := [mask.path.name for mask in masks if mask.guessed]:
         notes.append(

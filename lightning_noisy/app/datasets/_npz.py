@@ -11,20 +11,22 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_labels
-from lightning_noisy.app.columns import Classes, Request, Rows, Source, check_classes, limit_rows
-from lightning_noisy.app.formats import Inputs, StoredArray
+from lightning_noisy.app.columns import Classes
+from lightning_noisy.app.datasets._source import Rows, Source, check_classes, limit_rows
+from lightning_noisy.app.formats import Inputs, Request, StoredArray
 
 
 def read_npz(path: Path, request: Request) -> Source:
     """Read ``x_train`` and its labels, and ``x_test``, ``y_test`` and ``class_names`` if present."""
     if request.encoder or request.inputs or request.ignore:
         raise ValueError(f"Encoders, --input and --ignore are for tables and folders, and {path} holds arrays.")
-    label, true_label = request.label or "y_train", request.true_label
-    label_arrays = list(filter(None, [label, true_label, *request.checked.values()]))
+    label = request.label or "y_train"
+    label_arrays = [label, *request.truths.values()]
     arrays, names = _load(path, ["x_train", *label_arrays], ("y_test", "class_names"))
     if ("x_test" in names) != ("y_test" in arrays):
         raise ValueError(f"{path} has only one of x_test and y_test. Save both or neither.")
-    train, test = _stored(path, "x_train"), _stored(path, "x_test") if "x_test" in names else None
+    train = _stored(path, "x_train")
+    test = _stored(path, "x_test") if "x_test" in names else None
     sizes = dict.fromkeys(label_arrays, train.shape[0])
     if test is not None:
         sizes["y_test"] = test.shape[0]
@@ -51,7 +53,8 @@ def read_npz(path: Path, request: Request) -> Source:
     else:
         texts = {name: ["" if v == NO_LABEL else str(v) for v in c.tolist()] for name, c in columns.items()}
         classes = Classes(texts[label])
-        class_names, notes = classes.names, notes + classes.notes
+        class_names = classes.names
+        notes += classes.notes
         encoded = {name: classes.encode(values, name) for name, values in texts.items()}
     rows = limit_rows(encoded[label], request.limit)
     check_classes(class_names, encoded[label][rows], label)
@@ -59,7 +62,7 @@ def read_npz(path: Path, request: Request) -> Source:
         Rows(_inputs(train, rows, request), encoded[label][rows]),
         class_names,
         rows,
-        true_labels=encoded[true_label][rows] if true_label else None,
+        true_labels=encoded[request.true_label][rows] if request.true_label else None,
         checked={role: encoded[name][rows] for role, name in request.checked.items()},
         test=None if test is None else Rows(_inputs(test, None, request), encoded["y_test"]),
         notes=notes,

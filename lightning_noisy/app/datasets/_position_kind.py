@@ -1,26 +1,27 @@
-"""Telling tagged sentences and folders of masks from tables and class folders. Doubt goes to the latter."""
+"""Telling tagged sentences and folders of masks from tables and class folders, which win in case of doubt."""
 
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_noisy.app.columns import Request
 from lightning_noisy.app.datasets._mask_folders import File, find_folder, match, sort_files
 from lightning_noisy.app.datasets._sentences import is_stored, split_files
 from lightning_noisy.app.datasets._source import MASKS, SENTENCES
 from lightning_noisy.app.formats import (
     TEXT,
     Record,
-    _files,
+    Request,
     are_tagged,
     check_readable,
+    files_under,
     format_of,
     has_conll_suffix,
+    has_suffix,
+    is_example,
     is_json,
-    looks_like_picture,
+    json_records,
     read_text,
-    records,
     span_columns,
     split_blocks,
     stored_records,
@@ -37,7 +38,7 @@ _UNPAIRED = (
 
 
 class Kind(NamedTuple):
-    """``SENTENCES``, ``MASKS`` or ``None``; and, if it only came near one of the first two, what to do."""
+    """``SENTENCES``, ``MASKS`` or ``None``; and, if it nearly fits one of the first two, advice."""
 
     name: str | None = None
     hint: str = ""
@@ -53,16 +54,16 @@ def find_kind(path: Path, request: Request) -> Kind:
     if pictures and request.label and find_folder(path, request.label):
         return Kind(MASKS)
     # In train/mask and train/no_mask, the names may be the same, and the second is no folder of pictures.
-    folders = {_folder(own) for own in pictures} & {_folder(own) for own in masks}
+    folders = {_folder(file) for file in pictures} & {_folder(file) for file in masks}
     if folders:
         owners = zip(masks, match(pictures, masks), strict=True)
         paired = sum(any(_folder(pictures[row]) == _folder(mask) for row in rows) for mask, rows in owners)
-        are_photos = others and all(own.path.suffix.lower() in (".jpg", ".jpeg") for own in masks)
+        are_photos = others and all(file.path.suffix.lower() in (".jpg", ".jpeg") for file in masks)
         return Kind(MASKS) if 2 * paired > len(masks) and not are_photos else Kind(hint=_UNPAIRED.format(path))
     if not (files := split_files(path).get("train")):
         return Kind()
-    examples = (Path(name) for name in _files(path) if looks_like_picture(name) or name.lower().endswith(".txt"))
-    has_classes = len({own.parent for own in examples} - {Path()}) > 1
+    examples = (Path(name) for name in files_under(path) if is_example(name))
+    has_classes = len({file.parent for file in examples} - {Path()}) > 1
     return Kind() if has_classes else _of_file(files[0], request)
 
 
@@ -76,11 +77,11 @@ def _of_records(rows: Iterable[tuple[str, Record]], request: Request) -> Kind:
 
 
 def _of_file(path: Path, request: Request) -> Kind:
-    if path.name.lower().removesuffix(".gz").endswith((".csv", ".npz")) or format_of(path) != TEXT:
+    if has_suffix(path, ".csv", ".npz") or format_of(path) != TEXT:
         return Kind()
     text = read_text(path, request.encoding)[0]
     if is_json(text):
-        return _of_records(records(path, text), request)
+        return _of_records(json_records(path, text), request)
     if has_conll_suffix(path):
         return Kind(SENTENCES)
     blocks = split_blocks(text[:_START])

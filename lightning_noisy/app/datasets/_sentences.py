@@ -10,26 +10,28 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._spelling import SPLITS
-from lightning_noisy.app.columns import Request
 from lightning_noisy.app.datasets._source import MIN_EXAMPLES, PARTS, SENTENCES, Rows, Source, id_of_content
 from lightning_noisy.app.formats import (
     ARROW,
     WORKBOOK,
     Line,
+    Request,
     Sentence,
     TagScheme,
     check_readable,
     format_of,
     has_conll_suffix,
+    has_suffix,
     is_json,
     is_table_folder,
+    json_records,
     listed,
     name_words,
     plain_tag,
     read_conll,
+    read_lines,
     read_records,
     read_text,
-    records,
     span_columns,
     split_blocks,
     split_words,
@@ -113,7 +115,7 @@ def _tagged_rows(sentences: Sequence[Sentence], part: str, request: Request, not
 
 def read_new_sentences(path: Path, request: Request) -> tuple[list[Sentence], list[str], bool]:
     """Sentences to be tagged, notes, and whether they were JSON."""
-    is_table = path.name.lower().removesuffix(".gz").endswith((".csv", ".npz", ".npy")) or format_of(path) == WORKBOOK
+    is_table = has_suffix(path, ".csv", ".npz", ".npy") or format_of(path) == WORKBOOK
     if is_table or (path.is_dir() and not is_table_folder(path)):
         raise ValueError(
             f"The model tags sentences, so it cannot read {path}. Give a CoNLL file, JSON Lines, or a text file with "
@@ -128,7 +130,7 @@ def read_new_sentences(path: Path, request: Request) -> tuple[list[Sentence], li
     else:
         sentences = [Sentence(words, {}, "") for line in re.split("[\r\n]", text) if (words := split_words(line))]
         more = ["Took each line for a sentence, and split it at spaces and punctuation."]
-    if not any(own.words for own in sentences):
+    if not any(sentence.words for sentence in sentences):
         raise ValueError(f"{path} has no words to tag.")
     return sentences, notes + more, is_json(text)
 
@@ -155,7 +157,7 @@ def _asked(request: Request) -> dict[str, str]:
 
 
 def is_stored(path: Path) -> bool:
-    """Whether it is Parquet or a saved dataset. A folder's text files come before its shards."""
+    """Whether it is Parquet or a saved dataset. A folder that also has a text file of training sentences is not."""
     if path.is_dir():
         return is_table_folder(path) and "train" not in split_files(path)
     return format_of(path) == ARROW
@@ -163,7 +165,7 @@ def is_stored(path: Path) -> bool:
 
 def _read_text(path: Path, text: str, asked: dict[str, str], tagged: bool) -> tuple[list[Sentence], list[str]]:
     if is_json(text):
-        return read_records(path, list(records(path, text)), asked, tagged)
+        return read_records(path, list(json_records(path, text)), asked, tagged)
     return read_conll(path, text, asked, tagged)
 
 
@@ -171,26 +173,31 @@ def _read_files(path: Path, request: Request) -> tuple[list[Sentence], list[str]
     if is_stored(path):
         return read_records(path, stored_records(path), _asked(request), True)
     files = split_files(path) if path.is_dir() else {"train": [path]}
-    sentences, notes, asked = list[Sentence](), list[str](), _asked(request)
+    sentences: list[Sentence] = []
+    notes: list[str] = []
+    asked = _asked(request)
     for part in (part for part in PARTS if part in files):
         file, *others = files[part]
         if others:
-            raise ValueError(f"{path} has several {part} files: {listed(own.name for own in files[part])}. Keep one.")
+            raise ValueError(
+                f"{path} has several {part} files: {listed(other.name for other in files[part])}. Keep one."
+            )
         check_readable(file)
         text, guessed = read_text(file, request.encoding)
         # Only the training file needs every column.
-        own_asked = asked if part == "train" else {flag: name for flag, name in asked.items() if _has(text, name)}
-        if part == "test" and "true-label" in own_asked:
-            own_asked.setdefault("label", own_asked["true-label"])
-        found, said = _read_text(file, text, own_asked, True)
-        for own in found:
-            own.split = own.split if part == "train" else part
+        asked_here = asked if part == "train" else {flag: name for flag, name in asked.items() if _has(text, name)}
+        if part == "test" and "true-label" in asked_here:
+            asked_here.setdefault("label", asked_here["true-label"])
+        found, said = _read_text(file, text, asked_here, True)
+        for sentence in found:
+            sentence.split = sentence.split if part == "train" else part
         sentences += found
         notes += [f"{file.name}: {note}" if path.is_dir() else note for note in guessed + said]
     return sentences, notes
 
 
 def _has(text: str, name: str) -> bool:
+    """Whether the text of a file has the field of this name, or the column of this number."""
     if is_json(text):
         return json.dumps(name.rpartition(".")[2].casefold(), ensure_ascii=False) in text.casefold()
     return int(name) <= usual_width(split_blocks(text)) if name.isdecimal() else False
@@ -198,37 +205,41 @@ def _has(text: str, name: str) -> bool:
 
 def _name_numbers(sentences: Sequence[Sentence], file: Path, request: Request, notes: list[str]) -> None:
     """Tags that are numbers get their names from classes.txt, if it is there."""
-    cells = {cell: plain_tag(cell) for own in sentences for tags in own.tags.values() for cell in tags}
+    cells = {cell: plain_tag(cell) for sentence in sentences for tags in sentence.tags.values() for cell in tags}
     if not any(cells.values()) or not all(tag.isdecimal() for tag in cells.values() if tag):
         return
     if not file.is_file():
         notes.append(f"The tags are numbers. To score whole entities, list their names in {file}, from 0, one a line.")
         return
-    names = [line.strip() for line in read_text(file, request.encoding)[0].splitlines() if line.strip()]
+    names = read_lines(file, request.encoding)
     if (largest := max(int(tag) for tag in cells.values() if tag)) >= len(names):
         raise ValueError(f"{file} has {len(names)} names, and a tag is {largest}. List one name a line, from tag 0.")
-    for own in sentences:
-        own.tags = {role: [cells[cell] and names[int(cells[cell])] for cell in tags] for role, tags in own.tags.items()}
+    named = {cell: names[int(tag)] if tag else "" for cell, tag in cells.items()}
+    for sentence in sentences:
+        sentence.tags = {role: [named[cell] for cell in tags] for role, tags in sentence.tags.items()}
     notes.append(f"Names of the tags from {file.name}.")
 
 
 def _normalise(sentences: Sequence[Sentence], scheme: TagScheme) -> list[str]:
     changed = 0
-    for own in sentences:
-        cells, own.tags = own.tags["label"], {role: scheme.read(tags, own.where) for role, tags in own.tags.items()}
-        changed += sum(plain_tag(old) != new for old, new in zip(cells, own.tags["label"], strict=True))
+    for sentence in sentences:
+        cells = sentence.tags["label"]
+        sentence.tags = {role: scheme.read(tags, sentence.where) for role, tags in sentence.tags.items()}
+        changed += sum(plain_tag(old) != new for old, new in zip(cells, sentence.tags["label"], strict=True))
         for role in ("verified", "reviewed"):
-            checked = own.tags.get(role, ())
+            checked = sentence.tags.get(role, ())
             if any(checked) and any(
-                given and not true for given, true in zip(own.tags["label"], checked, strict=False)
+                given and not true for given, true in zip(sentence.tags["label"], checked, strict=False)
             ):
-                raise ValueError(f"{own.where}: only some words have a --{role} tag. Give all of them one, or none.")
+                raise ValueError(
+                    f"{sentence.where}: only some words have a --{role} tag. Give all of them one, or none."
+                )
     why = "took _ for O" if scheme.blank_is_outside else "they were IOB1, BIOES or the like, or spelled otherwise"
     return [f"Rewrote {changed:,} tags as IOB2, in which B- starts every entity: {why}."] * bool(changed)
 
 
 def _given(sentence: Sentence) -> list[str]:
-    """Empty if it has no tags. Test sentences are scored against their true ones, where they have any."""
+    """Its tags, or an empty list. Test sentences are scored against their true ones, where they have any."""
     sets = ("true-label", "label") if sentence.split == "test" else ("label",)
     return next((tags for role in sets if any(tags := sentence.tags.get(role, []))), [])
 

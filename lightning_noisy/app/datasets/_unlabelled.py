@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy.app.columns import Request, id_column, named_columns
+from lightning_noisy.app.columns import id_column, named_columns
 from lightning_noisy.app.datasets._npz import read_npz_inputs
 from lightning_noisy.app.exports import export_at, without_bookkeeping
 from lightning_noisy.app.formats import (
     Inputs,
+    Request,
     Table,
-    _files,
     check_readable,
+    files_under,
     index_ids,
     is_example,
+    is_frame,
     is_saved_dataset,
     is_table_folder,
     kind_of,
@@ -22,7 +24,7 @@ from lightning_noisy.app.formats import (
     looks_like_picture,
     read_table,
     shard_files,
-    table_if_frame,
+    table_of_frame,
 )
 from lightning_noisy.app.models import columns_of, make_features, parse_inputs
 
@@ -31,7 +33,7 @@ def read_unlabelled(
     data: Any, features: Mapping[str, Any] | None, request: Request
 ) -> tuple[Inputs, list[str] | None, list[str]]:
     """Every row's inputs, not yet standardised; their ids, if they have any; and notes for the user."""
-    frame = table_if_frame(data)
+    frame = table_of_frame(data) if is_frame(data) else None
     path = frame.path if frame else Path(data).expanduser()
     if frame is None:
         check_readable(path)
@@ -68,7 +70,7 @@ def read_unlabelled(
     parsed = parse_inputs(table, dict(zip(names, kinds.values(), strict=True)), range(len(table.lines)), request)
     notes = [f"Inputs from {listed(names)}.", *table.notes]
     for entry, cells in zip(features.get("categories", ()), parsed.categories.values(), strict=True):
-        if unknown := [own or "an empty cell" for own in sorted(set(cells) - set(entry["values"]))]:
+        if unknown := [value or "an empty cell" for value in sorted(set(cells) - set(entry["values"]))]:
             notes.append(f"Values of {entry['column']} that the model does not know: {listed(unknown, 5)}.")
     return make_features(parsed, features, request), ids or None, notes
 
@@ -79,7 +81,7 @@ def _holds_table(folder: Path, kinds: Mapping[str, str]) -> bool:
         return False
     if is_saved_dataset(folder) or list(kinds.values()) not in (["text"], ["pictures"]):
         return True
-    return sum(map(is_example, _files(folder))) <= len(shard_files(folder))
+    return sum(map(is_example, files_under(folder))) <= len(shard_files(folder))
 
 
 def _match(table: Table, kinds: Mapping[str, str], request: Request) -> list[str]:

@@ -2,12 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
 
 from lightning_noisy._spelling import name_key
-from lightning_noisy.app.columns import IN_LISTS, Request, as_cell
+from lightning_noisy.app.columns import IN_LISTS, as_cell
 from lightning_noisy.app.exports._roboflow import FORM, are_renamed
-from lightning_noisy.app.formats import Table, listed
+from lightning_noisy.app.formats import Request, Table, listed
 
 _NO_LABEL = ("nolabel", "unlabeled", "unlabelled")
 
@@ -17,7 +16,7 @@ def as_exported(table: Table, request: Request) -> tuple[Table, str | None]:
     paths, labels = table.columns["path"], table.columns["label"]
     classes = set(labels) - {""}
     blank = {name for name in classes if name_key(name) in _NO_LABEL}
-    # Beside a single other folder, it is what that class is told from.
+    # Beside a single other folder, it is the negative class.
     blank = blank if len(classes - blank) > 1 else set()
     is_cvat = "no_label" in blank
     if is_cvat or are_renamed(paths):
@@ -32,11 +31,10 @@ def as_exported(table: Table, request: Request) -> tuple[Table, str | None]:
         table.notes.append(f"{found}. If each has several labels, as CVAT writes them, pass --label-separator ','.")
         return table, None
     table.notes.append(f"{found}, and so have several labels. To keep the copies apart, pass --label-separator none.")
-    merged, later = {rows[0]: table.cells("label", rows) for rows in copies}, {r for rows in copies for r in rows[1:]}
-    table.columns["label"] = [as_cell(merged.get(row, [own]), True) if own else "" for row, own in enumerate(labels)]
-    kept = [row for row in range(len(paths)) if row not in later]
-    columns = {name: table.cells(name, kept) for name in table.columns}
-    return replace(table, columns=columns, lines=[table.lines[row] for row in kept]), IN_LISTS
+    merged = {rows[0]: table.cells("label", rows) for rows in copies}
+    cells = [as_cell(merged.get(row, [label]), True) if label else "" for row, label in enumerate(labels)]
+    later = {row for rows in copies for row in rows[1:]}
+    return table.with_column("label", cells).take([row for row in range(len(paths)) if row not in later]), IN_LISTS
 
 
 def _copies(table: Table) -> list[list[int]]:
@@ -47,7 +45,10 @@ def _copies(table: Table) -> list[list[int]]:
         groups: dict[Hashable, list[int]] = {}
         for row in rows:
             groups.setdefault(key(row), []).append(row)
-        return [own for own in groups.values() if len({labels[row] for row in own}) > 1]
+        return [group for group in groups.values() if len({labels[row] for row in group}) > 1]
+
+    def split_and_name(row: int) -> Hashable:
+        return splits[row], paths[row].rpartition("/")[2]
 
     def size(row: int) -> int:
         return path.stat().st_size if (path := table.path / paths[row]).is_file() else 0
@@ -58,6 +59,6 @@ def _copies(table: Table) -> list[list[int]]:
         except OSError:
             return row  # Reported with the other unreadable pictures.
 
-    groups = alike((row for row, own in enumerate(labels) if own), lambda r: (splits[r], paths[r].rpartition("/")[2]))
-    groups = [own for rows in groups for own in alike(rows, size) if size(own[0])]
-    return [own for rows in groups for own in alike(rows, content)]
+    groups = alike((row for row, label in enumerate(labels) if label), split_and_name)
+    groups = [group for rows in groups for group in alike(rows, size) if size(group[0])]
+    return [group for rows in groups for group in alike(rows, content)]

@@ -8,9 +8,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from lightning_noisy._spelling import SPLITS, class_key
-from lightning_noisy.app.columns import Request
 from lightning_noisy.app.exports._export import Answer, Export, choose, regions
-from lightning_noisy.app.formats import Table, listed, read_text
+from lightning_noisy.app.formats import Request, Table, listed, read_lines, read_text
 
 _SHAPES = {"box": "boxes", "bbox": "boxes", "polygon": "polygons", "mask": "masks", "track": "tracks"}
 #: A picture's name, its subset, and its answers to each question.
@@ -32,7 +31,7 @@ def from_cvat(path: Path, request: Request) -> Export | None:
     if (path / "annotations.xml").exists():
         return _of_xml(path / "annotations.xml", request)
     if (path / "synsets.txt").exists():
-        return _of_lists(path, [own for own in sorted(path.glob("*.txt")) if own.name != "synsets.txt"], request)
+        return _of_lists(path, [file for file in sorted(path.glob("*.txt")) if file.name != "synsets.txt"], request)
     return _of_datumaro(path, sorted(path.glob("annotations/*.json")), request)
 
 
@@ -51,7 +50,7 @@ def _of_xml(path: Path, request: Request) -> Export:
             for attribute in tag.iterfind("attribute"):
                 answers[attribute.get("name", "")].append(attribute.text or "")
         pictures.append((image.get("name", ""), image.get("subset", ""), answers))
-    shapes = [own.tag for own in (*root.iterfind("image/*"), *root.iterfind("track")) if own.tag != "tag"]
+    shapes = [node.tag for node in (*root.iterfind("image/*"), *root.iterfind("track")) if node.tag != "tag"]
     return _export(path, pictures, shapes, request)
 
 
@@ -65,8 +64,8 @@ def _of_datumaro(root: Path, files: list[Path], request: Request) -> Export | No
                 return Export("in COCO's format", Table(path, {}, []), [], problem=regions(["boxes or polygons"]))
             names = [label["name"] for label in whole["categories"]["label"]["labels"]]
             for item in whole["items"]:
-                tags = [names[own["label_id"]] for own in item["annotations"] if own["type"] == "label"]
-                shapes += [own["type"] for own in item["annotations"] if own["type"] != "label"]
+                tags = [names[mark["label_id"]] for mark in item["annotations"] if mark["type"] == "label"]
+                shapes += [mark["type"] for mark in item["annotations"] if mark["type"] != "label"]
                 pictures.append((item.get("image", {}).get("path") or item["id"], path.stem, {"label": tags}))
         except (ValueError, LookupError, TypeError):
             return None
@@ -78,9 +77,9 @@ def _of_lists(root: Path, files: list[Path], request: Request) -> Export | None:
     names = [line.strip() for line in read_text(root / "synsets.txt", request.encoding)[0].splitlines()]
     pictures: list[_Picture] = []
     for path in files:
-        for line in filter(str.strip, read_text(path, request.encoding)[0].splitlines()):
-            match = re.fullmatch(r'("[^"]+"\S*|\S+)((?:\s+[0-9]+)*)', line.strip())
-            if not match or any(int(own) >= len(names) for own in match[2].split()):
+        for line in read_lines(path, request.encoding):
+            match = re.fullmatch(r'("[^"]+"\S*|\S+)((?:\s+[0-9]+)*)', line)
+            if not match or any(int(number) >= len(names) for number in match[2].split()):
                 return None
             pictures.append(
                 (match[1].replace('"', ""), path.stem, {"label": [names[int(n)] for n in match[2].split()]})
@@ -93,7 +92,7 @@ def _export(path: Path, pictures: list[_Picture], shapes: Iterable[str], request
     folders = {}
     for subset in {subset for _, subset, _ in pictures}:
         options = [f"images/{subset}/", f"{subset}/", "images/"] if subset else ["images/"]
-        folders[subset] = next((own for own in options if (root / own).is_dir()), "")
+        folders[subset] = next((option for option in options if (root / option).is_dir()), "")
     columns = {"image": [folders[subset] + name for name, subset, _ in pictures]}
     splits = [SPLITS.get(class_key(subset), "train") for _, subset, _ in pictures]
     if "train" in splits and len(set(splits)) > 1:
@@ -104,7 +103,7 @@ def _export(path: Path, pictures: list[_Picture], shapes: Iterable[str], request
         questions = [*dict.fromkeys(name for _, _, answers in pictures for name in answers)]
         export.question, export.problem = choose(questions, request)
     labels = ([*dict.fromkeys(filter(None, answers.get(export.question, ())))] for _, _, answers in pictures)
-    export.answers = [Answer(row, "", own) for row, own in enumerate(labels) if own]
+    export.answers = [Answer(row, "", given) for row, given in enumerate(labels) if given]
     if drawn := sorted({_SHAPES.get(shape, shape) for shape in shapes}):
         table.notes.append(f"Read its tags, and left out its {listed(drawn)}.")
         export.problem = export.problem or regions(drawn) * (not export.answers)

@@ -1,13 +1,22 @@
-"""What every tool's export comes to: its items, and the answers about them."""
+"""The common form of every tool's export: its items, and the answers about them."""
 
+import json
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lightning_noisy._spelling import SPLITS, class_key, name_key
-from lightning_noisy.app.columns import IN_LISTS, Found, Request, as_cell, collapsed, find_label_separator, split_labels
-from lightning_noisy.app.formats import Table, listed
+from lightning_noisy.app.columns import (
+    IN_LISTS,
+    Found,
+    as_cell,
+    cells_of,
+    collapsed,
+    find_label_separator,
+    split_labels,
+)
+from lightning_noisy.app.formats import Request, Table, listed
 
 _ITEM = "the item's id"
 
@@ -33,7 +42,7 @@ class Export:
         items: What the rows of one item share, if an item can have several.
         problem: Why it cannot be trained on, if it cannot.
         prefix: What the tool wrote before the names of ``data``.
-        pictures: The folder of the pictures, if they were in the file.
+        asked_several: Whether the user said that an item can have several labels.
     """
 
     form: str
@@ -44,17 +53,16 @@ class Export:
     items: Sequence[Hashable] | None = None
     problem: str = ""
     prefix: str = ""
-    pictures: str | None = None
-    _several: bool = False
+    asked_several: bool = False
 
     @property
     def several(self) -> bool:
-        return self._several or any(answer.labels[1:] for answer in self.answers)
+        return self.asked_several or any(answer.labels[1:] for answer in self.answers)
 
     def separated(self, separator: str | None) -> "Export":
         """As ``--label-separator`` asks: each set of labels as one class, or each label split further."""
         if separator is None and not self.several:
-            # A form of one's own may join labels. A comma does so only between two that also stand alone.
+            # A custom form may join labels in one string. A comma joins them only if each also occurs alone.
             cells = [label for answer in self.answers for label in answer.labels]
             alone = set(cells)
             cells = [cell for cell in cells if alone.issuperset(split_labels(cell, ","))]
@@ -67,16 +75,16 @@ class Export:
                 return [" + ".join(sorted(labels))] * bool(labels)
             return [part for label in labels for part in split_labels(label, separator)]
 
-        answers = [answer._replace(labels=changed(answer.labels)) for answer in self.answers]
-        return replace(self, answers=answers, _several=separator != "none")
+        answers = [Answer(row, worker, changed(labels)) for row, worker, labels in self.answers]
+        return replace(self, answers=answers, asked_several=separator != "none")
 
     def inputs(self, request: Request) -> tuple[Table, Request]:
-        """The table without bookkeeping, and the request in its terms."""
+        """The table without bookkeeping and the tool's prefix, and the request with its columns named likewise."""
         table = self.table
 
         def short(name: str) -> str:
-            own = name[len(self.prefix) :] if name.lower().startswith(self.prefix.lower()) else name
-            return name if own in table.columns or name_key(own) == name_key(self.question) else own
+            bare = name[len(self.prefix) :] if name.lower().startswith(self.prefix.lower()) else name
+            return name if bare in table.columns or name_key(bare) == name_key(self.question) else bare
 
         def shorts(names: Iterable[str]) -> list[str]:
             parts = [part for name in names for part in ([name] if table.find(name) else name.split(","))]
@@ -88,7 +96,6 @@ class Export:
             checked={role: shorts([name])[0] for role, name in request.checked.items()},
             inputs=shorts(request.inputs),
             ignore=shorts(request.ignore),
-            image_folder=self.pictures or request.image_folder,
         )
         asked = {request.true_label, *request.checked.values(), *request.inputs, *request.ignore}
         asked |= set(shorts(request.answers)) if len(shorts(request.answers)) > 1 else set()
@@ -109,52 +116,41 @@ class Export:
         if self.items is not None:
             numbers: dict[Hashable, str] = {}
             items = [numbers.setdefault(item, str(len(numbers))) for item in self.items]
-            whole = collapsed(
-                replace(table, columns=table.columns | {_ITEM: items, "": items}), [_ITEM], "", [], [], ""
-            )
-            columns = {name: cells for name, cells in whole.table.columns.items() if name in table.columns}
-            table, places = replace(whole.table, columns=columns), whole.rows
+            whole = collapsed(table.with_column(_ITEM, items).with_column("", items), [_ITEM], "", [], [], "")
+            table = whole.table.without(whole.table.columns.keys() - table.columns.keys())
+            places = whole.rows
         several = self.several
         given = [answer for answer in self.answers if answer.labels or several]
         rows, workers = [places[answer.row] for answer in given], [answer.worker for answer in given]
         return Found(table, rows, workers, [as_cell(answer.labels, several) for answer in given], self.form)
 
     def with_labels(self, table: Table, request: Request) -> tuple[Table, Request]:
-        """One cell of labels for each item: those that half of its annotators or more chose."""
-        own, several = self.found(table), self.several
-        given = [answer.labels for answer in self.answers if answer.labels or several]
-        last: list[dict[str, list[str]]] = [{} for _ in own.table.lines]
-        for row, worker, labels in zip(own.rows, own.workers, given, strict=True):
-            last[row][worker] = labels
+        """A table with one cell of labels for each item: those that half of its annotators or more chose."""
+        found, several = self.found(table), self.several
+        latest = found.latest()
+        chosen: list[list[list[str]]] = [[] for _ in found.table.lines]
+        for row, cell in zip(latest.row.tolist(), cells_of(latest), strict=True):
+            chosen[row].append(json.loads(cell) if several else [cell])
         cells = []
-        for answers in last:
-            votes = Counter(label for labels in answers.values() for label in labels)
+        for answers in chosen:
+            votes = Counter(label for labels in answers for label in labels)
             agreed = [label for label, count in votes.items() if 2 * count >= len(answers)]
             cells.append(as_cell(agreed if several else agreed[:1], several) if answers else "")
-        notes = own.table.notes
-        if repeats := len(given) - sum(map(len, last)):
-            notes.append(f"{repeats:,} answers repeat an annotator's earlier one to the same item; kept the last.")
-        if any(len(answers) > 1 for answers in last):
-            notes.append("An item has the labels that half of its annotators or more chose; they are not compared.")
-        separator = IN_LISTS if several else "none"
-        return (
-            replace(own.table, columns=own.table.columns | {self.question: cells}),
-            replace(request, label=self.question, label_separator=separator),
-        )
+        if any(len(answers) > 1 for answers in chosen):
+            found.table.notes.append(
+                "An item has the labels that half of its annotators or more chose; they are not compared."
+            )
+        request = replace(request, label=self.question, label_separator=IN_LISTS if several else "none")
+        return found.table.with_column(self.question, cells), request
 
     def by_answer(self, table: Table) -> tuple["Export", Table]:
         """With each answer as an item of its own."""
         silent = set(range(len(table.lines))) - {answer.row for answer in self.answers}
         rows = sorted([*silent, *(answer.row for answer in self.answers)])
-        ordered = iter(sorted(self.answers, key=lambda answer: answer.row))
-        answers = [next(ordered)._replace(row=place) for place, row in enumerate(rows) if row not in silent]
-        columns = {name: table.cells(name, rows) for name in table.columns}
-        table = replace(table, columns=columns, lines=[table.lines[row] for row in rows])
-        return replace(self, answers=answers, items=None), table
-
-
-def has(table: Table, *names: str) -> bool:
-    return all(name in table.columns for name in names)
+        places = (place for place, row in enumerate(rows) if row not in silent)
+        ordered = sorted(self.answers, key=lambda answer: answer.row)
+        answers = [Answer(place, worker, labels) for place, (_, worker, labels) in zip(places, ordered, strict=True)]
+        return replace(self, answers=answers, items=None), table.take(rows)
 
 
 def regions(kinds: Iterable[str]) -> str:
@@ -166,7 +162,7 @@ def regions(kinds: Iterable[str]) -> str:
 
 
 def choose(questions: Sequence[str], request: Request) -> tuple[str, str]:
-    """The question that was asked for, or the only one; and else the problem."""
+    """The question that ``--label`` names, or the only one; and the problem, if there is no such question."""
     fitting = [name for name in questions if not request.label or name_key(name) == name_key(request.label)]
     if len(fitting) == 1 or not questions:
         return (fitting or ["label"])[0], ""

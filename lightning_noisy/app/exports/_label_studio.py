@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from lightning_noisy.app.columns import PLACES, Request, item_columns, label_candidates, labels_in, parsed
-from lightning_noisy.app.exports._export import Answer, Export, choose, has, regions
-from lightning_noisy.app.formats import LABEL_NAMES, Table, kind_of, listed, name_words
+from lightning_noisy.app.columns import PLACES, item_columns, label_candidates, labels_by_cell, labels_in, parsed
+from lightning_noisy.app.exports._export import Answer, Export, choose, regions
+from lightning_noisy.app.formats import LABEL_NAMES, Request, Table, kind_of, listed, name_words
 
 _FORM = "Label Studio's export"
 _BOOKKEEPING = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement", "history")
@@ -17,21 +17,22 @@ _REGIONS |= {"polygon": "polygons", "brushlabels": "brush strokes", "keypointlab
 
 def from_label_studio(table: Table, request: Request) -> Export | None:
     data = [name for name in table.columns if name.startswith("data.")]
-    if data and (column := next((name for name in ("annotations", "completions") if has(table, name)), None)):
+    if data and (column := next((name for name in ("annotations", "completions") if table.has(name)), None)):
         return _of_tasks(table, column, data, request)
     return _of_annotations(table, request) if len(table.find("annotator", "annotation_id", "lead_time")) > 1 else None
 
 
 def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> Export | None:
     questions: dict[str, list[Answer]] = defaultdict(list)
-    others, skipped = set(), 0
+    others = set()
+    skipped = 0
     for row, cell in enumerate(table.columns[column]):
         annotations = parsed(cell or "[]")
         if not isinstance(annotations, list) or not all(
-            isinstance(own, dict) and "result" in own for own in annotations
+            isinstance(entry, dict) and "result" in entry for entry in annotations
         ):
             return None
-        for place, annotation in enumerate(sorted(annotations, key=lambda own: str(own.get("created_at") or ""))):
+        for place, annotation in enumerate(sorted(annotations, key=lambda entry: str(entry.get("created_at") or ""))):
             if annotation.get("was_cancelled") or annotation.get("skipped"):
                 skipped += 1
                 continue
@@ -41,11 +42,14 @@ def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> E
                 elif labels:
                     worker = _worker(annotation.get("completed_by")) or f"annotation {place + 1}"
                     questions[result.get("from_name") or "label"].append(Answer(row, worker, labels))
-    table.notes += [f"Left out {skipped:,} skipped annotations."] * bool(skipped)
+    if skipped:
+        table.notes.append(f"Left out {skipped:,} skipped annotations.")
     export = Export(_FORM, table, [*table.find("id"), *_unscored(data)], prefix="data.")
-    own = table.find(request.label, f"data.{request.label}") if request.label else []
-    if own and choose([*questions, ""], request)[1]:
-        export.question, export.answers = own[0], _answers(table, own[0], [""] * len(table.lines))
+    # --label may name a column that came with the tasks, and not a question.
+    named = table.find(request.label, f"data.{request.label}") if request.label else []
+    if named and choose([*questions, ""], request)[1]:
+        export.question = named[0]
+        export.answers = _answers(table, named[0], [""] * len(table.lines))
         return export
     export.question, export.problem = choose(list(questions), request)
     export.answers = questions.get(export.question, [])
@@ -55,13 +59,13 @@ def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> E
 
 
 def _of_annotations(table: Table, request: Request) -> Export | None:
-    """These do not say which columns came with the tasks, and which the annotators filled in."""
+    """A row for each annotation. Which columns came with the tasks, and which are answers, has to be inferred."""
     if not table.find("lead_time", "created_at"):
         return None
-    ids, blank = table.find("id"), [""] * len(table.lines)
-    workers, numbers = (table.columns[own[0]] if (own := table.find(name)) else blank for name in _BOOKKEEPING[:2])
+    ids = table.find("id")
+    workers, numbers = table.cells_or_blanks("annotator"), table.cells_or_blanks("annotation_id")
     data = _unscored([name for name in table.columns if name not in table.find(*_BOOKKEEPING)])
-    taken = table.find(*filter(None, [request.true_label, *request.checked.values(), *request.inputs, *request.ignore]))
+    taken = table.find(*request.truths.values(), *request.inputs, *request.ignore)
     free = [name for name in data if name not in (*ids, *taken, *table.find("split"))]
     # Choices among several are written as {"choices": [...]}, which a long text may be taken for.
     nested = {name: cell for name in free if (cell := _first_object(table.columns[name]))}
@@ -77,7 +81,7 @@ def _of_annotations(table: Table, request: Request) -> Export | None:
     given = [name for name in data if name not in (*found, *table.find(request.label or ""))]
     contents = [name for name in given if kind_of(name, table.columns[name]) in ("text", "pictures")]
     keys = item_columns(table, given, workers, True) or (ids and [*ids, *contents[:1]])
-    items = list(zip(*map(table.columns.__getitem__, keys), strict=True) if keys else range(len(blank)))
+    items = list(zip(*map(table.columns.__getitem__, keys), strict=True) if keys else range(len(workers)))
     export = Export(_FORM, table, data, items=items)
     varying = [name for name in found if len(set(zip(items, table.columns[name], strict=True))) > len(set(items))]
     usual = [name for name in varying or found if name in table.find(*LABEL_NAMES, "choice", "choices", "sentiment")]
@@ -91,7 +95,7 @@ def _of_annotations(table: Table, request: Request) -> Export | None:
             table.notes.append(f"If the annotators chose {listed(rest)} and not {export.question}, pass --label.")
     if export.question in drawn:
         export.problem = regions([drawn[export.question]])
-    elif has(table, export.question):
+    elif table.has(export.question):
         export.answers = _answers(table, export.question, workers)
     if len({(items[answer.row], answer.worker) for answer in export.answers}) < len(export.answers):
         # A task's newest annotation is written first.
@@ -101,8 +105,9 @@ def _of_annotations(table: Table, request: Request) -> Export | None:
 
 
 def _answers(table: Table, column: str, workers: list[str]) -> list[Answer]:
-    labels = {cell: labels_in(parsed(cell)) for cell in set(table.columns[column])}
-    return [Answer(row, workers[row], own) for row, cell in enumerate(table.columns[column]) if (own := labels[cell])]
+    cells = table.columns[column]
+    labels_of = labels_by_cell(cells)
+    return [Answer(row, workers[row], labels) for row, cell in enumerate(cells) if (labels := labels_of[cell])]
 
 
 def with_choices_rejoined(table: Table) -> Table:
@@ -111,9 +116,10 @@ def with_choices_rejoined(table: Table) -> Table:
     for name in [name for name in columns if name.endswith(".choices") and not name.startswith(("data.", "Answer."))]:
         if not any(cell.startswith("[") for cell in columns[name]):
             continue
-        lists, own = columns.pop(name), name.removesuffix(".choices")
-        bare = columns.get(own, [""] * len(lists))
-        columns[own] = [
+        question = name.removesuffix(".choices")
+        lists = columns.pop(name)
+        bare = columns.get(question, [""] * len(lists))
+        columns[question] = [
             f'{{"choices": {many}}}' if many[:1] == "[" else many or one for many, one in zip(lists, bare, strict=True)
         ]
     return table if columns.keys() == table.columns.keys() else replace(table, columns=columns)
@@ -129,8 +135,8 @@ def _shape(value: Any) -> str | None:
     return next((_REGIONS[key] for key in first if key in _REGIONS), "regions")
 
 
-def _worker(own: Any) -> str:
-    return str((own.get("email") or own.get("id") if isinstance(own, dict) else own) or "")
+def _worker(user: Any) -> str:
+    return str((user.get("email") or user.get("id") if isinstance(user, dict) else user) or "")
 
 
 def _unscored(names: list[str]) -> list[str]:

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_noisy._spelling import name_key
-from lightning_noisy.app.columns import Request, first_of, labels_in, parsed
+from lightning_noisy.app.columns import labels_in, parsed
 from lightning_noisy.app.exports._export import Answer, Export, regions
-from lightning_noisy.app.formats import Table, listed
+from lightning_noisy.app.formats import Request, Table, flattened, listed
 
 _TICKED = ("true", "on")
 _SHAPES = {"boundingBoxes": "boxes", "polygons": "polygons", "entities": "spans", "keypoints": "points"}
 
 
 def from_mturk(table: Table, request: Request) -> Export | None:
-    item, worker = first_of(table, ["hitid"]), first_of(table, ["workerid"])
+    item, worker = table.first_of(["hitid"]), table.first_of(["workerid"])
     if item is None or worker is None or not any(name.lower().startswith("answer.") for name in table.columns):
         return None
     inputs = [name for name in table.columns if name.lower().startswith("input.")]
@@ -23,10 +23,12 @@ def from_mturk(table: Table, request: Request) -> Export | None:
     same: dict[str, str] = {}
     hits = zip(zip(*(table.columns[name] for name in inputs or [item]), strict=True), table.columns[item], strict=True)
     items = [same.setdefault(hit, first.setdefault(values, hit)) for values, hit in hits]
-    status = table.columns.get(first_of(table, ["assignmentstatus"]) or "", [""] * len(items))
+    status = table.cells_or_blanks("assignmentstatus")
     marks = table.columns.get("Reject", [""] * len(items))
-    rows = [row for row, own in enumerate(status) if own.lower() != "rejected" and not marks[row]]
-    notes = [*table.notes, *[f"Left out {len(items) - len(rows):,} rejected assignments."] * (len(rows) < len(items))]
+    rows = [row for row, state in enumerate(status) if state.lower() != "rejected" and not marks[row]]
+    notes = list(table.notes)
+    if rejected := len(items) - len(rows):
+        notes.append(f"Left out {rejected:,} rejected assignments.")
     if again := len(set(table.columns[item])) - len(set(items)):
         notes.append(f"Merged {again:,} HITs into earlier ones with the same inputs.")
     table = replace(table, columns=table.columns | {item: items}, notes=notes)
@@ -51,7 +53,8 @@ def from_mturk(table: Table, request: Request) -> Export | None:
             labels = [name.removesuffix(".on").rsplit(".", 1)[-1] for name in ticked]
         else:
             labels = labels_in(parsed(cells[0])) or []
-        export.answers += [Answer(row, table.columns[worker][row], labels)] * any(cells)
+        if any(cells):
+            export.answers.append(Answer(row, table.columns[worker][row], labels))
     return export
 
 
@@ -60,13 +63,10 @@ def _fields(table: Table) -> dict[str, list[str]]:
     fields: dict[str, list[str]] = {}
 
     def add(name: str, value: Any, row: int) -> None:
-        if isinstance(value, dict):
-            for key, own in value.items():
-                add(f"{name}.{key}", own, row)
-        elif value is not None:
-            fields.setdefault(name, [""] * len(table.lines))[row] = (
-                value if isinstance(value, str) else json.dumps(value)
-            )
+        for field, entry in flattened({name: value}).items():
+            if entry is not None:
+                cells = fields.get(field) or fields.setdefault(field, [""] * len(table.lines))
+                cells[row] = entry if isinstance(entry, str) else json.dumps(entry)
 
     for name, cells in table.columns.items():
         for row, cell in enumerate(cells if name.lower().startswith("answer.") else ()):
@@ -85,7 +85,7 @@ def _asked(table: Table, fields: dict[str, list[str]], label: str) -> list[str]:
     if label.lower().removeprefix("answer.") == "taskanswers":
         return _question(fields)
     names = []
-    for part in (own.strip().lower().removeprefix("answer.") for own in label.split(",")):
+    for part in (name.strip().lower().removeprefix("answer.") for name in label.split(",")):
         found = {name: cells for name, cells in fields.items() if f".{part}." in f"{name.lower()}."}
         names += _question(found) or table.find(part, f"Input.{part}")[:1] or [""]
     return names if all(names) else []

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_noisy._spelling import SPLITS, class_key
-from lightning_noisy.app.columns import Request, are_ticks, asked_class_columns, ticked
-from lightning_noisy.app.exports._export import Answer, Export, has, regions
-from lightning_noisy.app.formats import Table, listed, read_table, sample
+from lightning_noisy.app.columns import are_ticks, asked_class_columns, ticked
+from lightning_noisy.app.exports._export import Answer, Export, regions
+from lightning_noisy.app.formats import Request, Table, listed, read_table, sample, stacked
 
 FORM = "Roboflow's export"
 _FILE = "_classes.csv"
@@ -16,15 +16,16 @@ _RENAMED = re.compile(r"([^/]+)\.rf\.[0-9a-zA-Z]+\.\w+$")
 
 
 def are_renamed(cells: list[str]) -> bool:
+    """Whether the pictures are named as Roboflow names them: ``<original>.rf.<hash>.jpg``."""
     return 2 * sum(bool(_RENAMED.search(cell[-300:])) for cell in cells[:50]) > len(cells[:50])
 
 
 def from_roboflow(table: Table, request: Request) -> Export | None:
     if table.path.name == _FILE and table.find("Pixel Value"):
         return Export(FORM, table, [], problem=regions(["masks"]))
-    if not has(table, "filename") or not (table.path.name == _FILE or are_renamed(table.columns["filename"])):
+    if not table.has("filename") or not (table.path.name == _FILE or are_renamed(table.columns["filename"])):
         return None
-    if has(table, "xmin", "ymin"):
+    if table.has("xmin", "ymin"):
         return Export(FORM, table, ["filename"], problem=regions(["boxes"]))
     others = [name for name in table.columns if name != "filename"]
     if table.path.name != _FILE and (len(others) < 2 or not all(are_ticks(table.columns[name]) for name in others)):
@@ -43,36 +44,32 @@ def from_split_folders(root: Path, request: Request) -> Export | None:
         has_boxes = any(root.glob("train/_annotations.*")) or any(root.glob("train/labels/*.rf.*.txt"))
         return Export(FORM, Table(root, {}, []), [], problem=regions(["boxes or polygons"])) if has_boxes else None
     tables = [read_table(path, ["filename"], request.encoding) for path in files]
-    if not all(has(table, "filename") for table in tables):
+    if not all(table.has("filename") for table in tables):
         return from_roboflow(tables[0], request)
-    # A split lacks the columns of the classes that do not occur in it.
-    names = dict.fromkeys(name for table in tables for name in table.columns)
-    whole = Table(root, {name: [] for name in [*names, "split"]}, [], unit="picture")
+    parts = []
     for table in tables:
         ticked(replace(table, notes=[]), _classes(table))  # So that a bad cell is named by its own file and line.
-        split, size = table.path.parent.name, len(table.lines)
-        own = table.columns | {"filename": [f"{split}/{name}" for name in table.columns["filename"]]}
-        for name, cells in whole.columns.items():
-            cells += [split] * size if name == "split" else own.get(name, ["0"] * size)
-        whole.notes += table.notes
-    whole.lines += range(1, len(whole.columns["split"]) + 1)
-    return _of_classes(whole, request)
+        split = table.path.parent.name
+        paths = [f"{split}/{name}" for name in table.columns["filename"]]
+        parts.append(table.with_column("filename", paths).with_column("split", [split] * len(paths)))
+    # A split lacks the columns of the classes that do not occur in it.
+    return _of_classes(stacked(root, parts, "picture", blank="0"), request)
 
 
 def _of_classes(table: Table, request: Request) -> Export:
-    taken = [request.true_label, *request.checked.values(), *(p for name in request.ignore for p in name.split(","))]
-    left_out = table.find(*filter(None, taken))
+    taken = [*request.truths.values(), *(part for name in request.ignore for part in name.split(","))]
+    left_out = table.find(*taken)
     if request.label and not asked_class_columns(table, request):
         name = table.named(request.label, "--label")
         answers = [Answer(row, "", [cell]) for row, cell in enumerate(table.columns[name]) if cell]
         return Export(FORM, table, ["filename"], name, answers)
     classes = asked_class_columns(table, request) or [name for name in _classes(table) if name not in left_out]
-    answers = [Answer(row, "", own) for row, own in enumerate(ticked(table, classes)) if own is not None]
+    answers = [Answer(row, "", labels) for row, labels in enumerate(ticked(table, classes)) if labels is not None]
     return Export(FORM, table, ["filename"], listed(classes), answers)
 
 
 def _classes(table: Table) -> list[str]:
-    """Not a column of remarks that someone added. One bad cell does not make it that."""
+    """The columns that are mostly 0 and 1. Someone may have added a column of remarks, or mistyped one cell."""
     return [
         name
         for name, cells in table.columns.items()

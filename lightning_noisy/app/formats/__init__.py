@@ -2,7 +2,16 @@
 
 from lightning_noisy.app.formats._arrays import StoredArray
 from lightning_noisy.app.formats._cache import FeatureCache
-from lightning_noisy.app.formats._cells import UNSPACED, looks_like_picture, name_words, sample
+from lightning_noisy.app.formats._cells import (
+    LABEL_NAMES,
+    PATH_NAMES,
+    TEXT_NAMES,
+    UNSPACED,
+    kind_of,
+    looks_like_picture,
+    name_words,
+    sample,
+)
 from lightning_noisy.app.formats._conll import (
     Line,
     has_conll_suffix,
@@ -11,31 +20,28 @@ from lightning_noisy.app.formats._conll import (
     split_blocks,
     usual_width,
 )
-from lightning_noisy.app.formats._decode import is_json, read_text
-from lightning_noisy.app.formats._folders import _files, list_folder, tables_in
-from lightning_noisy.app.formats._formats import (
+from lightning_noisy.app.formats._decode import read_lines, read_text
+from lightning_noisy.app.formats._file_types import (
     ARROW,
     TEXT,
     WORKBOOK,
     check_readable,
     format_of,
+    has_suffix,
     is_example,
     is_saved_dataset,
     is_table_folder,
     shard_files,
 )
-from lightning_noisy.app.formats._frames import table_of_frame
-from lightning_noisy.app.formats._given_frame import index_ids, is_frame, table_if_frame
-from lightning_noisy.app.formats._header import LABEL_NAMES, PATH_NAMES, TEXT_NAMES
-from lightning_noisy.app.formats._json_lines import read_records, records, split_words, stored_records
-from lightning_noisy.app.formats._kinds import kind_of
+from lightning_noisy.app.formats._folders import files_under, list_folder, tables_in
+from lightning_noisy.app.formats._frames import index_ids, is_frame, table_if_frame, table_of_frame
+from lightning_noisy.app.formats._json import is_json
 from lightning_noisy.app.formats._label_file import read_label_file
 from lightning_noisy.app.formats._lazy import Inputs, LazyInputs, chunks, read
 from lightning_noisy.app.formats._mask_files import COLOUR, Mask, colour_codes, colours_of, read_mask, upright_size
 from lightning_noisy.app.formats._numbers import decimal_mark, is_ambiguous, is_missing, is_number, parse_numbers
 from lightning_noisy.app.formats._pictures import (
     MAX_SIDE,
-    _open,
     check_pictures,
     check_pictures_fit,
     for_each_picture,
@@ -43,11 +49,16 @@ from lightning_noisy.app.formats._pictures import (
     is_picture,
     load_pictures,
     open_picture,
+    open_stored,
+    problem_lines,
     usual_size,
 )
+from lightning_noisy.app.formats._pictures import open_stored as _open
 from lightning_noisy.app.formats._progress import progress
+from lightning_noisy.app.formats._read import json_records, read_table, stored_records
 from lightning_noisy.app.formats._request import Request
-from lightning_noisy.app.formats._table import Table, listed, read_table
+from lightning_noisy.app.formats._stored_pictures import PictureColumn
+from lightning_noisy.app.formats._table import Table, listed, stacked
 from lightning_noisy.app.formats._tag_names import Sentence, TagScheme, plain_tag
-from lightning_noisy.app.formats._tagged import are_tagged
-from lightning_noisy.app.formats._values import Record
+from lightning_noisy.app.formats._tagged_records import Record, are_tagged, read_records, split_words
+from lightning_noisy.app.formats._values import flattened

@@ -45,11 +45,12 @@ class StoredArray:
             size = path.stat().st_size
         else:
             with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
-                array, entry = cls(path, name, *_header(member), member.tell(), True), archive.getinfo(f"{name}.npy")
+                array = cls(path, name, *_header(member), member.tell(), True)
+                entry = archive.getinfo(f"{name}.npy")
             size = entry.file_size
         if not array.dtype.hasobject and size < array.start + math.prod(array.shape) * array.dtype.itemsize:
             raise EOFError
-        # Read through the archive, a small array's checksum is tested.
+        # A small array is read through the archive even if it could be mapped, because that tests its checksum.
         if name is None or entry.compress_type != zipfile.ZIP_STORED or size <= 4 * _BLOCK_BYTES:
             return array
         with path.open("rb") as file:
@@ -63,7 +64,7 @@ class StoredArray:
         return tuple(self._as_tensor(self._empty(0)).shape[1:])
 
     def inputs(self, rows: Tensor | None = None, processes: int = 1) -> Inputs:
-        """These rising ``rows``, as ``[n, features]`` or ``[n, channels, height, width]``, checked to be finite."""
+        """These sorted ``rows``, as ``[n, features]`` or ``[n, channels, height, width]``, checked to be finite."""
         rows = torch.arange(self.shape[0]) if rows is None else rows
         size = len(rows) * math.prod(self.row_shape) * (1 if self.dtype == np.uint8 else 4)
         inputs: Inputs = LazyInputs(self._mapped, rows, self.row_shape)
@@ -91,7 +92,8 @@ class StoredArray:
         return self._as_tensor(values)
 
     def _unpacked(self, rows: np.ndarray) -> np.ndarray:
-        values, block = self._empty(len(rows)), self.shape[0] if self.fortran_order else self._block
+        values = self._empty(len(rows))
+        block = self.shape[0] if self.fortran_order else self._block
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{self.name}.npy") as member:
             member.read(self.start)
             for start in range(0, int(rows[-1]) + 1, block):

@@ -10,25 +10,24 @@ from typing import Any
 import pyarrow as pa
 
 from lightning_noisy._spelling import name_key
+from lightning_noisy.app.formats._cells import LABEL_NAMES, kind_of
 from lightning_noisy.app.formats._decode import read_text
-from lightning_noisy.app.formats._formats import check_readable, format_of, is_saved_dataset, shard_files
-from lightning_noisy.app.formats._header import LABEL_NAMES
+from lightning_noisy.app.formats._file_types import check_readable, format_of, is_saved_dataset, shard_files
 from lightning_noisy.app.formats._json import objects
-from lightning_noisy.app.formats._kinds import kind_of
 from lightning_noisy.app.formats._shards import Field, Shard, is_list, naming, saved_shards
 from lightning_noisy.app.formats._splits import Part, choose_parts, joined
 from lightning_noisy.app.formats._stored_pictures import PictureColumn, are_pictures, name_pictures
 from lightning_noisy.app.formats._table import Table, listed
-from lightning_noisy.app.formats._values import Record, cell_of, check_cells, columns_of_records, table_of_values
+from lightning_noisy.app.formats._values import cell_of, check_cells, columns_of_records, table_of_values
 
 # How many values of a binary column are looked at, to tell what it holds.
 _SOME = 32
 
 
 def read_arrow(path: Path, asked: Collection[str], encoding: str | None) -> Table:
-    """Messages count the rows from 0, through all the shards."""
+    """Parquet or a saved dataset as a table. Messages count the rows from 0, through all the shards."""
     notes: list[str] = []
-    columns, index = _read(path, notes, encoding)
+    columns, index = read_columns(path, notes, encoding)
     size = len(next(iter(columns.values()), ()))
     table = table_of_values(path, columns.items(), list(range(size)), notes)
     name_pictures(table)
@@ -41,21 +40,14 @@ def read_arrow(path: Path, asked: Collection[str], encoding: str | None) -> Tabl
     return table
 
 
-def arrow_records(path: Path, most: int | None = None) -> list[tuple[str, Record]]:
-    """Where each row stands, and its fields. With ``most``, only so many of the first shard."""
-    columns = _read(path, [], None, most)[0]
-    rows = zip(*columns.values(), strict=True)
-    return [(f"{path}, row {row}", dict(zip(columns, own, strict=True))) for row, own in enumerate(rows)]
-
-
-def _read(
+def read_columns(
     path: Path, notes: list[str], encoding: str | None, most: int | None = None
 ) -> tuple[dict[str, list[Any]], set[str]]:
-    """The columns, and which of them were a pandas index."""
+    """The columns, and which of them were a pandas index. With ``most``, only so many rows of the first shard."""
     if path.is_dir() and is_saved_dataset(path):
         saved = saved_shards(path)
         shards = [
-            (name, split, own) for name, split in choose_parts(path, [*saved], notes).items() for own in saved[name]
+            (name, split, shard) for name, split in choose_parts(path, [*saved], notes).items() for shard in saved[name]
         ]
     elif path.is_dir():
         files = {file.relative_to(path).as_posix(): file for file in shard_files(path)}
@@ -69,7 +61,7 @@ def _read(
         shards = [(name, split, Shard(files[name])) for name, split in splits.items()]
     else:
         shards = [(path.name, "", Shard(path))]
-    shards = [own for own in shards if own[2].size][: most and 1]
+    shards = [(name, split, shard) for name, split, shard in shards if shard.size][: 1 if most else None]
     plans = [_plan(shard) for _, _, shard in shards]
     if most is None:
         sizes = [shard.measure(plain) for (_, _, shard), (plain, _, _) in zip(shards, plans, strict=True)]
@@ -80,9 +72,9 @@ def _read(
         arrays = zip(plain, shard.read(plain, most), strict=True)
         columns = {_name(field, shard): _values(shard, field, array) for field, array in arrays}
         for field in pictures:
-            own = PictureColumn(shard.path, partial(shard.take, field))
+            column = PictureColumn(shard.path, partial(shard.take, field))
             names = columns.pop(".".join((*field, "path")), None) or [""] * size
-            columns[".".join(field)] = [own.cell(cell_of(name), row) for row, name in enumerate(names)]
+            columns[".".join(field)] = [column.cell(cell_of(name), row) for row, name in enumerate(names)]
         parts.append(Part(name, split, columns, size))
     if unread := dict.fromkeys(".".join(field) for _, _, others in plans for field in others):
         notes.append(f"Not read: {listed(unread)} (bytes that are not one picture or text for each row).")
@@ -109,12 +101,12 @@ def _plan(shard: Shard) -> tuple[list[Field], list[Field], list[Field]]:
         elif kind.num_fields and not pa.types.is_struct(kind):
             others.append(field)
         else:
-            some = [own for _, own in shard.take(field, range(min(shard.size, _SOME))) if own]
+            some = [data for _, data in shard.take(field, range(min(shard.size, _SOME))) if data]
             if _feature(shard, field).get("_type") == "Image" or are_pictures(some):
                 pictures.append(field)
                 plain += [(*field, "path")] * (kind.num_fields == 2)
             elif not kind.num_fields and some and all(map(_is_text, some)):
-                # Older programs store text so.
+                # Older programs store text as bytes.
                 plain.append(field)
             else:
                 others.append(field)
@@ -124,7 +116,7 @@ def _plan(shard: Shard) -> tuple[list[Field], list[Field], list[Field]]:
 def _fields(fields: Any, within: Field = ()) -> Iterator[tuple[Field, pa.DataType]]:
     for field in fields:
         if pa.types.is_struct(field.type) and not (
-            {own.name for own in field.type} in ({"bytes"}, {"bytes", "path"}) and _has_bytes(field.type)
+            {inner.name for inner in field.type} in ({"bytes"}, {"bytes", "path"}) and _has_bytes(field.type)
         ):
             yield from _fields(field.type, (*within, field.name))
         else:
@@ -163,7 +155,7 @@ def _values(shard: Shard, field: Field, array: Any) -> list[Any]:
     kind, feature = array.type, _feature(shard, field)
     with naming(shard.path):
         if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
-            # Python's dates end at the year 9999, and its zones need a database.
+            # Arrow writes them as text, since Python's dates end at the year 9999 and its time zones need a database.
             array = array.cast(pa.timestamp(kind.unit)) if pa.types.is_timestamp(kind) else array
             return list(array.cast(pa.string()).to_pylist())
         if pa.types.is_floating(kind.value_type if is_list(kind) else kind) and "names" not in feature:
@@ -171,14 +163,14 @@ def _values(shard: Shard, field: Field, array: Any) -> list[Any]:
             return list(array.to_numpy(zero_copy_only=False))
         values: list[Any] = array.to_pylist()
     if _has_bytes(kind):
-        return [None if own is None else own.decode(errors="replace") for own in values]
+        return [None if data is None else data.decode(errors="replace") for data in values]
     if feature.get("_type") != "ClassLabel":
         return values
     names = dict(enumerate(feature["names"])) | dict.fromkeys((None, -1, -100))
 
     def named(row: int, value: Any) -> Any:
         if isinstance(value, list):
-            return [named(row, own) for own in value]
+            return [named(row, entry) for entry in value]
         if value not in names and not isinstance(value, str):
             raise ValueError(
                 f"{shard.path}, row {row}: {'.'.join(field)} is {value!r}, and its classes are 0 to "

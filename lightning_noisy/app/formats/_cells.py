@@ -1,8 +1,20 @@
-"""What a single cell looks like."""
+"""What a cell, a column and a column's name look like."""
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
+from lightning_noisy._spelling import name_key
+from lightning_noisy.app.formats._numbers import is_missing, is_number
+
+LABEL_NAMES = (
+    *("label", "labels", "class", "classes", "classname", "category", "categories"),
+    *("target", "y", "tags", "noisylabel", "givenlabel"),
+)
+TEXT_NAMES = ("text", "sentence", "title", "headline", "body", "content", "review", "message", "question", "tweet")
+PATH_NAMES = ("path", "file", "filename", "filepath", "image", "imagepath", "imagename", "img", "picture", "photo")
+_ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "idx", "unnamed"}
+_ID_NAMES = {"index", "key", "no", "no.", "nr", "#", "row", "rownumber", "url", "rowid", "userid"}
 PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic"),
@@ -17,7 +29,7 @@ _DATE = re.compile(
 
 
 class StoredPicture(str):
-    """The cell of a picture that a table holds as bytes. It reads as the row's id, and stays so when columns move."""
+    """The cell of a picture that a table holds as bytes. Its text is the row's id, and it knows its picture."""
 
     __slots__ = ("files", "row")
     #: From rows to the paths of their pictures, which it writes out.
@@ -51,10 +63,6 @@ def looks_like_picture(cell: str) -> bool:
     return isinstance(cell, StoredPicture) or cell.lower().endswith(PICTURE_SUFFIXES)
 
 
-def looks_like_date(cell: str) -> bool:
-    return _DATE.fullmatch(cell) is not None
-
-
 def count_words(cell: str) -> float:
     """Roughly: where a script has no spaces, two characters make a word."""
     return max(len(cell[:500].split()), len(_UNSPACED_CHARACTER.findall(cell[:500])) / 2)
@@ -64,3 +72,46 @@ def sample(cells: Sequence[str], size: int = 200) -> list[str]:
     """Filled cells from all over a column."""
     filled = [cell for cell in cells if cell]
     return filled[:: max(1, len(filled) // size)]
+
+
+def kind_of(name: str, cells: Sequence[str]) -> str:
+    """One of empty, pictures, ids, dates, numbers, categories and text."""
+    some = [cell for cell in sample(cells) if not is_missing(cell)]
+    distinct = set(cells) - {""}
+    if len(distinct) <= 1 and (not some or "" not in cells):
+        return "empty"
+    if 2 * sum(map(looks_like_picture, some)) > len(some):
+        return "pictures"
+    words = name_words(name)
+    if words & _ID_WORDS or name_key(name) in _ID_NAMES:
+        return "ids"
+    if words & {"date", "timestamp", "datetime"} or 2 * sum(bool(_DATE.fullmatch(cell)) for cell in some) > len(some):
+        return "dates"
+    filled = len(cells) - cells.count("")
+    numbers = sum(map(is_number, some))
+    # A few numbers beside a word that recurs, such as 1, 2, 3 and "4+", are grades, and so categories.
+    grades = len(distinct) <= 20 and any(
+        cells.count(cell) > 1 for cell in distinct if not is_number(cell) and not is_missing(cell)
+    )
+    if some and numbers >= min(0.9 * len(some), max(len(some) - 2, 0.6 * len(some))) and not grades:
+        return "ids" if len(distinct) > 0.98 * filled and _are_numeric_ids(cells) else "numbers"
+    length = sum(map(count_words, some)) / max(len(some), 1)
+    if length >= 4 or (name_key(name) in TEXT_NAMES and len(distinct) > 20):
+        return "text"
+    if 2 * len(distinct) <= filled:
+        return "categories" if length < 2 or len(distinct) <= 200 else "text"
+    return "text" if length >= 1.5 or name_key(name) in TEXT_NAMES else "ids"
+
+
+def _are_numeric_ids(cells: Sequence[str]) -> bool:
+    """Whether numbers that hardly repeat are ids: padded with zeros, long, in order, or filling their range."""
+    filled = [cell for cell in cells if cell]
+    if not all(re.fullmatch(r"\d{1,40}(\.0)?", cell) for cell in filled):
+        return False
+    values = [int(cell.removesuffix(".0")) for cell in filled]
+    return (
+        any(cell[0] == "0" and value for cell, value in zip(filled, values, strict=True))
+        or (min(values) >= 10**6 and len(str(min(values))) == len(str(max(values))))
+        or sum(a < b for a, b in pairwise(values)) > 0.9 * len(values)
+        or max(values) - min(values) < 2 * len(values)
+    )

@@ -1,15 +1,16 @@
 """CoNLL files: a word on each line with its tags, and an empty line after each sentence."""
 
 import re
-from collections import Counter
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from lightning_noisy._spelling import name_key
+from lightning_noisy.app.formats._file_types import has_suffix
 from lightning_noisy.app.formats._tag_names import BLANKS, Sentence, is_span_tag, marks_spans
 
-SUFFIXES = (".conll", ".conllu", ".conllx", ".conll03", ".iob", ".iob1", ".iob2", ".bio", ".bioes", ".bmes")
+_SUFFIXES = (".conll", ".conllu", ".conllx", ".conll03", ".iob", ".iob1", ".iob2", ".bio", ".bioes", ".bmes")
 _WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
 _TAG_NAMES = ("tag", "tags", "label", "labels", "ner", "nertag", "nertags", "pos", "upos", "entity")
 # CoNLL-U has ten columns, and the fourth is the part of speech.
@@ -22,7 +23,7 @@ class Line(NamedTuple):
 
 
 def has_conll_suffix(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(SUFFIXES)
+    return has_suffix(path, *_SUFFIXES)
 
 
 def split_blocks(text: str) -> list[list[Line]]:
@@ -31,7 +32,7 @@ def split_blocks(text: str) -> list[list[Line]]:
     tabs = 2 * sum("\t" in line for line in lines) > sum(bool(line.strip()) for line in lines)
     rows = [Line(number, _cells(line, tabs)) for number, line in enumerate(lines, 1)]
     if tabs and '"' in text and not any('"' in cells for _, cells in rows):
-        # A spreadsheet has put cells in quotes, or else a quotation mark would be a word.
+        # No cell is a lone quotation mark, so the marks are not words: a spreadsheet has quoted the cells.
         rows = [Line(number, list(map(_unquoted, cells)) if set(cells) - {'""'} else []) for number, cells in rows]
     plain = [cells for _, cells in rows if cells and not cells[0].startswith("#")]
     widths, last_cells = set(map(len, plain)), {cells[-1] for cells in plain}
@@ -55,7 +56,7 @@ def span_columns(blocks: Sequence[Sequence[Line]]) -> list[int]:
 
 
 def usual_width(blocks: Sequence[Sequence[Line]]) -> int:
-    return max((widths := Counter(len(cells) for block in blocks for _, cells in block)), key=widths.get, default=0)  # type: ignore[arg-type]
+    return statistics.mode([len(cells) for block in blocks for _, cells in block] or [0])
 
 
 def read_conll(path: Path, text: str, asked: Mapping[str, str], tagged: bool) -> tuple[list[Sentence], list[str]]:
@@ -86,7 +87,7 @@ def read_conll(path: Path, text: str, asked: Mapping[str, str], tagged: bool) ->
         rows = [_fitted(line, fits, path) for line in block if not (numbered and re.search("[-.]", line.cells[0]))]
         tags = {flag: [cells[i] if i < len(cells) else "" for cells in rows] for flag, i in columns.items()}
         sentences.append(Sentence([cells[word] for cells in rows], tags, f"{path}, sentence at line {block[0].number}"))
-    if not any(any(own.words) for own in sentences):
+    if not any(any(sentence.words) for sentence in sentences):
         raise ValueError(f"Column {word + 1} of {path} is empty. Give the number of the words' column with --input.")
     note = f"Words from column {word + 1}" + (f", and tags from column {columns['label'] + 1}." if tagged else ".")
     if tagged and "label" not in asked and (others := [str(i + 1) for i in spans if i in free][:-1]):
@@ -99,7 +100,7 @@ def _cells(line: str, tabs: bool) -> list[str]:
         return []
     if tabs and "\t" in line:
         return [cell.strip(" ") for cell in line.rstrip("\t ").split("\t")]
-    # Not str.split: a word may be, or hold, a space that does not break.
+    # str.split would also split at a no-break space, which may be a word or part of one.
     return [line] if tabs and line.startswith("# ") and line.count(" ") > 1 else re.findall(r"[^ \t]+", line)
 
 
@@ -108,14 +109,11 @@ def _unquoted(cell: str) -> str:
 
 
 def _is_word(cells: Sequence[str], last_cells: set[str], in_sentence: bool) -> bool:
-    """A line that starts with # and has as many cells as the others."""
+    """Whether a line that starts with #, and has as many cells as the others, is a word and not a comment."""
     if len(cells) == 1:
         return " " not in cells[0]
-    return in_sentence or cells[-1] in {"#", *BLANKS} or _is_tag(cells[-1], last_cells)
-
-
-def _is_tag(cell: str, known: set[str]) -> bool:
-    return cell in known or (is_span_tag(cell) and cell != "0")
+    last = cells[-1]
+    return in_sentence or last in {"#", *BLANKS} or last in last_cells or (is_span_tag(last) and last != "0")
 
 
 def _column(value: str, flag: str, widest: int, path: Path) -> int:

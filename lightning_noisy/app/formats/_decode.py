@@ -5,12 +5,13 @@ import re
 import zlib
 from pathlib import Path
 
-from bs4 import UnicodeDammit
+from charset_normalizer import from_bytes
 
 from lightning_noisy._memory import check_memory
 
 MAX_BYTES = 2 << 30
 TOO_LARGE = "Keep fewer rows or columns, or save numbers as .npz."
+_USUAL = ["utf_8", "utf_16", "cp1252"]
 _GUESSED = (
     "The file is not UTF-8; read it as Windows-1252. If letters look wrong, pass --encoding: its own, such as cp1251, "
     "or utf-8 to find the line at which it is damaged."
@@ -19,23 +20,24 @@ _GUESSED = (
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     """The text of a file, gzipped or not, and a note if its encoding was a guess."""
-    # The bytes, and the text twice. A folder of many small texts is not worth a check for each.
+    # Reading holds the bytes and two copies of the text. Small files are not checked, since a folder has many.
     if 1 << 24 < (size := path.stat().st_size) <= MAX_BYTES:
         check_memory(3 * size, f"The text of {path}", TOO_LARGE)
     if size > MAX_BYTES or len(data := _read_bytes(path)) > MAX_BYTES:
         raise ValueError(f"{path} holds over {MAX_BYTES >> 30} GiB, the limit. Split it, or save numbers as .npz.")
-    # Latin-1 accepts any bytes, so the library never goes on to a statistical detector that may be installed.
-    # The padding stops it from logging a false warning about an empty text.
-    found = UnicodeDammit(data.ljust(8), user_encodings=["utf-8", "cp1252", "latin-1"])
-    declared = found.detector.sniffed_encoding or encoding
-    guessed = not declared and found.original_encoding == "cp1252"
-    encoding = declared or ("cp1252" if guessed else "UTF-8")
+    # With so small a sample, the first valid encoding wins. Larger ones take unusual UTF-8 for Windows-1252.
+    found = from_bytes(
+        data, steps=1, chunk_size=1, threshold=100, cp_isolation=_USUAL, preemptive_behaviour=False
+    ).best()
+    guessed = not encoding and found is not None and found.encoding == "cp1252"
+    encoding = found.encoding if found and (found.bom or not encoding) else encoding or "UTF-8"
     try:
         start = data[:10_000].decode(encoding, "replace").rstrip("\0")
         if len(re.findall(r"[\0-\x08]", start)) > max(1, len(start) / 100):
             raise ValueError(
                 f"{path} is not a text file. Unpack it, or save the table as CSV, Parquet or .xlsx. "
-                "If it is UTF-16 with no byte-order mark, pass --encoding utf-16-le or utf-16-be."
+                "If it is UTF-16, it is truncated; or, if it has no byte-order mark, pass --encoding utf-16-le or "
+                "utf-16-be."
             )
         text = data.decode(encoding)
     except LookupError:
@@ -50,8 +52,9 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     return text.rstrip("\x1a\0").replace("\0", "").replace("\ufeff", ""), [_GUESSED] * guessed
 
 
-def is_json(text: str) -> bool:
-    return re.match(r'\s*(\[\s*)?\{\s*"', text) is not None
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
+    """The lines that are not blank, without the spaces around them."""
+    return [*filter(None, map(str.strip, read_text(path, encoding)[0].splitlines()))]
 
 
 def _read_bytes(path: Path) -> bytes:

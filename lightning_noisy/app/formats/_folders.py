@@ -32,8 +32,10 @@ class _TextFiles(Table):
 
 def list_folder(root: Path, encoding: str | None) -> Table:
     """The columns path, label and split, and text if the files are ``.txt``. A file in no class folder has no label."""
-    files = _files(root)
-    pictures = [own for own in files if looks_like_picture(own) or (not Path(own).suffix and is_picture(root / own))]
+    files = files_under(root)
+    pictures = [
+        file for file in files if looks_like_picture(file) or (not Path(file).suffix and is_picture(root / file))
+    ]
     texts = [file for file in files if file.lower().endswith(".txt")]
     chosen = max(pictures, texts, key=len)
     if not chosen:
@@ -65,7 +67,8 @@ def tables_in(root: Path) -> str:
     return f" If the labels are in {tables[0]}, give that file." if tables else ""
 
 
-def _files(root: Path) -> list[str]:
+def files_under(root: Path) -> list[str]:
+    """The paths from ``root`` of all the files below it, in order, without hidden ones and those of runs."""
     files: list[str] = []
     visited: set[str] = set()
     for folder, folders, names in os.walk(root, followlinks=True):

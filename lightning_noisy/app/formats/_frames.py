@@ -16,6 +16,21 @@ from lightning_noisy.app.formats._values import check_cells, columns_of_records,
 _PATH = Path("DataFrame")
 
 
+def is_frame(data: Any) -> bool:
+    return isinstance(data, pd.DataFrame)
+
+
+def index_ids(data: Any) -> list[str] | None:
+    """A frame's index as ids, unless it only counts the rows."""
+    if not is_frame(data) or data.index.tolist() == list(range(len(data))):
+        return None
+    return list(map(str, data.index))
+
+
+def table_if_frame(data: Any) -> Table | None:
+    return table_of_frame(data) if is_frame(data) else None
+
+
 def table_of_frame(frame: pd.DataFrame) -> Table:
     """Its columns, without its index. Messages count the rows from 0, as ``iloc`` does."""
     check_cells(_PATH, frame.size)
@@ -28,17 +43,22 @@ def _columns(frame: pd.DataFrame) -> Iterator[tuple[str, Sequence[Any]]]:
     for label, column in frame.items():
         name = ".".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
         # Through NumPy, a float32 keeps its short spelling.
-        own = column.to_numpy() if column.dtype == "float32" else column.tolist()
-        values = [None if missing else value for value, missing in zip(own, column.isna().tolist(), strict=True)]
+        stored = column.to_numpy() if column.dtype == "float32" else column.tolist()
+        values = [None if missing else value for value, missing in zip(stored, column.isna().tolist(), strict=True)]
         some = list(islice((value for value in values if value is not None), 32))
-        if are_pictures(own for own in some if isinstance(own, bytes) or (isinstance(own, dict) and "bytes" in own)):
+        if are_pictures(
+            value for value in some if isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
+        ):
             yield name, _pictures(values)
         elif any(isinstance(value, Image) for value in some):
             raise ValueError(f"The column {name} holds opened pictures. Give their paths, or the bytes of their files.")
         elif any(isinstance(value, dict) for value in values):
             yield from columns_of_records(_PATH, [flattened({name: value}) for value in values]).items()
         else:
-            yield name, [own.decode(errors="replace") if isinstance(own, bytes) else _listed(own) for own in values]
+            yield (
+                name,
+                [value.decode(errors="replace") if isinstance(value, bytes) else _listed(value) for value in values],
+            )
 
 
 def _listed(value: Any) -> Any:

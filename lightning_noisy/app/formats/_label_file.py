@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_noisy.app.formats._formats import check_readable
+from lightning_noisy.app.formats._file_types import check_readable
 
 _NUMPY_NAMES = (
     "numpy.ndarray",

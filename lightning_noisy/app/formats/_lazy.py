@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_noisy._memory import free_memory
 
-# Of all the processes together. Held inputs are many times quicker than those decoded in every epoch.
+# The most bytes that all the processes together keep in memory, which is far quicker than decoding in every epoch.
 _MOST_HELD = 5 << 28
 _CHUNK_VALUES = 1 << 23
 

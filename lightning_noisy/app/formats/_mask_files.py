@@ -6,13 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from lightning_noisy.app.formats._pictures import MAX_PIXELS, _open
+from lightning_noisy.app.formats._pictures import MAX_PIXELS, open_stored
 
 COLOUR = 1 << 24
-_TURNS = Image.Transpose
-# By EXIF orientation, what turns a stored picture upright.
-_UPRIGHT = {2: _TURNS.FLIP_LEFT_RIGHT, 3: _TURNS.ROTATE_180, 4: _TURNS.FLIP_TOP_BOTTOM, 5: _TURNS.TRANSPOSE}
-_UPRIGHT |= {6: _TURNS.ROTATE_270, 7: _TURNS.TRANSVERSE, 8: _TURNS.ROTATE_90}
 # How far JPEG moves the channels of a grey pixel apart.
 _TINT = 16
 
@@ -22,7 +18,7 @@ class Mask(NamedTuple):
 
     Attributes:
         codes: ``[H, W]``.
-        counts: Three rows, from the full size: each code, its pixels, and those that start a square of two by two.
+        counts: Three rows, counted at full size: each code, its pixels, and its solid squares of two by two pixels.
         palette: If the codes are indices, the code of each one's colour.
         problem: Why it does not fit its picture.
         guessed: Whether the picture is stored turned, and the mask could have been drawn either way.
@@ -39,7 +35,7 @@ class Mask(NamedTuple):
 
 def upright_size(path: Path) -> tuple[tuple[int, int], int]:
     """A picture's width and height once it is upright, and its EXIF orientation."""
-    with _open(path) as stored:
+    with open_stored(path) as stored:
         orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
         # Pillow already gives a TIFF's size as it will be.
         turned = orientation in (5, 6, 7, 8) and stored.format != "TIFF"
@@ -49,14 +45,16 @@ def upright_size(path: Path) -> tuple[tuple[int, int], int]:
 def read_mask(path: Path, picture: Path, size: tuple[int, int]) -> Mask:
     """Upright as its picture is, and resized to ``size``, a width and a height, by the nearest pixel."""
     wanted, orientation = upright_size(picture)
-    with _open(path) as stored:
+    with open_stored(path) as stored:
         if stored.width * stored.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         is_jpeg = stored.format in ("JPEG", "MPO")
-        open_question = orientation in _UPRIGHT and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        # The picture is stored turned or mirrored, and the mask does not say whether it is.
+        may_be_turned = orientation in range(2, 9) and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1
         mask = ImageOps.exif_transpose(stored)
-    if open_question and orientation > 4 and wanted != mask.size == wanted[::-1]:
-        mask = mask.transpose(_UPRIGHT[orientation])
+    if may_be_turned and orientation > 4 and wanted != mask.size == wanted[::-1]:
+        mask.getexif()[ExifTags.Base.Orientation] = orientation
+        mask = ImageOps.exif_transpose(mask)
     problem = "" if mask.size == wanted else "{} is {}x{}, and its picture {}x{}".format(path, *mask.size, *wanted)
     codes = _codes(mask, is_jpeg)
     values, pixels = np.unique(codes, return_counts=True)
@@ -68,7 +66,7 @@ def read_mask(path: Path, picture: Path, size: tuple[int, int]) -> Mask:
         colours = colour_codes(np.array([*(mask.getpalette() or ()), *[0] * 768]).reshape(-1, 3))
         palette = {int(value): int(colours[value]) for value in values}
     small = np.asarray(Image.fromarray(codes).resize(size, Image.Resampling.NEAREST))
-    guessed = open_question and (orientation < 5 or wanted[0] == wanted[1])
+    guessed = may_be_turned and (orientation < 5 or wanted[0] == wanted[1])
     return Mask(path, small, counts, palette, is_jpeg, problem, guessed)
 
 

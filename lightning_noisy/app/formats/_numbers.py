@@ -49,20 +49,23 @@ def is_ambiguous(cell: str) -> bool:
 def parse_numbers(cells: Sequence[str], mark: str) -> tuple[np.ndarray, list[int]]:
     """The values, NaN where missing, and the rows that are not finite numbers in the column's usual unit."""
     try:
-        if mark != ".":
-            raise ValueError
-        values = np.array([cell or "nan" for cell in cells], dtype=np.float64)
+        values = np.array([cell or "nan" for cell in cells], np.float64) if mark == "." else _written(cells, mark)
     except ValueError:
-        numbers = {cell: _parse(cell) for cell in dict.fromkeys(cells) if not is_missing(cell)}
-        units = Counter(number.unit for number in numbers.values() if number)
-        # A unit on a few cells is a typing slip or another scale; on most, it is the column's.
-        allowed = {"", *(unit for unit, _ in units.most_common(1))}
-        known = {
-            cell: number.values.get(mark, np.inf) if number and number.unit in allowed else np.inf
-            for cell, number in numbers.items()
-        }
-        values = np.array([known.get(cell, np.nan) for cell in cells])
+        values = _written(cells, mark)
     return values, np.flatnonzero(np.abs(values) > 1e30).tolist()
+
+
+def _written(cells: Sequence[str], mark: str) -> np.ndarray:
+    """The values of cells that are not all plain numbers. Infinity stands for a cell that cannot be read."""
+    numbers = {cell: _parse(cell) for cell in dict.fromkeys(cells) if not is_missing(cell)}
+    units = Counter(number.unit for number in numbers.values() if number)
+    # A unit on most cells is the column's. On a few, it is a typing slip or another scale.
+    allowed = {"", *(unit for unit, _ in units.most_common(1))}
+    known = {
+        cell: number.values.get(mark, np.inf) if number and number.unit in allowed else np.inf
+        for cell, number in numbers.items()
+    }
+    return np.array([known.get(cell, np.nan) for cell in cells])
 
 
 def _parse(cell: str) -> _Number | None:

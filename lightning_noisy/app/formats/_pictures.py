@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 import torch
@@ -24,20 +25,23 @@ _DEFAULT_SIZE = 64
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _LISTED = 50
+_Result = TypeVar("_Result")
 
 
-def is_picture(path: Path) -> bool:
+def is_picture(path: Path | BinaryIO) -> bool:
     """Judged by the file's first bytes."""
     try:
-        with _open(path):
+        with open_stored(path):
             return True
+    except Image.DecompressionBombError:
+        return True
     except _UNREADABLE:
         return False
 
 
 def open_picture(path: Path, side: int | None = None) -> Image.Image:
     """Upright RGB, with transparency over white. Given ``side``, a large JPEG is decoded at a smaller scale."""
-    with _open(path) as stored:
+    with open_stored(path) as stored:
         if stored.width * stored.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if side:
@@ -60,8 +64,8 @@ def check_pictures_fit(size: int, count: int, side: int) -> None:
 
 
 def check_pictures(paths: Sequence[Path]) -> None:
-    """Refuse now those that would stop the work later."""
-    for_each_picture(paths, lambda row: open_picture(paths[row], 8), "Checking pictures")
+    """Refuse missing and unreadable pictures now, and not in the middle of training."""
+    for_each_picture(paths, lambda row: open_picture(paths[row], 8).close(), "Checking pictures")
 
 
 def load_pictures(paths: Sequence[Path], width: int, height: int | None = None, quiet: bool = False) -> Tensor:
@@ -82,7 +86,7 @@ def held_or_streamed(paths: Sequence[Path], side: int, processes: int) -> Inputs
     if can_hold(3 * len(paths) * side**2, processes):
         return load_pictures(paths, side)
     check_pictures(paths)
-    # One array, whose pages loader workers can share; they would each copy a list's by counting its references.
+    # Loader workers share the memory of an array. They would each copy a list, by changing its reference counts.
     files = np.array(list(map(os.fsencode, paths)))
     return LazyInputs(partial(_read_files, files, side), torch.arange(len(paths)), (3, side, side))
 
@@ -91,14 +95,15 @@ def _read_files(files: np.ndarray, side: int, rows: Tensor) -> Tensor:
     return load_pictures([Path(os.fsdecode(name)) for name in files[rows.numpy()]], side, quiet=True)
 
 
-def for_each_picture(paths: Sequence[Path], action: Callable[[int], object], title: str | None) -> None:
-    """Act on every row, then list together all the files that were missing or unreadable."""
+def for_each_picture(paths: Sequence[Path], action: Callable[[int], _Result], title: str | None) -> list[_Result]:
+    """What ``action`` gives for each row. All the files that are missing or unreadable are refused together."""
+    results: dict[int, _Result] = {}
 
     def attempt(rows: range) -> list[str]:
         problems = []
         for row in rows:
             try:
-                action(row)
+                results[row] = action(row)
             except FileNotFoundError:
                 problems.append(f"{paths[row]}: missing")
             except Image.DecompressionBombError:
@@ -109,7 +114,7 @@ def for_each_picture(paths: Sequence[Path], action: Callable[[int], object], tit
 
     problems: list[str] = []
     chunks = [range(start, min(start + 16, len(paths))) for start in range(0, len(paths), 16)]
-    # A loader worker makes no bar, whose lock it may have inherited closed.
+    # A loader worker makes no progress bar, because it may have inherited tqdm's lock while that was held.
     with (
         ThreadPoolExecutor(4) as pool,
         progress(title, len(paths), delay=3, leave=False) if title else nullcontext() as bar,
@@ -122,11 +127,17 @@ def for_each_picture(paths: Sequence[Path], action: Callable[[int], object], tit
         finally:
             pool.shutdown(cancel_futures=True)
     if problems:
-        more = [f"and {len(problems) - _LISTED:,} more"] * (len(problems) > _LISTED)
         raise ValueError(
             f"{len(problems):,} of {len(paths):,} pictures cannot be read. Mend or remove them. A table's paths "
-            "are relative to its own folder, or to --image-folder.\n  " + "\n  ".join(problems[:_LISTED] + more)
+            f"are relative to its own folder, or to --image-folder.{problem_lines(problems)}"
         )
+    return [results[row] for row in range(len(paths))]
+
+
+def problem_lines(problems: Sequence[str], most: int = _LISTED) -> str:
+    """The first of them, each on an indented line, for the end of a message."""
+    more = [f"and {len(problems) - most:,} more"] if len(problems) > most else []
+    return "".join(f"\n  {line}" for line in [*problems[:most], *more])
 
 
 def usual_size(paths: Sequence[Path]) -> int:
@@ -134,15 +145,16 @@ def usual_size(paths: Sequence[Path]) -> int:
     sides = []
     for path in paths[:: max(1, len(paths) // 50)]:
         try:
-            with _open(path) as picture:
+            with open_stored(path) as picture:
                 sides.append(max(picture.size))
         except _UNREADABLE:
             continue  # Reported with the others when they are loaded.
     return min(statistics.median_low(sides or [_DEFAULT_SIZE]), _DEFAULT_SIZE)
 
 
-def _open(path: Path) -> Image.Image:
-    if path.exists() and not path.is_file():
+def open_stored(path: Path | BinaryIO) -> Image.Image:
+    """A picture as it is stored, not yet decoded."""
+    if isinstance(path, Path) and path.exists() and not path.is_file():
         raise OSError("not a regular file")
     Image.init()
     return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])

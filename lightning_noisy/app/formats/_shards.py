@@ -44,18 +44,20 @@ class Shard:
 
     def measure(self, fields: Sequence[Field]) -> tuple[int, int]:
         """How many values these have, and their bytes."""
-        names, values, size = {".".join(field) for field in fields}, 0, 0
+        names = {".".join(field) for field in fields}
+        values = size = 0
         with naming(self.path), self._open() as file:
             stored = file.metadata
             paths = [stored.schema.column(i).path for i in range(stored.num_columns)]
             for i, path in enumerate(paths):
                 if any(path.rsplit(".", depth)[0] in names for depth in range(path.count(".") + 1)):
                     for chunk in (stored.row_group(group).column(i) for group in range(stored.num_row_groups)):
-                        values, size = values + chunk.num_values, size + chunk.total_uncompressed_size
+                        values += chunk.num_values
+                        size += chunk.total_uncompressed_size
         return values, size
 
     def read(self, fields: Sequence[Field], most: int | None = None) -> list[Any]:
-        """An array for each."""
+        """An array for each field. With ``most``, only so many rows."""
         names = [".".join(field) for field in fields]
         with naming(self.path), self._open() as file:
             table = (
@@ -67,7 +69,8 @@ class Shard:
 
     def take(self, field: Field, rows: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """These rows, which are in order, and their values. Only a few are in memory at once."""
-        wanted, start = set(rows), 0
+        wanted = set(rows)
+        start = 0
         with naming(self.path), self._open() as file:
             for group in range(file.num_row_groups):
                 row, start = start, start + file.metadata.row_group(group).num_rows
@@ -87,7 +90,9 @@ class SavedShard(Shard):
     """An Arrow file of a saved dataset. It is mapped anew for each use, so that its pages are given up after it."""
 
     def __init__(self, path: Path, features: Any) -> None:
-        self.path, self.features, self.index = path, features, []
+        self.path = path
+        self.features = features
+        self.index = []
         with naming(path), path.open("rb") as file:
             # Cut between two batches, it would read as a shorter table.
             file.seek(-len(_END_OF_STREAM), 2)
@@ -98,8 +103,8 @@ class SavedShard(Shard):
 
     def measure(self, fields: Sequence[Field]) -> tuple[int, int]:
         arrays = self.read(fields)
-        counts = (len(pc.list_flatten(own)) if is_list(own.type) else len(own) for own in arrays)
-        return sum(counts), sum(own.nbytes for own in arrays)
+        counts = (len(pc.list_flatten(array)) if is_list(array.type) else len(array) for array in arrays)
+        return sum(counts), sum(array.nbytes for array in arrays)
 
     def read(self, fields: Sequence[Field], most: int | None = None) -> list[Any]:
         table = self._table().slice(0, most)
@@ -115,7 +120,7 @@ class SavedShard(Shard):
 
 
 def saved_shards(path: Path) -> dict[str, list[Shard]]:
-    """By split. A single dataset has one, with no name."""
+    """The shards of each split. A single dataset has one split, with no name."""
     try:
         import datasets
     except ImportError:
@@ -127,8 +132,8 @@ def saved_shards(path: Path) -> dict[str, list[Shard]]:
             f"{path} is truncated or damaged ({' '.join(str(error).split()):.200}). Write it again with save_to_disk."
         ) from None
     return {
-        name: [SavedShard(Path(file["filename"]), own.features.to_dict()) for file in own.cache_files]
-        for name, own in (saved if isinstance(saved, dict) else {"": saved}).items()
+        name: [SavedShard(Path(file["filename"]), dataset.features.to_dict()) for file in dataset.cache_files]
+        for name, dataset in (saved if isinstance(saved, dict) else {"": saved}).items()
     }
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from lightning_noisy._spelling import name_key
-from lightning_noisy.app.formats._formats import split_of
+from lightning_noisy.app.formats._file_types import split_of
 from lightning_noisy.app.formats._table import listed
 
 _ORDER = ("train", "validation", "test")
@@ -32,8 +32,8 @@ def choose_parts(path: Path, names: Sequence[str], notes: list[str]) -> dict[str
         splits = {name: split for name, split in splits.items() if split}
     # Shards differ in their numbers alone. Other parts of one split may be other datasets, or the same rows again.
     for split in dict.fromkeys(splits.values()):
-        own = [name for name in splits if splits[name] == split]
-        kinds = {_NUMBERING.sub("", re.sub(r"[^/]*=[^/]*/", "", name)): name for name in reversed(own)}
+        members = [name for name in splits if splits[name] == split]
+        kinds = {_NUMBERING.sub("", re.sub(r"[^/]*=[^/]*/", "", name)): name for name in reversed(members)}
         if len(kinds) > 1 and split in ("", "train"):
             raise ValueError(
                 f"{path} holds several sets of training rows, such as {listed(sorted(kinds.values()), 4)}. Give one of "
@@ -41,19 +41,21 @@ def choose_parts(path: Path, names: Sequence[str], notes: list[str]) -> dict[str
             )
         if len(kinds) > 1:
             notes.append(f"Joined {listed(sorted(kinds.values()), 4)} as the {split} rows.")
-        counts = Counter(int(match[1]) for name in own if (match := re.search(r"\d-of-(\d+)", name)))
+        counts = Counter(int(match[1]) for name in members if (match := re.search(r"\d-of-(\d+)", name)))
         if len(counts) > 1:
-            raise ValueError(f"{path} holds shards of two saves, such as {listed(own, 4)}. Delete the older ones.")
-        notes += [f"Found only {n} of the {total} shards like {own[0]}." for total, n in counts.items() if n < total]
+            raise ValueError(f"{path} holds shards of two saves, such as {listed(members, 4)}. Delete the older ones.")
+        notes += [
+            f"Found only {n} of the {total} shards like {members[0]}." for total, n in counts.items() if n < total
+        ]
     if len(set(splits.values())) == 1:
         return dict.fromkeys(splits, "")
     return dict(sorted(splits.items(), key=lambda item: _ORDER.index(item[1])))
 
 
 def joined(path: Path, parts: Sequence[Part], notes: list[str], blank: Any = None) -> dict[str, list[Any]]:
-    """One under the other. A split may lack a column, as test rows do their labels."""
+    """The columns of the parts, one under the other. A split may lack a column, as test rows do their labels."""
     firsts: dict[str, Part] = {}
-    parts = [part._replace(columns=_partition(part) | part.columns) for part in parts if part.size]
+    parts = [Part(part.name, part.split, _partition(part) | part.columns, part.size) for part in parts if part.size]
     for part in parts:
         first = firsts.setdefault(part.split, part)
         if not set(part.columns) & set(parts[0].columns) or first.columns.keys() != part.columns.keys():
@@ -67,9 +69,9 @@ def joined(path: Path, parts: Sequence[Part], notes: list[str], blank: Any = Non
     names = dict.fromkeys(name for part in parts for name in part.columns)
     columns = {name: [v for part in parts for v in part.columns.get(name) or [blank] * part.size] for name in names}
     if any(firsts):
-        if own := [name for name in columns if name_key(name) == "split"]:
-            notes.append(f"The splits follow the names of the parts, and not the column {own[0]}.")
-        columns = {name: values for name, values in columns.items() if name not in own}
+        if overruled := [name for name in columns if name_key(name) == "split"]:
+            notes.append(f"The splits follow the names of the parts, and not the column {overruled[0]}.")
+        columns = {name: values for name, values in columns.items() if name not in overruled}
         columns["split"] = [part.split for part in parts for _ in range(part.size)]
     return columns
 
@@ -78,5 +80,6 @@ def _partition(part: Part) -> dict[str, list[Any]]:
     """The columns that a partitioned table keeps in its folders' names, such as ``label=cat``."""
     pairs = re.findall(r"([^/=]+)=([^/]*)/", part.name)
     return {
-        unquote(key): [None if own == "__HIVE_DEFAULT_PARTITION__" else unquote(own)] * part.size for key, own in pairs
+        unquote(key): [None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)] * part.size
+        for key, value in pairs
     }

@@ -8,12 +8,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from lightning_noisy._files import atomic_path
 from lightning_noisy._spelling import name_key
 from lightning_noisy.app.formats._cache import FeatureCache
 from lightning_noisy.app.formats._cells import StoredPicture, looks_like_picture
+from lightning_noisy.app.formats._pictures import is_picture
 from lightning_noisy.app.formats._table import Table
 
 
@@ -21,7 +20,9 @@ class PictureColumn:
     """``take`` gives rows of the column, in order, each with its bytes or as ``{"bytes": ..., "path": ...}``."""
 
     def __init__(self, path: Path, take: Callable[[Sequence[int]], Iterable[tuple[int, Any]]]) -> None:
-        self._path, self._take, self._files = path, take, dict[int, str]()
+        self._path = path
+        self._take = take
+        self._files: dict[int, str] = {}
 
     def cell(self, name: str, row: int) -> StoredPicture:
         cell = StoredPicture(name)
@@ -41,7 +42,7 @@ class PictureColumn:
         file = folder / name[:2] / name
         if file.is_file() and file.stat().st_size == len(data):
             return file
-        if not _is_picture(data):
+        if not is_picture(io.BytesIO(data)):
             raise ValueError(f"{self._path}, row {row}: the picture is damaged or of no known format. Remove the row.")
         try:
             with atomic_path(file) as scratch:
@@ -60,29 +61,21 @@ def bytes_and_path(value: Any) -> tuple[bytes | None, str]:
 
 def are_pictures(values: Iterable[Any]) -> bool:
     pairs = map(bytes_and_path, values)
-    return any(_is_picture(data) if isinstance(data, bytes) else looks_like_picture(name) for data, name in pairs)
-
-
-def _is_picture(data: bytes) -> bool:
-    try:
-        Image.open(io.BytesIO(data)).close()
-    except Image.DecompressionBombError:
-        return True
-    except (OSError, ValueError):
-        return False
-    return True
+    return any(
+        is_picture(io.BytesIO(data)) if isinstance(data, bytes) else looks_like_picture(name) for data, name in pairs
+    )
 
 
 def name_pictures(table: Table) -> None:
     """A stored picture's cell is its row's id: that of the table, the name of its file, or its place in its split."""
     for column, cells in table.columns.items():
         if isinstance(cells[0], StoredPicture):
-            choices = [*(own for name, own in table.columns.items() if name_key(name) in ("id", "imageid")), cells]
-            names = next((own for own in choices if all(own) and len(set(own)) == len(own)), None)
+            choices = [*(ids for name, ids in table.columns.items() if name_key(name) in ("id", "imageid")), cells]
+            names = next((ids for ids in choices if all(ids) and len(set(ids)) == len(ids)), None)
             if names is None:
                 counts = defaultdict[str, Iterator[int]](count)
                 names = [f"{split} {next(counts[split])}" for split in table.columns.get("split", ["row"] * len(cells))]
             pairs = zip(cells, names, strict=True)
             table.columns[column] = [
-                own.renamed(name) if isinstance(own, StoredPicture) else own for own, name in pairs
+                cell.renamed(name) if isinstance(cell, StoredPicture) else cell for cell, name in pairs
             ]

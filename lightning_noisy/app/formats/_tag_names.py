@@ -11,7 +11,8 @@ from lightning_noisy._tags import OUTSIDE, find_spans, write_spans
 #: A word with no tag.
 BLANKS = frozenset({"", "_", "-", "-100"})
 _PREFIXED = re.compile(r"([BIELSUM])[-_](\S.*)", re.IGNORECASE)
-_OUTSIDE, _BARE = (OUTSIDE, "o", "0"), ("B", "I", "E", "S")
+_OUTSIDE = (OUTSIDE, "o", "0")
+_BARE = ("B", "I", "E", "S")
 _UNNAMED = "ENT"
 
 
@@ -39,7 +40,7 @@ def marks_spans(cells: Iterable[str]) -> bool:
 
 
 def plain_tag(cell: str) -> str:
-    """Empty for no tag."""
+    """The tag in a cell, or an empty string if it has none."""
     cell = tidy(cell)
     cell = str(int(number[1])) if (number := WHOLE_NUMBER.fullmatch(cell)) else cell
     return "" if cell in BLANKS else cell
@@ -53,7 +54,8 @@ class TagScheme:
     """
 
     def __init__(self, cells: Sequence[str]) -> None:
-        self.has_spans, counts = marks_spans(cells), Counter(cells)
+        counts = Counter(cells)
+        self.has_spans = marks_spans(cells)
         self.blank_is_outside = self.has_spans and not counts.keys() & set(_OUTSIDE) and counts["_"] > len(cells) / 2
         kinds = (match[2] for cell, _ in counts.most_common() if (match := _PREFIXED.fullmatch(tidy(cell))))
         self._spellings = {kind.casefold(): kind for kind in reversed(list(kinds))}

@@ -15,14 +15,16 @@ from openpyxl.utils.escape import unescape
 
 from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import name_key
-from lightning_noisy.app.formats._formats import split_of
-from lightning_noisy.app.formats._header import LABEL_NAMES, Row
+from lightning_noisy.app.formats._cells import LABEL_NAMES
+from lightning_noisy.app.formats._file_types import split_of
+from lightning_noisy.app.formats._layout import Row, table_of_rows
 from lightning_noisy.app.formats._splits import Part, choose_parts, joined
-from lightning_noisy.app.formats._table import Table, listed, table_of_rows
+from lightning_noisy.app.formats._table import Table, listed
 from lightning_noisy.app.formats._values import cell_of, check_cells
 
 # Bytes of memory for each byte of a workbook's XML.
 _GROWTH = 4
+_BOOK = "xl/workbook.xml"
 
 
 @dataclass
@@ -38,16 +40,16 @@ class _Sheet:
 
 def read_workbook(path: Path, asked: Collection[str]) -> Table:
     with zipfile.ZipFile(path) as archive:
-        size = sum(own.file_size for own in archive.infolist() if own.filename.endswith(".xml"))
+        size = sum(member.file_size for member in archive.infolist() if member.filename.endswith(".xml"))
     check_memory(_GROWTH * size, f"The workbook {path}", "Keep fewer sheets, rows or columns.")
     with _opened(path, values=True) as book:
-        names = [own.title for own in book.worksheets]
-        sheets = [_read_sheet(path, own) for own in book.worksheets if own.sheet_state == "visible"]
-    if not (sheets := [own for own in sheets if own.rows or own.uncalculated]):
+        names = [sheet.title for sheet in book.worksheets]
+        sheets = [_read_sheet(path, sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    if not (sheets := [sheet for sheet in sheets if sheet.rows or sheet.uncalculated]):
         raise ValueError(f"{path} is empty: no sheet that is shown has any rows.")
     notes: list[str] = []
     chosen = _choose(path, sheets, asked, notes)
-    tables = {own.name: _table(path, own, asked) for own in sheets if own.name in chosen}
+    tables = {sheet.name: _table(path, sheet, asked) for sheet in sheets if sheet.name in chosen}
     if len(names) > 1:
         notes.insert(0, f"Read the sheet {listed(chosen)}, out of {listed(names)}.")
     if len(tables) == 1:
@@ -56,8 +58,9 @@ def read_workbook(path: Path, asked: Collection[str]) -> Table:
         return table
     parts = [Part(name, split, tables[name].columns, len(tables[name].lines)) for name, split in chosen.items()]
     notes += [f"{name}: {note}" for name in chosen for note in tables[name].notes]
-    lines, typed = [line for name in chosen for line in tables[name].lines], (own.typed for own in tables.values())
-    return Table(path, joined(path, parts, notes, ""), lines, notes, unit="a sheet's row", typed=set().union(*typed))
+    lines = [line for name in chosen for line in tables[name].lines]
+    typed = {name for table in tables.values() for name in table.typed}
+    return Table(path, joined(path, parts, notes, ""), lines, notes, unit="a sheet's row", typed=typed)
 
 
 @contextmanager
@@ -80,7 +83,10 @@ def _opened(path: Path, values: bool) -> Iterator[Any]:
 
 
 def _read_sheet(path: Path, stored: Any) -> _Sheet:
-    sheet, rows, unsure = _Sheet(stored.title), dict[int, list[str]](), dict[str, Any]()
+    sheet = _Sheet(stored.title)
+    rows: dict[int, list[str]] = {}
+    # The cells that hold 0 or nothing, as a formula that was never calculated does.
+    unsure: dict[str, Any] = {}
     # Some programs write the wrong size, and rows past it would be lost.
     stored.reset_dimensions()
     # The library's streaming reader tells nothing of merged cells.
@@ -106,12 +112,13 @@ def _read_sheet(path: Path, stored: Any) -> _Sheet:
         if cells:
             rows[number] = cells
     # A value merged down a column stands for each of its rows.
-    for column, top, _, bottom in (range_boundaries(own.decode()) for own in merged):
+    for column, top, _, bottom in (range_boundaries(area.decode()) for area in merged):
         if value := "".join(rows.get(top, ())[column - 1 : column]):
             for cells in (rows[number] for number in range(top + 1, bottom + 1) if number in rows):
                 cells += [""] * (column - len(cells))
                 cells[column - 1] = value
-    sheet.rows, sheet.uncalculated = list(rows.items()), _uncalculated(path, sheet.name, unsure) if unsure else None
+    sheet.rows = list(rows.items())
+    sheet.uncalculated = _uncalculated(path, sheet.name, unsure) if unsure else None
     return sheet
 
 
@@ -121,27 +128,25 @@ def _uncalculated(path: Path, name: str, unsure: dict[str, Any]) -> str | None:
         book[name].reset_dimensions()
         formulas = [cell.coordinate for row in book[name].iter_rows() for cell in row if cell.data_type == "f"]
     with zipfile.ZipFile(path) as archive:
-        is_stale = b'fullCalcOnLoad="1"' in b"".join(
-            archive.read(n) for n in archive.namelist() if n == "xl/workbook.xml"
-        )
-    if is_stale and all(own in unsure for own in formulas):
+        is_stale = _BOOK in archive.namelist() and b'fullCalcOnLoad="1"' in archive.read(_BOOK)
+    if is_stale and all(cell in unsure for cell in formulas):
         return next(iter(formulas), None)
-    return next((own for own in formulas if unsure.get(own, 0) is None), None)
+    return next((cell for cell in formulas if unsure.get(cell, 0) is None), None)
 
 
 def _choose(path: Path, sheets: list[_Sheet], asked: Collection[str], notes: list[str]) -> dict[str, str]:
     """The sheets that hold the data, and the split of each."""
-    if "train" in (splits := {split_of(own.name) for own in sheets}) and len(splits - {""}) > 1:
-        return choose_parts(path, [own.name for own in sheets], notes)
-    keys = {own.name: {name_key(cell) for _, cells in own.rows[:30] for cell in cells} for own in sheets}
+    if "train" in (splits := {split_of(sheet.name) for sheet in sheets}) and len(splits - {""}) > 1:
+        return choose_parts(path, [sheet.name for sheet in sheets], notes)
+    keys = {sheet.name: {name_key(cell) for _, cells in sheet.rows[:30] for cell in cells} for sheet in sheets}
     wanted = set(map(name_key, asked))
-    fit = {name: (len(own & wanted), bool(own & set(LABEL_NAMES))) for name, own in keys.items()}
-    longest = max(len(own.rows) for own in sheets)
-    headings = {own.name: max((cells for _, cells in own.rows[:5]), key=len, default=[]) for own in sheets}
-    long = [own.name for own in sheets if 5 * len(own.rows) >= longest]
+    fit = {name: (len(names & wanted), bool(names & set(LABEL_NAMES))) for name, names in keys.items()}
+    longest = max(len(sheet.rows) for sheet in sheets)
+    headings = {sheet.name: max((cells for _, cells in sheet.rows[:5]), key=len, default=[]) for sheet in sheets}
+    long = [sheet.name for sheet in sheets if 5 * len(sheet.rows) >= longest]
     # A short sheet is a legend or a summary, unless it has the columns of a long one or more of those asked for.
     best = [name for name in long if fit[name] == max(map(fit.__getitem__, long))]
-    if max(own[0] for own in fit.values()) > fit[best[0]][0]:
+    if max(score[0] for score in fit.values()) > fit[best[0]][0]:
         best = [name for name in fit if fit[name] == max(fit.values())]
     if len(best := [name for name in fit if name in best or headings[name] == headings[best[0]]]) > 1:
         raise ValueError(

@@ -62,7 +62,13 @@ def is_table_folder(path: Path) -> bool:
     return path.is_dir() and (is_saved_dataset(path) or bool(shard_files(path)))
 
 
+def has_suffix(path: Path, *suffixes: str) -> bool:
+    """Whether its name ends with one of these, in any case, and gzipped or not."""
+    return path.name.lower().removesuffix(".gz").endswith(suffixes)
+
+
 def is_example(name: str) -> bool:
+    """Whether a file of this name is one picture or text."""
     return looks_like_picture(name) or name.lower().endswith(".txt")
 
 
@@ -75,26 +81,32 @@ def split_of(name: str) -> str:
 
 
 def shard_files(root: Path) -> list[Path]:
-    """Its Parquet files, or else JSON Lines named as shards. None beside folders of examples, which may be classes."""
-    parquet, lines, with_examples = list[Path](), list[Path](), 0
+    """A folder's Parquet files, or else its JSON Lines that are named as shards.
+
+    It has none if several of its subfolders hold pictures or texts, since those may be classes.
+    """
+    parquet: list[Path] = []
+    lines: list[Path] = []
+    with_examples = 0
     for folder, folders, names in os.walk(root):
         if "run.json" in names and folder != str(root):
             folders.clear()
             continue
         # Spark keeps its own files under names that start with an underscore.
-        folders[:], names = ([name for name in own if name[0] not in "._"] for own in (folders, names))
+        folders[:] = [name for name in folders if name[0] not in "._"]
+        names = [name for name in names if name[0] not in "._"]
         with_examples += folder != str(root) and any(map(is_example, names))
         if with_examples > 1:
             return []
         parquet += [Path(folder, name) for name in names if name.lower().endswith((".parquet", ".parq", ".pq"))]
         lines += [Path(folder, name) for name in names if name.lower().endswith((".jsonl", ".jsonl.gz", ".ndjson"))]
     # Files with other names may each be an annotator's.
-    named = [own.relative_to(root).as_posix() for own in lines]
+    named = [file.relative_to(root).as_posix() for file in lines]
     has_examples = with_examples or any(map(is_example, os.listdir(root)))
     if not parquet and (has_examples or not any(split_of(name) or _SHARD.search(name) for name in named)):
         return []
     # part-2 comes before part-10.
-    return sorted(parquet or lines, key=lambda own: re.sub(r"\d+", lambda n: n[0].zfill(12), own.as_posix()))
+    return sorted(parquet or lines, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(12), file.as_posix()))
 
 
 def check_readable(path: Path) -> None:
