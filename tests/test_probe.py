@@ -120,7 +120,7 @@ def test_examples_that_come_after_the_first_epoch_are_probed_too_and_the_feature
     options = {"sampler": WeightedRandomSampler(torch.ones(900), 900)} if form == "sampler" else {"shuffle": True}
     data = DataLoader(TensorDataset(clusters(clean), noisy), 128, drop_last=True, **options)
     trainer(audit, max_epochs=8).fit(UserModule(), data)
-    assert audit.tracker._probe.predictions.confidence.count_nonzero() >= 895
+    assert audit.tracker.probe.predictions.confidence.count_nonzero() >= 895
     assert audit.state_dict()["parts"]["tracker"]["parts"]["probe"]["parts"]["table"]["values"]["rows"] is None
 
 
@@ -160,7 +160,7 @@ def test_a_dataset_too_large_to_keep_or_to_fit_is_still_probed_in_every_row(monk
     (clean, noisy), audit = planted(T, 3000), ln.LabelAuditCallback()
     inputs = clusters(clean).repeat(1, 50) + torch.randn(3000, 300)
     play(audit, [torch.full((3000, 3), 1 / 3)], noisy, inputs)
-    assert (audit.tracker._probe.predictions.predicted == clean).float().mean() > 0.99
+    assert (audit.tracker.probe.predictions.predicted == clean).float().mean() > 0.99
     assert audit.result.noise_rate == pytest.approx(float((noisy != clean).float().mean()), abs=0.02)
 
 

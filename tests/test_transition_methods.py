@@ -307,7 +307,7 @@ def test_ptd_mixes_the_matrices_of_its_parts():
     module.parts_transitions[1] = torch.tensor([[0.6, 0.4], [0.2, 0.8]])
     module._part_features, module._warmed_up_weights = torch.eye(2), module.model.state_dict()
     close(module.transition_at(torch.tensor([[0.25, 0.75]])), [[[0.7, 0.3], [0.15, 0.85]]])
-    module.mixtures._allocate(1, 2, torch.device("cpu"))
+    module.mixtures.allocate(1, 2, torch.device("cpu"))
     module.mixtures.values[0] = torch.tensor([0.25, 0.75])
     step = step_of(torch.tensor([[0.6, 0.4]]).log(), torch.tensor([1]))
     close(module.compute_loss(step).neg().exp(), [0.6 * 0.3 + 0.4 * 0.85])

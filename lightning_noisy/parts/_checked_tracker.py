@@ -13,11 +13,11 @@ from lightning_noisy.parts._tracking import NoiseTracker
 from lightning_noisy.posterior import (
     Checked,
     Crowd,
-    Lesson,
     Share,
+    TaughtPosterior,
     chance_wrong,
     score_labels,
-    teach,
+    taught_posterior,
     verified_rate,
     vet,
 )
@@ -93,13 +93,13 @@ class CheckedTracker(NoiseTracker):
             self._measured = self._fitted, int(seen.sum()), (verified_rate(checked, labels, chances, seen), warning)
         return self._measured[2]
 
-    def _lesson(self) -> Lesson | None:
+    def _lesson(self) -> TaughtPosterior | None:
         return self.taught_posterior()
 
-    def taught_posterior(self) -> Lesson | None:
+    def taught_posterior(self) -> TaughtPosterior | None:
         """Every row's posterior as the checked labels revise it; ``None`` if there are none to go by."""
         if (checked := self.checked) is None or (noise := self.noise_model) is None or self.seen is None:
             return None
         taught = None if self.probe is None else self.probe.taught
         crowd = None if self.crowd is None else self.crowd().scores
-        return teach(self.evidence, self.seen, noise, checked, taught, crowd)
+        return taught_posterior(self.evidence, self.seen, noise, checked, taught, crowd)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import check_count
-from lightning_noisy.core import ExampleTable, Part, Run, Step, first_visits
+from lightning_noisy.core import ExampleTable, ManagedPart, Run, Step, first_visits
 
 
-class TopClassesTable(Part):
+class TopClassesTable(ManagedPart):
     """Reads and writes ``[B, C]`` like ``ExampleTable("classes")``, and keeps 8 bytes for each of ``top`` classes."""
 
     def __init__(self, top: int) -> None:
@@ -28,7 +28,7 @@ class TopClassesTable(Part):
         self._classes.write(step, top.indices)
         self._values.write(step, top.values)
 
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self._classes.width = self._values.width = min(self._top, num_classes)
 
 

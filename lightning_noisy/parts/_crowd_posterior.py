@@ -65,11 +65,13 @@ class CrowdPosterior(LabelPosterior):
         if self._layout is None:
             return None
         tracker = self.tracker
-        if self._result is None or self._result[0] != self._fitted_to:
+        noise = tracker.noise_model
+        basis = self._fitted_to, None if noise is None else noise.support
+        if self._result is None or self._result[0] != basis:
             crowd = self._with_predictions()
             checked = tracker.checked
             audit = checked_crowd_audit(crowd, self._roster, tracker.taught_posterior(), checked)
-            self._result = self._fitted_to, audit
+            self._result = basis, audit
         return self._result[1]
 
     @property
@@ -231,6 +233,6 @@ class CrowdPosterior(LabelPosterior):
         lifts[crowd.answers.rows] = torch.from_numpy(crowd.model.table.sum(1)).float()
         return self.strength * lifts
 
-    def _reset(self) -> None:
-        super()._reset()
+    def reset(self) -> None:
+        super().reset()
         self._crowd = self._result = None

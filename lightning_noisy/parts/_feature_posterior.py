@@ -8,7 +8,7 @@ from torch.nn.functional import normalize, one_hot
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit import aggregate_labels, number_checks, weigh
-from lightning_noisy.core import Part, Run, Step, saved
+from lightning_noisy.core import Part, Run, Step, move_part, saved
 from lightning_noisy.estimation import TopPredictions, ramp
 from lightning_noisy.parts._last_layer import fit_last_layer, read_features
 from lightning_noisy.parts._teaching import checked_weight
@@ -22,8 +22,8 @@ from lightning_noisy.posterior import (
     rescaled,
     sample_of,
     share_to_flag,
+    taught_posterior,
     taught_scores,
-    teach,
 )
 
 # How far a visit moves an example's prior to the network's prediction: at first if the noise is certain, and otherwise.
@@ -97,7 +97,7 @@ class FeaturePosterior(Part):
         fit_last_layer(
             run, layer, features[rows], self._posterior(prior.rows(rows).to_dense(count), labels[rows], rows)
         )
-        self._move(run.device)
+        move_part(self, run.device)
 
     def prepare(self, run: Run) -> None:
         if self._start is not None:
@@ -146,7 +146,7 @@ def _known(run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise
     count = run.num_classes
     seen = labels != NO_LABEL
     checked = None
-    verified, reviewed = run._option("verified"), run._option("reviewed")
+    verified, reviewed = run.options.verified, run.options.reviewed
     if verified is not None or reviewed is not None:
         checked = number_checks(verified, reviewed, len(labels), count, run.class_names)
     data = getattr(run.trainer, "datamodule", None)
@@ -160,9 +160,9 @@ def _known(run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise
         rows = seen.nonzero()[:, 0]
         probe = evidence.probe
         taught = None if probe is None else taught_scores(features[rows], rows, probe, checked, count)
-        lesson = teach(evidence, seen, noise, checked, taught)
-        top = TopPredictions(*map(Tensor.clone, evidence.network)) if lesson is None else lesson.posterior
-        share = torch.full((len(labels),), 0.0 if lesson is None else lesson.trust)
+        revised = taught_posterior(evidence, seen, noise, checked, taught)
+        top = TopPredictions(*map(Tensor.clone, evidence.network)) if revised is None else revised.posterior
+        share = torch.full((len(labels),), 0.0 if revised is None else revised.trust)
     if checked is not None:
         rows, truth, _ = checked.where(checked.labels >= 0)
         certain = TopPredictions.from_dense(one_hot(truth, count).float(), truth)

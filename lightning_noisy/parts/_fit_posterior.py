@@ -12,8 +12,11 @@ class FitPosterior(ClassAuditor):
     all of it, so that any of them can be loaded alone.
     """
 
-    _one_per_fit = True
-    _serves_positions = False
+    one_per_fit = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.only_for("examples")
 
     def observe(self, step: Step) -> None:
         self.record(step)
@@ -22,6 +25,6 @@ class FitPosterior(ClassAuditor):
         super().end_epoch(run)
         self.update()
 
-    def _seniority(self) -> tuple[int, ...]:
+    def seniority(self) -> tuple[int, ...]:
         # Holders may be loaded from different checkpoints. The most complete state serves them all.
         return self.margins is not None, len(self.disputed_shares)

@@ -83,7 +83,7 @@ class LabelPosterior(Buffered):
     def decide(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
         """Note a step, and return its ``[B, C]`` targets and ``[B]`` weights. ``None`` leaves either as it is."""
         assert step.ids is not None
-        self._buffer(step.unweighted._kept_logits, step.labels, step.valid, step.ids)
+        self._buffer(step.unweighted.kept_logits, step.labels, step.valid, step.ids)
         target, weights = None, None
         if self._table is not None:
             classes, masses = (column.index_select(0, step.ids) for column in self._table)
@@ -178,9 +178,9 @@ class LabelPosterior(Buffered):
 
     def _announce(self, run: Run) -> None:
         """Tell the other methods and the validation what the network is being trained on."""
-        run._echoing = self.teaching.began or self._past_best
-        run._reads_validation = not self.tracker.num_tags
-        run._corrected_noise = None if self._confusion is None else Confusion(*self._confusion)
+        run.predictions_dependent = self.teaching.began or self._past_best
+        run.scores_validation = not self.tracker.num_tags
+        run.corrected_noise = None if self._confusion is None else Confusion(*self._confusion)
 
     def _process(self, *columns: Tensor) -> None:
         logits, labels, valid, ids = columns

@@ -80,7 +80,7 @@ class PositionChecks(Part):
         return _MISNUMBERED.format(swapped[0], int(labels[swapped[0]])) if swapped else None
 
     def begin_steps(self, run: Run) -> None:
-        given = run._option("verified"), run._option("reviewed")
+        given = run.options.verified, run.options.reviewed
         rows, labels, verified = number_position_checks(*given, run.num_examples, run.num_classes, run.class_names)
         self._truth = None
         self.verdicts = None

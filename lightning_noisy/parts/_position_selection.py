@@ -30,8 +30,8 @@ def small_loss_by_label(step: Step, losses: Tensor, rates: Tensor, among: Tensor
     counts = step.sum(counts).view(len(losses), size, _BINS)
     kept = counts.cumsum(2) - counts < ((1 - rates) * (1 - 1e-6))[:, None] * counts.sum(2, keepdim=True)
     masks = list(kept.flatten()[bins] & candidates)
-    if (exchange := step._objective.exchange) is not None:
-        base = step._objective.base
+    if (exchange := step.reducer.exchange) is not None:
+        base = step.reducer.base
         totals = (counts * kept).sum(2)
         weights = base.class_weights if base.divide_by_class_weights else None
         for mask, total in zip(masks, totals, strict=True):

@@ -1,12 +1,12 @@
 """Estimating the noise in labels per token or pixel, from sums that need no position to keep its place."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import listed_classes
-from lightning_noisy.core import Part, Run, Step, saved
+from lightning_noisy.core import ManagedPart, Run, Step, saved
 from lightning_noisy.estimation import NoiseEstimate, lost_classes
 from lightning_noisy.parts._position_checks import PositionChecks
 from lightning_noisy.posterior import (
@@ -66,7 +66,7 @@ class Sample(NamedTuple):
         return cls(probs.float().nan_to_num(), labels, valid, stride)
 
 
-class PositionTracker(Part):
+class PositionTracker(ManagedPart):
     """Sums the predictions by label, over the global batch of each step. Its state does not grow with the dataset.
 
     Assign it to an attribute, and call :meth:`record` from ``observe``.
@@ -230,15 +230,16 @@ class PositionTracker(Part):
 
     def begin_steps(self, run: Run) -> None:
         size = run.num_classes
-        background = run._option("background")
-        rates = run._option("missing_rate")
+        background = run.options.background
+        rates = run.options.missing_rate
         if self._recent is None:
             self.shares, self._recent = torch.zeros(size, device=run.device), torch.zeros(size, size, device=run.device)
             self._sums = torch.zeros(2 * size + 1, size, device=run.device)
         self._horizon = min(max(_MEMORY * run.num_batches, _STEPS[0]), _STEPS[1])
-        run._echoing |= self._resisted
+        run.predictions_dependent |= self._resisted
         names = [str(name) for name in run.class_names or ()]
-        self._background = names.index(background) if background in names else background
+        number: Any = names.index(background) if background in names else background
+        self._background = number
         if self._background is not None and self._background not in range(size):
             raise ValueError(
                 f"background is {background!r}, which is not one of the {size} classes. Give its number, or give "
@@ -270,9 +271,9 @@ class PositionTracker(Part):
         if not self.settled:
             self._trusted = self.latest_confusions
             self._confidence = confidence
-            self._corrected = run._echoing
+            self._corrected = run.predictions_dependent
         # The first epoch's predictions come partly from an untrained network.
-        free = not run._echoing and not is_first
+        free = not run.predictions_dependent and not is_first
         lagging = counts[_unlearned(self.latest_confusions)].sum() > _LAGGING * counts[self.small].sum()
         self.settled |= free and confidence >= _LEARNED and not bool(lagging)
         self.memorised |= self.settled and free and confidence >= _MEMORISED
@@ -319,7 +320,7 @@ class PositionTracker(Part):
             return self._commonest
         return torch.arange(len(self.shares), device=self.shares.device) == self._background
 
-    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
+    def bytes_needed(self, num_examples: int, num_classes: int) -> int:
         # Its own matrices, and those that a step makes.
         return 16 * 4 * num_classes**2
 

@@ -4,11 +4,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.parameter import is_lazy
 
-from lightning_noisy.core import ExampleTable, LayerHook, Part, Ranks, Run, Step, saved
+from lightning_noisy.core import ExampleTable, FeatureHook, ManagedPart, Ranks, Run, Step, linear_layers, saved
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.posterior import (
     MOST_FEATURES,
@@ -36,20 +36,17 @@ class _FirstVisits(ExampleTable):
 
     def open(self, rows: int, width: int, device: torch.device) -> None:
         self._stored = torch.full((rows + 1, width), torch.nan, dtype=torch.float32, device=device)
-        self._allocate(rows, 0, device)
+        self.allocate(rows, 0, device)
 
-    def free(self) -> None:
-        self._reset()
-
-    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
+    def bytes_needed(self, num_examples: int, num_classes: int) -> int:
         return 0
 
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         if self._stored is not None:
-            super()._allocate(len(self._stored) - 1, num_classes, device)
+            super().allocate(len(self._stored) - 1, num_classes, device)
 
 
-class FeatureProbe(Part):
+class FeatureProbe(ManagedPart):
     """Reads the inputs if they are a table of numbers. Otherwise also the input of the last linear layer."""
 
     # Of the inputs and of the features, 0 for those that are not read. Unknown before the first step.
@@ -66,8 +63,7 @@ class FeatureProbe(Part):
 
     def __init__(self) -> None:
         self._table = _FirstVisits().saved_as("table")
-        self._hook = LayerHook(self._on_layer)
-        self._features: Tensor | None = None
+        self._hook = FeatureHook(training_only=True)
         self._size = 0
         self._trained = False
         #: How many rows each example has: one for each of its tags.
@@ -109,11 +105,11 @@ class FeatureProbe(Part):
 
     def begin_step(self, run: Run) -> None:
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
-            self._hook.attach(layer for layer in run.module.modules() if isinstance(layer, nn.Linear))
+            self._hook.attach(linear_layers(run.module))
 
     def record(self, step: Step) -> None:
-        features = self._features
-        self._leave_step()
+        features = None if (call := self._hook.last) is None else call.input
+        self.leave_step()
         if self._done:
             return
         if self.tags > 1:
@@ -157,7 +153,7 @@ class FeatureProbe(Part):
         # When nothing new arrives, the other examples have no label or are never drawn.
         if not grown or len(rows) == len(seen) or self._epochs == _EPOCHS[-1]:
             self._done = True
-            self._table.free()
+            self._table.reset()
         return changed
 
     def _probed(self, values: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> TopPredictions:
@@ -182,15 +178,10 @@ class FeatureProbe(Part):
         least, most = _FOLDED_WIDTHS
         return width if width <= room else min(max(room, least), most, width)
 
-    def _on_layer(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        # Compiled code would keep the hook after it is removed. A pass with no gradient is another network's.
-        if not torch.compiler.is_compiling() and inputs and getattr(output, "requires_grad", False):
-            self._features = inputs[0].detach()
-
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self._size = num_examples
 
-    def _merge(self, ranks: Ranks) -> None:
+    def merge(self, ranks: Ranks) -> None:
         # Ranks whose first batches differed in shape have no table in common. This comes before the table's own merge.
         if ranks.world > 1 and not self._epochs:
             widths = torch.tensor(self._widths or [-1, -1], device=ranks.device)
@@ -198,14 +189,13 @@ class FeatureProbe(Part):
             if not torch.equal(most, -least):
                 self._widths = [0, 0]
                 self._done = True
-                self._table.free()
+                self._table.reset()
 
-    def _leave_step(self) -> None:
+    def leave_step(self) -> None:
         self._hook.detach()
-        self._features = None
 
-    def _reset(self) -> None:
-        super()._reset()
+    def reset(self) -> None:
+        super().reset()
         self._trained = False
         self._verdict = None
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_noisy.audit import Snapshots
-from lightning_noisy.core import ExampleTable, Part, Ranks, Step, tensors_in
+from lightning_noisy.core import ExampleTable, ManagedPart, Ranks, Step, tensors_in
 
 # All snapshots take about this much, unless that would leave an example fewer positions than the least.
 _BUDGET = 128 << 20
@@ -57,23 +57,19 @@ class _GrowingTable(ExampleTable):
         self._widen(like.shape[1])
         return self.read(step)[:, : like.shape[1]]
 
-    @property
-    def exists(self) -> bool:
-        return self._stored is not None
-
     def _widen(self, width: int) -> None:
         if width > (present := self._rows.shape[1]):
             # By at least a quarter, so that the table is seldom copied.
             self._stored = F.pad(self._rows, (0, max(width, present * 5 // 4) - present))
 
-    def _merge(self, ranks: Ranks) -> None:
+    def merge(self, ranks: Ranks) -> None:
         if ranks.world > 1 and self._written is not None:
             missing = int(ranks.max(torch.tensor(self._rows.shape[1], device=ranks.device))) - self._rows.shape[1]
             self._stored = F.pad(self._rows, (0, missing)) if missing else self._stored
-        super()._merge(ranks)
+        super().merge(ranks)
 
 
-class SnapshotTables(Part):
+class SnapshotTables(ManagedPart):
     """Of a long sentence it keeps the part around the most disputed position, and of a volume one slice."""
 
     def __init__(self) -> None:
@@ -137,12 +133,12 @@ class SnapshotTables(Part):
         self._doubts.write(examples, doubts.round().byte())
         self._others.write(examples, visit.others)
 
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self._labels.dtype = self._others.dtype = _class_type(num_classes)
 
-    def _bytes_needed(self, num_examples: int, num_classes: int) -> int:
+    def bytes_needed(self, num_examples: int, num_classes: int) -> int:
         # Not yet knowing whether they are pictures, it counts what sentences would take.
-        return num_examples * most_positions(num_examples, num_classes, True) * 7 * (not self._layouts.exists)
+        return num_examples * most_positions(num_examples, num_classes, True) * 7 * (not self._layouts.allocated)
 
 
 def find_picture(inputs: Any, shape: tuple[int, ...]) -> Tensor | None:

@@ -81,8 +81,8 @@ class Teaching(Part):
         # From here on the network trains on the checked labels, so its predictions are no longer independent of them.
         tracker.settled = True
         seen = tracker.trusted_predictions()[1]
-        if (lesson := tracker.taught_posterior()) is not None and lesson.trust:
-            classes, probs = (column.to(device) for column in lesson.posterior)
-            self.trust = lesson.trust
+        if (revised := tracker.taught_posterior()) is not None and revised.trust:
+            classes, probs = (column.to(device) for column in revised.posterior)
+            self.trust = revised.trust
             self._posterior = [classes, probs * seen[:, None]]
         self._noisy = max(self.trust, Predictions(tracker.evidence, 1.0).noisiness)

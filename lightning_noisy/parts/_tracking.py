@@ -55,7 +55,7 @@ class RunningPredictions(Buffered):
         """:meth:`blend` with no buffering. An example's first prediction is stored as it is."""
         is_new = self._probs.read(step).sum(1, keepdim=True) == 0
         self.blend(step, torch.where(is_new, 1.0, rate).to(step.logits))
-        self._flush()
+        self.flush()
 
     def _process(self, *columns: Tensor) -> None:
         blended, labels, valid, ids = columns
@@ -64,7 +64,7 @@ class RunningPredictions(Buffered):
         self._classes.write(step, top.classes)
         self._probs.write(step, top.probs)
 
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self._classes.dtype = torch.int16 if num_classes <= 1 << 15 else torch.int32
 
 
@@ -179,7 +179,7 @@ class NoiseTracker(Buffered):
         self._is_last_epoch = run.epoch + 1 == run.planned_epochs
 
     def end_epoch(self, run: Run) -> None:
-        self._cannot_improve = run._echoing
+        self._cannot_improve = run.predictions_dependent
 
     def record(self, step: Step) -> None:
         """Note a step's predictions."""
@@ -187,7 +187,7 @@ class NoiseTracker(Buffered):
             self.probe.record(step)
         if not self._complete:
             assert step.ids is not None
-            self._buffer(step.unweighted._kept_logits, step.labels, step.valid, step.ids)
+            self._buffer(step.unweighted.kept_logits, step.labels, step.valid, step.ids)
 
     def update(self, learning: bool | None = None) -> None:
         """Revise the estimate with the epoch that has just ended.
@@ -360,7 +360,7 @@ class NoiseTracker(Buffered):
     def _visits(self) -> Any:
         return self.visits
 
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
+    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self.num_classes = num_classes
 
     def _process(self, *columns: Tensor) -> None:

@@ -6,21 +6,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy.core import Part, Run, WeightSwap, by_dtype, copy_weights, load_weights, saved
+from lightning_noisy.core import ManagedPart, Run, WeightSwap, by_dtype, copy_weights, load_weights, saved
 
 _SAMPLES_PER_EPOCH = 8
 _STRIDE_IN_A_STREAM = 8
 _STATISTICS = ("running_mean", "running_var")
 
 
-class _StandIn(Part):
+class _StandIn(ManagedPart):
     def __init__(self) -> None:
         self._swap = WeightSwap().saved_as("shown")
 
     def begin_training(self, run: Run) -> None:
         # What was gathered from the old weights would replace those that the user loaded between two fits.
-        if self._swap.was_overruled(run.module, run._ranks):
-            self._reset()
+        if self._swap.was_overruled(run.module, run.ranks):
+            self.reset()
 
 
 class BestWeights(_StandIn):
@@ -81,11 +81,11 @@ class WeightAverage(_StandIn):
     def begin_epoch(self, run: Run) -> None:
         # A new phase may have re-initialised layers.
         if run.phase_began == run.epoch:
-            self._reset()
+            self.reset()
         names = {base.__name__ for callback in getattr(run.trainer, "callbacks", ()) for base in type(callback).__mro__}
         self.active = (
             self._wanted
-            and run._owns_weights
+            and run.owns_weights
             and not run.sharded
             and not names & {"WeightAveraging", "StochasticWeightAveraging"}
         )
@@ -144,8 +144,8 @@ class WeightAverage(_StandIn):
             torch._foreach_lerp_([weights[name] for name in names], now, (recency + 1) / (self._count + 1 + recency))
         return weights
 
-    def _reset(self) -> None:
-        super()._reset()
+    def reset(self) -> None:
+        super().reset()
         self._live = None
         self._behind = False
 

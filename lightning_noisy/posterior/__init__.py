@@ -44,10 +44,12 @@ from lightning_noisy.posterior._scores import chance_wrong, score_labels, suspic
 from lightning_noisy.posterior._shares import rescaled
 from lightning_noisy.posterior._skill import Skill, measure_skill
 from lightning_noisy.posterior._tag_probe import probe_tags
+from lightning_noisy.posterior._taught import TaughtPosterior, taught_posterior
 from lightning_noisy.posterior._taught_probe import taught_scores
-from lightning_noisy.posterior._teacher import Lesson, teach
 from lightning_noisy.posterior._trust import Predictions, Prior, ProbeVerdict
 from lightning_noisy.posterior._vetting import vet
 from lightning_noisy.posterior._votes import neighbours_of
 
 witnessed_rate = certain_rate_of_probe
+Lesson = TaughtPosterior
+teach = taught_posterior

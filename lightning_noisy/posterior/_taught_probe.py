@@ -8,7 +8,7 @@ from lightning_noisy.estimation import TopPredictions, shuffled
 from lightning_noisy.posterior._checked import Checked
 from lightning_noisy.posterior._evidence import PROBE_ANCHORS, Evidence
 from lightning_noisy.posterior._probe import gaussian_scores, scaled
-from lightning_noisy.posterior._teacher import teach
+from lightning_noisy.posterior._taught import taught_posterior
 
 # The ridge, in mean squared lengths of a row; and the mean lead of a score's best class.
 _RIDGE, _LEAD = 0.5, 2.0
@@ -32,10 +32,10 @@ def taught_scores(features: Tensor, rows: Tensor, probe: TopPredictions, checked
     ridge = _standard(_ridge(points, checked.rows, truth - truth.mean(0)))[None]
     evidence = Evidence(probe.rows(rows), None, count)
     every = torch.ones(len(rows), dtype=torch.bool)
-    lesson = teach(evidence, every, evidence.fit(every, PROBE_ANCHORS), checked, ridge)
-    if lesson is None:
+    revised = taught_posterior(evidence, every, evidence.fit(every, PROBE_ANCHORS), checked, ridge)
+    if revised is None:
         return None
-    beliefs = lesson.posterior.to_dense(count).index_copy_(0, checked.rows, truth)
+    beliefs = revised.posterior.to_dense(count).index_copy_(0, checked.rows, truth)
     scores = torch.cat([ridge, torch.stack([_standard(by_model) for by_model in gaussian_scores(points, beliefs)])])
     return torch.zeros(len(scores), size, count, dtype=torch.float16).index_copy_(1, rows, scores.half())
 

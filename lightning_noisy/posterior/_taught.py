@@ -38,7 +38,7 @@ _LEAST_LOG, _FOLDS = -12.0, 5
 _MOST_ROWS, _MOST_VALUES, _ITERATIONS = 2000, 1 << 21, 100
 
 
-class Lesson(NamedTuple):
+class TaughtPosterior(NamedTuple):
     """The posterior of every row. That of a checked row comes from a fit without it.
 
     Attributes:
@@ -120,14 +120,14 @@ class _Model:
         return logits
 
 
-def teach(
+def taught_posterior(
     evidence: Evidence,
     seen: Tensor,
     noise: NoiseModel,
     checked: Checked,
     more: Tensor | None,
     crowd: Callable[[Tensor], Tensor] | None = None,
-) -> Lesson | None:
+) -> TaughtPosterior | None:
     """On the CPU; ``None`` if no checked row can teach.
 
     ``more`` holds ``[K, n, C]`` further scores. ``crowd`` gives some rows' first two, if they have several answers.
@@ -180,7 +180,7 @@ def teach(
         some = read(rows)
         write(rows, model.logits(point, some), some.labels)
     write(checked.rows, held_out, taught.labels)
-    return Lesson(top, odds, trust)
+    return TaughtPosterior(top, odds, trust)
 
 
 def _chosen_by_answer(labels: Tensor, truth: Tensor, label_shares: Tensor) -> bool:
