@@ -275,7 +275,7 @@ def test_a_fit_that_goes_on_with_mended_labels_starts_its_audit_afresh(resumed):
     with pytest.warns(UserWarning, match="other labels than in the fit that this one continues"):
         (make(6) if resumed else runner).fit(module, loader(DATA), ckpt_path="a.ckpt" if resumed else None)
     assert torch.equal(audit.result.labels, Y)
-    assert len(audit.tracker._disputed) == 2
+    assert len(audit.tracker.disputed_shares) == 2
 
 
 def test_a_skipped_epoch_leaves_compilation_and_the_ids_alone():

@@ -11,7 +11,7 @@ from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, CrowdAudit, chec
 from lightning_noisy.audit._find import weigh
 from lightning_noisy.audit._indexes import ids_of, likelier, paired, readings
 from lightning_noisy.estimation import as_matrix, read_rows
-from lightning_noisy.posterior import METHODS, Crowd, Evidence, probe_of_rows, taught_scores, teach
+from lightning_noisy.posterior import METHODS, Crowd, Evidence, probe_of_rows, taught_posterior, taught_scores
 
 
 def aggregate_labels(
@@ -94,7 +94,9 @@ def aggregate_labels(
         if checked is not None:
             rows = seen.nonzero()[:, 0]
             taught = probe and taught_scores(read_rows(features, rows).cpu(), rows, probe, checked, count)
-            lesson = teach(evidence, seen, noise, checked, taught, crowd.scores if crowd.judges_itself else None)
+            lesson = taught_posterior(
+                evidence, seen, noise, checked, taught, crowd.scores if crowd.judges_itself else None
+            )
     audit = checked_crowd_audit(crowd, roster, lesson, checked)
     audit = replace(audit, ids=audit.ids or ids_of(index), frame_index=index)
     for warning in filter(None, [TAKEN_FOR_RULES * (crowd.rules and not rules), audit.checks_warning]):

@@ -24,7 +24,7 @@ from lightning_noisy.posterior import (
     Answers,
     Checked,
     Crowd,
-    Lesson,
+    TaughtPosterior,
     caveat,
     plausible_range,
     sampling_error,
@@ -219,7 +219,7 @@ class CrowdAudit(LabelAudit):
 
 
 def audit_crowd(
-    crowd: Crowd, roster: Roster, lesson: Lesson | None = None, checked: Checked | None = None
+    crowd: Crowd, roster: Roster, lesson: TaughtPosterior | None = None, checked: Checked | None = None
 ) -> CrowdAudit:
     """``checked`` labels stand in the consensus, and :func:`with_checks` is left to the caller."""
     from lightning_noisy.audit._workers import describe_workers
@@ -275,7 +275,9 @@ def audit_crowd(
     return audit
 
 
-def checked_crowd_audit(crowd: Crowd, roster: Roster, lesson: Lesson | None, checked: Checked | None) -> CrowdAudit:
+def checked_crowd_audit(
+    crowd: Crowd, roster: Roster, lesson: TaughtPosterior | None, checked: Checked | None
+) -> CrowdAudit:
     audit = audit_crowd(crowd, roster, lesson, checked)
     if checked is None:
         return audit
@@ -294,7 +296,7 @@ def vetted(audit: CrowdAudit) -> CrowdAudit:
     return audit if audit.num_verified else replace(audit, consensus_accuracy=None, consensus_accuracy_interval=None)
 
 
-def _posterior(crowd: Crowd, lesson: Lesson | None) -> Callable[[Tensor], Tensor]:
+def _posterior(crowd: Crowd, lesson: TaughtPosterior | None) -> Callable[[Tensor], Tensor]:
     def of_rows(rows: Tensor) -> Tensor:
         probs = crowd.posterior(rows).softmax(1)
         if lesson is None:

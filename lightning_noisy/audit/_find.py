@@ -21,14 +21,14 @@ from lightning_noisy.posterior import (
     Checked,
     Evidence,
     NoiseModel,
+    certain_rate_of_probe,
     least_rate,
     neighbours_of,
     probe_of_rows,
     sample_of,
     shown_without_anchors,
+    taught_posterior,
     taught_scores,
-    teach,
-    witnessed_rate,
 )
 
 _VOTES_WEIGHT = 0.35
@@ -114,7 +114,7 @@ def weigh(
     sample = sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
     noise = evidence.fit(seen)
     if probs is None and probe is not None:
-        noise = replace(noise, support=witnessed_rate(probe.rows(seen), num_classes))
+        noise = replace(noise, support=certain_rate_of_probe(probe.rows(seen), num_classes))
     elif features is None and _rules_out_labels(top.rows(sample)):
         noise = replace(noise, support=0.0)
     else:
@@ -143,7 +143,7 @@ def _revise(
     taught = None
     if evidence.probe is not None:
         taught = taught_scores(read_rows(features, rows).cpu(), rows, evidence.probe, checked, evidence.num_classes)
-    audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught))
+    audit = with_checks(audit, seen, checked, taught_posterior(evidence, seen, noise, checked, taught))
     if audit.checks_warning:
         warnings.warn(audit.checks_warning, stacklevel=3)
     if probs is None:

@@ -11,14 +11,22 @@ from lightning_noisy.audit._audit import highest
 from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.noise import normalise_rows
-from lightning_noisy.posterior import Checked, Lesson, chance_wrong, estimate_share, suspicion, verified_rate, vet
+from lightning_noisy.posterior import (
+    Checked,
+    TaughtPosterior,
+    chance_wrong,
+    estimate_share,
+    suspicion,
+    verified_rate,
+    vet,
+)
 
 _View = TypeVar("_View", bound=LabelAudit)
 # The verified rows set the number of flags as well as judge them, which widens the precision's interval.
 _PRECISION_VARIANCE_FACTOR = 1.6
 
 
-def with_checks(audit: _View, seen: Tensor, checked: Checked, lesson: Lesson | None) -> _View:
+def with_checks(audit: _View, seen: Tensor, checked: Checked, lesson: TaughtPosterior | None) -> _View:
     """Verified rows set the rate and the number of flags, and all checked rows revise the ranking.
 
     ``seen`` marks the rows that the audit has scored.

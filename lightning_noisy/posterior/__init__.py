@@ -49,7 +49,3 @@ from lightning_noisy.posterior._taught_probe import taught_scores
 from lightning_noisy.posterior._trust import Predictions, Prior, ProbeVerdict
 from lightning_noisy.posterior._vetting import vet
 from lightning_noisy.posterior._votes import neighbours_of
-
-witnessed_rate = certain_rate_of_probe
-Lesson = TaughtPosterior
-teach = taught_posterior

@@ -10,7 +10,15 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.app.columns import Source
 from lightning_noisy.audit import LabelAudit, MultiLabelAudit, highest, percent, with_checks
-from lightning_noisy.posterior import Checked, Evidence, NoiseModel, chance_wrong, estimate_share, taught_scores, teach
+from lightning_noisy.posterior import (
+    Checked,
+    Evidence,
+    NoiseModel,
+    chance_wrong,
+    estimate_share,
+    taught_posterior,
+    taught_scores,
+)
 
 Audit = TypeVar("Audit", LabelAudit, MultiLabelAudit)
 # How far outside the interval of the true labels an estimate may lie without remark.
@@ -38,7 +46,7 @@ def with_review(
     noise = noise.cpu()
     audit = replace(audit, labels=labels, scores=audit.scores * seen, flagged=audit.flagged & seen)
     blind, chances = (audit.noise_rate, audit.noise_interval[1]), chance_wrong(audit.scores) * seen
-    audit = with_checks(audit, seen, checked, teach(evidence, seen, noise, checked, taught, crowd))
+    audit = with_checks(audit, seen, checked, taught_posterior(evidence, seen, noise, checked, taught, crowd))
     corrected = int((review.corrected & (labels != NO_LABEL) & (review.truth != labels)).sum())
     mended = corrected / int((labels != NO_LABEL).sum())
     rate, low, high = (max(value - mended, 0.0) for value in (audit.noise_rate, *audit.noise_interval))
