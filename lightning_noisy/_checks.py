@@ -107,7 +107,7 @@ def as_labels(labels: Any, name: str = "labels") -> Tensor:
 
 
 def _remedy(labels: Tensor) -> str:
-    """A conversion is advised only if it loses nothing."""
+    """Advice for labels of the wrong type or shape. It names a conversion only if that loses nothing."""
     values = labels.real.cpu().double()
     whole, binary = bool((values == values.round()).all()), bool(((values == 0) | (values == 1)).all())
     if labels.ndim < 2:

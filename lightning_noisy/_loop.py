@@ -59,7 +59,8 @@ class TrainingLoop:
             raise ValueError("Two callbacks have the same state_key. Remove one, or give each a key of its own.")
         if getattr(loss, "reduction", None) == "sum":
             raise ValueError("loop.loss is a mean over the global batch. Drop reduction='sum', and scale its result.")
-        device, distributed = next(module.parameters()).device, dist.is_available() and dist.is_initialized()
+        device = next(module.parameters()).device
+        distributed = dist.is_available() and dist.is_initialized()
         self._run = run = Run(
             module,
             task or MulticlassTask(),
@@ -81,11 +82,14 @@ class TrainingLoop:
                 f"This is one of {run.world_size} processes, but the model is not wrapped to average its gradients "
                 "over them. Pass what DistributedDataParallel or fabric.setup returned."
             )
-        self._callbacks, self._engine = list(callbacks), Engine(callbacks, run)
+        self._callbacks = list(callbacks)
+        self._engine = Engine(callbacks, run)
         self._engine.examples.use([self._engine.examples.recording(run.loader, 0)])
         self._base = run.task.base_loss(loss.to(device) if isinstance(loss, nn.Module) else loss)
         self._ignore_index = getattr(loss, "ignore_index", NO_LABEL)
-        self._epochs, self._next_epoch, self._epoch = epochs, 0, -1
+        self._epochs = epochs
+        self._next_epoch = 0
+        self._epoch = -1
         self._batch: Any = _END
         self._used = True
         self._hooks: list[Any] = []
@@ -123,12 +127,15 @@ class TrainingLoop:
         """The loader's batches, on the model's device. After the last, the model is ready to validate or save."""
         if self._epoch != self._next_epoch:
             raise RuntimeError("Call loop.batches() once in each turn of `for epoch in loop.epochs()`.")
-        run, self._next_epoch, self._used = self._run, self._epoch + 1, False
+        run = self._run
+        self._next_epoch = self._epoch + 1
+        self._used = False
         self._engine.begin_epoch(self._epoch)
         set_sampler_epoch(run.loader, self._epoch)
         batches = iter(run.loader)
         # A stream shows its last batch only when asked for the next.
-        batch, run.batch_index = next(batches, _END), 0
+        batch = next(batches, _END)
+        run.batch_index = 0
         while batch is not _END:
             ahead = next(batches, _END) if math.isinf(run.num_batches) else None
             run.is_last_batch = ahead is _END or run.batch_index + 1 == run.num_batches
@@ -139,7 +146,8 @@ class TrainingLoop:
             self._engine.read_batch(self._batch, inputs, labels)
             yield self._batch
             self._end_step()
-            batch, run.batch_index = next(batches, _END) if ahead is None else ahead, run.batch_index + 1
+            batch = next(batches, _END) if ahead is None else ahead
+            run.batch_index = run.batch_index + 1
         self._end_epoch()
 
     def loss(self, logits: Any) -> Tensor:
@@ -164,13 +172,14 @@ class TrainingLoop:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Before :meth:`epochs`: go on from a saved state."""
-        if (stored := sorted(state["callbacks"])) != (own := sorted(c.state_key for c in self._callbacks)):
+        if (stored := sorted(state["callbacks"])) != (present := sorted(c.state_key for c in self._callbacks)):
             raise ValueError(
-                f"The state was saved with the callbacks {stored}, and this loop has {own}. Pass the same."
+                f"The state was saved with the callbacks {stored}, and this loop has {present}. Pass the same."
             )
         for callback in self._callbacks:
             callback.load_state_dict(state["callbacks"][callback.state_key])
-        self._next_epoch, self._run.global_step = state["epoch"], state["global_step"]
+        self._next_epoch = state["epoch"]
+        self._run.global_step = state["global_step"]
 
     def _count_step(self, *_: Any) -> None:
         self._run.global_step += 1

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._lightning._internals import (
     Patches,
-    is_deepspeed,
+    has_class_named,
     is_inside_compiled,
     is_sharded,
     tensor_parallel_size,
@@ -94,7 +94,7 @@ class Adapter(Callback):
                 f"{type(composition.methods[0]).__name__} would count twice. Pass tensor_parallel_size=1, and the "
                 "number of processes as data_parallel_size."
             )
-        if composition.edits_loss and not ours and is_deepspeed(trainer.strategy):
+        if composition.edits_loss and not ours and has_class_named(trainer.strategy, "DeepSpeedStrategy"):
             raise ValueError(
                 f"{composition.first_decider or 'A callback'} changes your loss's gradient, which is not supported "
                 "under DeepSpeed's own backward pass. Use strategy='fsdp' or 'ddp', or keep only LabelAuditCallback."
@@ -126,7 +126,8 @@ class Adapter(Callback):
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         run = self.run
-        run.batch_index, run.is_last_batch = batch_idx, trainer.is_last_batch
+        run.batch_index = batch_idx
+        run.is_last_batch = trainer.is_last_batch
         self.engine.begin_step(trainer.current_epoch)
         if self._ours:
             inputs, labels = split_batch(batch, run.options.unpack)
@@ -223,8 +224,10 @@ class Adapter(Callback):
         several = self._capture is not None and loaders[0] is not trainer.train_dataloader
         several = several and any(isinstance(loader, DataLoader) for loader in loaders)
         self.engine.examples.use(loaders if several else [trainer.train_dataloader], several)
-        run.optimizers, run.global_step = trainer.optimizers, trainer.global_step
-        run.num_batches, run.accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
+        run.optimizers = trainer.optimizers
+        run.global_step = trainer.global_step
+        run.num_batches = trainer.num_training_batches
+        run.accumulation = trainer.accumulate_grad_batches
         limits = [] if trainer.max_epochs in (None, -1) else [trainer.max_epochs]
         if trainer.max_steps > 0 and 0 < run.num_batches < math.inf:
             limits.append(math.ceil(trainer.max_steps / math.ceil(run.num_batches / run.accumulation)))

@@ -98,4 +98,5 @@ class ObjectiveCallback(ObjectiveMethod, Returnable, Callback):
         if _STATE_KEY in state_dict or {"format_version", "progress"} <= state_dict.keys():
             ObjectiveCallback.load_state_dict(self, state_dict)
 
-    state_dict, load_state_dict = kept(state_dict, _add_state), kept(load_state_dict, _load_any_state)
+    state_dict = kept(state_dict, _add_state)
+    load_state_dict = kept(load_state_dict, _load_any_state)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_noisy.core import Ranks, Scores, rows_before_padding
 
-# Begins the name of each class's part in a mean over the classes that occur.
+# Scores named mean_iou/<class> are averaged over the classes that occur.
 _MEAN = "mean_iou/"
 
 
@@ -26,7 +26,8 @@ class Evaluation:
     def add(self, loader: int, scores: Scores) -> None:
         columns = torch.stack([column.float() for pair in scores.values() for column in pair])
         if (remaining := self._remaining[loader]) is not None:
-            self._remaining[loader], columns = remaining - columns.shape[1], columns[:, : max(remaining, 0)]
+            self._remaining[loader] = remaining - columns.shape[1]
+            columns = columns[:, : max(remaining, 0)]
         # Not float32, which stops counting at 16 million; MPS has nothing wider.
         sums = columns.sum(1, dtype=torch.float32 if columns.is_mps else torch.float64)
         self._sums[loader] = (list(scores), sums + self._sums[loader][1] if loader in self._sums else sums)
@@ -41,5 +42,5 @@ class Evaluation:
                     parts.setdefault(name.partition("/")[0], []).extend([total / count] if count else [])
                 else:
                     means[f"{prefix}_{name}{suffix}"] = total / max(count, 1)
-            means |= {f"{prefix}_{name}{suffix}": sum(own) / max(len(own), 1) for name, own in parts.items()}
+            means |= {f"{prefix}_{name}{suffix}": sum(ratios) / max(len(ratios), 1) for name, ratios in parts.items()}
         return means

@@ -8,8 +8,11 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 
 def kept(hook: Hook, instead: Callable[..., Any] | None = None) -> Hook:
-    """Mark a hook that must run. After an override that did not call it, it runs; or ``instead`` does, given the
-    override's result.
+    """Mark a hook that must run, even if a subclass overrides it without calling ``super()``.
+
+    Args:
+        hook: Then runs after the override.
+        instead: If given, runs in its place, and also gets the override's result.
     """
 
     @wraps(hook)

@@ -16,14 +16,14 @@ from lightning_noisy._lightning._workers import with_patient_workers
 from lightning_noisy.core import Engine
 
 
+def has_class_named(instance: object, *names: str) -> bool:
+    """``isinstance`` by name, since pytorch_lightning has classes of its own."""
+    return any(base.__name__ in names for base in type(instance).__mro__)
+
+
 def is_sharded(strategy: Any) -> bool:
     """Whether each rank holds only a part of the weights."""
-    names = {base.__name__ for base in type(strategy).__mro__}
-    return bool(names & {"ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy"})
-
-
-def is_deepspeed(strategy: Any) -> bool:
-    return any(base.__name__ == "DeepSpeedStrategy" for base in type(strategy).__mro__)
+    return has_class_named(strategy, "ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy")
 
 
 def tensor_parallel_size(strategy: Any) -> Any:
@@ -71,7 +71,9 @@ class Patches(ExitStack):
 
     def __init__(self, trainer: Any, engine: Engine, adapter: Any, parcel: Callable[[], Any]) -> None:
         super().__init__()
-        self._trainer, self._engine, self._adapter = trainer, engine, adapter
+        self._trainer = trainer
+        self._engine = engine
+        self._adapter = adapter
         # A new list, since Lightning may be iterating over the old one.
         trainer.callbacks = [adapter, *trainer.callbacks]
         self.callback(lambda: setattr(trainer, "callbacks", [c for c in trainer.callbacks if c is not adapter]))
@@ -92,7 +94,8 @@ class Patches(ExitStack):
 
     def _record_sampler(self) -> None:
         """``process_dataloader`` sees the loader after Lightning has set its sampler, and before workers prefetch."""
-        trainer, process = self._trainer, self._trainer.strategy.process_dataloader
+        trainer = self._trainer
+        process = self._trainer.strategy.process_dataloader
 
         def recording(loader: Any) -> Any:
             # On a resume the workers start before Lightning sets the sampler's epoch, and current_epoch is one behind.
@@ -108,11 +111,9 @@ class Patches(ExitStack):
         Lightning's handlers run collectives as a signal arrives, when the ranks are in different collectives of their
         own, and hang. So the handlers only take note, and the broadcast that begins each step becomes a vote.
         """
-        connector, loop, ranks = (
-            self._trainer._signal_connector,
-            self._trainer.fit_loop.epoch_loop,
-            self._engine.run.ranks,
-        )
+        connector = self._trainer._signal_connector
+        loop = self._trainer.fit_loop.epoch_loop
+        ranks = self._engine.run.ranks
         received = {"terminate": 0, "requeue": 0}
 
         def vote() -> None:

@@ -43,7 +43,8 @@ from lightning_noisy.tasks import MulticlassTask
 OptimizerCallable = Callable[[Iterable], Optimizer]
 SchedulerCallable = Callable[[Optimizer], LRScheduler]
 
-_STATE_KEY, _TASK_KEY = "lightning_noisy", "lightning_noisy_task"
+_STATE_KEY = "lightning_noisy"
+_TASK_KEY = "lightning_noisy_task"
 
 
 class _TrainingLoss(Summary):
@@ -109,7 +110,8 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
             )
         self.model = model
         self.num_classes = check_count(num_classes, "num_classes", 2)
-        self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
         self.lr_interval = check_choice(lr_interval, "lr_interval", ("epoch", "step"))
         # Not a submodule: a loss's buffers would make checkpoints unloadable without the same loss.
         vars(self)["loss"] = loss
@@ -193,18 +195,19 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
 
     @kept
     def on_fit_start(self) -> None:
-        # As a callback, the finder has just put its rate in every group, T's too, and told no scheduler.
+        # LearningRateFinder has just set its rate in every parameter group, including a learned T's, and has not
+        # updated the scheduler. Building the optimisers again mends both.
         if self.takes_found_rate and self.lr != self._rate_in_use and not self.trainer.global_step:
             self.trainer.strategy.setup_optimizers(self.trainer)
 
     def configure_optimizers(self) -> Any:
         groups = list(self.parameter_groups())
-        own_rates = {id(group) for group in groups if isinstance(group, dict) and "lr" in group}
+        with_rate = {id(group) for group in groups if isinstance(group, dict) and "lr" in group}
         optimizer = self.optimizer(groups)
         if self.takes_found_rate and self.lr is not None:
             self._rate_in_use = self.lr
             for group in optimizer.param_groups:
-                if id(group) not in own_rates:
+                if id(group) not in with_rate:
                     group["lr"] = self.lr
         if self.lr_scheduler is None:
             return optimizer
@@ -224,7 +227,7 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
     def _training_objective(self, logits: list[Tensor], labels: Tensor) -> Tensor:
         base = self.label_task.base_loss(self.loss)
         if (adapter := find_adapter(self.trainer)) is None:
-            steps = (self.label_task.make_step(full_precision(own), labels) for own in logits)
+            steps = (self.label_task.make_step(full_precision(output), labels) for output in logits)
             return torch.stack([step.objective(base(step.logits, step.labels)) for step in steps]).sum()
         engine = adapter.engine
         with engine.without_autocast():
@@ -281,7 +284,8 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
 
     @kept
     def on_validation_epoch_end(self) -> None:
-        means, adapter = self._log_scores("val"), find_adapter(self.trainer)
+        means = self._log_scores("val")
+        adapter = find_adapter(self.trainer)
         accuracy = means.get("val_accuracy", means.get("val_accuracy/dataloader_idx_0"))
         if adapter is not None and accuracy is not None and not self.trainer.sanity_checking:
             adapter.engine.end_validation(accuracy)
@@ -292,18 +296,22 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
 
     @kept
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_STATE_KEY], checkpoint[_TASK_KEY] = save_method(self), type(self.label_task).__name__
+        checkpoint[_STATE_KEY] = save_method(self)
+        checkpoint[_TASK_KEY] = type(self.label_task).__name__
 
     @kept
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Outside a fit the class or the arguments may differ on purpose, so a difference is only a warning.
         if _STATE_KEY in checkpoint:
             load_method(self, checkpoint[_STATE_KEY], strict=is_fitting(self) and self.strict_loading)
-        own = type(self.label_task).__name__
-        # The default task gives way to that for positions by itself.
-        if (stored := checkpoint.get(_TASK_KEY, own)) != own and (stored, own) != ("PositionTask", "MulticlassTask"):
+        current = type(self.label_task).__name__
+        # The default task becomes PositionTask by itself at the first batch, so that difference is harmless.
+        if (stored := checkpoint.get(_TASK_KEY, current)) != current and (stored, current) != (
+            "PositionTask",
+            "MulticlassTask",
+        ):
             warnings.warn(
-                f"The checkpoint's labels were read by {checkpoint[_TASK_KEY]}, and this module has {own}. Set its "
+                f"The checkpoint's labels were read by {checkpoint[_TASK_KEY]}, and this module has {current}. Set its "
                 "label_task again, or do that in a subclass's constructor.",
                 stacklevel=2,
             )
@@ -319,7 +327,8 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
 
     @torch.compiler.disable
     def _add_scores(self, logits: list[Tensor], labels: Tensor, inputs: Any, loader: int, stage: str) -> None:
-        trainer, noisy = self.trainer, stage == "validation"
+        trainer = self.trainer
+        noisy = stage == "validation"
         if self._evaluation is None or trainer.sanity_checking:
             self.label_task.check_labels(labels, self.num_classes, f"The {stage} labels")
         if self._evaluation is None:
@@ -332,14 +341,15 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
             each = full_precision(torch.stack(logits))
             scores = score(each.mean(0))
             if len(logits) > 1:
-                for name, own in zip(("model", "peer"), each, strict=True):
-                    scores[f"accuracy_{name}"] = score(own)["accuracy"]
+                for name, of_network in zip(("model", "peer"), each, strict=True):
+                    scores[f"accuracy_{name}"] = score(of_network)["accuracy"]
         self._evaluation.add(loader, scores)
 
     def _log_scores(self, prefix: str) -> dict[str, float]:
         if (evaluation := self._evaluation) is None:
             return {}
-        means, self._evaluation = evaluation.means(prefix), None
+        means = evaluation.means(prefix)
+        self._evaluation = None
         for name, value in means.items() if evaluation.logged else ():
             self.log(name, value, sync_dist=True, prog_bar=name == "val_accuracy", add_dataloader_idx=False)
         return means

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from lightning_noisy._lightning._internals import has_class_named
 from lightning_noisy.core import Engine, phase_at
 
 
@@ -15,13 +16,16 @@ class Monitors:
     """
 
     def __init__(self, trainer: Any, engine: Engine) -> None:
-        self._run, self._start, self._phase = engine.run, 0, ""
+        self._run = engine.run
+        self._start = 0
+        self._phase = ""
         for method, phases in engine.plans:
             phase, start = phase_at(phases, sum(phase.epochs for phase in phases))
             if start > self._start:
-                self._start, self._phase = start, f"the last phase of {type(method).__name__} ({phase.name!r})"
-        self._stoppers = [(own, own.divergence_threshold) for own in _named(trainer, "EarlyStopping")]
-        self._savers = [own for own in _named(trainer, "ModelCheckpoint") if own.monitor is not None]
+                self._start = start
+                self._phase = f"the last phase of {type(method).__name__} ({phase.name!r})"
+        self._stoppers = [(stopper, stopper.divergence_threshold) for stopper in _callbacks(trainer, "EarlyStopping")]
+        self._savers = [saver for saver in _callbacks(trainer, "ModelCheckpoint") if saver.monitor is not None]
         self._earlier_best: list[tuple[Any, Any]] = []
         if self._stoppers and trainer.current_epoch < self._start and not trainer.fast_dev_run:
             self._run.warn(
@@ -33,13 +37,14 @@ class Monitors:
         if epoch == self._start > 0:
             self.hold(epoch - 1)
             self.release()
-            self._earlier_best = [(own, own.best_model_score) for own in self._savers if own.best_model_path]
+            self._earlier_best = [(saver, saver.best_model_score) for saver in self._savers if saver.best_model_path]
 
     def hold(self, epoch: int) -> None:
         """Before each check. A score that is not finite, or reaches ``stopping_threshold``, still ends the fit."""
         for stopper, _ in self._stoppers if epoch < self._start else ():
             stopper.best_score = torch.tensor(torch.inf if stopper.mode == "min" else -torch.inf)
-            stopper.wait_count, stopper.divergence_threshold = 0, None
+            stopper.wait_count = 0
+            stopper.divergence_threshold = None
 
     def release(self) -> None:
         for stopper, threshold in self._stoppers:
@@ -54,6 +59,5 @@ class Monitors:
                 )
 
 
-def _named(trainer: Any, name: str) -> list[Any]:
-    # By name, since pytorch_lightning has classes of its own.
-    return [own for own in trainer.callbacks if any(base.__name__ == name for base in type(own).__mro__)]
+def _callbacks(trainer: Any, name: str) -> list[Any]:
+    return [callback for callback in trainer.callbacks if has_class_named(callback, name)]

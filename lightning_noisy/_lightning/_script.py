@@ -12,7 +12,8 @@ from lightning_noisy.tasks import BinaryTask
 class _Predictor(nn.Module):
     def __init__(self, networks: list[nn.Module], binary: bool) -> None:
         super().__init__()
-        self.networks, self.binary = nn.ModuleList(networks), binary
+        self.networks = nn.ModuleList(networks)
+        self.binary = binary
 
     def forward(self, inputs: Tensor) -> Tensor:
         each = []

@@ -18,7 +18,8 @@ from lightning_noisy.core import Run
 
 # The factors on the logits and the shares of the noise that are tried. The first pair is the plain cross-entropy, which
 # validation labels that are clean will choose.
-_SHARPNESS, _NOISE = (1.0, 0.8, 0.64, 0.5, 0.4, 0.3, 0.2), (0.0, 0.25, 0.5, 0.75, 1.0)
+_SHARPNESS = (1.0, 0.8, 0.64, 0.5, 0.4, 0.3, 0.2)
+_NOISE = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 class NoisyValidation(TorchFunctionMode):
@@ -26,7 +27,9 @@ class NoisyValidation(TorchFunctionMode):
 
     def __init__(self, trainer: Any, run: Run) -> None:
         super().__init__()
-        self._trainer, self._run, self._is_on = trainer, run, False
+        self._trainer = trainer
+        self._run = run
+        self._is_on = False
         self._before = dict(trainer.callback_metrics)
         # The labels, those that are predicted, and each summed loss.
         self._sums = torch.zeros(2 + len(_SHARPNESS) * len(_NOISE), dtype=torch.float32, device=run.device)
@@ -75,17 +78,17 @@ class NoisyValidation(TorchFunctionMode):
         sums = [valid.sum()[None], (valid & (logits.argmax(1) == labels[:, 0])).sum()[None]]
         if (noise := self._run.corrected_noise) is not None:
             logs = (logits * logits.new_tensor(_SHARPNESS)[:, None, None]).log_softmax(2)
-            own = logs.gather(2, labels.expand(len(logs), -1, -1))[..., 0]
+            clean = logs.gather(2, labels.expand(len(logs), -1, -1))[..., 0]
             noisy = (logs.exp() * noise.of_labels(labels[:, 0])).sum(2).log()
             shares = logits.new_tensor(_NOISE)[:, None, None]
             sums.append(
-                -torch.logaddexp(own + (-shares).log1p(), noisy + shares.log()).where(valid, 0).sum(2).flatten()
+                -torch.logaddexp(clean + (-shares).log1p(), noisy + shares.log()).where(valid, 0).sum(2).flatten()
             )
         found = torch.cat(sums)
         self._sums[: len(found)] += found
 
     def _monitored(self) -> set[str]:
         """What a callback or a scheduler tries to bring down."""
-        owners = [(getattr(own, "monitor", None), own) for own in self._trainer.callbacks]
-        owners += [(own.monitor, own.scheduler) for own in self._trainer.lr_scheduler_configs]
-        return {name for name, own in owners if isinstance(name, str) and getattr(own, "mode", None) == "min"}
+        watchers = [(getattr(callback, "monitor", None), callback) for callback in self._trainer.callbacks]
+        watchers += [(config.monitor, config.scheduler) for config in self._trainer.lr_scheduler_configs]
+        return {name for name, watcher in watchers if isinstance(name, str) and getattr(watcher, "mode", None) == "min"}

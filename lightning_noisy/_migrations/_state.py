@@ -7,6 +7,9 @@ format lacked, and that starts afresh.
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
+from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.posterior import Evidence
+
 STATE_FORMAT = 5
 
 State = dict[str, Any]
@@ -122,6 +125,7 @@ def _from_format(version: int, state: Mapping[str, Any], layout: Layout) -> Stat
                     values.setdefault(key, layout.defaults[key])
                 if key in held:
                     parts.setdefault(key, None)
+    _add_noise_model(values, layout)
     return {"values": values, "parts": parts, "memory": state["memory"]}
 
 
@@ -162,7 +166,15 @@ def _take_from_format_1(memory: State, parts: State, layout: Layout) -> State:
         elif layout.one_per_fit or _was_overlooked(held[key]):
             # Of the trackers that became the shared one, only the audit's kept margins.
             taken[key] = None
+    _add_noise_model(values, layout)
     return {"values": values, "parts": taken, "memory": {}}
+
+
+def _add_noise_model(values: State, layout: Layout) -> None:
+    """Format 1 held a tracker's predictions without the noise model that is fitted to them."""
+    if "NoiseTracker" in layout.classes and values.get("noise") is None and values.get("predictions") is not None:
+        evidence = Evidence(TopPredictions(*values["predictions"]), None, values["num_classes"])
+        values["noise"] = vars(evidence.fit(values["seen"])) | {"support": None}
 
 
 def _from_readings(readings: list[Any]) -> State:

@@ -16,7 +16,6 @@ from lightning_noisy.core._features import FeatureHook, FeatureReader, linear_la
 from lightning_noisy.core._graph import graph_nodes
 from lightning_noisy.core._ids import PASS_IDS, IdSource, Rows
 from lightning_noisy.core._loaders import count_examples, set_sampler_epoch
-from lightning_noisy.core._lost_classes import hardly_predicted
 from lightning_noisy.core._method import DECISIONS, Method, ObjectiveMethod, decisions_of
 from lightning_noisy.core._network import (
     LayerHook,

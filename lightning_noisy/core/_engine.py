@@ -31,6 +31,7 @@ from lightning_noisy.core._step import BaseLoss, Objective, Step
 from lightning_noisy.core._tables import ExampleParameter
 from lightning_noisy.core._tree import set_per_position, walk
 from lightning_noisy.core._weight_swap import WeightSwap
+from lightning_noisy.losses import full_precision
 
 # Schedules scale to this length, the papers' usual one, when the loop sets no limit.
 _OPEN_ENDED_EPOCHS = 200
@@ -50,7 +51,8 @@ class Engine:
         for method in (*callbacks, run.module) if run.global_step == 0 else ():
             if isinstance(method, Method):
                 set_per_position(method, False)
-        self.run, self.composition = run, Composition(callbacks, run)
+        self.run = run
+        self.composition = Composition(callbacks, run)
         self.methods = self.composition.methods
         if run.global_step == 0:
             self.composition.unshare_parts()
@@ -61,7 +63,8 @@ class Engine:
         self._features: StepFeatures | None = None
         self._lost = LostClasses()
         self.plans: list[tuple[Method, Sequence[Phase]]] = []
-        self._entered, self._default_dtype = -1, torch.get_default_dtype()
+        self._entered = -1
+        self._default_dtype = torch.get_default_dtype()
         self._list_parts()
         for part in self.parts:
             first_values(part)
@@ -78,7 +81,9 @@ class Engine:
         if self.run.per_position:
             return
         self.composition.use_positions()
-        self.run.per_position, self.run.batch_has_labels, earlier = True, False, self.parts
+        self.run.per_position = True
+        self.run.batch_has_labels = False
+        earlier = self.parts
         self._list_parts()
         for part in set(earlier).difference(self.parts):
             if isinstance(part, ManagedPart):
@@ -89,13 +94,14 @@ class Engine:
 
     def start(self, wrapper: nn.Module | None) -> None:
         """Whenever training starts or resumes, after any checkpoint is loaded. ``wrapper`` may be DDP's."""
-        run, needs_ids = self.run, self.composition.needs_ids
+        run = self.run
+        needs_ids = self.composition.needs_ids
         self.composition.share_parts()
         self._list_parts()
         if any(method.per_position for method in self.methods):
             self.use_positions()
         self.examples.start()
-        # Only a first step shows what the examples are.
+        # Until a first step has been taken, the number of examples and of classes may be unknown.
         known = self._recorded("num_classes")
         run.checked = self.composition.checked(run, known) if known else None
         if self._recorded("world") not in (0, run.world_size) and self._open_methods():
@@ -134,7 +140,8 @@ class Engine:
             self._features = StepFeatures(run.module, None if features is True else features)
         # A resumed fit may validate, or end its last epoch, before it enters another.
         self._apply_phases(self._recorded("begun"))
-        self._entered, self._prepared = -1, False
+        self._entered = -1
+        self._prepared = False
 
     def begin_epoch(self, epoch: int) -> None:
         # A checkpoint taken during validation can resume past its epoch's end.
@@ -198,9 +205,10 @@ class Engine:
         ``sources`` are the networks' outputs, if the logits are copies.
         """
         assert self.batch is not None
-        run, (inputs, labels, rows, positions) = self.run, self.batch
+        run = self.run
+        inputs, labels, rows, positions = self.batch
         if positions is not None and run.task.per_position:
-            logits = [run.task.as_rows(own, positions.shape) for own in logits]
+            logits = [run.task.as_rows(output, positions.shape) for output in logits]
         elif positions is None and run.per_position:
             raise ValueError(
                 "The labels were per token or pixel, and the rows of this batch's loss cannot be placed in its "
@@ -209,8 +217,11 @@ class Engine:
         if not self._prepared:
             self._prepare(logits[0], labels, ignore_index)
         mean = logits[0] if len(logits) == 1 else torch.stack(logits).mean(0)
-        step = run.task.make_step(mean.float() if mean.itemsize < 4 else mean, labels, ignore_index)
-        step.ids, step.inputs, step.epoch, step.positions = rows.ids, inputs, run.epoch, positions
+        step = run.task.make_step(full_precision(mean), labels, ignore_index)
+        step.ids = rows.ids
+        step.inputs = inputs
+        step.epoch = run.epoch
+        step.positions = positions
         if rows.real is not None:
             step.valid = step.valid & rows.real
         step.reducer = Objective(self.composition.deciders, base)
@@ -218,12 +229,12 @@ class Engine:
             counts = base.denominators(step.labels, step.valid, step.logits.dtype)
             step.reducer.exchange = Exchange(run.ranks, counts, rows.capacity)
         if len(logits) > 1:
-            step.networks = tuple(step.with_logits(own) for own in logits)
+            step.networks = tuple(map(step.with_logits, logits))
         if self._features is not None:
             features = self._features.take(sources or logits)
             step.features = torch.cat(features, 1) if step.networks else features[0]
-            for own, values in zip(step.networks, features, strict=False):
-                own.features = values
+            for network, values in zip(step.networks, features, strict=False):
+                network.features = values
         # Optimisers such as L-BFGS evaluate one batch several times. Only the first changes any state.
         self._repeated, self.observed = self.observed, True
         if not self._repeated:
@@ -302,9 +313,9 @@ class Engine:
         if self.effects is not None:
             self.effects.remove()
         self._remove_hooks()
-        # After a fault the other ranks may be gone, so a last checkpoint makes do with what this one knows.
+        # After a fault the other ranks may be gone, so a last checkpoint holds only this rank's state.
         self.merge(Ranks())
-        # A fault of the device must not be hidden by a second one.
+        # If the device has failed, a second error from reading the weights would hide the first.
         with suppress(RuntimeError):
             self._leave_weights()
 
@@ -326,7 +337,7 @@ class Engine:
         self._example_parameters = [part for part in self.parts if isinstance(part, ExampleParameter)]
         self._listeners = self.composition.listeners_by_method()
         self.step_listeners = {
-            hook: [part for own in self._listeners.values() for part in own if overrides(part, hook)]
+            hook: [part for parts in self._listeners.values() for part in parts if overrides(part, hook)]
             for hook in ("begin_step", "observe", "end_step")
         }
 
@@ -351,7 +362,8 @@ class Engine:
         self._prepared = True
 
     def _start_afresh(self, owners: list[Part]) -> None:
-        run, parts = self.run, dict.fromkeys(part for owner in owners for part in walk(owner))
+        run = self.run
+        parts = dict.fromkeys(part for owner in owners for part in walk(owner))
         for part in parts:
             if isinstance(part, WeightSwap) and part.trained is not None:
                 part.swap_out(run.module)
@@ -368,7 +380,8 @@ class Engine:
 
     def _apply_phases(self, epoch: int) -> list[Method]:
         """Returns the methods whose phase begins with this epoch."""
-        self.run.epoch, beginning = epoch, []
+        self.run.epoch = epoch
+        beginning = []
         for method, phases in self.plans:
             method.phase, start = phase_at(phases, epoch)
             self.run.phase_began = max(self.run.phase_began, start)

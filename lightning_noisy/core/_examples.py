@@ -25,7 +25,9 @@ class Examples:
     """
 
     def __init__(self, run: Run, composition: Composition) -> None:
-        self._run, self._composition, self._methods = run, composition, composition.methods
+        self._run = run
+        self._composition = composition
+        self._methods = composition.methods
         run.example_ids = self._ids = ExampleIds(composition.options.ids, composition.num_examples)
         self.loaders: list[Any] = []
         self.several = False
@@ -33,7 +35,8 @@ class Examples:
         self.check: LabelCheck | None = None
         self._prepared = False
         self._draws: list[Draw | None] = []
-        self._reads_ids, self._rows_per_item = bool(composition.needs_ids or self._ids.stated), 1
+        self._reads_ids = bool(composition.needs_ids or self._ids.stated)
+        self._rows_per_item = 1
 
     def recording(self, loader: Any, epoch: int) -> Any:
         """The loader to iterate instead of a training loader, so that its rows can be identified."""
@@ -45,11 +48,12 @@ class Examples:
         """Before training starts, and whenever the loaders may have been replaced."""
         if several and not self.several:
             self.chosen = None
-        self.loaders, self.several = loaders, several
+        self.loaders = loaders
+        self.several = several
         self._run.loader = loaders if self.chosen is None else loaders[self.chosen]
 
     def start(self) -> None:
-        """A resumed fit may end an epoch before its first step, and so takes the layout of the saved one."""
+        """Restore the saved layout, if any, since a resumed fit may end an epoch before it takes a step."""
         layout = next(
             (progress_of(method)["layout"] for method in self._methods if "layout" in progress_of(method)), None
         )
@@ -76,7 +80,9 @@ class Examples:
                     f"of the dataset, which now has {nodes * (tags or 1):,}. Start a new fit."
                 )
             progress_of(method)["layout"] = (chosen, nodes, tags)
-        self.chosen, self._rows_per_item, self._run.num_tags = chosen, nodes * (tags or 1), tags
+        self.chosen = chosen
+        self._rows_per_item = nodes * (tags or 1)
+        self._run.num_tags = tags
         self._run.loader = self.loaders[chosen]
         self.count()
 
@@ -87,7 +93,8 @@ class Examples:
             return
         count = self._ids.follow(run.loader, run.ranks if self._composition.needs_ids else None)
         for method in self._methods:
-            name, earlier = type(method).__name__, progress_of(method).get("num_examples", count)
+            name = type(method).__name__
+            earlier = progress_of(method).get("num_examples", count)
             if method.needs_ids and not count:
                 raise ValueError(NEEDS_IDS.format(name, why_no_ids(run.loader) or "the training dataset is empty"))
             if method.needs_ids and earlier != count:
@@ -136,14 +143,15 @@ class Examples:
 
     def end_epoch(self, parts: list[Part], staged: bool) -> list[Part]:
         """Follow a change of the labels where possible, and return the parts that must then start afresh."""
-        run, name = self._run, self._composition.needs_ids
+        run = self._run
+        name = self._composition.needs_ids
         if self._reads_ids:
             self._ids.check(run.ranks, run.num_examples // self._rows_per_item)
         if self.check is None:
             return []
         within, between, across = self.check.end(run.ranks)
         if within or across:
-            # A staged method has already acted on what it gathered.
+            # We can switch to the spare ids only if there are some, and no phase has already used the wrong ones.
             if run.ranks.max(torch.tensor(int(staged or not self._ids.spare), device=run.device)):
                 raise ValueError(
                     f"{name} found other labels under the same ids on different ranks. {PER_RANK}"

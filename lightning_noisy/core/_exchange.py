@@ -17,7 +17,9 @@ class Exchange:
     """
 
     def __init__(self, ranks: Ranks, counts: Tensor, capacity: int | None) -> None:
-        self.ranks, self._counts, self._capacity = ranks, counts, capacity
+        self.ranks = ranks
+        self._counts = counts
+        self._capacity = capacity
         self._all_counts: Tensor | None = None
         self._totals: Tensor | None = None
         self._pairs: list[tuple[Tensor, Tensor]] = []
@@ -29,10 +31,11 @@ class Exchange:
         if self._capacity is None:
             self._capacity = int(self.ranks.max(torch.tensor(len(values), device=values.device)))
         length = max(self._capacity, len(values))
-        own = _padded(values.detach(), length, torch.inf if values.is_floating_point() else 0)
+        padded = _padded(values.detach(), length, torch.inf if values.is_floating_point() else 0)
         # As raw bytes, two tensors of any types travel as one.
         parts = [
-            part.reshape(length, -1).contiguous().view(torch.uint8) for part in (own, _padded(self._counts, length, 0))
+            part.reshape(length, -1).contiguous().view(torch.uint8)
+            for part in (padded, _padded(self._counts, length, 0))
         ]
         gathered, counts = self.ranks.gather(torch.cat(parts, 1)).split([part.shape[1] for part in parts], 1)
         self._all_counts = counts.flatten().clone().view(self._counts.dtype).view(-1, 2)
@@ -42,9 +45,9 @@ class Exchange:
         return gathered
 
     def local(self, values: Tensor) -> Tensor:
-        own = self.ranks.local(values)[: len(self._counts)]
-        self._pairs.append((own, values))
-        return own
+        rows = self.ranks.local(values)[: len(self._counts)]
+        self._pairs.append((rows, values))
+        return rows
 
     def sum(self, values: Tensor) -> Tensor:
         """A vector's sum over the ranks."""
@@ -73,8 +76,8 @@ class Exchange:
             counted = torch.where(valid > 0, counted * factor.detach(), 0)
         return torch.stack([counted, valid]).sum(1)
 
-    def _global(self, own: Tensor) -> Tensor | None:
-        return next((everyone for mine, everyone in self._pairs if mine is own), None)
+    def _global(self, local: Tensor) -> Tensor | None:
+        return next((everyone for mine, everyone in self._pairs if mine is local), None)
 
 
 def _padded(rows: Tensor, length: int, fill: float) -> Tensor:

@@ -58,12 +58,15 @@ class ExampleIds:
     """Identifies rows by what the loader's sampler drew, or else from ids that the batch carries.
 
     Args:
-        source: Where the batch holds them, if the user said so. A tuple's third item might be a second label.
+        source: Where the batch holds them, if the user said so. We never guess a position in a tuple, whose third
+            item might be a second label.
         declared: The user's ``num_examples``, or 0.
     """
 
     def __init__(self, source: IdSource | None = None, declared: int = 0) -> None:
-        self.stated, self._source, self._declared = source is not None, source, declared
+        self.stated = source is not None
+        self._source = source
+        self._declared = declared
         #: If examples are numbered within a ``Subset``: the row of the underlying dataset that each is.
         self.source_rows: np.ndarray | None = None
         #: A key of the batch that looks like an example's number, should the sampler's prove wrong.
@@ -81,7 +84,9 @@ class ExampleIds:
             ranks: If given, the numbers must hold across them and from epoch to epoch, or be refused.
         """
         if loader is not self._loader:
-            first, self._loader, self._numbers = self._loader is None, loader, None
+            first = self._loader is None
+            self._loader = loader
+            self._numbers = None
             self._real_rows = rows_before_padding(loader)
             if ranks is not None and not self.stated:
                 self._number(*subset_rows(getattr(loader, "dataset", None)), ranks, first)
@@ -91,8 +96,10 @@ class ExampleIds:
         size = count_examples(self._loader)
         total = size if rows is None else len(whole)
         if first and ranks.world > 1 and size:
-            own = torch.tensor([total, 0 if rows is None else zlib.crc32(rows.tobytes())], device=ranks.device)
-            lengths_differ, subsets_differ = (ranks.max(torch.cat([own, -own])).view(2, 2).sum(0) > 0).tolist()
+            fingerprint = torch.tensor([total, 0 if rows is None else zlib.crc32(rows.tobytes())], device=ranks.device)
+            lengths_differ, subsets_differ = (
+                ranks.max(torch.cat([fingerprint, -fingerprint])).view(2, 2).sum(0) > 0
+            ).tolist()
             if lengths_differ and not self._declared:
                 raise ValueError(f"Each rank has a dataset of its own, so their rows have the same numbers. {PER_RANK}")
             if subsets_differ:
@@ -114,7 +121,7 @@ class ExampleIds:
             self._numbers = numbers
 
     def note_spare(self, batch: Any, size: int, count: int) -> None:
-        """From the first batch. It waits for the device."""
+        """Look in the first batch for a key that could replace the sampler's ids. It waits for the device."""
         for key, values in batch.items() if isinstance(batch, Mapping) and not self.stated else ():
             named = isinstance(key, str) and key.rpartition("_")[2] in ID_KEYS
             numbers = named and torch.is_tensor(values) and values.shape == (size,) and not values.is_floating_point()
@@ -122,7 +129,10 @@ class ExampleIds:
                 self.spare = self.spare or key
 
     def adopt_spare(self) -> None:
-        self.stated, self._source, self.spare, self.source_rows = True, self.spare, None, None
+        self.stated = True
+        self._source = self.spare
+        self.spare = None
+        self.source_rows = None
 
     def numbers(self, indices: Any, device: torch.device) -> Tensor | None:
         """The ids of positions in the current loader's dataset."""
@@ -134,15 +144,19 @@ class ExampleIds:
 
     def identify(self, draw: Draw | None, batch: Any, size: int, device: torch.device, count: int | None) -> Rows:
         """The ``size`` rows of a batch. Its own ids are read only if ``count``, the number of examples, is given."""
-        drawn, padding, capacity = None, None, getattr(self._loader, "batch_size", None)
+        drawn = None
+        padding = None
+        capacity = getattr(self._loader, "batch_size", None)
         if draw is not None:
             even = isinstance(getattr(getattr(self._loader, "batch_sampler", None), "inner", None), BatchSampler)
-            drawn, capacity = self.numbers(draw.indices, device), len(draw.indices) if even else None
+            drawn = self.numbers(draw.indices, device)
+            capacity = len(draw.indices) if even else None
             if self._real_rows is not None and draw.position + len(draw.indices) > self._real_rows:
                 padding = max(self._real_rows - draw.position, 0)
             if drawn is not None and not self.stated and not draw.collated.shuffled:
                 real = None if padding is None else torch.arange(len(drawn), device=device) < padding
-                rows, order = Rows(drawn, real, capacity), draw.collated.order
+                rows = Rows(drawn, real, capacity)
+                order = draw.collated.order
                 if order is not None and len(order) == size:
                     return rows.pick(to_device(torch.tensor(order), device))
                 if len(drawn) == size:
@@ -189,22 +203,18 @@ class ExampleIds:
         try:
             found = source(batch) if callable(source) else batch[source]
         except (KeyError, IndexError, TypeError) as error:
-            held = (
-                list(batch)
-                if isinstance(batch, Mapping)
-                else f"{len(batch)} items"
-                if isinstance(batch, Sized)
-                else "none"
-            )
+            items = f"{len(batch)} items" if isinstance(batch, Sized) else "none"
+            held = list(batch) if isinstance(batch, Mapping) else items
             raise ValueError(f"ids={source!r} is not in the batch, which has {held}. {PASS_IDS}") from error
-        # Names are of no use as an index, and only ids that were asked for are an error.
+        # Ids that we found by their key may be strings, which we ignore. Those that the user named must be numbers.
         return as_tensor(found, f"The batch's ids ({source!r})") if self.stated or torch.is_tensor(found) else None
 
     def confine(self, ids: Tensor, num_examples: int) -> tuple[Tensor, Tensor]:
         """Ids that are safe as an index, and which were in range. Only the first batch waits for the device."""
         safe = ids.clamp(0, num_examples - 1)
-        inside, first = safe == ids, self._outside is None
-        # One above the id, so that 0 can mean that there is none.
+        inside = safe == ids
+        first = self._outside is None
+        # The largest id that is out of range, plus 1, so that 0 can mean that there is none.
         outside = torch.where(inside, 0, ids.abs() + 1).max()
         self._outside = outside if self._outside is None else self._outside.maximum(outside)
         if first:

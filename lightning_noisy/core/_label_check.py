@@ -8,8 +8,9 @@ from lightning_noisy.core._step import Step
 from lightning_noisy.core._tables import Buffered
 
 _CODES = 32749
-# A dataset per rank shows in any part of the table, so the ranks compare this many rows, in this many epochs.
-_COMPARED_ROWS, _COMPARED_EPOCHS = 1024, 2
+# If each rank has a different dataset, any sample of ids shows it. So the ranks compare only this many, this often.
+_COMPARED_ROWS = 1024
+_COMPARED_EPOCHS = 2
 
 
 class LabelCheck(Buffered):
@@ -36,8 +37,10 @@ class LabelCheck(Buffered):
         labels, valid, ids = columns
         if labels.ndim > 1:
             labels = (labels * torch.arange(1, labels.shape[1] + 1, device=labels.device)).sum(1)
-        codes, slots = (labels % _CODES + 1).short(), torch.where(valid, ids, len(self.codes) - 1)
-        before, inherited = self.codes[slots], self._inherited[slots]
+        codes = (labels % _CODES + 1).short()
+        slots = torch.where(valid, ids, len(self.codes) - 1)
+        before = self.codes[slots]
+        inherited = self._inherited[slots]
         self.codes[slots] = codes
         self._inherited.index_fill_(0, slots, False)
         differs = (before != 0) & (before != codes)
@@ -48,10 +51,11 @@ class LabelCheck(Buffered):
     def end(self, ranks: Ranks) -> list[int]:
         """After an epoch, the rows whose label differed: from this fit's, from an earlier fit's, and across ranks."""
         self.flush()
-        self._epochs, across = self._epochs + 1, self._changed.new_zeros(1)
+        self._epochs = self._epochs + 1
+        across = self._changed.new_zeros(1)
         if ranks.world > 1 and self._epochs <= _COMPARED_EPOCHS:
-            own = (self.codes * ~self._inherited)[:-1][:_COMPARED_ROWS].int()
-            across += ((own != 0) & (own != ranks.max(own))).sum()
+            codes = (self.codes * ~self._inherited)[:-1][:_COMPARED_ROWS].int()
+            across += ((codes != 0) & (codes != ranks.max(codes))).sum()
         counts = ranks.sum(torch.cat([self._changed, across])).tolist()
         self._changed.zero_()
         return counts

@@ -43,13 +43,13 @@ def recording(loader: Any, reader: object) -> Any:
     if why_no_ids(loader) is not None:
         return loader
     if not isinstance(loader, _Recording):
-        own = {
+        replaced = {
             "batch_sampler": _Sampler(loader.batch_sampler),
             "_iterator": None,
             "_original": loader,
             "recorded_draws": {},
         }
-        loader = _instance(_recording_class(cast(Hashable, type(loader))), vars(loader) | own)
+        loader = _instance(_recording_class(cast(Hashable, type(loader))), vars(loader) | replaced)
     # A loop reads at most a batch ahead. Lightning's tuner takes no draws, and they must not pile up.
     loader.recorded_draws[reader] = deque(maxlen=4)
     return loader
@@ -83,7 +83,8 @@ class _Sampler:
 
 class _Indices(Iterator[Any]):
     def __init__(self, inner: Iterator[Any], queue: deque[Any]) -> None:
-        self._inner, self._queue = inner, queue
+        self._inner = inner
+        self._queue = queue
         _share_state(inner, self)
 
     def __next__(self) -> Any:
@@ -107,7 +108,7 @@ class _Recording:
 
     def __iter__(self) -> Iterator[Any]:
         collate = self.collate_fn
-        # A subclass that works on the batches itself would not expect them wrapped.
+        # Wrap batches in Collated only if the loader's class does not process them itself.
         kind = type(self._original)
         plain = (kind.__iter__, kind._get_iterator) == (DataLoader.__iter__, DataLoader._get_iterator)
         plain |= kind.__name__ == "StatefulDataLoader"
@@ -119,7 +120,8 @@ class _Recording:
         for draws in self.recorded_draws.values():
             draws.clear()
         # A resumed StatefulDataLoader may have drawn indices only to skip them.
-        queue, done = self.batch_sampler.queue, 0
+        queue = self.batch_sampler.queue
+        done = 0
         if hasattr(batches, "_sampler_iter_yielded"):
             done = batches._num_yielded
             while len(queue) > batches._sampler_iter_yielded - done:
@@ -144,7 +146,7 @@ class _Recording:
 
 
 def _instance(kind: type, attributes: dict[str, Any]) -> Any:
-    # Past the constructor, and past DataLoader's ban on assigning batch_sampler.
+    # This skips the constructor, and DataLoader's check against assigning batch_sampler.
     loader: Any = object.__new__(kind)
     loader.__dict__.update(attributes)
     return loader
@@ -172,7 +174,8 @@ class _Collate:
         given = None if labels is None else try_split(batch)[1]
         if labels is None or not isinstance(given, torch.Tensor) or given.numel() != labels.size:
             return Collated(batch, labels)
-        before, after = torch.from_numpy(labels).double().flatten(), given.detach().cpu().double().flatten()
+        before = torch.from_numpy(labels).double().flatten()
+        after = given.detach().cpu().double().flatten()
         return Collated(batch, labels, None, before.sort()[0].equal(after.sort()[0]) and not before.equal(after))
 
 
@@ -186,7 +189,8 @@ def _labels(rows: list[Any]) -> np.ndarray | None:
 
 def _keys(rows: list[Any]) -> dict[Any, dict[Any, int]]:
     """For each field that tells the rows apart, as an id does: the row that has each value."""
-    first, found = rows[0], {}
+    first = rows[0]
+    found = {}
     names = ID_KEYS if isinstance(first, Mapping) else range(2, len(first)) if isinstance(first, tuple | list) else ()
     for name in names:
         with suppress(LookupError, TypeError, ValueError, RuntimeError):
@@ -215,7 +219,8 @@ def subset_rows(dataset: Any) -> tuple[Any, np.ndarray | None]:
     rows = None
     while isinstance(dataset, Subset):
         indices = np.asarray(dataset.indices, dtype=np.int64)
-        dataset, rows = dataset.dataset, indices if rows is None else indices[rows]
+        dataset = dataset.dataset
+        rows = indices if rows is None else indices[rows]
     return dataset, rows
 
 

@@ -7,11 +7,7 @@ from lightning_noisy._checks import listed_classes
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import Step
 from lightning_noisy.core._tables import Buffered
-
-
-def hardly_predicted(predicted: Tensor, given: Tensor) -> list[int]:
-    """From how often each class is predicted, and how often it is the label."""
-    return ((10 * predicted < given) & (given >= 5)).nonzero()[:, 0].tolist()
+from lightning_noisy.estimation import lost_classes
 
 
 class LostClasses(Buffered):
@@ -30,7 +26,7 @@ class LostClasses(Buffered):
 
     def report(self, run: Run, name: str) -> None:
         self.flush()
-        if self._counts is None or run.fast_dev_run or not (lost := hardly_predicted(*self._counts)):
+        if self._counts is None or run.fast_dev_run or not (lost := lost_classes(*self._counts)):
             return
         run.warn(
             f"In its last epoch with {name}, the model hardly ever gave class {listed_classes(lost)}. The method may "

@@ -43,7 +43,8 @@ class LayerHook:
 
     def __init__(self, function: Callable[[nn.Module, Any, Any], None] | None) -> None:
         # One key for the whole fit, so that compiled code finds the same hooks at every step.
-        self._function, self._key = function, RemovableHandle(OrderedDict()).id
+        self._function = function
+        self._key = RemovableHandle(OrderedDict()).id
         self._layers: list[nn.Module] = []
 
     def attach(self, layers: Iterable[nn.Module]) -> None:
@@ -121,10 +122,11 @@ def _resetter(layer: nn.Module) -> Callable[[], Any] | None:
 def check_resettable(block: nn.Module, name: str, remedy: str) -> None:
     """Refuse a block with parameters that :func:`reset_block` would leave as they are."""
     for path, layer in block.named_modules(prefix=name):
-        own = [key for key, value in layer.named_parameters(path, recurse=False) if value.requires_grad]
-        if own and _resetter(layer) is None:
+        trainable = [key for key, value in layer.named_parameters(path, recurse=False) if value.requires_grad]
+        if trainable and _resetter(layer) is None:
             raise ValueError(
-                f"Cannot re-initialise {', '.join(own)}: {type(layer).__name__} has no reset_parameters(). {remedy}"
+                f"Cannot re-initialise {', '.join(trainable)}: {type(layer).__name__} has no reset_parameters(). "
+                + remedy
             )
 
 
@@ -132,8 +134,8 @@ def reset_block(block: nn.Module) -> None:
     """Draw new weights in place, children first as at construction. Layers the user froze stay."""
 
     def reset(layer: nn.Module) -> None:
-        own = list(layer.parameters(recurse=False))
-        if (resetter := _resetter(layer)) and (not own or any(value.requires_grad for value in own)):
+        parameters = list(layer.parameters(recurse=False))
+        if (resetter := _resetter(layer)) and (not parameters or any(value.requires_grad for value in parameters)):
             resetter()
 
     block.apply(reset)
@@ -154,10 +156,10 @@ def copy_weights(module: nn.Module) -> dict[str, Tensor]:
 @torch.no_grad()
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """``load_state_dict`` without its cost per tensor, unless the module's state is not its own tensors."""
-    own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
-    if weights and all(name in own and own[name].shape == value.shape for name, value in weights.items()):
+    tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    if weights and all(name in tensors and tensors[name].shape == value.shape for name, value in weights.items()):
         for names in by_dtype(weights):
-            torch._foreach_copy_([own[name] for name in names], [weights[name] for name in names])
+            torch._foreach_copy_([tensors[name] for name in names], [weights[name] for name in names])
     elif unknown := module.load_state_dict(weights, strict=False).unexpected_keys:
         raise ValueError(
             f"A method keeps a copy of the weight {unknown[0]!r}, which {type(module).__name__} no longer has. Resume "

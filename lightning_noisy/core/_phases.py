@@ -45,8 +45,9 @@ class PhaseEffects:
 
     A parameter is frozen by dropping its gradient before the optimiser steps, which also stops momentum
     and weight decay. Turning ``requires_grad`` off during a step only saves time. It stays off through the backward
-    pass, in which activation checkpointing must repeat the forward pass exactly. The reentrant kind trains nothing in a
-    segment whose input needs no gradient, so the saving begins once a step has shown that there is none.
+    pass, in which activation checkpointing must repeat the forward pass exactly. Reentrant checkpointing would train
+    nothing in a segment whose input needs no gradient, so we turn it off only after a step has shown that the network
+    does not use that kind.
     """
 
     def __init__(self, optimizers: Sequence[Any], wrapper: nn.Module | None) -> None:
@@ -92,7 +93,7 @@ class PhaseEffects:
     def before_backward(self, loss: Tensor) -> None:
         if self._reentrant is None:
             self._reentrant = any("Checkpoint" in node.name() for node in graph_nodes(loss.grad_fn))
-        # A reentrant segment reports its layers' gradients by itself, and DDP refuses to hear of them twice.
+        # A reentrant segment marks its layers' gradients as ready itself, and DDP raises an error if that is repeated.
         anchored = self._bare if self._reentrant else self._frozen
         if self._needs_anchor and anchored:
             tracked = anchored[0].requires_grad
@@ -118,7 +119,10 @@ class PhaseEffects:
         self._track_gradients(True)
         for layer in self._norms:
             layer.training = True
-        self._frozen, self._bare, self._norms, self._lr_scale = [], [], [], 1.0
+        self._frozen = []
+        self._bare = []
+        self._norms = []
+        self._lr_scale = 1.0
 
     def _track_gradients(self, enabled: bool) -> None:
         for parameter in self._frozen:

@@ -43,7 +43,8 @@ class Positions:
 
     def stride(self, most: int) -> int:
         """The least step down and across that leaves at most so many pixels of a picture, or of a volume's slice."""
-        sizes, stride = self.shape[-2:], 1
+        sizes = self.shape[-2:]
+        stride = 1
         while not self.is_sequence and math.prod(-(-size // stride) for size in sizes) > most:
             stride += 1
         return stride
@@ -59,6 +60,7 @@ def without_channel(labels: Tensor) -> Tensor:
 
 
 def class_axis(logits: torch.Size, grid: tuple[int, ...]) -> int | None:
-    """Which dimension of the logits is not one of the grid's: 1 or -1. If both fit, the custom for such labels."""
-    first, last = (logits[0], *logits[2:]) == grid, tuple(logits[:-1]) == grid
+    """Which dimension of the logits is not one of the grid's: 1 or -1. If both fit: -1 for tokens, 1 for pixels."""
+    first = (logits[0], *logits[2:]) == grid
+    last = tuple(logits[:-1]) == grid
     return -1 if last and (not first or len(grid) == 2) else 1 if first else None

@@ -26,6 +26,7 @@ from lightning_noisy.core._network import (
 from lightning_noisy.core._ranks import Ranks
 from lightning_noisy.core._scoring import assemble, batches_to_score
 from lightning_noisy.core._task import Task
+from lightning_noisy.estimation import lost_classes
 from lightning_noisy.losses import full_precision
 from lightning_noisy.posterior import Checked, Confusion
 
@@ -173,8 +174,7 @@ class Run:
 
     def warn_if_starving(self, method: object, kept: Tensor, seen: Tensor, remedy: str) -> None:
         """Warn about classes whose share of selected examples is under a fifth of the overall share."""
-        starving = (seen >= 5) & (5 * kept * seen.sum() <= seen * kept.sum())
-        if classes := starving.nonzero()[:, 0].tolist():
+        if classes := lost_classes(kept, seen, 5 * seen.sum() / kept.sum()):
             self.warn(
                 f"{reported_name(method)} is starving class {listed_classes(classes)}: it selects almost no example "
                 f"with that label, so the model may never predict it. {remedy}"

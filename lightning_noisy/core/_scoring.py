@@ -21,7 +21,8 @@ def batches_to_score(source: Any, num_batches: float, dataset: Any, ranks: Ranks
         yield from ((batch, None) for batch in _one_epoch(source, num_batches))
         return
     dataset = source.dataset if dataset is None else dataset
-    size, length = len(dataset), getattr(getattr(source, "batch_sampler", None), "batch_size", None) or 128
+    size = len(dataset)
+    length = getattr(getattr(source, "batch_sampler", None), "batch_size", None) or 128
     # Wrapping around gives every rank the same number of batches, which a sharded network needs.
     rows = [row % size for row in range(ranks.rank, math.ceil(size / ranks.world) * ranks.world, ranks.world)]
     batches = [rows[start : start + length] for start in range(0, len(rows), length)]

@@ -74,7 +74,9 @@ class Objective:
     """
 
     def __init__(self, deciders: Mapping[str, Sequence[Any]], base: BaseLoss, exchange: Exchange | None = None) -> None:
-        self.deciders, self.base, self.exchange = deciders, base, exchange
+        self.deciders = deciders
+        self.base = base
+        self.exchange = exchange
         #: Which of ``"target"``, ``"loss"`` and ``"reduction"`` a module has asked for.
         self.used: set[str] = set()
 
@@ -101,20 +103,20 @@ class Objective:
         ]
 
     def penalty(self, step: Step) -> Tensor | None:
-        penalties = [
-            own
-            if not torch.is_tensor(own) or own.numel() == 1
-            else _per_example(step, own, f"The penalty of {type(method).__name__}")
-            for method in self.deciders.get("penalty", ())
-            if (own := method.penalty(step)) is not None
-        ]
+        penalties = []
+        for method in self.deciders.get("penalty", ()):
+            if (penalty := method.penalty(step)) is not None:
+                if torch.is_tensor(penalty) and penalty.numel() != 1:
+                    _per_example(step, penalty, f"The penalty of {type(method).__name__}")
+                penalties.append(penalty)
         return reduce(torch.add, penalties) if penalties else None
 
     def reduce(self, step: Step, losses: Tensor, factors: list[tuple[Tensor, bool]]) -> Tensor:
         """The weighted mean of the losses, plus the mean of the penalties."""
         self.used.add("reduction")
-        # Before the totals, which may then come free with a penalty's own collective.
-        valid, penalty = step.valid, step.callback_penalty
+        # The penalty comes first: if it runs a collective, that also carries the totals.
+        valid = step.valid
+        penalty = step.callback_penalty
         rows = None if self.base.class_weights is None else self.base.row_weights(step.target)
         if rows is None and not factors:
             total = torch.where(valid, losses if penalty is None else losses + penalty, 0).sum()
@@ -123,10 +125,11 @@ class Objective:
         for factor, in_denominator in (
             factors if rows is None else [*factors, (rows, self.base.divide_by_class_weights)]
         ):
-            shared, weights = counted is weights, weights * factor.detach()
+            shared = counted is weights
+            weights = weights * factor.detach()
             if in_denominator:
                 counted = weights if shared else counted * factor.detach()
-        # where, not a product: a dropped example's infinite loss must not reach the sum.
+        # Use torch.where, not a product: a dropped example's infinite loss must not reach the sum.
         is_mask = weights.dtype == torch.bool
         kept = torch.where(weights, losses, 0) if is_mask else torch.where(weights != 0, losses * weights, 0)
         if self.exchange is None:
@@ -139,12 +142,14 @@ class Objective:
         return objective if penalty is None else objective + torch.where(valid, penalty, 0).sum() / totals[1]
 
     def gradient(self, step: Step) -> Tensor | None:
-        """That of the objective with respect to the logits, in a third of the operations that autograd would take.
+        """The objective's gradient with respect to the logits, in a third of the operations that autograd takes.
 
         It is known for a plain cross-entropy with a soft target or weights, if no weight enters the denominator and
         the penalties state their own.
         """
-        base, target, penalisers = self.base, step.target, self.deciders.get("penalty", ())
+        base = self.base
+        target = step.target
+        penalisers = self.deciders.get("penalty", ())
         if base.function is not None or base.class_weights is not None or base.smoothing:
             return None
         if step.callback_losses is not None or any(in_denominator for _, in_denominator in step.callback_weights):
@@ -167,7 +172,7 @@ class Objective:
         return step.num_valid if self.exchange is None else self._totals(step, step.valid, [])[1]
 
     def mean_penalty(self, step: Step) -> Tensor:
-        """On one process."""
+        """The mean of the penalties over the valid rows, when there is one process."""
         assert step.callback_penalty is not None
         return torch.where(step.valid, step.callback_penalty, 0).sum() / step.num_valid
 
@@ -280,12 +285,12 @@ class Step:
 
         It carries this rank's share of the gradient, so use it in a penalty that all rows share.
         """
-        own = torch.where(self.valid[:, None], values, 0).nansum(0)
+        local_sum = torch.where(self.valid[:, None], values, 0).nansum(0)
         if not self.distributed:
-            return own / self.num_valid
-        totals = self.sum(torch.cat([own, self.valid.sum(0, keepdim=True)]))
+            return local_sum / self.num_valid
+        totals = self.sum(torch.cat([local_sum, self.valid.sum(0, keepdim=True)]))
         # The penalty is averaged over the global batch, of which this rank's rows are only a part.
-        return totals[:-1] / totals[-1].clamp_min(1) + (own - own.detach()) / self.num_valid
+        return totals[:-1] / totals[-1].clamp_min(1) + (local_sum - local_sum.detach()) / self.num_valid
 
     def count_by_class(self, classes: Tensor, weight: Tensor | None = None) -> Tensor:
         """``[C]``: how many of this rank's valid rows, or how much of ``weight``, falls in each class."""

@@ -40,7 +40,9 @@ class ExampleTable(ManagedPart):
         fill: float = 0,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.width, self.fill, self.dtype = width, fill, dtype
+        self.width = width
+        self.fill = fill
+        self.dtype = dtype
         self._written: Tensor | None = None
         self._changed = False
 
@@ -97,7 +99,8 @@ class ExampleTable(ManagedPart):
 
     def reset(self) -> None:
         super().reset()
-        self._written, self._changed = None, False
+        self._written = None
+        self._changed = False
 
     def merge(self, ranks: Ranks) -> None:
         if ranks.world == 1 or self._written is None:
@@ -138,7 +141,9 @@ class ExampleParameter(ExampleTable):
         seed: int = 0,
     ) -> None:
         super().__init__(width, fill=fill)
-        self.lr, self._std, self._seed = check_range(lr, "lr"), check_range(std, "std"), seed
+        self.lr = check_range(lr, "lr")
+        self._std = check_range(std, "std")
+        self._seed = seed
         self._leaves: list[Tensor] = []
 
     def read(self, step: Step) -> Tensor:
@@ -211,13 +216,16 @@ class Buffered(ManagedPart):
             self.flush()
 
     def flush(self) -> None:
-        pending, self._pending, self._pending_values = self._pending, [], 0
+        pending = self._pending
+        self._pending = []
+        self._pending_values = 0
         if pending:
             self._process(*map(torch.cat, zip(*pending, strict=True)))
 
     def reset(self) -> None:
         super().reset()
-        self._pending, self._pending_values = [], 0
+        self._pending = []
+        self._pending_values = 0
 
 
 class Summary(Buffered):
@@ -229,7 +237,8 @@ class Summary(Buffered):
 
     def __init__(self, summarise: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._summarise, self._sums = summarise, Tally().saved_as("sums")
+        self._summarise = summarise
+        self._sums = Tally().saved_as("sums")
 
     def add(self, *columns: Tensor) -> None:
         """Note a step's tensors, the largest first. None may carry a gradient or change afterwards."""

@@ -46,7 +46,8 @@ class MulticlassTask(Task):
         return BaseLoss(loss)
 
     def scores(self, logits: Tensor, labels: Tensor, log_probs: Callable[[Tensor], Tensor] | None = None) -> Scores:
-        values, labelled = logits.log_softmax(1) if log_probs is None else log_probs(logits), labels != NO_LABEL
+        values = logits.log_softmax(1) if log_probs is None else log_probs(logits)
+        labelled = labels != NO_LABEL
         return {
             "loss": (torch.where(labelled, -pick(values, labels * labelled), 0), labelled),
             "accuracy": (values.argmax(1) == labels, labelled),

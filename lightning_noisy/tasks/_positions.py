@@ -26,7 +26,8 @@ class PositionTask(Task):
     per_position = True
 
     def __init__(self, ignore_index: int = NO_LABEL) -> None:
-        self.ignore_index, self._rows = ignore_index, MulticlassTask()
+        self.ignore_index = ignore_index
+        self._rows = MulticlassTask()
         # Where the classes were last seen, for a batch whose length happens to equal their number.
         self._axis: int | None = None
 
@@ -69,9 +70,13 @@ class PositionTask(Task):
         return self._rows.base_loss(loss)
 
     def scores(self, logits: Tensor, labels: Tensor, log_probs: Callable[[Tensor], Tensor] | None = None) -> Scores:
-        rows, labels = self.as_rows(logits, tuple(labels.shape)), labels.flatten(1)
-        values, labelled = rows.log_softmax(1) if log_probs is None else log_probs(rows), labels != NO_LABEL
-        given, predicted, size = labels * labelled, values.argmax(1).view_as(labels), labelled.sum(1)
+        rows = self.as_rows(logits, tuple(labels.shape))
+        labels = labels.flatten(1)
+        values = rows.log_softmax(1) if log_probs is None else log_probs(rows)
+        labelled = labels != NO_LABEL
+        given = labels * labelled
+        predicted = values.argmax(1).view_as(labels)
+        size = labelled.sum(1)
 
         def count(classes: Tensor, where: Tensor) -> Tensor:
             return values.new_zeros(len(labels), values.shape[1]).scatter_add_(1, classes, where.to(values.dtype))

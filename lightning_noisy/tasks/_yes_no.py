@@ -46,8 +46,9 @@ class YesNoTask(Task):
         return super().check_first_step(run, logits, labels, ignore_index)
 
     def check_epoch(self, run: RunInfo) -> None:
-        own, self._invalid = torch.as_tensor(self._invalid, device=run.device), 0
-        if count := int(run.ranks.sum(own)):
+        invalid = torch.as_tensor(self._invalid, device=run.device)
+        self._invalid = 0
+        if count := int(run.ranks.sum(invalid)):
             raise ValueError(f"{count:,} training labels are not 0, 1 or {NO_LABEL}. {_REMEDY}")
 
     def make_step(self, logits: Tensor, labels: Tensor, ignore_index: int = NO_LABEL) -> Step:
@@ -61,7 +62,8 @@ class YesNoTask(Task):
 
     def scores(self, logits: Tensor, labels: Tensor, log_probs: Callable[[Tensor], Tensor] | None = None) -> Scores:
         scores, labels = self.columns(logits, labels)
-        given, predicted = labels == 1, scores >= 0
+        given = labels == 1
+        predicted = scores >= 0
         loss = margin_loss(log_odds(scores, self.margin_loss), labels)
         sums = self.over_entries(labels, loss=loss, accuracy=predicted == given, f1=2 * (predicted & given))
         return sums | {"f1": (sums["f1"][0], ((predicted.int() + given) * (labels != NO_LABEL)).sum(1))}
@@ -137,7 +139,8 @@ class MultiLabelTask(YesNoTask):
     def summarise(self, predicted: Tensor, labels: Tensor) -> dict[str, float]:
         # Nearly every entry is a right "no", so accuracy says little.
         known = labels != NO_LABEL
-        found, given = (predicted == 1) & known, labels == 1
+        found = (predicted == 1) & known
+        given = labels == 1
         total = int(found.sum() + given.sum())
         return {"f1": 2 * int((found & given).sum()) / total if total else 1.0} | super().summarise(predicted, labels)
 

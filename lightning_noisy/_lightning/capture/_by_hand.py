@@ -11,7 +11,8 @@ from lightning_noisy._lightning.capture._discovery import fits_grid, is_distribu
 from lightning_noisy.core import PASS_UNPACK, Run, Step, class_axis, without_channel
 from lightning_noisy.losses import as_distribution, pick
 
-# Mixup sends about half of the gradients to another label. A loss of the label alone sends none.
+# The share of rows whose gradient may raise another class than the label. It is about a half under mixup, and 0 for a
+# loss of the label alone.
 _MOST_ASTRAY = 0.2
 # Over tokens or pixels, a cross-entropy weights the positions of one label alike, up to this much rounding.
 _EVEN = 0.02
@@ -56,11 +57,12 @@ class ByHand:
             change: The gradient of the objective's sum, if that is to take the place of the loss.
         """
 
-        def hook(own: Tensor) -> Tensor | None:
-            gradient = torch.stack([-own.flatten(), own.flatten()], 1) if call.yes_no else call.rows(own)
+        def hook(arriving: Tensor) -> Tensor | None:
+            gradient = torch.stack([-arriving.flatten(), arriving.flatten()], 1) if call.yes_no else call.rows(arriving)
             gradient = gradient.to(step.probs.dtype)
             plain = step.probs - as_distribution(step.labels, step.probs)
-            (lowest, raised), missing = gradient.min(1), -pick(plain, step.labels)
+            lowest, raised = gradient.min(1)
+            missing = -pick(plain, step.labels)
             # Any loss of the label's probability has the gradient of cross-entropy, times a weight for each row.
             push = (-pick(gradient, step.labels) * step.valid).clamp_min(0)
             # Where the label is all but certain, other terms and rounding would make that weight enormous.
@@ -68,19 +70,20 @@ class ByHand:
             alike = (gradient - plain * self.weights[:, None]).norm(dim=1) <= 0.2 * gradient.norm(dim=1)
             moved = step.valid & (missing > 0.5) & (lowest < 0)
             if step.positions is not None:
-                # Every gradient for two classes has cross-entropy's direction, and so nearly has Dice's.
+                # The direction cannot tell Dice from cross-entropy, so also require equal weights within a class.
                 usual = step.count_by_class(step.labels, self.weights * moved) / step.count_by_class(step.labels, moved)
                 alike &= ~moved | ((self.weights - usual[step.labels]).abs() <= _EVEN * self.weights)
             unlike = moved & ~alike & (change is not None)
             self._counts = self._counts + torch.stack([moved, moved & (raised != step.labels), unlike]).sum(1)
             if change is None:
                 return None
-            return own + call.source_gradient((change - plain) * (self.weights * alike)[:, None])
+            return arriving + call.source_gradient((change - plain) * (self.weights * alike)[:, None])
 
         call.source.register_hook(hook)
 
     def check_epoch(self, run: Run) -> None:
-        counts, self._counts = torch.zeros(3, dtype=torch.long, device=run.device) + self._counts, 0
+        counts = torch.zeros(3, dtype=torch.long, device=run.device) + self._counts
+        self._counts = 0
         moved, astray, unlike = run.ranks.sum(counts).tolist()
         if astray > _MOST_ASTRAY * moved + 10:
             raise ValueError(

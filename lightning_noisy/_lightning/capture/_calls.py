@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from lightning_noisy._checks import NO_LABEL, check_labels
-from lightning_noisy.core import tensors_in
+from lightning_noisy.core import BaseLoss, tensors_in
 from lightning_noisy.losses import as_distribution, full_precision
 
 # What each function's first argument is: a row of logits, log-odds of "yes", or probabilities of "yes".
@@ -123,6 +123,10 @@ class LossCall:
             gradient = gradient / (probs * (1 - probs))
         return gradient.reshape(self.source.shape).to(self.source.dtype)
 
+    def base_loss(self) -> BaseLoss:
+        """That of a cross-entropy against class numbers."""
+        return BaseLoss(None, self.weight, self.label_smoothing, self.reduction == "mean")
+
     def class_weights(self) -> Tensor | None:
         """``[classes]``, or ``[rows, 2]`` for yes-or-no entries."""
         if not self.yes_no:
@@ -143,7 +147,8 @@ class LossCall:
             if self.weight is not None:
                 weights = weights * self.weight.detach().expand(self.input.shape).reshape(-1, 1)
         else:
-            labelled, smoothing = self.target != self.ignore_index, self.label_smoothing
+            labelled = self.target != self.ignore_index
+            smoothing = self.label_smoothing
             given = self.target * labelled if self.hard else self.rows(self.target.detach()).to(logits.dtype)
             weights = (1 - smoothing) * as_distribution(given, logits) + smoothing / logits.shape[1]
             if self.hard:
@@ -194,7 +199,10 @@ class LossCallRecorder(TorchFunctionMode):
                 break
 
     def clear(self) -> None:
-        self.calls, self.labels, self._origins, self._from_labels = [], None, {}, {}
+        self.calls = []
+        self.labels = None
+        self._origins = {}
+        self._from_labels = {}
 
     def sees_labels(self, call: LossCall) -> bool:
         """Whether the labels entered the call's logits, as they do under a margin."""
@@ -226,14 +234,15 @@ class LossCallRecorder(TorchFunctionMode):
         return result
 
     def _follow_labels(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
-        # These take values from their first argument only. Nothing is followed beyond the network's first layer.
+        # Indexing, views and casts take values from their first argument only. We stop following the labels at a linear
+        # layer, or once they are part of a tensor with a gradient.
         sources = args[:1] if func is Tensor.__getitem__ or func in _KEEPS_ENTRIES else args
         if (
             isinstance(result, Tensor)
             and func is not F.linear
             and any(
-                own is self.labels or (id(own) in self._from_labels and not own.requires_grad)
-                for own in tensors_in(sources)
+                source is self.labels or (id(source) in self._from_labels and not source.requires_grad)
+                for source in tensors_in(sources)
             )
         ):
             self._from_labels[id(result)] = result
@@ -242,7 +251,8 @@ class LossCallRecorder(TorchFunctionMode):
         return self._origins[id(tensor)][1] if id(tensor) in self._origins else Origin(tensor)
 
     def _choice(self, tensor: Tensor, index: Any, result: Tensor) -> None:
-        index, origin = index[0] if isinstance(index, tuple) and index else index, self._origin(tensor)
+        index = index[0] if isinstance(index, tuple) and index else index
+        origin = self._origin(tensor)
         if index is Ellipsis or (isinstance(index, slice) and index == slice(None)):
             self._origins[id(result)] = result, origin._replace(tensor=result)
         # Numbers that index anything but the labels may be a look-up, such as of a class's new number.
@@ -253,11 +263,14 @@ class LossCallRecorder(TorchFunctionMode):
             self._origins[id(result)] = result, Origin(result, shape, (*origin.indices, index), time)
 
     def _loss(self, func: Callable[..., Any], given: dict[str, Any]) -> Any:
-        values, target, form = given["input"], given["target"], _FORMS[func]
+        values = given["input"]
+        target = given["target"]
+        form = _FORMS[func]
         options = {k: given[k] for k in ("weight", "pos_weight", "label_smoothing", "ignore_index") if k in given}
-        own, theirs = self._origin(values), self._origin(target)
-        chosen = theirs._replace(of_labels=True) if theirs.indices else own
-        call = LossCall(form, values, own.tensor, target, chosen, **options)
+        of_values = self._origin(values)
+        of_target = self._origin(target)
+        chosen = of_target._replace(of_labels=True) if of_target.indices else of_values
+        call = LossCall(form, values, of_values.tensor, target, chosen, **options)
         if call.hard and values.ndim > 2:
             call.target = target.flatten().long()
         if self.checks and call.hard and call.target is not None and values.ndim > 1:
@@ -275,8 +288,10 @@ class LossCallRecorder(TorchFunctionMode):
 
     def _add(self, call: LossCall, result: Tensor) -> None:
         if result.requires_grad and call.source.requires_grad:
-            call.node, call.chosen = result.grad_fn, call.chosen if call.chosen and call.chosen.indices else None
-            call.time, call.version = call.chosen.time if call.chosen else self.time, call.source._version
+            call.node = result.grad_fn
+            call.chosen = call.chosen if call.chosen and call.chosen.indices else None
+            call.time = call.chosen.time if call.chosen else self.time
+            call.version = call.source._version
             self.calls.append(call)
 
 

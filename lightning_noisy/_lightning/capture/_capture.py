@@ -55,11 +55,11 @@ class LossCapture:
         self._had_backward = False
 
     def before_zero_grad(self) -> None:
-        """``training_step`` has returned, and the recorder would see two more calls for each parameter."""
+        """Stop recording: ``training_step`` has returned, and clearing gradients makes two calls per parameter."""
         self._watcher.pause()
 
     def before_backward(self, loss: Tensor) -> None:
-        """The loss arrives divided for accumulation, and scaled."""
+        """Lightning has already divided ``loss`` for accumulation, and applied any loss scaling."""
         self._watcher.pause()
         self._had_backward = True
         if self._edits or not self._engine.observed:
@@ -103,7 +103,9 @@ class LossCapture:
 
     def _follow(self, loss: Tensor | None) -> None:
         """Make the step; and if a ``loss`` is about to be differentiated, edit it."""
-        watcher, reader, groups = self._watcher, self._reader, self._watcher.groups(loss, self._reader.whole)
+        watcher = self._watcher
+        reader = self._reader
+        groups = self._watcher.groups(loss, self._reader.whole)
         if watcher.found:
             group = None if watcher.head is None else watcher.head.find(groups)
         elif loss is None or self._run.module.automatic_optimization or self._stated or self._any_classifies(groups):
@@ -147,7 +149,8 @@ class LossCapture:
         return self._run.per_position and call.reduction == "none" and loss is not None
 
     def _any_classifies(self, groups: list[Group]) -> bool:
-        batch, labels = self._reader.whole, self._reader.labels
+        batch = self._reader.whole
+        labels = self._reader.labels
         # An adversarial loss is a yes-or-no one, on labels that are not in the batch.
         return any(rank(group, batch, labels) >= (2 if group[0].yes_no else 0) for group in groups)
 
@@ -157,8 +160,9 @@ class LossCapture:
         if self._is_first_step and loss is not None and call.reduction == "none":
             self._editor.swap([call], lambda: None, replaces=False)
             self._row_weights = lambda: call.slope
-        editor, loss = self._editor, loss if self._edits else None
-        base = BaseLoss(None, call.weight, call.label_smoothing, call.reduction == "mean")
+        editor = self._editor
+        loss = loss if self._edits else None
+        base = call.base_loss()
         alone = loss is not None and editor.is_alone(loss, call)
         if self._compiled.measures and self._can_be_hidden(call, alone):
             self._compiled.measure = partial(Term.measured, call, editor.unit(), alone)
@@ -177,7 +181,8 @@ class LossCapture:
 
     def _from_soft_calls(self, group: Group, loss: Tensor | None) -> None:
         """Soft or mixed targets, yes-or-no labels or a ``log_softmax``. The objective replaces the own label's part."""
-        call, edits = group[0], self._edits and loss is not None
+        call = group[0]
+        edits = self._edits and loss is not None
         # Only the backward pass tells the share of each call, or which entries the user masks.
         needs_slopes = len(group) > 1 or call.target is None
         masked = self._may_be_masked(call, loss)
@@ -187,7 +192,7 @@ class LossCapture:
         by_class: Tensor | None = None
 
         def weights(logits: Tensor) -> Tensor:
-            factors = torch.stack([own.label_weights(logits) for own in group]).sum(0)
+            factors = torch.stack([each.label_weights(logits) for each in group]).sum(0)
             return factors if by_class is None else factors / by_class
 
         def evaluate() -> tuple[Step, Tensor, Tensor | None]:
@@ -195,7 +200,8 @@ class LossCapture:
             with torch.enable_grad(), self._engine.without_autocast():
                 logits = call.logits(call.input.detach())
                 factors = weights(logits)
-                labels, class_weights = self._reader.own_labels(group, factors), call.class_weights()
+                labels = self._reader.unmixed_labels(group, factors)
+                class_weights = call.class_weights()
                 if by_position:
                     by_class = class_weights_in(factors)
                     class_weights = by_class if class_weights is None else class_weights * by_class
@@ -233,7 +239,9 @@ class LossCapture:
             )
         swaps = term is None and self._swaps and loss is not None
         values = call.logits(logits.detach()).requires_grad_() if swaps else call.logits(logits)
-        labels = call.target if call.hard else self._reader.own_labels([call], call.label_weights(values), term is None)
+        labels = (
+            call.target if call.hard else self._reader.unmixed_labels([call], call.label_weights(values), term is None)
+        )
         base, ignored = (BaseLoss(), NO_LABEL) if term is None else (term.base, term.ignore_index)
         step = self._reader.step(call, values, labels, base, ignored)
         if loss is not None and self._edits and not swaps:

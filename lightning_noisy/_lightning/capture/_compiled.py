@@ -41,13 +41,16 @@ class CompiledSteps:
 
     def after_backward(self) -> None:
         if self.measures:
-            earlier, self.term, self.measure = self.term, self.measure and self.measure(), None
+            earlier = self.term
+            self.term = self.measure and self.measure()
+            self.measure = None
             varies = self._steps == 1 and not (earlier and self.term and earlier.equals(self.term))
             if self._hidden and self._needs_term and (self.term is None or varies):
                 self._record_all()
 
     def end_step(self, observed: bool, met_compiler: bool) -> None:
-        self._steps, self._epoch_steps = self._steps + 1, self._epoch_steps + 1
+        self._steps = self._steps + 1
+        self._epoch_steps = self._epoch_steps + 1
         self._hidden |= met_compiler
         if not observed:
             # The loss may have come before the hook that starts the recorder.

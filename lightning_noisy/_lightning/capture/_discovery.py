@@ -43,7 +43,7 @@ class Head(NamedTuple):
 
 
 def _kind(call: LossCall) -> tuple[bool, tuple[int, ...]]:
-    # A single column is as good as none. The number of positions may change from step to step.
+    # Treat [B, 1] like [B], and leave out the number of positions, which may change from step to step.
     shape = call.input.shape
     if call.has_grid:
         return call.yes_no, (0,) if call.yes_no else (0, shape[1])
@@ -83,7 +83,8 @@ def scores_labels(call: LossCall, labels: Any) -> bool:
             if is_mask and index.shape != labels.shape[: index.ndim]:
                 return False
             labels = labels[index.to(labels.device) if isinstance(index, Tensor) else index]
-    given, target = labels.detach().flatten().to(call.target.device), call.target.detach().flatten()
+    given = labels.detach().flatten().to(call.target.device)
+    target = call.target.detach().flatten()
     return len(given) in (len(target), len(target) / 2) and bool((target.view(-1, len(given) or 1) == given).all())
 
 
@@ -102,7 +103,7 @@ def rank(group: Group, batch: Any, labels: Any) -> int:
 def is_whole_loss_in_pieces(groups: Sequence[Group], labels: Tensor | None) -> bool:
     """Whether yes-or-no calls only build another loss: one for each column of tags, or one-hot rows of a class."""
     call = groups[0][0]
-    if labels is None or call.target is None or not all(own[0].yes_no and not own[0].has_grid for own in groups):
+    if labels is None or call.target is None or not all(group[0].yes_no and not group[0].has_grid for group in groups):
         return False
     if len(groups) > 1:
         return labels.shape == (call.input.numel(), len(groups)) and len({g[0].time for g in groups}) == 1
@@ -137,7 +138,9 @@ def guess_output(
         and not output.tensor.grad_fn.name().startswith(("Sigmoid", "Softmax")[: 1 + (output.tensor.ndim > 2)])
         and (loss is None or reaches(loss.grad_fn, output.tensor.grad_fn))
     ]
-    return _outermost([own for own in usable if own.tensor.ndim <= 2 or fits_grid(own.tensor, labels)], root)
+    return _outermost(
+        [output for output in usable if output.tensor.ndim <= 2 or fits_grid(output.tensor, labels)], root
+    )
 
 
 def fits_grid(logits: Tensor, labels: Tensor | None) -> bool:

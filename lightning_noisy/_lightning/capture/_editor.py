@@ -23,7 +23,8 @@ class LossEditor:
     """Changes the gradient with :meth:`swap`, or the loss tensor with :meth:`add` where the factor is known."""
 
     def __init__(self, trainer: Any, engine: Engine) -> None:
-        self._trainer, self._engine = trainer, engine
+        self._trainer = trainer
+        self._engine = engine
         self._hooks: list[Any] = []
         # If a method trains the network through more than its logits: the last step's factor on the term.
         self._factor: Tensor | float | None = None
@@ -44,9 +45,9 @@ class LossEditor:
 
             return hook
 
-        def add(own: Tensor) -> Tensor | None:
+        def add(arriving: Tensor) -> Tensor | None:
             extra = None if any(call.slope is None for call in calls) else gradient()
-            return None if extra is None else own + calls[0].source_gradient(extra)
+            return None if extra is None else arriving + calls[0].source_gradient(extra)
 
         self._hooks += [call.node.register_prehook(note(call)) for call in calls]
         self._hooks.append(calls[0].source.register_hook(add))
@@ -98,7 +99,8 @@ class LossEditor:
 
     def add(self, loss: Tensor, step: Step, term: Term | None, arguments: tuple[Any, ...] = ()) -> None:
         """Change the loss tensor. With no ``term`` only penalties are added. ``arguments`` are for a stated term."""
-        replaces, finish = self._replaces(step), self._engine.finish_loss
+        replaces = self._replaces(step)
+        finish = self._engine.finish_loss
         if not replaces and step.callback_penalty is None:
             return
         assert self._engine.batch is not None
@@ -111,7 +113,7 @@ class LossEditor:
         elif not replaces:
             change = finish(step, step.reducer.mean_penalty(step))
         elif term.alone:
-            # Cutting the graph spares going back through the term, and its rounding error.
+            # Detaching avoids a backward pass through the term, and the rounding error of subtracting it.
             loss.detach_().zero_()
             change = finish(step, step.objective())
         elif term.whole is not None:
@@ -135,7 +137,7 @@ class LossEditor:
         return None if self._engine.needs_loss else step.reducer.gradient(step)
 
     def _gradient(self, step: Step, value: Tensor, loss: Tensor, reached: Tensor | None = None) -> Tensor:
-        """With respect to the step's detached logits. What a method takes from the network otherwise joins the loss."""
+        """With respect to the step's detached logits. Any other path to the weights is added to the loss."""
         value = self._engine.finish_loss(step, value)
         if not value.requires_grad:
             return torch.zeros_like(step.logits)
@@ -151,7 +153,7 @@ class LossEditor:
         return gradient
 
     def _join_backward(self, value: Tensor, reached: Tensor) -> None:
-        """Too late to join the loss: add the value's gradient where it meets the network, still ahead of the pass."""
+        """During the backward pass: add the value's gradient at a node of the network that it has yet to reach."""
         ahead = set(graph_nodes(reached.grad_fn))
         edges = (edge for node in graph_nodes(value.grad_fn, ahead) for edge in node.next_functions)
         meetings = {edge for edge in edges if edge[0] in ahead or _is_parameter(edge[0])}
@@ -166,8 +168,8 @@ class LossEditor:
         (extra,) = torch.autograd.grad(value, [GradientEdge(node, position)])
 
         def add(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-            own = gradients[position]
-            return (*gradients[:position], extra if own is None else own + extra, *gradients[position + 1 :])
+            arriving = gradients[position]
+            return (*gradients[:position], extra if arriving is None else arriving + extra, *gradients[position + 1 :])
 
         self._hooks.append(node.register_prehook(add))
 
@@ -177,7 +179,7 @@ class LossEditor:
         return unchanged and not self._engine.composition.finishers
 
     def _replaces(self, step: Step) -> bool:
-        # Across ranks even an untouched loss is replaced, to leave the padding out.
+        # On several ranks even an unchanged loss is replaced, to leave out the rows that the sampler repeats.
         return step.distributed or not self._keeps_term(step)
 
     @property
@@ -195,7 +197,8 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, gradient: Tensor, step: Step) -> Tensor:
-        ctx.gradient, ctx.step = gradient, step
+        ctx.gradient = gradient
+        ctx.step = step
         return logits.new_zeros(())
 
     @staticmethod
@@ -215,7 +218,8 @@ def soft_gradient(step: Step, labels: Tensor, weights: Tensor, change: Tensor | 
         weights: The factor on each ``-log p``, apart from class weights.
         change: The gradient of the objective times the number of its rows; ``None`` replaces nothing.
     """
-    class_weights, rest = step.reducer.base.class_weights, weights
+    class_weights = step.reducer.base.class_weights
+    rest = weights
     if change is not None:
         rest = weights * (1 - as_distribution(step.labels, weights) * (labels != NO_LABEL)[:, None])
     rest = rest if class_weights is None else rest * class_weights

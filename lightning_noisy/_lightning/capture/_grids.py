@@ -13,7 +13,7 @@ class Grids:
     """Finds the shape of the positions, however the step has flattened or masked them."""
 
     def __init__(self) -> None:
-        # As an earlier step showed, for one whose length happens to equal its batch size.
+        # Remembered from earlier steps, for a batch whose sequence length happens to equal its size.
         self._time_first = self._was_found = False
 
     def find(self, call: LossCall, labels: Tensor | None, length: int | None) -> Positions | None:
@@ -27,7 +27,8 @@ class Grids:
             shapes = [shape for shape in shapes if count > (length or shape[0]) or self._was_found]
         if (shape := self._with_batch_first(shapes, length)) is None:
             return None
-        self._was_found, places = True, None
+        self._was_found = True
+        places = None
         if self._time_first or whole:
             places = torch.arange(count, device=call.input.device).view(shape)
             places = places.transpose(0, 1) if self._time_first else places
@@ -56,7 +57,7 @@ def _before_choice(call: LossCall) -> tuple[int, ...]:
 
 
 def _candidates(call: LossCall, labels: Tensor | None) -> list[tuple[int, ...]]:
-    """The surest first."""
+    """Possible shapes of the positions, the most reliable first."""
     shapes = []
     if call.yes_no:
         for scores in (call.source, call.input):
@@ -71,7 +72,7 @@ def _candidates(call: LossCall, labels: Tensor | None) -> list[tuple[int, ...]]:
         shapes.append((whole[0], *whole[2:]) if len(whole) > 3 and whole[1] == 1 else whole)
     if labels is None:
         return shapes
-    # A picture stays one, although the loss takes its pixels in a row.
-    own = tuple(without_channel(labels).shape)
-    is_picture = len(own) > 2 and (own[0], math.prod(own[1:])) in shapes[:1]
-    return [own, *shapes] if is_picture else [*shapes, own]
+    # Prefer the labels' shape for a picture whose pixels the loss has flattened.
+    of_labels = tuple(without_channel(labels).shape)
+    is_picture = len(of_labels) > 2 and (of_labels[0], math.prod(of_labels[1:])) in shapes[:1]
+    return [of_labels, *shapes] if is_picture else [*shapes, of_labels]

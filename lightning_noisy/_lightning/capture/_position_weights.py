@@ -12,10 +12,10 @@ def class_weights_in(weights: Tensor) -> Tensor:
 
     ``weights`` is ``[rows, C]``, the factor on each ``-log p``.
     """
-    own, labels = weights.max(1)
+    row_weights, labels = weights.max(1)
     least, most = (
-        own.new_zeros(weights.shape[1]).scatter_reduce_(0, labels, values, how, include_self=False)
-        for values, how in ((own.where(own > 0, torch.inf), "amin"), (own, "amax"))
+        row_weights.new_zeros(weights.shape[1]).scatter_reduce_(0, labels, values, how, include_self=False)
+        for values, how in ((row_weights.where(row_weights > 0, torch.inf), "amin"), (row_weights, "amax"))
     )
     is_even = (most <= least * 1.001).all()
     return (most / most.where(most > 0, torch.inf).amin()).where(is_even & (most > 0), 1)
@@ -33,5 +33,6 @@ def with_easy_pixels(call: LossCall, logits: Tensor, labels: Tensor) -> Tensor:
         len(call.input) if call.input.ndim > 2 else 1, -1
     )
     kept = (labels >= 0).view_as(losses)
-    easiest, left_out = losses.where(kept, torch.inf).amin(1), losses.where(labelled.view_as(kept) & ~kept, 0).amax(1)
+    easiest = losses.where(kept, torch.inf).amin(1)
+    left_out = losses.where(labelled.view_as(kept) & ~kept, 0).amax(1)
     return given.where((left_out <= easiest * 1.01 + 1e-6).all() & kept.any() & labelled, labels)

@@ -25,9 +25,13 @@ class StepReader:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._examples, self._run, self._mixtures = engine, engine.examples, engine.run, Mixtures()
+        self._engine = engine
+        self._examples = engine.examples
+        self._run = engine.run
+        self._mixtures = Mixtures()
         self._laid_out = self._repeated = False
-        self._nodes, self._grids = 0, Grids()
+        self._nodes = 0
+        self._grids = Grids()
         self.whole: Any = None
         self.batch: Any = None
         self.labels: Tensor | None = None
@@ -36,7 +40,8 @@ class StepReader:
     def begin_step(self, batch: Any) -> None:
         self.whole = self.batch = batch
         if self._examples.several and self._run.options.unpack is None:
-            parts, chosen = self._parts(), self._examples.chosen
+            parts = self._parts()
+            chosen = self._examples.chosen
             labelled = (part for part in parts if isinstance(try_split(part)[1], Tensor))
             self.batch = next(labelled, batch) if chosen is None else parts[chosen]
         self._inputs, labels = try_split(self.batch, self._run.options.unpack)
@@ -52,7 +57,10 @@ class StepReader:
         """In the first step: decide which loader has the labels, and what an example is."""
         if self._laid_out:
             return
-        self._laid_out, call, examples, run = True, group[0], self._examples, self._run
+        self._laid_out = True
+        call = group[0]
+        examples = self._examples
+        run = self._run
         chosen = 0
         if examples.several:
             parts = self._parts()
@@ -72,7 +80,8 @@ class StepReader:
 
     def _lay_out_positions(self, call: LossCall, chosen: int) -> bool:
         """Whether the call scores tokens or pixels."""
-        examples, earlier = self._examples, self._examples.chosen
+        examples = self._examples
+        earlier = self._examples.chosen
         examples.chosen = chosen
         self.begin_step(self.whole)
         # Several views of each example repeat its one label, and a graph's nodes are examples of their own.
@@ -103,7 +112,8 @@ class StepReader:
         assert self._engine.batch is not None
         labels = self._engine.batch.labels
         usable = (labels >= 0) & (weights.flatten() > 0)
-        labels, logs = labels[usable], weights.flatten()[usable].float().log()
+        labels = labels[usable]
+        logs = weights.flatten()[usable].float().log()
         counts = labels.bincount()
         means = (torch.zeros_like(counts, dtype=logs.dtype).index_add_(0, labels, logs) / counts)[labels]
         # The classes explain most of the spread, and differ by a factor of two or more.
@@ -119,16 +129,18 @@ class StepReader:
                 "have it replaced whole."
             )
 
-    def own_labels(self, group: Group, weights: Tensor, trace: bool = True) -> Tensor:
+    def unmixed_labels(self, group: Group, weights: Tensor, trace: bool = True) -> Tensor:
         """Each row's own label under a soft target. Without ``trace``, a mixture counts as its largest part."""
-        call, draw = group[0], self._examples.draw
+        call = group[0]
+        draw = self._examples.draw
         if self._run.per_position and not call.hard:
             return self._mixtures.labels(weights, None, None, 1)
         unmixed: Any = self.labels
         if draw is not None and self._run.options.unpack is None:
             unmixed = try_split(draw.collated.batch)[1] if draw.collated.labels is None else draw.collated.labels
         usable = trace and call.chosen is None and hasattr(unmixed, "ndim") and not self._run.per_position
-        first, tags = call.target if call.hard else None, (usable and self._run.num_tags) or 1
+        first = call.target if call.hard else None
+        tags = (usable and self._run.num_tags) or 1
         return self._mixtures.labels(weights, unmixed if usable else None, first, tags)
 
     def step(
@@ -149,8 +161,11 @@ class StepReader:
 
     def _rows(self, call: LossCall) -> Rows:
         """Those of ``call.logits``."""
-        device, tags, chosen = self._run.device, self._run.num_tags or 1, call.chosen
-        batch, length = self._with_ids, self._nodes or self._length()
+        device = self._run.device
+        tags = self._run.num_tags or 1
+        chosen = call.chosen
+        batch = self._with_ids
+        length = self._nodes or self._length()
 
         def examples(size: int, reason: str | None = None) -> Rows:
             rows = (
@@ -174,15 +189,14 @@ class StepReader:
         if self._repeated and size % length == 0:
             return examples(length).pick(positions(length).repeat(size // length, 1).flatten())
         reason = f"the loss scores {size} rows where the sampler drew {length} examples"
-        pieces = "scoring a batch in several pieces is not supported"
         if size > length:
-            return examples(
-                size, f"{reason}. Joined batches are not supported; labels per token or pixel are, if padded"
+            reason += ". Joined batches are not supported; labels per token or pixel are, if padded"
+        else:
+            reason += (
+                ", as if the collate function changed the number of rows; scoring a batch in several pieces is not "
+                "supported"
             )
-        return examples(
-            size,
-            f"{reason}, as if the collate function changed the number of rows; {pieces}",
-        )
+        return examples(size, reason)
 
     def _parts(self) -> list[Any]:
         return tree_structure(self._run.trainer.train_dataloader).flatten_up_to(self.whole)

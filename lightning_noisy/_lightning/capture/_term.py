@@ -36,7 +36,7 @@ class Term:
 
         Returns ``None`` if the rows were weighted unevenly.
         """
-        base = BaseLoss(None, call.weight, call.label_smoothing, call.reduction == "mean")
+        base = call.base_loss()
         if alone or call.slope is None:
             return cls(base, 1.0, False, call.ignore_index, alone=alone)
         slopes = call.slope.float().flatten() / unit
@@ -65,7 +65,9 @@ class Term:
             weights = None if base.class_weights is None else base.class_weights.to(step.logits.dtype)
             # With no label in the batch this is NaN with a zero gradient, as the user's own is.
             return F.cross_entropy(step.logits, labels, weights, label_smoothing=base.smoothing)
-        labelled, losses, rows = labels != NO_LABEL, base(step.logits, step.labels), base.row_weights(step.labels)
+        labelled = labels != NO_LABEL
+        losses = base(step.logits, step.labels)
+        rows = base.row_weights(step.labels)
         return torch.where(labelled, losses if rows is None else losses * rows, 0).sum() / labelled.sum().clamp_min(1)
 
     def equals(self, other: Self) -> bool:

@@ -41,14 +41,18 @@ class StepWatcher:
     """
 
     def __init__(self, run: Run, name: str | None) -> None:
-        self._run, self._name = run, name
-        self.recorder, self._hook = LossCallRecorder(), LayerHook(self._on_output)
+        self._run = run
+        self._name = name
+        self.recorder = LossCallRecorder()
+        self._hook = LayerHook(self._on_output)
         self.found = self.whole = self._armed = self._place_has_grid = False
         self.head: Head | None = None
         self._place: tuple[nn.Module, int] | None = None
         self._named: nn.Module | None = None
         self.trigger: nn.Module | None = None
-        self._unsound, self._count, self._own = False, 0, 0
+        self._unsound = False
+        self._count = 0
+        self._followed = 0
         self._mixes: bool | None = None
         self._returned: list[nn.Module] = []
         self._outputs: list[tuple[nn.Module, Tensor]] = []
@@ -58,12 +62,14 @@ class StepWatcher:
         return self._place is not None
 
     def begin_step(self, labels: Any, whole: bool) -> None:
-        module, self.whole = self._run.module, whole or self.trigger is None
+        module = self._run.module
+        self.whole = whole or self.trigger is None
         if not self.found and self._name is not None:
             self._named = find_submodule(module, self._name, "logits")
         layers = {self.trigger, self._named, self._place and self._place[0]} if self.found else module.modules()
         self._hook.attach(layer for layer in layers if layer is not None)
-        self.recorder.labels, self.recorder.checks = labels, not self.found
+        self.recorder.labels = labels
+        self.recorder.checks = not self.found
         self.resume()
 
     def resume(self) -> None:
@@ -100,18 +106,18 @@ class StepWatcher:
             return group
         if self._mixes is None:
             self._mixes = is_mixture(group, batch)
-            self._own = max(range(len(group)), key=lambda index: rank([group[index]], batch, self.recorder.labels))
-        return group if self._mixes else [group[min(self._own, len(group) - 1)]]
+            self._followed = max(range(len(group)), key=lambda index: rank([group[index]], batch, self.recorder.labels))
+        return group if self._mixes else [group[min(self._followed, len(group) - 1)]]
 
     def logits(self, loss: Tensor | None) -> Tensor | None:
         """The output that gave the logits in the first step, if it is part of this loss."""
         if self._place is None:
             return None
-        own = [tensor for layer, tensor in self._outputs if layer is self._place[0]]
+        returned = [tensor for layer, tensor in self._outputs if layer is self._place[0]]
         if loss is None or self.recorder.met_compiler:
-            return own[self._place[1]] if len(own) == self._count else None
+            return returned[self._place[1]] if len(returned) == self._count else None
         # In a step with several passes, each loss has its own.
-        used = own[self._place[1] :: self._count] if len(own) % self._count == 0 else ()
+        used = returned[self._place[1] :: self._count] if len(returned) % self._count == 0 else ()
         return next((tensor for tensor in reversed(used) if reaches(loss.grad_fn, tensor.grad_fn)), None)
 
     def search(self, groups: list[Group], batch: Any, labels: Any, loss: Tensor | None) -> Group | None:
@@ -119,17 +125,20 @@ class StepWatcher:
         groups = _of_one_kind(groups, batch, labels)
         ranks = [rank(group, batch, labels) for group in groups]
         group = groups[ranks.index(max(ranks))] if groups and max(ranks) >= 0 else None
-        outputs, root = self._numbered_outputs(), self._run.module
+        outputs = self._numbered_outputs()
+        root = self._run.module
         if groups and is_whole_loss_in_pieces(groups, labels):
             width = len(groups) if len(groups) > 1 else groups[0][0].input.shape[1]
             if whole := [output for output in outputs if output.tensor.shape[1:] == (width,)]:
-                group, outputs = None, whole
+                group = None
+                outputs = whole
         if group is not None:
-            output, self.head = output_of(group[0], outputs, root), Head.of(group, groups)
+            output = output_of(group[0], outputs, root)
+            self.head = Head.of(group, groups)
             self._run.logits_see_labels = self.recorder.sees_labels(group[0])
             first = min(call.time for other in groups for call in other)
             self.trigger = self._returned[first - 1] if first else None
-            rivals = [own for own in ranks if own > 1 or own == max(ranks) == 1]
+            rivals = [score for score in ranks if score > 1 or score == max(ranks) == 1]
             if (count := len(rivals)) > 1 and not (self._run.options.unpack and rivals.count(3) == 1):
                 self._report_heads(count, group[0], outputs)
         else:
@@ -142,7 +151,8 @@ class StepWatcher:
                 )
             self.trigger = output.layer
         if output is not None:
-            self._place, self._count = output[:2], sum(other.layer is output.layer for other in outputs)
+            self._place = output[:2]
+            self._count = sum(other.layer is output.layer for other in outputs)
             self._place_has_grid = output.tensor.ndim > 2
         self.found = True
         return group
@@ -150,8 +160,8 @@ class StepWatcher:
     def _may_hold_positions(self, output: Tensor) -> bool:
         """Keeping a wide layer's output would cost memory, so only the last two that fit the labels are kept."""
         if not self.found and (fits := self._named is not None or fits_grid(output, self.recorder.labels)):
-            wide = [own for own in self._outputs if own[1].ndim > 2]
-            self._outputs = [own for own in self._outputs if own[1].ndim <= 2 or own is wide[-1] or self._named]
+            wide = [kept for kept in self._outputs if kept[1].ndim > 2]
+            self._outputs = [kept for kept in self._outputs if kept[1].ndim <= 2 or kept is wide[-1] or self._named]
             return fits
         return self.found and self._place_has_grid
 
@@ -167,8 +177,10 @@ class StepWatcher:
     def _report_heads(self, count: int, call: LossCall, outputs: list[Output]) -> None:
         names = {layer: name for name, layer in self._run.module.named_modules()}
         behind = [output.layer for output in outputs if reaches(call.source.grad_fn, output.tensor.grad_fn)]
-        own = [layer for layer in behind if next(layer.parameters(), None) is not None and not list(layer.children())]
-        which = f"that of {names[own[-1]]!r}" if own else "the first"
+        leaves = [
+            layer for layer in behind if next(layer.parameters(), None) is not None and not list(layer.children())
+        ]
+        which = f"that of {names[leaves[-1]]!r}" if leaves else "the first"
         self._run.warn(
             f"training_step scores {count} outputs against labels. The callbacks follow {which}, and leave the others "
             "as they are. To choose, or to give each head callbacks of its own, pass logits=, a submodule's name; "
