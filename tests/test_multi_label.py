@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import close, trainer, weights
+from helpers import UserModule, close, trainer, weights
 from lightning.pytorch.tuner import Tuner
 from test_binary import batches
 from torch import nn
@@ -100,6 +100,24 @@ def test_rates_are_estimated_and_the_audit_finds_the_flips(options, positive, ne
     assert torch.equal(result.labels, noisy)
     assert torch.equal(result.suggested != noisy, result.flagged)
     assert not result.scores[~known].any()
+    low, high = result.noise_interval
+    assert low < wrong.sum() / known.sum() < high < low + 0.12
+
+
+@pytest.mark.parametrize("users_module", [False, True])
+def test_the_audits_scores_are_probabilities(users_module):
+    x, clean = tags(3000)
+    noisy = corrupt_multilabel(clean, 0.2, 0.1, seed=7)
+    module, audit = module_of(positive_rate=0.2, negative_rate=0.1), ln.LabelAuditCallback()
+    if users_module:
+        module, x = UserModule(lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), y.float())), F.pad(x, (0, 3))
+    trainer(audit, max_epochs=4).fit(module, batches(x, noisy, 100))
+    result, wrong = audit.result, (noisy != clean).float()
+    close(result.scores.mean(), wrong.mean(), 0.03)
+    for chosen in (result.scores < 0.2, result.scores > 0.8):
+        close(result.scores[chosen].mean(), wrong[chosen].mean(), 0.05)
+    assert result.noise_interval[0] < wrong.mean() < result.noise_interval[1]
+    assert wrong[result.next_to_review(100)].sum(1).mean() > 1.5
 
 
 def test_targets_may_be_integer_bool_float_or_lists():

@@ -19,8 +19,8 @@ from lightning_noisy._spelling import (
     WHOLE_NUMBER,
     WORKER_NAMES,
     class_key,
+    group_spellings,
     name_key,
-    tidy,
 )
 from lightning_noisy.audit._classes import normalise_label, number_classes
 from lightning_noisy.audit._indexes import counts_rows, index_of
@@ -94,14 +94,27 @@ class GivenAnswers:
         kept = indices[np.arange(len(row)) + (stops - (stops - starts).cumsum())[row]]
         if not len(kept):
             raise ValueError("None of the training rows has an answer. Check that the answers are about this dataset.")
-        names = rows.tolist() if self.names is None else [self.names[own] for own in rows]
+        names = rows.tolist() if self.names is None else [self.names[place] for place in rows]
         return replace(self, row=row, worker=self.worker[kept], label=self.label[kept], length=len(rows), names=names)
+
+    def without_repeats(self) -> "GivenAnswers":
+        """Of a worker's answers to one row, keep the last."""
+        earlier, _ = self.repeats()
+        row, worker, label = (np.delete(column, earlier) for column in (self.row, self.worker, self.label))
+        return replace(self, row=row, worker=worker, label=label)
+
+    def repeats(self) -> tuple[np.ndarray, np.ndarray]:
+        """The places of the answers that the same worker gave again for the same row, and of those next answers."""
+        keys = self.row.astype(np.int64) * len(self.workers) + self.worker
+        order = keys.argsort(kind="stable")
+        again = np.flatnonzero(np.diff(keys[order]) == 0)
+        return order[again], order[again + 1]
 
     def number(self, size: int, width: int | None, class_names: Sequence[Any] | None) -> tuple[Answers, Roster]:
         """``width`` is the number of classes, if a network or its predictions set it."""
         spelt = {class_key(str(name)): name for name in (() if class_names is None else class_names)}
-        labels = [spelt.get(class_key(own), own) if isinstance(own, str) else own for own in self.labels]
-        fits = all(isinstance(own, int) and 0 <= own < (width or 0) for own in labels)
+        labels = [spelt.get(class_key(label), label) if isinstance(label, str) else label for label in self.labels]
+        fits = all(isinstance(label, int) and 0 <= label < (width or 0) for label in labels)
         if width and not spelt and not fits and len(labels) != width:
             raise ValueError(
                 f"The answers have {len(labels):,} different labels ({sorted(labels, key=str)!r:.80}), and the "
@@ -142,15 +155,24 @@ def read_answers(value: Any, rules: bool, items: Any = None, class_names: Sequen
             "Fill them in, if need be with one name for all unknown workers."
         )
     row, length, tasks, placed = _rows(task, items)
-    return _without_repeats(GivenAnswers(row, worker, label, names, labels, length, tasks, placed))
+    answers = GivenAnswers(row, worker, label, names, labels, length, tasks, placed)
+    earlier, later = answers.repeats()
+    if not len(earlier):
+        return answers
+    warnings.warn(
+        f"{len(earlier):,} answers repeat a worker's earlier one to the same task, "
+        f"{np.count_nonzero(label[earlier] != label[later]):,} of them with another label. Only the last counts.",
+        stacklevel=3,
+    )
+    return answers.without_repeats()
 
 
 def index_of_rows(value: Any, given: GivenAnswers, items: Any, *matrices: Any) -> pd.Index | None:
     """The pandas index that the rows have by the answers or ``items``, if they have one."""
-    theirs = [own for own in map(index_of, matrices) if own is not None and not counts_rows(own)]
+    theirs = [index for index in map(index_of, matrices) if index is not None and not counts_rows(index)]
     if items is not None:
         names = _item_index(items)
-        return names if any(own.isin(names).all() for own in theirs) else index_of(items)
+        return names if any(index.isin(names).all() for index in theirs) else index_of(items)
     if isinstance(value, pd.DataFrame) and _long_columns(value) is None:
         return value.index
     if given.length is None and theirs and np.isin(given.row, theirs[0]).all():
@@ -231,27 +253,41 @@ def _merge(values: Any, what: str, blanks: Collection[str] = ()) -> tuple[np.nda
         raise TypeError(
             f"Each {what} must be one string or whole number. Give every answer a row of its own."
         ) from None
-    spellings: dict[Any, Counter[Any]] = {}
-    keys = []
-    for value, count in zip(distinct.tolist(), np.bincount(codes + 1, minlength=1)[1:].tolist(), strict=True):
-        key = own = normalise_label(value) if what == "label" else value
-        if isinstance(own, str):
-            key, own = class_key(own) or None, tidy(own)
-            if what == "label" and key and WHOLE_NUMBER.fullmatch(key):
-                key = own = normalise_label(int(key))
-        if str(key) in blanks and key != -1:
-            warnings.warn(f"Took {own!r} for no answer. If it is a class, list it in class_names=.", stacklevel=4)
-        keys.append(None if str(key) in blanks else key)
-        if keys[-1] is not None:
-            spellings.setdefault(key, Counter())[own] += count
-    order = sorted(spellings, key=lambda key: (isinstance(key, str), key))
-    places = {key: place for place, key in enumerate(order)}
-    if merged := [list(own) for own in spellings.values() if len(own) > 1]:
+    # A label of another type, such as bytes or a date, goes by its text.
+    distinct = list(map(normalise_label, distinct.tolist())) if what == "label" else distinct.tolist()
+    counts = Counter[Any]()
+    for value, count in zip(distinct, np.bincount(codes + 1, minlength=1)[1:].tolist(), strict=True):
+        counts[value] += count
+    key_of = _label_key if what == "label" else _worker_key
+    groups = {}
+    for key, spellings in group_spellings(counts, key_of).items():
+        if str(key) not in blanks:
+            groups[key] = spellings
+        elif key != -1:
+            for spelling in spellings:
+                warnings.warn(
+                    f"Took {spelling!r} for no answer. If it is a class, list it in class_names=.", stacklevel=4
+                )
+    if merged := [list(spellings) for spellings in groups.values() if len(spellings) > 1]:
         warnings.warn(
             f"Took the spellings {merged[0]!r:.80} for one {what}, as in {len(merged):,} cases.", stacklevel=4
         )
-    numbers = np.array([*(places.get(key, -1) for key in keys), -1], np.int32)
-    return numbers[codes], [spellings[key].most_common(1)[0][0] for key in order]
+    order = sorted(groups, key=lambda key: (isinstance(key, str), key))
+    places = {key: place for place, key in enumerate(order)}
+    numbers = np.array([*(places.get(key_of(value), -1) for value in distinct), -1], np.int32)
+    return numbers[codes], [groups[key].most_common(1)[0][0] for key in order]
+
+
+def _label_key(label: int | str | None) -> int | str | None:
+    """A whole number is one class whether it is written as a number or as text."""
+    if not isinstance(label, str):
+        return label
+    key = class_key(label)
+    return normalise_label(int(key)) if WHOLE_NUMBER.fullmatch(key) else key
+
+
+def _worker_key(value: Any) -> Any:
+    return class_key(value) if isinstance(value, str) else value
 
 
 def _check_columns(table: pd.DataFrame, worker: np.ndarray, label: np.ndarray, class_names: Any) -> None:
@@ -297,19 +333,3 @@ def _rows(task: pd.Series, items: Any) -> tuple[np.ndarray, int | None, Sequence
         distinct if distinct.dtype.kind in "iuf" else distinct.astype(str).str.strip(), sort=True
     )
     return places.astype(np.int32)[codes], len(names), names.tolist(), False
-
-
-def _without_repeats(given: GivenAnswers) -> GivenAnswers:
-    keys = given.row.astype(np.int64) * len(given.workers) + given.worker
-    order = keys.argsort(kind="stable")
-    keys = keys[order]
-    if not len(again := np.flatnonzero(keys[1:] == keys[:-1])):
-        return given
-    earlier, changed = order[again], np.count_nonzero(given.label[order[again]] != given.label[order[again + 1]])
-    warnings.warn(
-        f"{len(again):,} answers repeat a worker's earlier one to the same task, {changed:,} of them with another "
-        "label. Only the last counts.",
-        stacklevel=4,
-    )
-    row, worker, label = (np.delete(own, earlier) for own in (given.row, given.worker, given.label))
-    return replace(given, row=row, worker=worker, label=label)

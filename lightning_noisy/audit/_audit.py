@@ -79,7 +79,7 @@ class Audit(ABC):
     noise_interval: tuple[float, float]
     num_verified: int = 0
     class_names: Sequence[str] | None = None
-    ids: Sequence[str] | None = field(default=None, repr=False)
+    ids: Sequence[str] | None = field(default=None, repr=False, metadata=NOT_SAVED)
     caveat: str | None = None
     # The examples whose true labels are known.
     checked: Checked | None = field(default=None, repr=False)

@@ -1,6 +1,6 @@
 """Reading ``verified=`` and ``reviewed=``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,10 +10,52 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._classes import normalise_label
-from lightning_noisy.audit._position_checks import Marks
 from lightning_noisy.posterior import Checked
 
 _FORMS = f"{{row: label}}, a pandas Series indexed by row, or an array with {NO_LABEL} for the other rows"
+_CONFLICT = "verified and reviewed give row {} different labels. Keep one."
+# What marks a pixel with no label in an 8-bit mask.
+_VOID = 255
+
+
+class Marks(NamedTuple):
+    """One example's labels per position as plain values: names, or the bytes of 32-bit numbers."""
+
+    shape: tuple[int, ...]
+    values: tuple[str, ...] | bytes
+
+    @classmethod
+    def read(cls, value: Any, name: str) -> "Marks | None":
+        """``None`` if no position has a label."""
+        labels = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+        labels = labels[0] if labels.ndim > 2 and len(labels) == 1 else labels
+        if labels.ndim == 1 and all(isinstance(tag, str) for tag in value):
+            return cls(labels.shape, tuple(map(str, labels))) if len(labels) else None
+        if labels.dtype.kind not in "biuf" or (labels != labels // 1).any():
+            raise TypeError(f"{name} must hold a class for each row, or for each of its positions; got {value!r:.60}.")
+        return cls(labels.shape, labels.astype(np.int32).tobytes()) if (labels != NO_LABEL).any() else None
+
+    def has_void(self) -> bool:
+        return isinstance(self.values, bytes) and _VOID in np.frombuffer(self.values, np.int32)
+
+    def numbers(self, num_classes: int, names: Sequence[str] | None, where: str) -> Tensor:
+        """Class numbers, and ``-100``. Of a sequence, only the labelled positions."""
+        if isinstance(self.values, tuple):
+            by_name = _numbers_by_name(names)
+            if unknown := [tag for tag in self.values if tag not in by_name]:
+                raise ValueError(
+                    f"{where} the tag {unknown[0]!r}, which is not in class_names={list(by_name)!r:.80}. Give "
+                    "LabelAuditCallback the names of all tags, or give class numbers."
+                )
+            return torch.tensor([by_name[tag] for tag in self.values])
+        labels = torch.frombuffer(bytearray(self.values), dtype=torch.int32).view(self.shape).long()
+        labels = labels.where((labels >= 0) & ((labels != _VOID) | (num_classes > _VOID)), NO_LABEL)
+        if (largest := int(labels.max())) >= num_classes:
+            raise ValueError(
+                f"{where} the label {largest}, and the classes are 0 to {num_classes - 1}. Mark a position that has "
+                f"none with {NO_LABEL}."
+            )
+        return labels[labels != NO_LABEL] if labels.ndim == 1 else labels
 
 
 class GivenChecks(NamedTuple):
@@ -52,8 +94,8 @@ def read_checks(value: Any, name: str) -> GivenChecks | None:
         if values.dtype == bool and length:
             raise TypeError(f"{name} is a mask, and must hold the true labels: np.where(mask, labels, {NO_LABEL}).")
     entries: dict[int, int | str | Marks] = {}
-    for key, own in pairs:
-        if (label := _label(own, name)) is not None and entries.setdefault(row := _row(key, name), label) != label:
+    for key, cell in pairs:
+        if (label := _label(cell, name)) is not None and entries.setdefault(row := _row(key, name), label) != label:
             raise ValueError(f"{name} gives row {row} both {entries[row]!r} and {label!r}. Keep one.")
     return GivenChecks(tuple(sorted(entries.items())), length, unordered)
 
@@ -67,35 +109,27 @@ def number_checks(
     numbers_are_names: bool = False,
 ) -> Checked | None:
     """Both arguments for a dataset of ``size`` rows; ``None`` if no label is checked."""
-    by_name, found = (
-        {str(own): number for number, own in enumerate(() if names is None else names)},
-        dict[int, tuple[int, bool]](),
-    )
-    for name, given in (("reviewed", reviewed), ("verified", verified)):
-        if given is None:
-            continue
-        _check_rows(given, name, size)
-        for row, label in given.entries:
-            if isinstance(label, Marks) and label.shape == (1,):
-                label = (
-                    label.values[0] if isinstance(label.values, tuple) else int(np.frombuffer(label.values, "i4")[0])
-                )
-            if isinstance(label, Marks):
-                raise TypeError(f"{name} must hold one class for each row, as {_FORMS}; row {row} has {label.shape}.")
-            number = by_name.get(str(label)) if isinstance(label, str) or numbers_are_names else label
-            if number is None:
-                known = f"is not one of {list(by_name)!r:.80}" if by_name else "is not a class number"
-                raise ValueError(f"{name} gives row {row} the label {label!r}, which {known}. List it in class_names=.")
-            if not 0 <= number < num_classes:
-                remedy = f"Mark a row that was not checked with {NO_LABEL}."
-                if str(label) in by_name:
-                    remedy = f"A number is a class's position. To give classes by name, write them as text: '{label}'."
-                raise ValueError(
-                    f"{name} gives row {row} the label {label!r}, and the classes are 0 to {num_classes - 1}. {remedy}"
-                )
-            if found.get(row, (number,))[0] != number:
-                raise ValueError(f"verified and reviewed give row {row} different labels. Keep one.")
-            found[row] = number, name == "verified"
+    by_name = _numbers_by_name(names)
+    found: dict[int, tuple[int, bool]] = {}
+    for name, row, label in _entries(verified, reviewed, size):
+        if isinstance(label, Marks) and label.shape == (1,):
+            label = label.values[0] if isinstance(label.values, tuple) else int(np.frombuffer(label.values, "i4")[0])
+        if isinstance(label, Marks):
+            raise TypeError(f"{name} must hold one class for each row, as {_FORMS}; row {row} has {label.shape}.")
+        number = by_name.get(str(label)) if isinstance(label, str) or numbers_are_names else label
+        if number is None:
+            known = f"is not one of {list(by_name)!r:.80}" if by_name else "is not a class number"
+            raise ValueError(f"{name} gives row {row} the label {label!r}, which {known}. List it in class_names=.")
+        if not 0 <= number < num_classes:
+            remedy = f"Mark a row that was not checked with {NO_LABEL}."
+            if str(label) in by_name:
+                remedy = f"A number is a class's position. To give classes by name, write them as text: '{label}'."
+            raise ValueError(
+                f"{name} gives row {row} the label {label!r}, and the classes are 0 to {num_classes - 1}. {remedy}"
+            )
+        if row in found and found[row][0] != number:
+            raise ValueError(_CONFLICT.format(row))
+        found[row] = number, name == "verified"
     if not found:
         return None
     rows = sorted(found)
@@ -107,28 +141,38 @@ def number_position_checks(
 ) -> tuple[list[int], list[Tensor], list[bool]]:
     """With labels per token or pixel: the checked rows, their labels, and which were drawn at random."""
     found: dict[int, tuple[Tensor, bool]] = {}
-    read: list[Marks] = []
-    for name, given in (("reviewed", reviewed), ("verified", verified)):
-        if given is None:
-            continue
-        _check_rows(given, name, size)
-        for row, marks in given.entries:
-            if not isinstance(marks, Marks):
-                raise TypeError(
-                    f"{name} gives row {row} the one label {marks!r}, and the labels are per token or pixel. Give a "
-                    "list of its true tags, or its true mask."
-                )
-            read.append(marks)
-            labels = marks.numbers(num_classes, names, f"{name} gives row {row}")
-            if row in found and not torch.equal(found[row][0], labels):
-                raise ValueError(f"verified and reviewed give row {row} different labels. Keep one.")
-            found[row] = labels, name == "verified"
+    has_void = False
+    for name, row, marks in _entries(verified, reviewed, size):
+        if not isinstance(marks, Marks):
+            raise TypeError(
+                f"{name} gives row {row} the one label {marks!r}, and the labels are per token or pixel. Give a "
+                "list of its true tags, or its true mask."
+            )
+        has_void = has_void or marks.has_void()
+        labels = marks.numbers(num_classes, names, f"{name} gives row {row}")
+        if row in found and not torch.equal(found[row][0], labels):
+            raise ValueError(_CONFLICT.format(row))
+        found[row] = labels, name == "verified"
     rows = sorted(found)
-    if any(own.has_void() for own in read) and not any((own > 0).any() for own, _ in found.values()):
+    if has_void and not any((labels > 0).any() for labels, _ in found.values()):
         raise ValueError(
             "The checked masks hold only 0 and 255, which marks no label. Give class numbers: mask // 255."
         )
     return rows, [found[row][0] for row in rows], [found[row][1] for row in rows]
+
+
+def _entries(
+    verified: GivenChecks | None, reviewed: GivenChecks | None, size: int
+) -> Iterator[tuple[str, int, int | str | Marks]]:
+    """Each label with its argument's name and its row. The verified come last, so a row in both counts as verified."""
+    for name, given in (("reviewed", reviewed), ("verified", verified)):
+        if given is not None:
+            _check_rows(given, name, size)
+            yield from ((name, row, label) for row, label in given.entries)
+
+
+def _numbers_by_name(names: Sequence[Any] | None) -> dict[str, int]:
+    return {str(name): number for number, name in enumerate(() if names is None else names)}
 
 
 def _check_rows(given: GivenChecks, name: str, size: int) -> None:

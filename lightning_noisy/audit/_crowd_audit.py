@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -87,12 +87,15 @@ class CrowdAudit(LabelAudit):
     rules: bool = False
     consensus_accuracy: float | None = None
     consensus_accuracy_interval: tuple[float, float] | None = None
+    # The ids come from the answers, so unlike those of other audits they are saved.
+    ids: Sequence[str] | None = field(default=None, repr=False)
     # Who gave each answer, as a place in `workers`, and its label. Both are sorted by row and then by label.
     answer_workers: Tensor = field(repr=False)
     answer_labels: Tensor = field(repr=False)
-    # Each row's few likeliest classes and their probabilities, and those of all classes unless they are too many.
+    # Each row's few likeliest classes and their probabilities.
     top_classes: Tensor = field(repr=False)
     top_probs: Tensor = field(repr=False)
+    # Those of all classes, unless they are too many. `most_saved` is the most values that a checkpoint holds.
     dense_probs: Tensor | None = field(default=None, repr=False, metadata={"most_saved": 1 << 22})
 
     @cached_property

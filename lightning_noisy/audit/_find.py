@@ -16,7 +16,15 @@ from lightning_noisy.audit._classes import as_vector, number_classes
 from lightning_noisy.audit._indexes import as_names, ids_of, index_of, likelier, paired, readings
 from lightning_noisy.audit._label_audit import LabelAudit, audit_from_predictions
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
-from lightning_noisy.estimation import WIDTH, TopPredictions, as_matrix, check_probabilities, read_rows, row_chunks
+from lightning_noisy.estimation import (
+    WIDTH,
+    Agreement,
+    TopPredictions,
+    as_matrix,
+    check_probabilities,
+    read_rows,
+    row_chunks,
+)
 from lightning_noisy.posterior import (
     Checked,
     Evidence,
@@ -183,12 +191,12 @@ def _rules_out_labels(top: TopPredictions) -> bool:
 
 
 def _warn_if_at_chance(top: TopPredictions, num_classes: int) -> None:
-    size = len(top.probs)
-    shares = [classes.bincount(minlength=num_classes) / size for classes in (top.predicted, top.labels)]
-    chance, agreement = float(shares[0] @ shares[1]), 1 - float(top.disagrees.float().mean())
-    if size >= 30 and agreement < chance + 0.05 * (1 - chance) and agreement < 5 * chance:
+    agreement = Agreement.of(top.predicted, top.labels, num_classes)
+    # Among very many classes, a small kappa can still be far better than guessing.
+    if agreement.size >= 30 and agreement.is_at_chance() and agreement.observed < 5 * agreement.chance:
         warnings.warn(
-            f"The predictions match {agreement:.1%} of the labels, and guessing would match {chance:.1%}, so the audit "
-            "means little. Check that the rows line up, and that the columns of probs are in the classes' order.",
+            f"The predictions match {agreement.observed:.1%} of the labels, and guessing would match "
+            f"{agreement.chance:.1%}, so the audit means little. Check that the rows line up, and that the columns of "
+            "probs are in the classes' order.",
             stacklevel=4,
         )

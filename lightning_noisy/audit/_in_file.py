@@ -1,7 +1,9 @@
 """From the audit of a data module's training loader to the rows of the user's file."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,3 +46,20 @@ def in_file(audit: Any, data: Any) -> tuple[Any, Callable[[int], Any]] | None:
     if review is not None and review.lines:
         audit = replace(audit, decisions=list(review.lines.values()))
     return replace(audit, ids=audit.ids or ids, file_rows=source.index[rows]), shown
+
+
+_OWN_LOADER = (
+    "The training loader is not the data module's own, so the audit's index counts that loader's rows, not the file's."
+)
+
+
+def locate_in_file(audit: Any, data: Any) -> tuple[Any, dict[str, Any]]:
+    if not reads_a_file(data):
+        return audit, {}
+    audit = replace(audit, class_names=audit.class_names or data.class_names)
+    page = {"title": f"Label audit: {Path(str(data.path)).name}", "notes": data.description.splitlines()}
+    if (found := in_file(audit, data)) is None:
+        warnings.warn(_OWN_LOADER, stacklevel=2)
+        page["notes"].append(_OWN_LOADER)
+        return audit, page
+    return found[0], page | {"show": found[1]}

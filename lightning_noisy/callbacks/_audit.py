@@ -1,17 +1,17 @@
 """Finding wrong labels from the fit that was running anyway."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from lightning_noisy import LabelAudit, MultiLabelAudit, ObjectiveCallback, Run, Step, saved
-from lightning_noisy.audit.files import AuditFolder
-from lightning_noisy.core import IdSource, Unpack
+from lightning_noisy.audit import Audit, LabelAudit, MultiLabelAudit, as_names, load_audit
+from lightning_noisy.callbacks._auditing import AuditingCallback
+from lightning_noisy.core import IdSource, Run, Step, Unpack, saved
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import NO_LABEL, FitPosterior, PositionAuditor
+from lightning_noisy.parts import FitPosterior, PositionAuditor
 from lightning_noisy.tasks import PairAuditor
 
 _MIXED = (
@@ -29,7 +29,7 @@ _MARGIN = (
 )
 
 
-class LabelAuditCallback(ObjectiveCallback):
+class LabelAuditCallback(AuditingCallback):
     """Rank the labels to re-check, and estimate the noise. It only watches: training is unchanged.
 
     The answer rests on the predictions and margins from before the network began to memorise wrong labels, so
@@ -50,8 +50,6 @@ class LabelAuditCallback(ObjectiveCallback):
     """
 
     takes_tags = True
-    #: Where the files go, if anywhere.
-    out: AuditFolder | None = None
     _num_tags: int = saved("num_tags", 0)
     _mixed_share: float = saved("mixed_share", 0.0)
     _has_margin: bool = saved("has_margin", False)
@@ -74,21 +72,18 @@ class LabelAuditCallback(ObjectiveCallback):
         source: Any = ids
         self._names = None
         if hasattr(source, "__len__") and not isinstance(source, str):
-            self._names, source = (
-                [str(name) for name in (source.tolist() if hasattr(source, "tolist") else source)],
-                None,
-            )
+            self._names = as_names(source)
+            source = None
         super().__init__(
             unpack=unpack, logits=logits, classification_term=classification_term, ids=source, num_examples=num_examples
         )
-        self.out = None if out is None else AuditFolder(out)
-        self.class_names = None if class_names is None else [str(name) for name in class_names]
+        self._set_folder(out)
+        self.class_names = None if class_names is None else as_names(class_names)
         self.share_checked(verified, reviewed, self.class_names)
         self.share_missing(background)
         self._positions = PositionAuditor().saved_as("positions")
         #: What gathers the audit. The task chooses it.
         self.auditor: Any = FitPosterior().saved_as("tracker")
-        self._cached: tuple[Any, Any] = (None, None)
 
     @property
     def tracker(self) -> FitPosterior:
@@ -101,25 +96,19 @@ class LabelAuditCallback(ObjectiveCallback):
 
         For tags it is a :class:`MultiLabelAudit`, and for labels per token or pixel a :class:`PositionAudit`.
         """
-        if (audit := self._in_use.result(self.class_names)) is None:
-            if self._mixed_share:
-                raise RuntimeError("There is no audit: every row was too mixed to stand for its example.")
-            raise RuntimeError("There is no audit yet: fit for at least one epoch first.")
-        if audit is not self._cached[0]:
-            self._cached = audit, self._for_the_user(audit)
-        return self._cached[1]
+        return super().result
 
     def setup_run(self, run: Run) -> None:
         if (auditor := run.task.auditor()) is None and not run.task.single_label:
             raise ValueError(f"{type(run.task).__name__} has no audit. Give it an auditor(), or remove the callback.")
         self._use(auditor)
-        if self.out is not None and run.rank == 0:
-            self.out.check(getattr(run.trainer, "callbacks", ()))
+        super().setup_run(run)
 
     def restore_parts(self, keys: Collection[str]) -> None:
         # A checkpoint may be read with no fit, and so with no task to ask.
         if "auditor" in keys and isinstance(self.auditor, FitPosterior):
             self._use(PairAuditor())
+        super().restore_parts(keys)
 
     def prepare(self, run: Run) -> None:
         width = run.num_tags if run.num_tags > 1 else run.num_classes
@@ -130,15 +119,21 @@ class LabelAuditCallback(ObjectiveCallback):
             )
         if run.logits_see_labels:
             run.warn(_MARGIN)
-        self._num_tags, self._has_margin, self._source_rows = run.num_tags, run.logits_see_labels, run.source_rows
+        self._num_tags = run.num_tags
+        self._has_margin = run.logits_see_labels
+        self._source_rows = run.source_rows
+        # Refuse the wrong number of ids now, and not after the fit.
         self._ids(run.num_examples // (run.num_tags or 1))
 
     def observe(self, step: Step) -> None:
         if not isinstance(self._in_use, FitPosterior):
             self._in_use.record(step)
+            self._forget_audit()
 
     def end_epoch(self, run: Run) -> None:
-        self._mixed_share, self._source_rows = run.mixed_share or self._mixed_share, run.source_rows
+        super().end_epoch(run)
+        self._mixed_share = run.mixed_share or self._mixed_share
+        self._source_rows = run.source_rows
         if self.per_position:
             if (noise := self._positions.tracker.noise) is not None:
                 run.log("audit/noise_rate", noise.rate)
@@ -148,40 +143,53 @@ class LabelAuditCallback(ObjectiveCallback):
         if (rates := self.tracker.rates) is not None:
             run.log("audit/noise_rate", rates[1])
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        # Unlike end_training, this is also called when a resumed fit has no epoch left.
-        if self.out is not None and trainer.is_global_zero and not trainer.fast_dev_run:
-            self.out.write(self.result, trainer.datamodule)
-
-    def end_training(self, run: Run) -> None:
-        if self.out is not None and run.rank == 0 and run.trainer is None:
-            self.out.write(self.result)
-
     @property
     def _in_use(self) -> Any:
         return self._positions if self.per_position else self.auditor
 
-    def _use(self, own: Any) -> None:
-        auditor = FitPosterior().saved_as("tracker") if own is None else own.saved_as("auditor")
+    def _use(self, task_auditor: Any) -> None:
+        auditor = FitPosterior().saved_as("tracker") if task_auditor is None else task_auditor.saved_as("auditor")
         if type(auditor) is not type(self.auditor):
             self.auditor = auditor.only_for("examples")
 
-    def _for_the_user(self, audit: Any) -> Any:
-        if self.per_position:
-            return replace(audit, ids=self._ids(len(audit.scores)))
-        if not isinstance(audit, LabelAudit | MultiLabelAudit):
+    def _work_out(self) -> Any:
+        audit = self._in_use.result(self.class_names)
+        # A task's own auditor may give anything.
+        if not isinstance(audit, Audit):
             return audit
-        mixed = _MIXED.format(1 - self._mixed_share, (audit.labels == NO_LABEL).float().mean()) * bool(
-            self._mixed_share
-        )
-        caveats = [mixed, _MARGIN * self._has_margin, audit.caveat, _TAGS * (self._num_tags > 1)]
-        if not getattr(audit, "num_verified", 0):
-            audit = replace(audit, caveat=" ".join(filter(None, caveats)) or None)
-        if self._num_tags > 1:
+        if not (self.per_position or audit.num_verified):
+            audit = replace(audit, caveat=self._caveat(audit))
+        if isinstance(audit, LabelAudit) and self._num_tags > 1:
             audit = MultiLabelAudit.from_pairs(audit, self._num_tags)
-        return replace(audit, ids=self._ids(len(audit.labels)))
+        return self._named(audit)
+
+    def _read_back(self, state: Mapping[str, Any]) -> Audit:
+        supplied = {"snapshots": self._positions.snapshots.read()} if self.per_position else {}
+        return self._named(load_audit(state, **supplied))
+
+    def _why_no_audit(self) -> str:
+        if self._mixed_share:
+            return "There is no audit: every row was too mixed to stand for its example."
+        return "There is no audit yet: fit for at least one epoch first."
+
+    def _caveat(self, audit: Audit) -> str | None:
+        """The audit's own, and what the way of training adds."""
+        caveats = []
+        if self._mixed_share:
+            caveats.append(_MIXED.format(1 - self._mixed_share, (~audit.seen).float().mean()))
+        if self._has_margin:
+            caveats.append(_MARGIN)
+        if audit.caveat:
+            caveats.append(audit.caveat)
+        if self._num_tags > 1:
+            caveats.append(_TAGS)
+        return " ".join(caveats) or None
+
+    def _named(self, audit: Audit) -> Audit:
+        return replace(audit, ids=self._ids(len(audit.scores)), class_names=self.class_names or audit.class_names)
 
     def _ids(self, count: int) -> Sequence[Any] | None:
+        """The user's names for the training rows; or, for a ``Subset``, its rows in the dataset beneath it."""
         rows = None if self._source_rows is None or len(self._source_rows) != count else self._source_rows.tolist()
         if self._names is None or (len(self._names) == count and (rows is None or max(rows) >= count)):
             return self._names or rows

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy import CrowdAudit, Run
-from lightning_noisy.audit.files import AuditFolder
+from lightning_noisy.audit import CrowdAudit, as_names
+from lightning_noisy.callbacks._auditing import AuditingCallback
 from lightning_noisy.callbacks._robust_training import RobustTrainingCallback
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import CrowdPosterior
 
 
-class CrowdCallback(RobustTrainingCallback):
+class CrowdCallback(AuditingCallback, RobustTrainingCallback):
     """Learn the model and the annotators' reliability together. Use it in place of :class:`RobustTrainingCallback`.
 
     Answers are looked up by example, so the module and its batches stay as they are. A batch's own labels may be one
@@ -30,8 +30,6 @@ class CrowdCallback(RobustTrainingCallback):
 
     takes_tags = False
     posterior: CrowdPosterior
-    #: Where the files go, if anywhere.
-    out: AuditFolder | None = None
 
     def __init__(
         self,
@@ -60,28 +58,17 @@ class CrowdCallback(RobustTrainingCallback):
             ids=ids,
             num_examples=num_examples,
         )
-        self.share_checked(verified, reviewed, None if class_names is None else [str(name) for name in class_names])
+        self.share_checked(verified, reviewed, None if class_names is None else as_names(class_names))
         self.posterior = CrowdPosterior(answers, rules, class_names, items, self.strength / 2).saved_as("posterior")
-        self.out = None if out is None else AuditFolder(out)
+        self._set_folder(out)
 
     @property
     def result(self) -> CrowdAudit:
         """The consensus and the annotators' record so far, for the rows of the training dataset."""
-        if (result := self.posterior.result) is None:
-            raise RuntimeError("There is no result yet: fit first, or call aggregate_labels for the answers alone.")
-        return result
+        return super().result
 
-    def setup_run(self, run: Run) -> None:
-        super().setup_run(run)
-        if self.out is not None and run.rank == 0:
-            self.out.check(getattr(run.trainer, "callbacks", ()))
+    def _work_out(self) -> CrowdAudit | None:
+        return self.posterior.result
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        # Unlike end_training, this is also called when a resumed fit has no epoch left.
-        if self.out is not None and trainer.is_global_zero and not trainer.fast_dev_run:
-            self.out.write(self.result, trainer.datamodule)
-
-    def end_training(self, run: Run) -> None:
-        super().end_training(run)
-        if self.out is not None and run.rank == 0 and run.trainer is None:
-            self.out.write(self.result)
+    def _why_no_audit(self) -> str:
+        return "There is no result yet: fit first, or call aggregate_labels for the answers alone."

@@ -28,25 +28,26 @@ class ClassAuditor(CheckedTracker):
         self._cached = None
 
     def update(self, learning: bool | None = None) -> None:
-        earlier = self._seen
+        seen_earlier = self.seen
         super().update(learning)
         running = self._running_margins.values
-        if self._seen is not None and not self.settled and self.trusted_epoch == len(self._disputed) - 1:
+        if self.seen is not None and not self.settled and self.trusted_epoch == len(self.disputed_shares) - 1:
             self.margins = running.clone()
-        elif earlier is not None and self.margins is not None:
-            self.margins = torch.where(earlier, self.margins, running)
+        elif seen_earlier is not None and self.margins is not None:
+            # Examples first met after the trusted epoch cannot have been memorised yet, so their margins count.
+            self.margins = torch.where(seen_earlier, self.margins, running)
 
     def result(self, class_names: Sequence[str] | None = None) -> LabelAudit | None:
         """The audit so far; ``None`` before the first epoch has ended."""
-        if self._noise is None:
+        if self.noise_model is None:
             return None
         seen = self.trusted_predictions()[1]
         if self._cached is None or self._cached[0] is not seen:
-            audit = self.audit_of(self._evidence, seen, self.margins, class_names)
-            if (checked := self._checked) is not None:
-                audit = with_checks(audit, seen, checked, self._lesson())
+            audit = self.audit_of(self.evidence, seen, self.margins, class_names)
+            if (checked := self.checked) is not None:
+                audit = with_checks(audit, seen, checked, self.taught_posterior())
             caption = f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}"
-            self._cached = seen, replace(audit, curves={caption: self._disputed})
+            self._cached = seen, replace(audit, curves={caption: self.disputed_shares})
         return self._cached[1]
 
     def audit_of(
@@ -55,15 +56,15 @@ class ClassAuditor(CheckedTracker):
         """The audit of any rows, under the noise that was fitted to those trained on. It reads no checked label."""
         noise = self.noise_for(evidence, seen)
         audit = audit_from_predictions(evidence, seen, noise, margins=margins, class_names=class_names)
-        audit.caveat = super(CheckedTracker, self).caveat
-        if (own := self._inherited) is not None:
-            audit.noise_rate, audit.noise_interval = own["rate"], own["interval"]
-            audit.transition_matrix = own["transition"].cpu()
+        audit.caveat = self.model_caveat
+        if (estimate := self.standing_estimate) is not None:
+            audit.noise_rate, audit.noise_interval = estimate["rate"], estimate["interval"]
+            audit.transition_matrix = estimate["transition"].cpu()
         return audit
 
     def noise_for(self, evidence: Evidence, seen: Tensor) -> NoiseModel:
         """The fitted noise, with the weights that these rows need."""
-        noise = self._noise
+        noise = self.noise_model
         assert noise is not None
         if evidence.probe is not None and not noise.weights[2] and (seen & (evidence.probe.confidence == 0)).any():
             # These rows were not in the fit, which therefore has no weight for the network alone.
@@ -75,9 +76,10 @@ class ClassAuditor(CheckedTracker):
     def _process(self, *columns: Tensor) -> None:
         super()._process(*columns)
         logits, labels, valid, ids = columns
-        # The logits are the tracker's own copy and are done with, so they may be overwritten.
-        own = logits.gather(1, labels[:, None])[:, 0]
-        margins = own - logits.scatter_(1, labels[:, None], -torch.inf).amax(1)
+        # This is label_margin without its copy of the logits, which are the tracker's own and are done with.
+        labelled = logits.gather(1, labels[:, None])[:, 0]
+        margins = labelled - logits.scatter_(1, labels[:, None], -torch.inf).amax(1)
         step = Step(logits, labels, first_visits(ids, valid & margins.isfinite()), ids)
-        mean, visits = self._running_margins.read(step), self._visits.read(step).clamp_min(1)
+        mean = self._running_margins.read(step)
+        visits = self.visits.read(step).clamp_min(1)
         self._running_margins.write(step, mean + (margins - mean) / visits)

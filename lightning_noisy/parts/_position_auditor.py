@@ -1,6 +1,7 @@
 """The audit of labels per token or pixel, gathered during a fit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -33,27 +34,31 @@ class PositionAuditor(Part):
         self._visits = ExampleTable(dtype=torch.int32).saved_as("visits")
         # 1 for an example whose true labels are right, and 2 for one in which some are not.
         self._verdicts = ExampleTable(dtype=torch.int8).saved_as("verdicts")
-        self._snapshots = SnapshotTables().saved_as("snapshots")
+        self.snapshots = SnapshotTables().saved_as("snapshots")
         self._order = OrderCheck().saved_as("order")
-        self._cached: tuple[Tensor | None, PositionAudit | None] = (None, None)
         self._sizes = 0, 0
 
     def begin_steps(self, run: Run) -> None:
-        self._sizes, self._cached = (run.num_examples, run.num_classes), (None, None)
+        self._sizes = run.num_examples, run.num_classes
 
     def record(self, step: Step) -> None:
-        positions, tracker = step.positions, self.tracker
+        positions = step.positions
+        tracker = self.tracker
         assert positions is not None and positions.ids is not None
-        truth, most = tracker.record(step), most_positions(*self._sizes, positions.is_sequence)
+        truth = tracker.record(step)
+        most = most_positions(*self._sizes, positions.is_sequence)
         probs, labels, valid, stride = Sample.of(step, most)
-        probs, verdicts = tracker.balanced(probs), tracker.checks.verdicts
+        probs = tracker.balanced(probs)
+        verdicts = tracker.checks.verdicts
         checked = valid.new_zeros(len(valid)) if verdicts is None else verdicts > 0
         if truth is not None:
+            # Where the true label is known, it takes the prediction's place.
             true = positions.sample(truth + 1, stride) - 1
             certain = as_distribution(true.clamp_min(0).flatten(), probs.flatten(0, -2)).view_as(probs)
             probs = torch.where((true >= 0)[..., None], certain, probs)
-        own, counted = probs.gather(-1, labels[..., None])[..., 0], valid.flatten(1).sum(1)
-        disputed = ((1 - own) * valid).square().square().square().flatten(1).sum(1)
+        label_probs = probs.gather(-1, labels[..., None])[..., 0]
+        counted = valid.flatten(1).sum(1)
+        disputed = ((1 - label_probs) * valid).square().square().square().flatten(1).sum(1)
         score = (disputed if positions.is_sequence else disputed * _PICTURE / counted.clamp_min(1)).log1p()
 
         examples = Step(score, score, first_visits(positions.ids, counted > 0), positions.ids)
@@ -73,28 +78,33 @@ class PositionAuditor(Part):
         rival, others = probs.scatter_(-1, labels[..., None], -1).max(-1)
         # Where the doubts can be averaged, later visits count for more.
         weight = (2 / visits).float().clamp_max(1).where(~checked, 1)
-        visit = Visit(labels.where(valid, -1), others, valid * rival / (rival + own).clamp_min(1e-30), weight)
+        doubts = valid * rival / (rival + label_probs).clamp_min(1e-30)
+        visit = Visit(labels.where(valid, -1), others, doubts, weight)
         if positions.is_sequence:
-            self._snapshots.write_sentences(shown, visit, most)
+            self.snapshots.write_sentences(shown, visit, most)
         else:
-            self._snapshots.write_pictures(shown, visit, stride, find_picture(step.inputs, positions.shape))
+            self.snapshots.write_pictures(shown, visit, stride, find_picture(step.inputs, positions.shape))
 
     def result(self, class_names: Sequence[str] | None = None) -> PositionAudit | None:
         """The audit so far; ``None`` before the first epoch has ended."""
         tracker = self.tracker
-        if tracker._latest is not self._cached[0] and (estimate := tracker.estimate) is not None:
-            audit = audit_positions(
-                self._scores.values.cpu(),
-                self._verdicts.values.cpu(),
-                self._snapshots.read(),
-                estimate,
-                tracker.is_sure,
-                tracker.checks.verified_rows,
-            )
-            audit.background, audit.missing_rate = tracker.background, tracker.missing_rate
-            audit.class_names, audit.num_verified = class_names, tracker.checks.count
-            self._cached = tracker._latest, audit
-        return self._cached[1]
+        if (estimate := tracker.estimate) is None:
+            return None
+        audit = audit_positions(
+            self._scores.values.cpu(),
+            self._verdicts.values.cpu(),
+            self.snapshots.read(),
+            estimate,
+            tracker.is_sure,
+            tracker.checks.verified_rows,
+        )
+        return replace(
+            audit,
+            background=tracker.background,
+            missing_rate=tracker.missing_rate,
+            class_names=class_names,
+            num_verified=tracker.checks.count,
+        )
 
 
 def _where(examples: Step, chosen: Tensor) -> Step:

@@ -23,7 +23,6 @@ class PairAuditor(Part):
         self.probs = ExampleTable("classes").saved_as("probs")
         self._labels = ExampleTable("classes", fill=NO_LABEL, dtype=torch.int8).saved_as("labels")
         self._visits = ExampleTable(dtype=torch.int32).saved_as("visits")
-        self._cached: tuple[Tensor, MultiLabelAudit] | None = None
 
     def setup_run(self, run: Run) -> None:
         if not all(hasattr(run.module, name) for name in ("positive_rate", "negative_rate")):
@@ -33,7 +32,8 @@ class PairAuditor(Part):
             )
 
     def record(self, step: Step) -> None:
-        visits, probs = self._visits.read(step) + 1, self.probs.read(step)
+        visits = self._visits.read(step) + 1
+        probs = self.probs.read(step)
         # Every epoch counts alike, so the predictions from before memorisation are never lost.
         self.probs.write(step, probs + (step.logits.detach().sigmoid() - probs) / visits[:, None])
         self._labels.write(step, step.labels)
@@ -48,7 +48,4 @@ class PairAuditor(Part):
     def result(self, class_names: Sequence[str] | None = None) -> MultiLabelAudit | None:
         if self.rates is None:
             return None
-        if self._cached is None or self._cached[0] is not self.rates:
-            audit = audit_pairs(self._labels.values, self.probs.values, *self.rates, class_names=class_names)
-            self._cached = self.rates, audit
-        return self._cached[1]
+        return audit_pairs(self._labels.values, self.probs.values, *self.rates, class_names=class_names)
