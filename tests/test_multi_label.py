@@ -108,7 +108,8 @@ def test_rates_are_estimated_and_the_audit_finds_the_flips(options, positive, ne
 def test_the_audits_scores_are_probabilities(users_module):
     x, clean = tags(3000)
     noisy = corrupt_multilabel(clean, 0.2, 0.1, seed=7)
-    module, audit = module_of(positive_rate=0.2, negative_rate=0.1), ln.LabelAuditCallback()
+    # They are only as calibrated as the predictions, so this one learns fast.
+    module, audit = module_of(rate=0.2, positive_rate=0.2, negative_rate=0.1), ln.LabelAuditCallback()
     if users_module:
         module, x = UserModule(lambda m, x, y: F.binary_cross_entropy_with_logits(m(x), y.float())), F.pad(x, (0, 3))
     trainer(audit, max_epochs=4).fit(module, batches(x, noisy, 100))

@@ -40,7 +40,7 @@ def load_audit(state: Mapping[str, Any], **supplied: Any) -> Any:
     return views[state["view"]](**{name: _unpack(value) for name, value in state["fields"].items()} | supplied)
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
