@@ -504,14 +504,14 @@ def test_inputs_are_paired_by_index_or_it_is_said():
 def test_checked_series_go_by_the_index_or_by_position(index, role):
     truth, rows = pd.Series(TRUE, index), list(range(0, 200, 3))
     for checks in (truth.iloc[rows], truth.iloc[rows].reindex(index), pd.Series(TRUE[rows], rows)):
-        checked = find_label_issues(pd.Series(GIVEN, index), PROBS, **{role: checks})._checked
+        checked = find_label_issues(pd.Series(GIVEN, index), PROBS, **{role: checks}).checked
         assert (checked.rows.tolist(), checked.labels.tolist()) == (rows, TRUE[rows].tolist())
 
 
 def test_too_few_checks_to_tell_are_positions_and_it_is_said():
     with pytest.warns(UserWarning, match="taken for positions"):
         audit = find_label_issues(pd.Series(GIVEN, SHUFFLED), PROBS, reviewed=pd.Series({10: TRUE[10]}))
-    assert audit._checked.rows.tolist() == [10]
+    assert audit.checked.rows.tolist() == [10]
 
 
 def test_a_consensus_keeps_the_index():

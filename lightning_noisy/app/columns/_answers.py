@@ -13,7 +13,7 @@ from lightning_noisy._spelling import NO_ANSWER, SILENCE, class_key, tidy
 from lightning_noisy.app.columns._classes import Classes
 from lightning_noisy.app.columns._label_cells import find_label_separator, labels_by_cell
 from lightning_noisy.app.formats import Request, Table, listed
-from lightning_noisy.audit._answers_input import GivenAnswers
+from lightning_noisy.audit import GivenAnswers
 from lightning_noisy.posterior import Answers
 
 MAJORITY = "the answers"

@@ -143,8 +143,8 @@ class _Reader:
         # A majority changes with the answers, so there the line may be about any class.
         if before is None or not (self.is_current(entry, before) or self.source.annotations):
             if before is None or after != self.in_data[entry].tolist():
-                now = self.spell(self.source.train.labels[entry].tolist())
-                state = f"is {now!r:.80}" if now else "has no label"
+                in_data = self.spell(self.in_data[entry].tolist())
+                state = f"is {in_data!r:.80}" if in_data else "has no label"
                 position = int(self.source.index[row])
                 raise ValueError(f"{line.where}: row {position} {state} in the data, not {line.given!r}. {OTHER_DATA}")
             # It has been corrected in the data too. Its mistake still says how the unchecked labels err.

@@ -33,7 +33,7 @@ from lightning_noisy.app.formats._file_types import (
     is_table_folder,
     shard_files,
 )
-from lightning_noisy.app.formats._folders import files_under, list_folder, tables_in
+from lightning_noisy.app.formats._folders import cache_folder, files_under, list_folder, tables_in
 from lightning_noisy.app.formats._frames import index_ids, is_frame, table_if_frame, table_of_frame
 from lightning_noisy.app.formats._json import is_json
 from lightning_noisy.app.formats._label_file import read_label_file

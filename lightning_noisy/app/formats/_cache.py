@@ -1,14 +1,13 @@
 """A store of encoded examples, keyed by their content, so that it survives edits to the dataset."""
 
-import os
 import sqlite3
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 
+from lightning_noisy.app.formats._folders import cache_folder
 from lightning_noisy.app.process import is_first_process
 
 
@@ -16,8 +15,7 @@ class FeatureCache:
     """One SQLite file for each encoder and setting. If it cannot be used, encoding goes on without it."""
 
     def __init__(self, name: str) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lightning_noisy"
-        self.path = Path(os.environ.get("LIGHTNING_NOISY_CACHE") or home).expanduser() / f"{name}.sqlite"
+        self.path = cache_folder() / f"{name}.sqlite"
         self._usable = True
 
     def read(self, keys: Iterable[bytes]) -> dict[bytes, np.ndarray]:

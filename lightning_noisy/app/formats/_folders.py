@@ -1,4 +1,4 @@
-"""A folder of class folders, as a table of its files."""
+"""Folders: the files below one, class folders as a table, and the cache."""
 
 import os
 from collections.abc import Iterable
@@ -59,6 +59,12 @@ def list_folder(root: Path, encoding: str | None) -> Table:
     if has_text:
         return _TextFiles(root, columns | {"text": chosen}, lines, notes, encoding=encoding)
     return Table(root, columns, lines, notes)
+
+
+def cache_folder() -> Path:
+    """Where encoded features and unpacked pictures are kept between runs."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lightning_noisy"
+    return Path(os.environ.get("LIGHTNING_NOISY_CACHE") or home).expanduser()
 
 
 def tables_in(root: Path) -> str:

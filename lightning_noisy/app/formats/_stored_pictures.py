@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning_noisy._files import atomic_path
 from lightning_noisy._spelling import name_key
-from lightning_noisy.app.formats._cache import FeatureCache
 from lightning_noisy.app.formats._cells import StoredPicture, looks_like_picture
+from lightning_noisy.app.formats._folders import cache_folder
 from lightning_noisy.app.formats._pictures import is_picture
 from lightning_noisy.app.formats._table import Table
 
@@ -31,7 +31,7 @@ class PictureColumn:
 
     def files(self, rows: Sequence[int]) -> list[str]:
         """A path for each, or nothing for a row that has no picture."""
-        folder = FeatureCache("pictures").path.with_suffix("").absolute()
+        folder = cache_folder().absolute() / "pictures"
         for row, value in self._take(sorted(set(rows) - self._files.keys())):
             data, name = bytes_and_path(value)
             self._files[row] = str(self._write(folder, data, row)) if isinstance(data, bytes) else name
