@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
-from lightning_noisy.core import ExampleTable, Part
+from lightning_noisy.core import ExampleTable, Part, walk
 from lightning_noisy.noise import corrupt_labels
 from lightning_noisy.tasks import MulticlassTask
 from lightning_noisy.testing._problems import Problem
@@ -73,7 +73,7 @@ def test_the_state_is_at_most_80_bytes_an_example_and_30_for_the_probe(probed, m
     audit = ln.LabelAuditCallback()
     trainer(audit).fit(UserModule(), loader(dataset(3000), 500))
     sizes = []
-    for state in audit._walk():
+    for state in walk(audit):
         apply_to_collection(vars(state), torch.Tensor, lambda tensor: sizes.append(tensor.nbytes))
     assert most - 20 < sum(sizes) / 3000 <= most
 

@@ -97,19 +97,6 @@ class GivenAnswers:
         names = rows.tolist() if self.names is None else [self.names[place] for place in rows]
         return replace(self, row=row, worker=self.worker[kept], label=self.label[kept], length=len(rows), names=names)
 
-    def without_repeats(self) -> "GivenAnswers":
-        """Of a worker's answers to one row, keep the last."""
-        earlier, _ = self.repeats()
-        row, worker, label = (np.delete(column, earlier) for column in (self.row, self.worker, self.label))
-        return replace(self, row=row, worker=worker, label=label)
-
-    def repeats(self) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the answers that the same worker gave again for the same row, and of those next answers."""
-        keys = self.row.astype(np.int64) * len(self.workers) + self.worker
-        order = keys.argsort(kind="stable")
-        again = np.flatnonzero(np.diff(keys[order]) == 0)
-        return order[again], order[again + 1]
-
     def number(self, size: int, width: int | None, class_names: Sequence[Any] | None) -> tuple[Answers, Roster]:
         """``width`` is the number of classes, if a network or its predictions set it."""
         spelt = {class_key(str(name)): name for name in (() if class_names is None else class_names)}
@@ -155,16 +142,7 @@ def read_answers(value: Any, rules: bool, items: Any = None, class_names: Sequen
             "Fill them in, if need be with one name for all unknown workers."
         )
     row, length, tasks, placed = _rows(task, items)
-    answers = GivenAnswers(row, worker, label, names, labels, length, tasks, placed)
-    earlier, later = answers.repeats()
-    if not len(earlier):
-        return answers
-    warnings.warn(
-        f"{len(earlier):,} answers repeat a worker's earlier one to the same task, "
-        f"{np.count_nonzero(label[earlier] != label[later]):,} of them with another label. Only the last counts.",
-        stacklevel=3,
-    )
-    return answers.without_repeats()
+    return _without_repeats(GivenAnswers(row, worker, label, names, labels, length, tasks, placed))
 
 
 def index_of_rows(value: Any, given: GivenAnswers, items: Any, *matrices: Any) -> pd.Index | None:
@@ -333,3 +311,20 @@ def _rows(task: pd.Series, items: Any) -> tuple[np.ndarray, int | None, Sequence
         distinct if distinct.dtype.kind in "iuf" else distinct.astype(str).str.strip(), sort=True
     )
     return places.astype(np.int32)[codes], len(names), names.tolist(), False
+
+
+def _without_repeats(given: GivenAnswers) -> GivenAnswers:
+    """Of a worker's answers to one row, keep the last."""
+    keys = given.row.astype(np.int64) * len(given.workers) + given.worker
+    order = keys.argsort(kind="stable")
+    if not len(again := np.flatnonzero(np.diff(keys[order]) == 0)):
+        return given
+    earlier = order[again]
+    changed = np.count_nonzero(given.label[earlier] != given.label[order[again + 1]])
+    warnings.warn(
+        f"{len(again):,} answers repeat a worker's earlier one to the same task, {changed:,} of them with another "
+        "label. Only the last counts.",
+        stacklevel=4,
+    )
+    row, worker, label = (np.delete(column, earlier) for column in (given.row, given.worker, given.label))
+    return replace(given, row=row, worker=worker, label=label)

@@ -323,13 +323,14 @@ class Audit(ABC):
 
     def _population(self) -> str:
         """What the noise rate is a share of, after "of the"."""
-        return f"{self._num_entries():,} {self.wording.labels}"
+        total = self._num_entries()
+        if not self.num_corrected:
+            return f"{total:,} {self.wording.labels}"
+        before = percent(self.noise_rate + self.num_corrected / total)
+        return f"{total:,} {self.wording.labels} ({before} before {self.num_corrected:,} were corrected)"
 
     def _how_bad(self) -> str:
         share = f"{about(self.noise_rate)} of the {self._population()}"
-        if self.num_corrected and self.wording.labels == self.wording.entries:
-            before = percent(self.noise_rate + self.num_corrected / self._num_entries())
-            share += f" ({before} before {self.num_corrected:,} were corrected)"
         if self.num_verified or self.num_counted:
             return f"{share.capitalize()} are wrong."
         return f"Judged by consistency alone, {share} look wrong."
@@ -345,7 +346,8 @@ class Audit(ABC):
     def _how_sure(self) -> str:
         span = " to ".join(map(percent, self.noise_interval))
         if self.num_verified:
-            checked = f"{self.num_verified:,} {self.wording.entries.removesuffix('s' * (self.num_verified == 1))}"
+            noun = self.wording.entries.removesuffix("s") if self.num_verified == 1 else self.wording.entries
+            checked = f"{self.num_verified:,} {noun}"
             return f"This rests on {checked} checked at random: the 95% confidence interval is {span}."
         if self.num_counted:
             rows = f"{self.num_counted:,} rows"

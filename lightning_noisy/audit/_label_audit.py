@@ -188,7 +188,7 @@ class LabelAudit(Audit):
         ]
         introduction = (
             "Of the examples that carry each label, how many are flagged. A label can be reliable although much of "
-            "its class went to other labels: the first table shows that."
+            "its class went to other labels: the matrix shows that."
         )
         if len(rows) < len(sizes):
             introduction += f" These are the worst {len(rows)} of {len(sizes):,} classes."

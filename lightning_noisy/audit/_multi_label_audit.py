@@ -23,11 +23,12 @@ class MultiLabelAudit(Audit):
 
     Its table has a row for each observed pair: ``index,id,label,given_label,suggested_label,score,flagged``, where
     ``label`` names the tag and the next two are 0 or 1. ``sample`` and ``next_to_review`` give whole examples, the
-    latter those with the most entries expected to be wrong.
+    latter those with the most entries expected to be wrong. ``verified=`` takes no tags, so ``noise_interval`` is
+    always only a plausible range.
 
     Attributes:
         labels: The given 0 and 1; ``-100`` for an entry that is unobserved or was never trained on.
-        scores: The estimated probability that the entry is wrong.
+        scores: The estimated probability that the entry is wrong. It is as well calibrated as the predictions.
         suggested: The given labels, with the flagged ones flipped.
         noise_rate: The estimated share of wrong entries among the observed.
         positive_rate: For each label, the share of its true examples that lack it.
@@ -68,7 +69,7 @@ class MultiLabelAudit(Audit):
     @property
     def wording(self) -> Wording:
         """The nouns of the summary and the report."""
-        return Wording(labels="(example, label) pairs", entries="(example, label) pairs")
+        return Wording(labels="(example, label) pairs", entries="pairs")
 
     @property
     def ranking(self) -> Tensor:

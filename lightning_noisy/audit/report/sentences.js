@@ -38,8 +38,8 @@ function marked(tags, start, end, choice) {
 }
 
 function cellOf(tags) {
-  const own = tags.map((tag) => names[tag]);
-  const cell = names.some((name) => /^$|\s/.test(name)) ? JSON.stringify(own) : own.join(" ");
+  const tagNames = tags.map((tag) => names[tag]);
+  const cell = names.some((name) => /^$|\s/.test(name)) ? JSON.stringify(tagNames) : tagNames.join(" ");
   // As escape_formula does.
   return /^[=+@-]/.test(cell) && !/^[+-](\d+\.?\d*|\.\d+)$/.test(cell) ? `'${cell}` : cell;
 }
