@@ -5,11 +5,12 @@ from lightning_noisy.app.datasets._digits import DEMOS
 from lightning_noisy.app.datasets._mask_folders import find_folder, list_pictures, sort_files
 from lightning_noisy.app.datasets._module import FileDataModule, as_list, preprocess, read_inputs
 from lightning_noisy.app.datasets._position_callback import PositionDataCallback
-from lightning_noisy.app.datasets._position_kind import Kind, find_kind
+from lightning_noisy.app.datasets._position_kind import find_kind
 from lightning_noisy.app.datasets._position_module import PositionDataModule
-from lightning_noisy.app.datasets._position_scores import CAPTIONS, each_logits, score
-from lightning_noisy.app.datasets._position_source import MASKS, SENTENCES
+from lightning_noisy.app.datasets._position_scores import CAPTIONS, Forward, each_logits, predict_positions
 from lightning_noisy.app.datasets._sentences import ids_of, read_new_sentences
+from lightning_noisy.app.datasets._source import MASKS, SENTENCES, Review, Rows, Source
+from lightning_noisy.app.datasets._source_module import SourceDataModule
 from lightning_noisy.app.datasets._torchvision import TorchvisionDataModule
 from lightning_noisy.app.datasets._trust_corrections import TrustCorrections
 from lightning_noisy.app.datasets._unlabelled import read_unlabelled

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lightning_noisy import MultiLabelNoisyClassifier, RobustTrainingCallback
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.app.columns import Rows
 from lightning_noisy.app.datasets._module import FileDataModule, preprocess
+from lightning_noisy.app.datasets._source import Rows
 from lightning_noisy.app.formats import read
 from lightning_noisy.app.models import MEMBERS, BlendedMLP, Examples, fit_blend
 from lightning_noisy.core import evaluating
@@ -32,10 +32,8 @@ class BlendCallback(Callback):
     """
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        fits = isinstance(getattr(pl_module, "model", None), BlendedMLP) and isinstance(
-            trainer.datamodule, FileDataModule
-        )
-        if stage == "fit" and not fits:
+        has_network = isinstance(getattr(pl_module, "model", None), BlendedMLP)
+        if stage == "fit" and not (has_network and isinstance(trainer.datamodule, FileDataModule)):
             raise ValueError("BlendCallback needs a BlendedMLP as the model, and a FileDataModule. Or remove it.")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -52,13 +50,12 @@ class BlendCallback(Callback):
 def add_blend(module: Any, data: FileDataModule, callbacks: Sequence[Any]) -> str:
     """Returns what the model now consists of. Every process fits the same."""
     network, source, classes = module.model, data.source, len(data.class_names)
-    network.blend, features = None, math.prod(data.preprocessing["shape"])
+    network.blend = None
+    features = math.prod(data.preprocessing["shape"])
     most = min(_MOST_VALUES // features, _MOST_WORK // (features * classes))
-    fitted, held_out = sample_of(data.split[0], most), data._validation_rows
-    if (
-        len(fitted) < _FEWEST_PER_CLASS * classes
-        or features**3 * (classes if source.multi_label else 1) > _MOST_SOLVING
-    ):
+    fitted, held_out = sample_of(data.split.fitted, most), data.validation
+    solving = features**3 * (classes if source.multi_label else 1)
+    if len(fitted) < _FEWEST_PER_CLASS * classes or solving > _MOST_SOLVING:
         return "the network alone, since there are too many features or classes for the others"
     train = _examples(source.train, fitted, data)
     validation = _examples(held_out, sample_of(torch.arange(len(held_out.labels)), most), data)
@@ -68,7 +65,7 @@ def add_blend(module: Any, data: FileDataModule, callbacks: Sequence[Any]) -> st
     if not logits.isfinite().all():
         raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
     found = fit_blend(train, validation, logits, _transition(module, callbacks, classes), data.seed)
-    # Such a network knows more than the given labels do, and they are all that can weigh the members.
+    # The members are weighed by the given labels, which undervalue a network that learned from better ones.
     if (data.is_reviewed or source.annotations) and not (found.needs_forest and _mends(found.forest, fitted, data)):
         return "the network alone, since the others cannot learn from checked labels or single annotators"
     network.blend = found.blend.to(weights.device)
@@ -84,7 +81,7 @@ def _transition(module: Any, callbacks: Sequence[Any], classes: int) -> Tensor:
     if isinstance(module, MultiLabelNoisyClassifier):
         lost, gained = module.positive_rate.float(), module.negative_rate.float()
         return torch.stack([1 - gained, gained, lost, 1 - lost], 1).view(-1, 2, 2)
-    robust = next((own for own in callbacks if isinstance(own, RobustTrainingCallback)), None)
+    robust = next((callback for callback in callbacks if isinstance(callback, RobustTrainingCallback)), None)
     if robust is None or robust.estimate is None:
         return torch.eye(classes)[None]
     return torch.eye(classes).lerp(robust.estimate.transition.float().cpu(), robust.correction)[None]

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, RobustTrainingCallback, Run, Step
 from lightning_noisy.app.datasets._position_module import PositionDataModule
-from lightning_noisy.app.datasets._position_scores import each_logits, score
+from lightning_noisy.app.datasets._position_scores import predict_positions
+from lightning_noisy.app.datasets._source import labelled_rows
 
 
 class PositionDataCallback(ObjectiveCallback):
@@ -26,15 +27,19 @@ class PositionDataCallback(ObjectiveCallback):
         data = getattr(run.trainer, "datamodule", None)
         if not isinstance(data, PositionDataModule):
             raise ValueError("PositionDataCallback needs a fit with datamodule=PositionDataModule(...). Or remove it.")
-        self._data, review, data._all_rows = data, data._review, True
-        data._as_given = any(isinstance(callback, RobustTrainingCallback) for callback in run.trainer.callbacks)
-        verified = {row: review.truth[row] for row in review.verified if data._as_given}
-        reviewed = {row: labels for row, labels in review.truth.items() if row not in verified}
+        self._data = data
+        data.includes_held_out = True
+        data.shows_given_labels = any(isinstance(other, RobustTrainingCallback) for other in run.trainer.callbacks)
+        verified, reviewed = dict[int, Tensor](), dict[int, Tensor]()
+        if (review := data.source.review) is not None:
+            for row in labelled_rows(review.truth).nonzero()[:, 0].tolist():
+                # Only the given labels of a random sample can measure the noise.
+                (verified if review.verified[row] and data.shows_given_labels else reviewed)[row] = review.truth[row]
         self.share_checked(verified or None, reviewed or None, data.class_names)
 
     def begin_training(self, run: Run) -> None:
         self._weights = torch.ones(len(self._data.source.index), device=run.device)
-        self._weights[self._data.split[1]] = 0
+        self._weights[self._data.split.held_out] = 0
 
     def weight(self, step: Step) -> Tensor:
         assert step.positions is not None and step.positions.ids is not None
@@ -44,18 +49,14 @@ class PositionDataCallback(ObjectiveCallback):
         data, precision = trainer.datamodule, trainer.precision_plugin
         if not data.metric.endswith("_f1"):
             return
-        source, rows = data.source, data._validation_rows
 
         def forward(batch: Tensor) -> Tensor:
             with precision.forward_context():
                 return pl_module(precision.convert_input(batch.to(pl_module.device)))
 
         # Every rank scores all of them, since an F1 is no mean over examples.
-        predicted = [own.argmax(0) for own in each_logits(forward, [data._inputs[row] for row in rows])]
-        labels, names = [source.labels[row] for row in rows], source.class_names + source.unseen_names
-        pl_module.log(
-            f"val_{data.metric}", score(data.metric, predicted, labels, names, data.background), sync_dist=True
-        )
+        score = data.score(predict_positions(forward, data.validation.inputs), data.validation.labels)
+        pl_module.log(f"val_{data.metric}", score, sync_dist=True)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        self._data._all_rows = self._data._as_given = False
+        self._data.includes_held_out = self._data.shows_given_labels = False

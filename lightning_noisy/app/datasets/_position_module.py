@@ -1,30 +1,29 @@
 """Tagged sentences, or pictures with masks, as a LightningDataModule."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from lightning_noisy._checks import NO_LABEL, check_count
+from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._tags import OUTSIDE
-from lightning_noisy.app.columns import Request
-from lightning_noisy.app.datasets._loading import shared_loader
-from lightning_noisy.app.datasets._masks import MIN_SIDE, read_masks
-from lightning_noisy.app.datasets._module import as_list
-from lightning_noisy.app.datasets._position_kind import find_kind
-from lightning_noisy.app.datasets._position_review import PositionReview
-from lightning_noisy.app.datasets._position_scores import as_batch
-from lightning_noisy.app.datasets._position_source import MASKS, MIN_EXAMPLES, PositionSource, has_labels
-from lightning_noisy.app.datasets._sentences import read_sentences
-from lightning_noisy.app.formats import MAX_SIDE, listed, load_pictures
+from lightning_noisy.app.datasets._masks import MIN_SIDE
+from lightning_noisy.app.datasets._module import make_request
+from lightning_noisy.app.datasets._position_scores import as_batch, score
+from lightning_noisy.app.datasets._read import read_source
+from lightning_noisy.app.datasets._source import MASKS, PARTS, Rows, Source, labelled_rows
+from lightning_noisy.app.datasets._source_module import SourceDataModule, take
+from lightning_noisy.app.formats import listed, load_pictures, open_picture
 from lightning_noisy.app.models import fit_words, word_inputs
+from lightning_noisy.audit import level_with_fitted
 
 
 @dataclass(eq=False, repr=False)
@@ -42,12 +41,13 @@ class _Examples(Dataset[tuple[Tensor, Tensor]]):
 
 
 def _collate(examples: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    inputs, labels = as_batch([own for own, _ in examples]), pad_sequence([own for _, own in examples], True, NO_LABEL)
+    inputs = as_batch([example[0] for example in examples])
+    labels = pad_sequence([example[1] for example in examples], batch_first=True, padding_value=NO_LABEL)
     # With a column of padding, a batch of short sentences is never taken for one of classes or of 0/1 labels.
     return (inputs, labels) if labels.ndim > 2 else (F.pad(inputs, (0, 0, 0, 1)), F.pad(labels, (0, 1), value=NO_LABEL))
 
 
-class PositionDataModule(LightningDataModule):
+class PositionDataModule(SourceDataModule):
     """Tagged sentences or pictures with masks, with a tenth of the training examples held out for validation.
 
     Batches are ``(inputs, labels)``: for :class:`Tagger`, with ``[B, T]`` labels; or for :class:`UNet`, mirrored at
@@ -71,6 +71,12 @@ class PositionDataModule(LightningDataModule):
         seed: Seeds the hold-out and the shuffling.
     """
 
+    #: :class:`PositionDataCallback` sets these during a fit: whether the training batches include the held-out
+    #: examples, and whether they have the given labels where there are checked ones.
+    includes_held_out = shows_given_labels = False
+    # The audit has kept a small copy of each suspect picture, which the report shows in its place.
+    _unreadable = None
+
     def __init__(
         self,
         path: str,
@@ -89,41 +95,34 @@ class PositionDataModule(LightningDataModule):
         batch_size: int = 16,
         seed: int = 0,
     ) -> None:
-        super().__init__()
-        if image_size is not None and check_count(image_size, "image_size", MIN_SIDE) > MAX_SIDE:
-            raise ValueError(f"image_size must be at most {MAX_SIDE}, got {image_size}.")
-        self.path, self.corrections, self._background = str(path), as_list(corrections), background
-        self.batch_size, self.seed = check_count(batch_size, "batch_size"), seed
-        self._request = Request(
+        super().__init__(str(path), batch_size, seed)
+        self._background = background
+        self._request = make_request(
             label=label,
             true_label=true_label,
-            checked={role: name for role, name in (("verified", verified), ("reviewed", reviewed)) if name},
-            inputs=as_list(inputs),
+            verified=verified,
+            reviewed=reviewed,
+            corrections=corrections,
+            inputs=inputs,
             encoding=encoding,
-            encoder=encoder and str(encoder),
+            encoder=encoder,
             image_size=image_size,
-            limit=None if limit is None else check_count(limit, "limit", MIN_EXAMPLES),
+            smallest_image=MIN_SIDE,
+            limit=limit,
         )
-        self._device: torch.device | None = None
-        # PositionDataCallback sets these for the time of a fit.
-        self._all_rows = self._as_given = False
-
-    @property
-    def class_names(self) -> list[str]:
-        return self.source.class_names
 
     @cached_property
     def background(self) -> int | None:
         """The number of the class of what is not marked, if there is one."""
-        source, names = self.source, self.class_names
+        names = self.class_names
         if (name := self._background) is not None:
-            if not (found := [own for own in (name, name.casefold(), name.upper()) if own in names]):
+            if not (found := [spelling for spelling in (name, name.casefold(), name.upper()) if spelling in names]):
                 raise ValueError(f"--background {name} is not a class. Use one of: {listed(names, 40)}.")
             return names.index(found[0])
-        if source.kind != MASKS and OUTSIDE in names:
+        if self.source.kind != MASKS and OUTSIDE in names:
             return names.index(OUTSIDE)
-        given = (source.labels[row] for row in source.parts["train"])
-        counts = torch.stack([own[own >= 0].long().bincount(minlength=len(names)) for own in given]).sum(0)
+        by_example = [labels[labels >= 0].long().bincount(minlength=len(names)) for labels in self.given_labels]
+        counts = torch.stack(by_example).sum(0)
         return int(counts.argmax()) if 2 * counts.max() > counts.sum() else None
 
     @property
@@ -133,95 +132,99 @@ class PositionDataModule(LightningDataModule):
             return "mean_iou"
         return "entity_f1" if OUTSIDE in self.class_names else "accuracy" if self.background is None else "word_f1"
 
+    def score(self, predicted: list[Tensor], labels: list[Tensor]) -> float:
+        """The :attr:`metric` of the predicted classes of some examples."""
+        return score(self.metric, predicted, labels, self.class_names + self.source.unseen_names, self.background)
+
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
         """How the inputs are made, as builtins. Without an encoder, ``buckets`` is for :class:`Tagger`."""
-        source = self.source
-        if source.kind == MASKS:
-            return source.features
-        return source.features | fit_words(source.items[: len(source.index)], self._request.encoder)
+        features = self.source.features or {}
+        if self.source.kind == MASKS:
+            return features
+        return features | fit_words(self.source.train.inputs, self._request.encoder)
 
     @property
-    def description(self) -> str:
-        """What was read: where from, the classes and the examples."""
-        source, (fitted, held_out) = self.source, self.split
-        counts = {
-            "to train on": len(fitted),
-            "held out": len(held_out),
-            "unlabelled or left out": len(source.index) - len(fitted) - len(held_out),
-            "to validate on": len(source.parts["validation"]),
-            "to test on": len(source.parts["test"]),
-        }
-        rows = ", ".join(f"{count:,} {role}" for role, count in counts.items() if count)
-        size = "Pictures: {}. Resized to {width}x{height}." if source.kind == MASKS else "Sentences: {}."
-        classes = f"{len(self.class_names):,} classes: {listed(self.class_names)}."
-        classes += "" if self.background is None else f" The background is {self.class_names[self.background]}."
-        return "\n".join([*source.notes, classes, size.format(rows, **source.features)])
+    def encoder(self) -> dict[str, Any] | None:
+        """The description of the pretrained model, if there is one."""
+        return self.preprocessing.get("encoder")
 
-    def train_dataloader(self) -> DataLoader[Any]:
-        source, review = self.source, self._review
-        labels = {} if self._as_given else dict(review.truth)
-        labels |= {row: torch.full_like(source.labels[row], NO_LABEL) for row in review.left_out}
-        return self._loader(source.parts["train"] if self._all_rows else self.split[0], labels, shuffle=True)
+    def fingerprint(self) -> str:
+        """A hash of everything that training sees. Run folders store it, so it must never change."""
+        source, review = self.source, self.source.review
+        checked = verified = left_out = torch.zeros(len(source.index), dtype=torch.bool)
+        if review is not None:
+            checked, verified = labelled_rows(review.truth), review.verified
+            left_out = review.corrected & ~checked
+        rows = [chosen.nonzero()[:, 0].tolist() for chosen in (checked, verified, left_out)]
+        digest = hashlib.sha256(json.dumps([source.class_names, len(source.index), rows]).encode())
 
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self._validation_rows, {})
+        def add(example: Any, *labels: Tensor) -> None:
+            # Pictures count by their files, since decoders differ in rounding.
+            digest.update(example.read_bytes() if source.kind == MASKS else json.dumps(example).encode())
+            digest.update(b"".join(values.numpy().tobytes() for values in labels))
 
-    def test_dataloader(self) -> DataLoader[Any]:
-        if not self.source.parts["test"]:
-            raise ValueError(f"{self.path} has no test examples. Add a split field, or a test file or folder.")
-        return self._loader(self.source.parts["test"], {})
+        for row, example in enumerate(source.train.inputs):
+            add(example, self.given_labels[row], *([review.truth[row]] if review and checked[row] else []))
+        if source.validation is not None:
+            for example, labels in zip(source.validation.inputs, source.validation.labels, strict=True):
+                add(example, labels)
+        return digest.hexdigest()
 
-    def predict_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.source.parts["test"] or self.source.parts["train"], {})
-
-    @property
-    def source(self) -> PositionSource:
-        return self._review._source
+    def _read(self) -> Source:
+        return read_source(self.path, self._request, positions=True)
 
     @cached_property
-    def _review(self) -> PositionReview:
-        path, request = Path(self.path).expanduser(), self._request
-        kind = find_kind(path, request)
-        if kind.name is None:
-            raise ValueError(f"{path} holds neither tagged sentences nor pictures with masks. {kind.hint}".strip())
-        unfit = {"input": request.inputs, "encoder": request.encoder}
-        for flag, value in (unfit if kind.name == MASKS else {"image-size": request.image_size}).items():
-            if value:
-                raise ValueError(f"--{flag} does not apply to {kind.name}, which {path} holds. Leave it out.")
-        source = (read_masks if kind.name == MASKS else read_sentences)(path, request)
-        return PositionReview(source, [Path(file).expanduser() for file in self.corrections], bool(request.limit))
+    def _inputs(self) -> dict[str, list[Tensor]]:
+        """The network's, by part. They are made together, so that an encoder is loaded once."""
+        parts = {name: rows.inputs for name in PARTS if (rows := getattr(self.source, name))}
+        examples, features = [example for part in parts.values() for example in part], self.preprocessing
+        if self.source.kind == MASKS:
+            inputs = iter(load_pictures(examples, features["width"], features["height"]))
+        else:
+            inputs = iter(word_inputs(examples, features, self.trainer.strategy.root_device if self.trainer else None))
+        return {name: list(islice(inputs, len(part))) for name, part in parts.items()}
 
-    @cached_property
-    def _inputs(self) -> list[Tensor]:
-        source, features = self.source, self.preprocessing
-        if source.kind == MASKS:
-            return list(load_pictures(source.items, features["width"], features["height"]))
-        return word_inputs(source.items, features, self.trainer.strategy.root_device if self.trainer else self._device)
+    def _inputs_of(self, part: str) -> list[Tensor]:
+        return self._inputs[part]
 
-    @cached_property
-    def split(self) -> tuple[list[int], list[int]]:
-        """The rows that are fitted, and those held out. A review leaves the rest of the hold-out as it was."""
-        source, left_out = self.source, self._review.left_out
-        order = torch.randperm(len(source.index), generator=torch.Generator().manual_seed(self.seed)).tolist()
-        order = [row for row in order if row not in left_out and has_labels(source.labels[row])]
-        if len(order) < MIN_EXAMPLES:
-            raise ValueError(f"{self.path} has {len(order)} examples left to train on; {MIN_EXAMPLES} are needed.")
-        count = 0 if source.parts["validation"] else len(order) // 10
-        return sorted(order[count:]), sorted(order[:count])
+    def _describe(self, classes: str, rows: str) -> list[str]:
+        if self.background is not None:
+            classes += f" The background is {self.class_names[self.background]}."
+        if self.source.kind != MASKS:
+            return [classes, f"Sentences: {rows}."]
+        return [classes, "Pictures: {}. Resized to {width}x{height}.".format(rows, **self.preprocessing)]
 
-    @property
-    def _validation_rows(self) -> list[int]:
-        return list(self.source.parts["validation"]) or self.split[1]
+    def _training_rows(self) -> Tensor:
+        return torch.arange(len(self.source.index)) if self.includes_held_out else self.split.fitted
 
-    def _loader(self, rows: Any, replaced: dict[int, Tensor], shuffle: bool = False) -> DataLoader[Any]:
-        source = self.source
-        labels = [replaced.get(row, source.labels[row]) for row in rows]
-        if source.unseen_names:
-            labels = [own.masked_fill(own >= len(source.class_names), NO_LABEL) for own in labels]
-        dataset = _Examples([self._inputs[row] for row in rows], labels, shuffle and source.kind == MASKS)
-        # A loader would draw from the global generator, and at another moment in a resumed fit than in an unbroken one.
-        options = {"collate_fn": _collate, "generator": torch.Generator()}
-        return shared_loader(dataset, self.trainer, self.batch_size, self.seed, shuffle, **options)
+    def _training_labels(self) -> list[Tensor]:
+        train = self.source.train
+        if not self.shows_given_labels:
+            return train.labels
+        # An example that the review has left out stays unlabelled.
+        examples = zip(self.given_labels, train.labels, train.labelled, strict=True)
+        return [given if is_kept else blank for given, blank, is_kept in examples]
 
-    _source, _split = property(lambda self: self.source), property(lambda self: self.split)
+    def _dataset(self, rows: Rows, chosen: Tensor, training: bool) -> _Examples:
+        labels = take(rows.labels, chosen)
+        if self.source.unseen_names:
+            labels = [example.masked_fill(example >= len(self.class_names), NO_LABEL) for example in labels]
+        return _Examples(take(rows.inputs, chosen), labels, mirror=training and self.source.kind == MASKS)
+
+    def _loader_options(self, rows: Rows) -> dict[str, Any]:
+        return {"collate_fn": _collate}
+
+    def _show(self, row: int) -> Any:
+        example = self.source.train.inputs[row]
+        return open_picture(example, 384) if self.source.kind == MASKS else example
+
+    def _locate(self, audit: Any, rows: Tensor) -> Any:
+        fitted, held_out = self.split
+        if len(rows) > len(fitted):
+            audit = level_with_fitted(audit, fitted.tolist(), held_out.tolist())
+        if self.source.review is None:
+            return audit
+        # An example that a file of corrections has decided is never a suspect.
+        is_open = ~self.source.review.corrected[rows]
+        return replace(audit, scores=audit.scores * is_open, flagged=audit.flagged & is_open)

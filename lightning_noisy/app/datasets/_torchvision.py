@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from lightning_noisy._checks import check_choice, check_count, check_labels, check_rate
 from lightning_noisy.app.datasets._loading import BatchedDataset
+from lightning_noisy.app.datasets._source import Rows, Source
+from lightning_noisy.app.datasets._source_module import SourceDataModule
 from lightning_noisy.app.formats import read_label_file
 from lightning_noisy.augment import ImageAugmentation
 from lightning_noisy.noise import (
@@ -28,7 +28,7 @@ _CLASS_MAPS = {"MNIST": MNIST_CLASS_MAP, "CIFAR10": CIFAR10_CLASS_MAP}
 _NOISES = (None, "symmetric", "pair-flip", "class-map", "instance")
 
 
-class TorchvisionDataModule(LightningDataModule):
+class TorchvisionDataModule(SourceDataModule):
     """MNIST or CIFAR with noisy training and validation labels, and the true test labels.
 
     Args:
@@ -67,9 +67,11 @@ class TorchvisionDataModule(LightningDataModule):
         num_workers: int = 0,
         seed: int = 0,
     ) -> None:
-        super().__init__()
-        self.dataset, self.root, self.download = check_choice(name, "name", tuple(_CLASSES)), str(root), download
-        self.noise, self.label_file, self.label = check_choice(noise, "noise", _NOISES), label_file, label
+        self.dataset = check_choice(name, "name", tuple(_CLASSES))
+        super().__init__(name, batch_size, check_count(seed, "seed", 0))
+        self.root, self.download = str(root), download
+        self.noise = check_choice(noise, "noise", _NOISES)
+        self.label_file, self.label = label_file, label
         if (noise is None) != (noise_rate is None):
             raise ValueError(f"noise and noise_rate go together; got noise={noise!r} and noise_rate={noise_rate!r}.")
         if noise and label_file:
@@ -80,37 +82,29 @@ class TorchvisionDataModule(LightningDataModule):
             raise ValueError(f"Only MNIST and CIFAR10 have a class map. For {name}, use noise='pair-flip'.")
         self.noise_rate = check_rate(noise_rate or 0.0, "noise_rate")
         self.validation_share = check_rate(validation_share, "validation_share")
-        self.augment, self.standardise, self.seed = augment, standardise, check_count(seed, "seed", 0)
-        self.batch_size = check_count(batch_size, "batch_size")
+        self.augment, self.standardise = augment, standardise
         self.num_workers = check_count(num_workers, "num_workers", 0)
 
     @property
     def true_labels(self) -> Tensor:
         """The dataset's own labels for the training loader's examples, for a method's ``true_labels``."""
-        return self._training[1][self.split[0]]
+        labels: Any = self.source.true_labels
+        return labels[self.split.fitted]
 
     def prepare_data(self) -> None:
         if self.label_file:
             # A mistake in it should not wait for the download.
             read_label_file(Path(self.label_file).expanduser(), self.label)
         if self.download:
-            self._read(train=True)
+            self._load(train=True)
 
-    def train_dataloader(self) -> DataLoader[Any]:
-        rows = self.split[0]
-        return self._loader(self._training[0][rows], self._noisy_labels[rows], training=True)
+    def _read(self) -> Source:
+        pixels, clean = self._load(train=True)
+        train, test = Rows(pixels, self._noisy_labels(pixels, clean)), Rows(*self._load(train=False))
+        names = [str(number) for number in range(_CLASSES[self.dataset])]
+        return Source(train, names, torch.arange(len(clean)), true_labels=clean, test=test)
 
-    def val_dataloader(self) -> DataLoader[Any] | list[Any]:
-        rows = self.split[1]
-        return self._loader(self._training[0][rows], self._noisy_labels[rows]) if len(rows) else []
-
-    def test_dataloader(self) -> DataLoader[Any]:
-        return self._loader(*self._read(train=False))
-
-    def predict_dataloader(self) -> DataLoader[Any]:
-        return self.test_dataloader()
-
-    def _read(self, train: bool) -> tuple[Tensor, Tensor]:
+    def _load(self, train: bool) -> tuple[Tensor, Tensor]:
         from torchvision import datasets
 
         dataset = getattr(datasets, self.dataset)(self.root, train=train, download=self.download)
@@ -118,13 +112,8 @@ class TorchvisionDataModule(LightningDataModule):
         pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2).contiguous()
         return pixels, torch.as_tensor(dataset.targets)
 
-    @cached_property
-    def _training(self) -> tuple[Tensor, Tensor]:
-        return self._read(train=True)
-
-    @cached_property
-    def _noisy_labels(self) -> Tensor:
-        (pixels, clean), count, rate = self._training, _CLASSES[self.dataset], self.noise_rate
+    def _noisy_labels(self, pixels: Tensor, clean: Tensor) -> Tensor:
+        count, rate = _CLASSES[self.dataset], self.noise_rate
         if self.label_file:
             path = Path(self.label_file).expanduser()
             labels = check_labels(read_label_file(path, self.label), count, f"The labels in {path}")
@@ -144,25 +133,23 @@ class TorchvisionDataModule(LightningDataModule):
             transition = (symmetric_transition if self.noise == "symmetric" else pair_flip_transition)(count, rate)
         return corrupt_labels(clean, transition, seed=self.seed)
 
-    @cached_property
-    def split(self) -> tuple[Tensor, Tensor]:
-        """The rows that are fitted, and those held out."""
-        rows = torch.randperm(len(self._training[1]), generator=torch.Generator().manual_seed(self.seed))
-        held = int(self.validation_share * len(rows))
-        return rows[held:].sort().values, rows[:held].sort().values
+    def _num_held_out(self, num_eligible: int) -> int:
+        return int(self.validation_share * num_eligible)
 
     @cached_property
     def _scale(self) -> tuple[Any, Any]:
         if not self.standardise:
             return 0, 255
-        std, mean = torch.std_mean(self._training[0][:10_000].float(), (0, 2, 3), keepdim=True)
+        std, mean = torch.std_mean(self.source.train.inputs[:10_000].float(), (0, 2, 3), keepdim=True)
         return mean, std
 
-    def _loader(self, pixels: Tensor, labels: Tensor, training: bool = False) -> DataLoader[Any]:
+    def _dataset(self, rows: Rows, chosen: Tensor, training: bool) -> BatchedDataset:
         augment = ImageAugmentation(flip=self.dataset != "MNIST") if training and self.augment else nn.Identity()
-        transform = partial(_scale_and_augment, *self._scale, augment)
-        dataset = BatchedDataset(pixels, labels, torch.arange(len(labels)), transform)
-        return dataset.loader(self.trainer, self.batch_size, self.seed, training, self.num_workers)
+        return BatchedDataset(rows.inputs, rows.labels, chosen, partial(_scale_and_augment, *self._scale, augment))
+
+    def _loader_options(self, rows: Rows) -> dict[str, Any]:
+        # The workers augment, so their seeds must follow the global one.
+        return {"collate_fn": tuple, "num_workers": self.num_workers, "generator": None}
 
 
 def _scale_and_augment(mean: Any, std: Any, augment: nn.Module, pixels: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class TrustCorrections(ObjectiveCallback):
 
     def __init__(self, weight: float | None = None) -> None:
         super().__init__()
-        # Only a class's own methods count as decisions, so this attribute makes none.
+        # `weight` is also the name of a hook. Only an override in a class counts as one, so this attribute does not.
         vars(self)["weight"] = self._asked = None if weight is None else check_range(weight, "weight", 1e-6)
 
     def setup_run(self, run: Run) -> None:
@@ -51,7 +51,8 @@ class TrustCorrections(ObjectiveCallback):
             self.share_checked(labels.where(verified, NO_LABEL), labels.where(~verified, NO_LABEL))
 
     def begin_training(self, run: Run) -> None:
-        self._module, self._labels = run.module, run.trainer.datamodule.reviewed_labels.to(run.device)
+        self._module = run.module
+        self._labels = run.trainer.datamodule.reviewed_labels.to(run.device)
         self._share = float((self._labels != NO_LABEL).float().mean())
         self._weight = self._asked or checked_weight(self._share)
         self._total = 1 - self._share + self._weight * self._share
@@ -59,15 +60,12 @@ class TrustCorrections(ObjectiveCallback):
     def finish_loss(self, step: Step, loss: Tensor) -> Tensor:
         if self.hands_over:
             return loss
-        # A method that trains on mixtures has only guessed at the batch as it came, with no gradient.
-        logits = (
-            own.logits if own.logits.requires_grad else self._module.run_network(network, step.inputs)
-            for network, own in zip(self._module.networks(), step.networks or [step], strict=True)
-        )
-        reviewed = torch.stack(
-            [F.cross_entropy(own, self._labels[step.ids], reduction="none").mean() for own in logits]
-        )
-        return ((1 - self._share) * loss + self._weight * reviewed.sum()) / self._total
+        losses = []
+        for network, seen in zip(self._module.networks(), step.networks or [step], strict=True):
+            # A method that trains on mixed examples has computed the unmixed batch's logits with no gradient.
+            logits = seen.logits if seen.logits.requires_grad else self._module.run_network(network, step.inputs)
+            losses.append(F.cross_entropy(logits, self._labels[step.ids], reduction="none").mean())
+        return ((1 - self._share) * loss + self._weight * torch.stack(losses).sum()) / self._total
 
     def end_validation(self, run: Run, accuracy: float) -> None:
         blended = torch.tensor(accuracy)

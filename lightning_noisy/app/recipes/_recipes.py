@@ -1,10 +1,7 @@
-"""The methods that a run offers, and what each name means for a task. ``--help`` reads it: load no torch."""
+"""The methods that a run offers. ``--help`` reads them, so nothing here may load torch."""
 
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from lightning_noisy.app.datasets import FileDataModule
+from dataclasses import dataclass, field
+from typing import Any
 
 
 def spec(class_path: str, **init_args: Any) -> dict[str, Any]:
@@ -15,16 +12,24 @@ def spec(class_path: str, **init_args: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A module of ours and a callback for it."""
+    """How to train by a method.
+
+    Attributes:
+        module: The class of the LightningModule, which gets the further ``arguments``.
+        callback: The method's, as :func:`spec` writes it.
+        network: Likewise. The kind of label chooses it.
+        keeps_best_epoch: Whether the model is that of the best epoch, and not of the last.
+        monitor: What the best epoch is chosen by: the lowest ``val_loss``, or the highest of any other score.
+        blends: Whether classical models join the network.
+    """
 
     module: str = "NoisyClassifier"
     callback: dict[str, Any] | None = None
+    network: dict[str, Any] | None = None
     two_networks: bool = False
     keeps_best_epoch: bool = True
-    #: Accuracy is kept high, and a loss low.
     monitor: str = "val_accuracy"
     arguments: dict[str, Any] = field(default_factory=dict)
-    #: Whether classical models join the network.
     blends: bool = False
 
 
@@ -70,47 +75,3 @@ METHODS = {
 }
 #: The methods that are plain cross-entropy.
 PLAIN = ("ce", "early-stopping")
-_UNCORRECTED = replace(METHODS["multi-label"], arguments={"positive_rate": 0.0, "negative_rate": 0.0})
-_OFFERED: dict[str, dict[str, Recipe]] = {
-    "MulticlassTask": {name: recipe for name, recipe in METHODS.items() if name not in ("binary", "multi-label")},
-    "BinaryTask": {name: recipe for name, recipe in METHODS.items() if name != "multi-label"},
-    "MultiLabelTask": {
-        **dict.fromkeys(("auto", "multi-label"), METHODS["multi-label"]),
-        "ce": replace(_UNCORRECTED, keeps_best_epoch=False),
-        "early-stopping": _UNCORRECTED,
-    },
-}
-_NEEDS = {
-    "binary": "two classes, and this data has {:,}. Use auto.",
-    "multi-label": "several labels in a cell. Name what joins them: --label-separator.",
-}
-_NEEDS_ONE_LABEL = (
-    "one label per row, and this data has several. Use auto, or pass --label-separator none to take each whole cell "
-    "as a class."
-)
-
-
-def choose_recipe(method: str, data: "FileDataModule") -> Recipe:
-    """What a method's name means for this data."""
-    if (recipe := _OFFERED[type(data.task).__name__].get(method)) is None:
-        needs = _NEEDS[method] if data.task.single_label else _NEEDS_ONE_LABEL
-        raise ValueError(f"--method {method} needs {needs.format(len(data.class_names))}")
-    if method in ("auto", "binary") and data._request.positive:
-        return replace(METHODS["binary"], arguments={"noise": "positive-unlabelled"})
-    if method == "auto" and (annotations := data.source.annotations) is not None:
-        # The held-out rows have the majority's labels, which would choose an epoch that copies its mistakes.
-        return Recipe(callback=spec("CrowdCallback", rules=annotations.rules), keeps_best_epoch=False)
-    if not data.is_reviewed or recipe.monitor != "val_accuracy":
-        return recipe
-    if method == "auto" and data.keep_given_labels:
-        # The given labels of the held-out rows would choose an epoch from before the checked ones were learned.
-        return replace(recipe, keeps_best_epoch=False)
-    return replace(recipe, monitor="val_reviewed_accuracy")
-
-
-def blended(recipe: Recipe, data: "FileDataModule") -> Recipe:
-    """The recipe of ``auto`` with classical models added, if the inputs are features and the labels can weigh them."""
-    if len(data.preprocessing["shape"]) > 1 or data._request.positive:
-        return recipe
-    # Robust training ends at about its best, and a few noisy labels would choose a worse epoch by chance.
-    return replace(recipe, blends=True, keeps_best_epoch=recipe.keeps_best_epoch and not data.task.single_label)

@@ -17,10 +17,14 @@ class KeepBestEpoch(ObjectiveCallback):
 
     def __init__(self, monitor: str) -> None:
         super().__init__()
-        self.best, self._monitor = BestWeights().saved_as("best"), monitor
+        self.best = BestWeights().saved_as("best")
+        self._monitor = monitor
+        #: Whether an epoch has ended since this object was made, as opposed to before a resume.
+        self.has_validated = False
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self.has_validated = True
             self.accuracies = [*self.accuracies, float(trainer.callback_metrics["val_accuracy"])]
             score = float(trainer.callback_metrics[self._monitor])
             self.best.offer(pl_module, -score if self._monitor == "val_loss" else score)
@@ -48,13 +52,13 @@ class EpochBar(Callback):
         self._bar.close()
 
     def on_exception(self, *_: Any) -> None:
-        # Or it would be drawn once more, after the message.
+        # A bar that is left open is drawn once more at exit, after the error message.
         if self._bar is not None:
             self._bar.close()
 
 
 class SeedEachEpoch(Callback):
-    """Lightning does not save the random state; this way a resumed run augments as an unbroken one."""
+    """Seeds each epoch, so that a resumed run augments as an unbroken one. Lightning saves no random state."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed

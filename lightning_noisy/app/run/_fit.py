@@ -4,24 +4,27 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_noisy._files import write_text
 from lightning_noisy._lightning import lightning_cli
-from lightning_noisy.app.datasets import BlendCallback, FileDataModule, add_blend
-from lightning_noisy.app.recipes import Recipe, blended, choose_recipe
+from lightning_noisy.app.datasets import BlendCallback, add_blend
+from lightning_noisy.app.recipes import Recipe
 from lightning_noisy.app.run._callbacks import EpochBar, KeepBestEpoch, SeedEachEpoch
 from lightning_noisy.app.run._config import build_config
 from lightning_noisy.app.run._folder import AtomicCheckpoints, resume_point
-from lightning_noisy.app.run._model_file import model_entries, predict_logits
+from lightning_noisy.app.run._kind import Kind
+from lightning_noisy.app.run._model_file import mean_of, model_entries
 from lightning_noisy.app.run._settings import Settings
 
 
 def make_trainer(settings: Settings, callbacks: list[Callback], files: AtomicCheckpoints | None = None) -> Trainer:
     try:
         return Trainer(
-            max_epochs=settings.epochs,
+            max_epochs=int(settings.epochs or 0),
             accelerator=settings.accelerator,
             devices=int(settings.devices) if str(settings.devices).isdecimal() else settings.devices,
             precision=settings.precision,  # type: ignore[arg-type]
@@ -39,65 +42,52 @@ def make_trainer(settings: Settings, callbacks: list[Callback], files: AtomicChe
 
 
 class Fit:
-    """A method's module, built from the same configuration that ``fit --config`` takes."""
+    """A recipe's module, built from the same configuration that ``fit --config`` takes."""
 
-    def __init__(
-        self, settings: Settings, method: str, data: FileDataModule, checkpoint: Path, may_blend: bool = True
-    ) -> None:
-        self.settings, self.data, self.checkpoint, self._may_blend = settings, data, checkpoint, may_blend
-        self.recipe, self.config = self._plan(method)
+    def __init__(self, kind: Kind, settings: Settings, recipe: Recipe, checkpoint: Path) -> None:
+        self.kind, self.settings, self.recipe, self.checkpoint = kind, settings, recipe, checkpoint
+        self.config = build_config(settings, recipe, kind)
         self.resume_from = resume_point(checkpoint)
-        self.best_epoch, self._files = KeepBestEpoch(self.recipe.monitor), AtomicCheckpoints()
+        self.best_epoch = KeepBestEpoch(recipe.monitor)
+        self._files = AtomicCheckpoints()
         config = copy.deepcopy(self.config)
         del config["data"]
         config["trainer"] |= {"logger": False, "devices": 1, "accelerator": settings.accelerator}
         built: Any = lightning_cli(config, run=False)
         self.module = built.model
-        ours = [own for own in built.trainer.callbacks if type(own).__module__.startswith("lightning_noisy.")]
-        # A run that resumes after its last epoch calls no hook, so blending is a step of its own.
-        self._callbacks = [own for own in ours if not isinstance(own, BlendCallback)]
+        # A run that resumes after its last epoch calls no hook, so it blends by a call and not by the callback.
+        self._callbacks = [
+            callback
+            for callback in built.trainer.callbacks
+            if type(callback).__module__.startswith("lightning_noisy.") and not isinstance(callback, BlendCallback)
+        ]
 
     def train(self, title: str, *extra: Callback) -> None:
         """Fit to the last epoch, whose weights stay in the module."""
         last = ModelCheckpoint(
             self.checkpoint.parent, self.checkpoint.stem, save_on_train_epoch_end=True, enable_version_counter=False
         )
-        callbacks = [*self._callbacks, self.best_epoch, *extra, last, SeedEachEpoch(self.settings.seed)]
-        self.trainer = make_trainer(self.settings, [*callbacks, EpochBar(title, self._shown())], self._files)
-        self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self.resume_from, weights_only=True)
+        bar = EpochBar(title, f"val_{self.kind.metric}")
+        callbacks = [*self._callbacks, self.best_epoch, *extra, last, SeedEachEpoch(self.settings.seed), bar]
+        self.trainer = make_trainer(self.settings, callbacks, self._files)
+        self.trainer.fit(self.module, datamodule=self.kind.data, ckpt_path=self.resume_from, weights_only=True)
 
     def restore_best_epoch(self) -> None:
         self.best_epoch.best.restore(self.module)
 
     def blend(self) -> str:
         """Add the classical models, and say with what shares."""
-        return add_blend(self.module, self.data, self._callbacks)
-
-    def save_model(self, path: Path) -> None:
-        """Every rank calls this, and the first writes."""
-        self._files.extra = self._entries()
-        self.trainer.save_checkpoint(path, weights_only=True)
+        return add_blend(self.module, self.kind.data, self._callbacks)
 
     def predictions(self) -> dict[str, Any]:
-        """The logits of the present weights, for the ``validation`` rows and any ``test`` rows."""
-        source, device = self.data.source, self.trainer.strategy.root_device
-        parts = {"validation": self.data._validation_rows, "test": source.test}
-        networks = copy.deepcopy(self.module.networks())
-        return {
-            name: predict_logits(networks, rows.inputs, self.data.preprocessing, device)
-            for name, rows in parts.items()
-            if rows is not None
-        }
+        """Those of the present weights, for the ``validation`` rows and any ``test`` rows."""
+        forward = mean_of(copy.deepcopy(self.module.networks()), self.trainer.strategy.root_device)
+        return {part: self.kind.predict(forward, rows) for part, rows in self.kind.data.scored_parts.items()}
 
-    def _plan(self, method: str) -> tuple[Recipe, dict[str, Any]]:
-        recipe = choose_recipe(method, self.data)
-        if method == "auto" and self.settings.model is None and self._may_blend:
-            recipe = blended(recipe, self.data)
-        return recipe, build_config(self.settings, recipe, self.data)
+    def save_config(self) -> None:
+        write_text(self.checkpoint.with_name("config.yaml"), yaml.safe_dump(self.config, sort_keys=False))
 
-    def _entries(self) -> dict[str, Any]:
-        return model_entries(self.data, self.config)
-
-    def _shown(self) -> str:
-        """The metric on the progress bar."""
-        return "val_accuracy"
+    def save_model(self) -> None:
+        """Every rank calls this, and the first writes."""
+        self._files.extra = model_entries(self.kind.data, self.config)
+        self.trainer.save_checkpoint(self.checkpoint.with_name("model.ckpt"), weights_only=True)

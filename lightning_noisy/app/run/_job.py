@@ -1,74 +1,62 @@
-"""The steps of a run: read and check, claim the folder, train, compare, and write the results."""
+"""The steps of a run, whatever its labels: read and check, claim the folder, train, compare, and write the results."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
-from lightning_noisy._files import write_text
-from lightning_noisy.app.datasets import FileDataModule
-from lightning_noisy.app.models import encoder_of
 from lightning_noisy.app.process import is_first_process
 from lightning_noisy.app.recipes import PLAIN
-from lightning_noisy.app.run._audit import whole_audit
-from lightning_noisy.app.run._config import data_arguments
-from lightning_noisy.app.run._fit import Fit, make_trainer
-from lightning_noisy.app.run._folder import check_folder, claim_folder, fingerprint
-from lightning_noisy.app.run._footprint import check_step_fits
+from lightning_noisy.app.run._fine_tune import FineTuning, with_fine_tuning_defaults
+from lightning_noisy.app.run._fit import Fit
+from lightning_noisy.app.run._folder import RunFolder
+from lightning_noisy.app.run._kind import Say
+from lightning_noisy.app.run._kinds import KINDS, find_layout, read_data
 from lightning_noisy.app.run._results import Findings, Result
-from lightning_noisy.app.run._settings import Settings, with_plain_values
-from lightning_noisy.audit import MultiLabelAudit
+from lightning_noisy.app.run._settings import Settings, is_unset, with_defaults
 
 # What makes two runs different, besides their data.
-RECORDED = ["method", "model", "pretrained", "encoder", "fine_tune", "image_size", "positive"]
-RECORDED += ["epochs", "batch_size", "lr", "seed", "precision"]
-
-_NOT_ESTIMATED = (
-    "With several labels in a cell, --method {} takes them all to be right, so the noise was not estimated and nothing "
-    "is flagged. Use --method auto for that."
-)
+_RECORDED = ["method", "model", "pretrained", "encoder", "fine_tune", "image_size", "positive", "background"]
+_RECORDED += ["missing_rate", "epochs", "batch_size", "lr", "seed", "precision"]
 
 
 class Job:
-    """Construction reads and checks everything, so that bad input is refused before training starts."""
+    """One run. Construction reads and checks everything, so that bad input is refused before training starts.
 
-    fit_class, findings_class = Fit, Findings
-    data: Any
-    _audit: Any
+    Attributes:
+        kind: The data, and all that depends on its kind of label.
+        fit: The method's fit, which is audited. With ``--fine-tune``, that on the frozen features.
+        fine_tuning: The stage that then follows it.
+        baseline: The fit with plain cross-entropy, if there is one. It may be ``fit`` itself.
+    """
 
-    def __init__(self, settings: Settings, say: Callable[[str], object]) -> None:
-        settings = with_plain_values(settings)
+    def __init__(self, settings: Settings, say: Say) -> None:
         self._say = say if is_first_process() else lambda text: None
-        self.settings, self.folder = settings, Path(settings.out).expanduser()
-        record = self._record()
-        version = check_folder(self.folder, record)
-        if version == 1:
-            # That release took each line of a table for an example.
-            self.settings = settings = replace(settings, answers=["none"])
-        self._planned = make_trainer(settings, [])
-        self.data = self._read(version)
-        self._say(self.data.description)
-        record["data"] = fingerprint(self.data.source)
-        if encoder := encoder_of(self.data.source.features):
-            record["revision"] = encoder["revision"]
-        check_folder(self.folder, record)
-        self._audit = whole_audit(self.data)
-        self._prepare(record, version)
+        self.folder = RunFolder(Path(settings.out).expanduser())
+        layout = find_layout(settings, self.folder, self._say)
+        expected = KINDS[layout or "classes"]
+        expected.check_settings(settings)
+        settings = with_defaults(with_fine_tuning_defaults(settings), expected.defaults)
+        # Reading may take long, so the settings are checked first. The default epochs may depend on the data.
+        record = _record(settings) | {"labels": layout}
+        self.folder.check({name: value for name, value in record.items() if name != "epochs" or not is_unset(value)})
 
-    def _prepare(self, record: dict[str, Any], version: int) -> None:
-        settings = self.settings
-        self.fit = self.fit_class(settings, settings.method, self.data, self.folder / "last.ckpt", version > 2)
-        self.baseline = self.fit if settings.method in PLAIN else None
-        if settings.baseline and self.baseline is None:
-            self.baseline = self.fit_class(settings, "early-stopping", self.data, self.folder / "baseline.ckpt")
-        if isinstance(self.data, FileDataModule):
-            check_step_fits(self.fit.module, self.data)
+        # This stage comes first, so that nothing is encoded for a fit that must be refused.
+        self.fine_tuning = FineTuning(settings, self.folder.path) if settings.fine_tune else None
+        reading = self.fine_tuning.frozen_settings if self.fine_tuning else settings
+        self.kind = read_data(expected, reading, **self.folder.options.data_arguments)
+        self._say(self.kind.data.description)
+        settings = self.kind.complete_settings(settings)
+        record |= _record(settings) | {"data": self.kind.data.fingerprint()}
+        if encoder := self.kind.data.encoder:
+            record["revision"] = encoder["revision"]
+        self.folder.check(record)
+
+        self._plan_fits(reading if self.fine_tuning else settings)
         if is_first_process():
-            claim_folder(self.folder, record, version)
-            write_text(self.folder / "config.yaml", yaml.safe_dump(self._config(), sort_keys=False))
+            self.folder.claim(record)
+            (self.fine_tuning.fit if self.fine_tuning else self.fit).save_config()
 
     def run(self) -> Result | None:
         # Adam's state for dead units decays into denormal numbers, which a CPU handles slowly.
@@ -80,38 +68,51 @@ class Job:
             torch.set_flush_denormal(flushed_before)
         if not self.fit.trainer.is_global_zero:
             return None
-        # The ranking of a run that an earlier release finished may be under review, so it is not redone.
-        result = findings.write(self.folder, keep=self._audit.tracker._inherited is not None)
+        result = findings.write(self.folder.path, keep=self.folder.options.keep_results and self._was_finished)
         self._say("\n" + result.summary)
         return result
 
-    def _record(self) -> dict[str, Any]:
-        return {name: getattr(self.settings, name) for name in RECORDED}
+    def _plan_fits(self, settings: Settings) -> None:
+        def plan(method: str, checkpoint: str) -> Fit:
+            recipe = self.kind.recipe(method, settings, self.folder.options.blend)
+            return Fit(self.kind, settings, recipe, self.folder.path / checkpoint)
 
-    def _read(self, version: int) -> FileDataModule:
-        data = FileDataModule(**data_arguments(self.settings), keep_given_labels=version > 1)
-        data._planned, data._request = self._planned, replace(data._request, literal=version < 3)
-        return data
+        self._audit = self.kind.audit_callback()
+        self.fit = plan(settings.method, "last.ckpt")
+        self.baseline: Fit | None = None
+        if self.fine_tuning:
+            self.baseline = self.fine_tuning.baseline
+        elif settings.method in PLAIN:
+            self.baseline = self.fit
+        elif settings.baseline:
+            self.baseline = plan("early-stopping", "baseline.ckpt")
+        self.kind.check_step_fits(self.fit.module)
 
-    def _config(self) -> dict[str, Any]:
-        return self.fit.config
+    @property
+    def _was_finished(self) -> bool:
+        """Whether the method's fit had no epoch left to train."""
+        return self.fit.resume_from is not None and not self.fit.best_epoch.has_validated
 
     def _train(self) -> Findings:
         findings = self._train_method()
-        self.fit.save_model(self.folder / "model.ckpt")
-        if self.baseline is not None and self.settings.method != "early-stopping":
+        kept = self.fine_tuning.train(self.fit, findings) if self.fine_tuning else self.fit
+        kept.save_model()
+        if self.fine_tuning and is_first_process():
+            kept.save_config()
+        if self.baseline is not None and findings.method != "early-stopping":
             self._compare(self.baseline, findings)
         return findings
 
     def _train_method(self) -> Findings:
-        fit, method = self.fit, self.settings.method
+        fit = self.fit
+        method = fit.settings.method
         if fit.resume_from:
             self._say(f"Resuming from {fit.resume_from}.")
         fit.train(method, self._audit)
-        audit = self._audit.of_all_rows()
-        if method in PLAIN and isinstance(audit, MultiLabelAudit):
-            audit = replace(audit, caveat=_NOT_ESTIMATED.format(method))
-        findings = self.findings_class(self.data, method, audit)
+        audit, page = self.kind.data.locate_audit(self._audit.of_all_rows())
+        if not self.folder.options.hash_ids:
+            audit = replace(audit, ids=self.kind.data.source.ids)
+        findings = Findings(self.kind, method, audit, page)
         if method == "early-stopping":
             findings.predictions["ce"] = fit.predictions()
         if fit.recipe.keeps_best_epoch:
@@ -119,13 +120,19 @@ class Job:
         if fit.recipe.blends:
             findings.lines["Model's members"] = fit.blend()
         findings.predictions[method] = fit.predictions()
-        findings.add_curve(method, fit)
+        findings.add_curve(method, fit.best_epoch.accuracies)
         return findings
 
     def _compare(self, baseline: Fit, findings: Findings) -> None:
         if baseline is not self.fit:
             baseline.train("cross-entropy, to compare")
             findings.predictions["ce"] = baseline.predictions()
-            findings.add_curve("ce", baseline)
+            findings.add_curve("ce", baseline.best_epoch.accuracies)
         baseline.restore_best_epoch()
         findings.predictions["early-stopping"] = baseline.predictions()
+
+
+def _record(settings: Settings) -> dict[str, Any]:
+    record = {name: getattr(settings, name) for name in _RECORDED}
+    # Fine-tuning's default rate depends on the model, which has not been loaded yet.
+    return record | {"lr": "the default"} if settings.fine_tune and is_unset(settings.lr) else record

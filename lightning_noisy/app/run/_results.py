@@ -2,39 +2,20 @@
 
 import json
 import textwrap
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._files import write_text
-from lightning_noisy.app.datasets import FileDataModule
-from lightning_noisy.app.formats import listed
-from lightning_noisy.app.run._by_class import rarest_class, scores_by_class
-from lightning_noisy.app.run._fit import Fit
-from lightning_noisy.app.run._folder import WORKERS_FILE
-from lightning_noisy.app.run._reviewed import beside_true_labels
-from lightning_noisy.audit import (
-    CrowdAudit,
-    LabelAudit,
-    MultiLabelAudit,
-    PositionAudit,
-    how_bad,
-    how_sure,
-    what_next,
-    with_accuracy,
-    write_workers,
-)
+from lightning_noisy.app.run._kind import Kind, Score
+from lightning_noisy.audit import LabelAudit, MultiLabelAudit, PositionAudit
 
 # The prefix in metrics.json of each baseline.
 _BASELINES = {"frozen": "frozen_", "fine-tuned": "fine_tuned_", "ce": "baseline_", "early-stopping": "early_stopping_"}
-NAMES = {"auto": "robust training", "ce": "ordinary training", "early-stopping": "ordinary training stopped early"}
-NAMES |= {"frozen": "frozen features", "fine-tuned": "robust fine-tuning"}
-_CAPTIONS = {"f1": "micro-F1"}
-_CONSISTENCY = "This is an estimate from consistency alone: a mistake that most labellers share does not show in it."
+_NAMES = {"auto": "robust training", "ce": "ordinary training", "early-stopping": "ordinary training stopped early"}
+_PARTS = {"validation": "Noisy validation", "test": "Test"}
 
 
 @dataclass(frozen=True)
@@ -54,154 +35,111 @@ class Result:
     summary: str = field(repr=False)
 
 
+@dataclass
 class Findings:
-    """Collects a run's audit, its curves, and each method's predictions."""
+    """Collects a run's audit, its curves, and each method's predictions.
 
-    def __init__(self, data: FileDataModule, method: str, audit: LabelAudit | MultiLabelAudit) -> None:
-        self.data, self.source, self.method, self.audit = data, data.source, method, audit
-        #: Logits, by method and by part of the data.
-        self.predictions: dict[str, dict[str, Any]] = {}
-        #: More for the summary and the report, by caption.
-        self.lines: dict[str, str] = {}
-        #: More for metrics.json.
-        self.figures: dict[str, float] = {}
-        self.names = dict(NAMES)
-        self.curves: dict[str, list[float]] = {}
+    Attributes:
+        page: The arguments of the audit's ``to_html`` that the data module gave.
+        predictions: By method, and then by part of the data.
+        lines: More for the summary and the report, by caption.
+        figures: More for ``metrics.json``.
+        names: What each method is called in captions.
+    """
 
-    def add_curve(self, name: str, fit: Fit) -> None:
+    kind: Kind
+    method: str
+    audit: Any
+    page: dict[str, Any]
+    predictions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    lines: dict[str, str] = field(default_factory=dict)
+    figures: dict[str, float] = field(default_factory=dict)
+    curves: dict[str, list[float]] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=_NAMES.copy)
+
+    def add_curve(self, method: str, accuracies: Sequence[float]) -> None:
         # Not the loss: against noisy labels, that of a good and confident model only grows.
-        self.curves[f"{self.names.get(name, name)}, validation accuracy"] = list(fit.best_epoch.accuracies)
+        self.curves[f"{self._name(method)}, validation accuracy"] = list(accuracies)
 
     def write(self, folder: Path, keep: bool = False) -> Result:
-        """Write issues.csv, report.html and metrics.json, or ``keep`` them if all are there."""
-        audit, scores = beside_true_labels(self._with_accuracy(), self.source.true_labels), self._scores()
-        facts = {caption: f"{value:.1%}" for caption, value in scores.values() if caption}
-        metrics = {"estimated_noise_rate": audit.noise_rate, "flagged": int(audit.flagged.sum())}
-        metrics |= {name: value for name, (_, value) in scores.items()} | self.figures
-        headline = {caption: value for caption, value in facts.items() if not caption.startswith("Noisy validation")}
-        notes = [*self.data.description.splitlines(), *(f"{caption}: {text}." for caption, text in self.lines.items())]
-        page: dict[str, Any] = {"facts": facts, "notes": notes, "show": self._show}
-        noise, words, measured = f"{audit.noise_rate:.1%}", [_CONSISTENCY, audit.caveat], {}
-        if isinstance(audit, LabelAudit):
-            page |= {"facts": headline, "curves": {**self.curves, **audit._curves}, "comparison": self._comparison()}
-            noise += f" ({audit.noise_interval[0]:.0%} to {audit.noise_interval[1]:.0%})"
-            words[0] = " ".join([how_bad(audit), how_sure(audit), what_next(audit)[0], "The report has the examples."])
-            metrics |= _checked_metrics(audit, self.audit.noise_rate)
-            if (span := audit.accuracy_interval) is not None:
-                measured["True accuracy, by held-out checks"] = f"{audit.accuracy:.1%} ({span[0]:.0%} to {span[1]:.0%})"
-        if isinstance(audit, CrowdAudit):
-            metrics |= write_workers(folder / WORKERS_FILE, audit)
-            workers, doubted = audit.workers, metrics["doubted_annotators"]
-            poor = f"{doubted:,} no better than guessing; " * bool(doubted)
-            measured["Rules" if audit.rules else "Annotators"] = f"{len(workers):,}; {poor}see {folder / WORKERS_FILE}"
+        """Write the audit's files, or ``keep`` them if all are there."""
+        kind = self.kind
+        audit = kind.complete_audit(self.audit, self.method, self.predictions[self.method])
+        scores = self._model_scores() | self._flag_scores()
+        facts = {score.caption: f"{score.value:.1%}" for score in scores.values() if score.caption}
+        headline = {caption: value for caption, value in facts.items() if not caption.startswith(_PARTS["validation"])}
+        if "test" in kind.data.scored_parts:
+            facts = headline
+        cautions = kind.cautions(self.method, has_baselines=len(self.predictions) > 1)
+
         if keep and all((folder / name).exists() for name in ("issues.csv", "report.html", "metrics.json")):
             metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
         else:
-            audit.to_csv(folder / "issues.csv")
-            audit.to_html(folder / "report.html", title=f"Label audit: {Path(self.data.path).name}", **page)
-            write_text(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
-        lines = {
-            **(headline if self.source.test else facts),
-            **measured,
-            **self.lines,
-            "Estimated wrong labels": noise,
-            "Labels to re-check": f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}",
-        }
-        return Result(folder, audit, metrics, summarise(folder, lines, words))
+            figures = {name: score.value for name, score in scores.items()} | self.figures
+            if audit.num_counted:
+                figures["consistency_noise_rate"] = self.audit.noise_rate
+            notes = [*self.page["notes"], *(f"{caption}: {text}." for caption, text in self.lines.items()), *cautions]
+            page = self.page | {"notes": notes, "facts": facts}
+            if kind.has_charts:
+                page |= {"facts": headline, "curves": self.curves | audit.curves, "comparison": self._comparison()}
+            metrics = audit.write(folder, metrics=figures, **page)
 
-    def _predicted(self, method: str, part: str) -> Tensor:
-        return self.data.task.predict(self.predictions[method][part])[0]
+        lines = facts | self.lines | kind.estimates(audit, folder)
+        suspects = f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}"
+        lines[f"{kind.examples_noun.capitalize()} to re-check"] = suspects
+        lines |= {"Report": str(folder / "report.html"), "Model": str(folder / "model.ckpt")}
+        return Result(folder, audit, metrics, _summary(lines, [*kind.verdict(audit), *cautions]))
 
-    def _prefixes(self) -> dict[str, str]:
-        """In metrics.json, of the method and each baseline."""
-        baselines = (name for name in _BASELINES if name in self.predictions and name != self.method)
-        return {self.method: ""} | {name: _BASELINES[name] for name in baselines}
+    def _name(self, method: str) -> str:
+        return self.names.get(method, method)
 
-    def _scores(self) -> dict[str, tuple[str, float]]:
-        """By its name in metrics.json, each figure's value, and its caption if it is shown."""
-        source, scores, methods = self.source, {}, self._prefixes()
-        rarest = rarest_class(source.train.labels)
-        parts = [("validation", "Noisy validation", self.data._validation_rows)]
-        parts += [("test", "Test", source.test)] if source.test else []
-        for part, title, rows in parts:
-            for method, prefix in methods.items():
-                # A class that training never saw counts as a miss.
-                figures = self.data.task.summarise(self._predicted(method, part), rows.labels)
-                for place, (metric, value) in enumerate(figures.items()):
-                    caption = (
-                        "" if place else f"{title} {_CAPTIONS.get(metric, metric)}, {self.names.get(method, method)}"
-                    )
-                    scores[f"{prefix}{part}_{metric}"] = (caption, value)
-                if rarest is not None:
-                    probs, name = self.predictions[method][part].softmax(1), listed([source.class_names[rarest]])
-                    for metric, (words, value) in scores_by_class(probs, rows.labels, rarest, name).items():
-                        is_shown = not prefix or metric == "balanced_accuracy"
-                        scores[f"{prefix}{part}_{metric}"] = (
-                            f"{title} {words}, {self.names.get(method, method)}" * is_shown,
-                            value,
-                        )
-        if (truth := source.true_labels) is not None:
-            known = (truth != NO_LABEL) & (self.audit.labels != NO_LABEL)
-            wrong, flagged = (truth != self.audit.labels)[known], self.audit.flagged[known]
-            share = int(wrong.sum()) / max(len(wrong), 1)
-            scores["true_noise_rate"] = (f"Wrong among {len(wrong):,} labels with a true one", share)
-            scores["detection_f1"] = ("F1 of the flags, against true labels", flag_f1(flagged, wrong))
+    def _model_scores(self) -> dict[str, Score]:
+        """By their names in ``metrics.json``, those of the method and its baselines on each part of the data."""
+        baselines = {name: prefix for name, prefix in _BASELINES.items() if name in self.predictions}
+        baselines.pop(self.method, None)
+        scores = {}
+        for part, rows in self.kind.data.scored_parts.items():
+            for method, prefix in ({self.method: ""} | baselines).items():
+                for metric, score in self.kind.scores(self.predictions[method][part], rows).items():
+                    is_shown = score.caption and (method == self.method or score.shown_for_baselines)
+                    caption = f"{_PARTS[part]} {score.caption}, {self._name(method)}" if is_shown else ""
+                    scores[f"{prefix}{part}_{metric}"] = Score(score.value, caption)
         return scores
 
+    def _flag_scores(self) -> dict[str, Score]:
+        """The given labels and the flags, scored against any true labels."""
+        if self.kind.data.source.true_labels is None:
+            return {}
+        known, wrong = self.kind.count_mistakes(self.audit)
+        size = int(known.sum())
+        caption = f"Wrong among {size:,} {self.kind.labels_noun} with a true label"
+        f1 = _f1(self.audit.flagged[known > 0], wrong[known > 0] > 0)
+        return {
+            "true_noise_rate": Score(int(wrong.sum()) / max(size, 1), caption),
+            "detection_f1": Score(f1, "F1 of the flags, against true labels"),
+        }
+
     def _comparison(self) -> dict[str, Tensor] | None:
+        """For the method and for early stopping, whether each scored row was predicted rightly."""
         if self.method == "early-stopping" or "early-stopping" not in self.predictions:
             return None
-        part, labels, test = "validation", self.data._validation_rows.labels, self.source.test
-        # The held-out rows chose each model's epoch, and their wrong labels hide a difference.
-        if test is not None and 2 * int((test.labels != NO_LABEL).sum()) >= len(labels):
-            part, labels = "test", test.labels
-        right = {name: self._predicted(name, part) == labels for name in (self.method, "early-stopping")}
-        return {self.names.get(name, name): own[labels != NO_LABEL] for name, own in right.items()}
-
-    def _with_accuracy(self) -> Any:
-        if not isinstance(self.audit, LabelAudit) or self.source.validation is not None:
-            return self.audit
-        # As given, since a corrected label would be a guess that has seen the answer.
-        given = replace(self.audit, labels=self.data._as_given.labels)
-        audit = with_accuracy(given, self.data.split[1], self._predicted(self.method, "validation"))
-        return replace(audit, labels=self.audit.labels)
-
-    def _show(self, row: int) -> Any:
-        try:
-            return self.source.show(row) if self.source.show else self.source.values(row)
-        except OSError:
-            return "(The picture can no longer be read.)"
+        parts = self.kind.data.scored_parts
+        # Prefer the test rows: the held-out ones chose each model's epoch, and their wrong labels hide a difference.
+        has_enough = "test" in parts and 2 * int(parts["test"].labelled.sum()) >= len(parts["validation"].labels)
+        part = "test" if has_enough else "validation"
+        return {
+            self._name(method): self.kind.hits(self.predictions[method][part], parts[part])
+            for method in (self.method, "early-stopping")
+        }
 
 
-def summarise(folder: Path, lines: dict[str, str], paragraphs: Iterable[str | None]) -> str:
-    """What the command prints at the end."""
-    lines = lines | {"Report": str(folder / "report.html"), "Model": str(folder / "model.ckpt")}
+def _summary(lines: dict[str, str], paragraphs: Iterable[str]) -> str:
     width = max(map(len, lines)) + 3
     table = "\n".join(f"{caption + ':':<{width}}{value}" for caption, value in lines.items())
     return "\n\n".join([table, *(textwrap.fill(text, 100) for text in paragraphs if text)])
 
 
-def _checked_metrics(audit: LabelAudit, unaided: float) -> dict[str, float]:
-    metrics = {"consistency_noise_rate": unaided} if audit._counted else {}
-    if audit._corrected:
-        metrics["corrected"] = audit._corrected
-    if audit.num_verified:
-        metrics |= {"verified": audit.num_verified, **interval_ends("estimated_noise_rate", audit.noise_interval)}
-    measures = (
-        ("flag_precision", audit.precision, audit.precision_interval),
-        ("true_accuracy", audit.accuracy, audit.accuracy_interval),
-    )
-    for name, value, interval in measures:
-        if value is not None and interval is not None:
-            metrics |= {name: value, **interval_ends(name, interval)}
-    return metrics
-
-
-def flag_f1(flagged: Tensor, wrong: Tensor) -> float:
+def _f1(flagged: Tensor, wrong: Tensor) -> float:
     """From the counts, since torchmetrics would round it to single precision."""
     total = int(flagged.sum() + wrong.sum())
     return 2 * int((flagged & wrong).sum()) / total if total else 1.0
-
-
-def interval_ends(name: str, interval: tuple[float, float]) -> dict[str, float]:
-    return {f"{name}_low": interval[0], f"{name}_high": interval[1]}

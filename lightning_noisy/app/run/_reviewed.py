@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.app.columns import Source
+from lightning_noisy.app.datasets import Review, Source
 from lightning_noisy.audit import LabelAudit, MultiLabelAudit, highest, percent, with_checks
 from lightning_noisy.posterior import (
     Checked,
@@ -25,6 +25,11 @@ Audit = TypeVar("Audit", LabelAudit, MultiLabelAudit)
 _SLACK = 0.05
 
 
+def checked_labels(review: Review) -> Checked:
+    rows = (review.truth != NO_LABEL).nonzero()[:, 0]
+    return Checked(rows, review.truth[rows], review.verified[rows])
+
+
 def with_review(
     audit: LabelAudit,
     evidence: Evidence,
@@ -33,19 +38,25 @@ def with_review(
     inputs: Tensor | None,
     crowd: Callable[[Tensor], Tensor] | None = None,
 ) -> LabelAudit:
-    """Checked columns leave the audit about the given labels. Corrections have changed theirs, which are then right."""
+    """The audit with the review counted.
+
+    With columns of checked labels it stays an audit of the given labels. A file of corrections changes its labels,
+    which then count as right.
+    """
     review = source.review
     assert review is not None
-    dropped, rows = review.corrected & (review.truth == NO_LABEL), (review.truth != NO_LABEL).nonzero()[:, 0]
+    dropped = review.corrected & (review.truth == NO_LABEL)
     labels = review.given.masked_fill(dropped, NO_LABEL)
-    seen, taught = (audit.labels != NO_LABEL) & (labels != NO_LABEL), None
-    checked = Checked(rows, review.truth[rows], review.verified[rows])
+    seen = (audit.labels != NO_LABEL) & (labels != NO_LABEL)
+    checked = checked_labels(review)
+    taught = None
     if inputs is not None and evidence.probe is not None:
         probed = (seen & (evidence.probe.confidence > 0)).nonzero()[:, 0]
         taught = taught_scores(inputs[probed], probed, evidence.probe, checked, evidence.num_classes)
     noise = noise.cpu()
     audit = replace(audit, labels=labels, scores=audit.scores * seen, flagged=audit.flagged & seen)
-    blind, chances = (audit.noise_rate, audit.noise_interval[1]), chance_wrong(audit.scores) * seen
+    rate_before, high_before = audit.noise_rate, audit.noise_interval[1]
+    chances = chance_wrong(audit.scores) * seen
     audit = with_checks(audit, seen, checked, taught_posterior(evidence, seen, noise, checked, taught, crowd))
     corrected = int((review.corrected & (labels != NO_LABEL) & (review.truth != labels)).sum())
     mended = corrected / int((labels != NO_LABEL).sum())
@@ -54,16 +65,16 @@ def with_review(
     if not audit.num_verified:
         # A review may find more mistakes than were estimated in all. The other rows are no cleaner for that.
         left = float(chances[~review.corrected].sum() / chances.sum().clamp_min(1e-9))
-        rate, high = max(rate, left * blind[0]), max(high, left * blind[1], rate)
-        audit.flagged = audit.flagged | (
-            more := highest(audit.scores, round(rate * int(seen.sum()))) & (audit.scores > 0)
-        )
-        assert audit._others is not None
-        audit.suggested = audit._others.long().where(more, audit.suggested)
-    return replace(audit, noise_rate=rate, noise_interval=(low, high), _corrected=corrected)
+        rate, high = max(rate, left * rate_before), max(high, left * high_before, rate)
+        more = highest(audit.scores, round(rate * int(seen.sum()))) & (audit.scores > 0)
+        audit.flagged = audit.flagged | more
+        assert audit.alternatives is not None
+        audit.suggested = audit.alternatives.long().where(more, audit.suggested)
+    return replace(audit, noise_rate=rate, noise_interval=(low, high), num_corrected=corrected)
 
 
 def settle(audit: Audit, corrected: Tensor, truth: Tensor) -> Audit:
+    """Give the corrected labels their true value, and take them off the list of suspects."""
     return replace(
         audit,
         labels=truth.where(corrected, audit.labels),
@@ -73,8 +84,11 @@ def settle(audit: Audit, corrected: Tensor, truth: Tensor) -> Audit:
     )
 
 
-def of_version_1(audit: LabelAudit, source: Source) -> LabelAudit:
-    """The fit never saw the given labels of the reviewed rows, so its estimate is of the others."""
+def with_unseen_review(audit: LabelAudit, source: Source) -> LabelAudit:
+    """For data that does not keep its given labels: the fit saw the reviewed rows as unlabelled.
+
+    Its estimate is therefore of the other rows, and the reviewed ones are right.
+    """
     assert source.trusted is not None
     trusted = source.trusted != NO_LABEL
     share = 1 - int(trusted.sum()) / int(source.train.labelled.sum())
@@ -87,7 +101,10 @@ def of_version_1(audit: LabelAudit, source: Source) -> LabelAudit:
 
 
 def beside_true_labels(audit: Audit, truth: Tensor | None) -> Audit:
-    """Say so if they contradict the estimate. A sample of them then takes its place; they never reach the ranking."""
+    """Add a caveat if the true labels contradict the estimate, which a sample of them then replaces.
+
+    They never change the ranking.
+    """
     labelled = audit.labels != NO_LABEL
     if truth is None or not (known := labelled & (truth != NO_LABEL)).any():
         return audit
@@ -106,4 +123,4 @@ def beside_true_labels(audit: Audit, truth: Tensor | None) -> Audit:
         " That count is shown instead, but the flags and the model did not use those labels. If their rows were drawn "
         "at random, pass the column as --verified; if not, as --reviewed, and do not rely on the count."
     )
-    return replace(audit, noise_rate=counted.value, noise_interval=counted.interval, caveat=remark, _counted=size)
+    return replace(audit, noise_rate=counted.value, noise_interval=counted.interval, caveat=remark, num_counted=size)

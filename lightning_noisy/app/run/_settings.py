@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,11 @@ PathLike = str | os.PathLike[str]
 
 
 class _UnsetInt(int):
-    """A default that suits one label for each example. It is that number, and gives way on sentences and masks."""
+    """A default value. It acts as that number, and tells :func:`with_defaults` that the user did not give it."""
 
 
 class _UnsetFloat(float):
-    pass
+    """The same for a float."""
 
 
 def is_unset(value: object) -> bool:
@@ -31,9 +31,22 @@ def is_unset(value: object) -> bool:
 
 def as_path(value: Any, name: str) -> Path:
     if not isinstance(value, str | os.PathLike):
-        frame = " or a pandas DataFrame" * (name == "data")
+        frame = " or a pandas DataFrame" if name == "data" else ""
         raise TypeError(f"{name} must be a path{frame}, got {type(value).__name__}.")
     return Path(value).expanduser()
+
+
+def absolute(path: PathLike) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def is_file_or_folder(data: Any) -> bool:
+    """Whether a run's ``data`` is a path, and not a DataFrame or the name of a demo."""
+    return not (is_frame(data) or _is_demo(data))
+
+
+def _is_demo(data: Any) -> bool:
+    return isinstance(data, str) and data in DEMOS
 
 
 @dataclass
@@ -86,7 +99,7 @@ class Settings:
     def __post_init__(self) -> None:
         self._normalise_types()
         if self.epochs is None:
-            self.epochs = _UnsetInt(DEMO_EPOCHS if self._is_demo else EPOCHS)
+            self.epochs = _UnsetInt(DEMO_EPOCHS if _is_demo(self.data) else EPOCHS)
         self.epochs = self.epochs if is_unset(self.epochs) else check_count(self.epochs, "--epochs")
         check_range(self.seed, "--seed", 0, 2**32 - 1)
         self.seed = check_count(self.seed, "--seed", 0)
@@ -95,6 +108,9 @@ class Settings:
         self.missing_rate = None if self.missing_rate is None else check_rate(self.missing_rate, "--missing-rate")
         self.workers = None if self.workers is None else check_count(self.workers, "--workers", 0)
         check_choice(self.method, "--method", tuple(METHODS))
+        self._check_model()
+
+    def _check_model(self) -> None:
         if self.model in (None, "mlp", "cnn"):
             if self.pretrained:
                 raise ValueError("--pretrained needs a torchvision architecture, such as --model resnet18.")
@@ -114,10 +130,6 @@ class Settings:
             )
         if self.encoder and self.model not in (None, "mlp"):
             raise ValueError(f"--encoder gives features, and --model {self.model} needs pictures. Leave one out.")
-
-    @property
-    def _is_demo(self) -> bool:
-        return isinstance(self.data, str) and self.data in DEMOS
 
     def _normalise_types(self) -> None:
         """Make Python values what the command line would pass, since ``run.json`` and ``config.yaml`` record them."""
@@ -139,8 +151,27 @@ class Settings:
             setattr(self, field.name, value)
 
 
-def with_plain_values(settings: Settings) -> Settings:
-    """The defaults as ordinary numbers, which YAML can write."""
-    return replace(
-        settings, epochs=int(settings.epochs or 0), batch_size=int(settings.batch_size), lr=float(settings.lr)
-    )
+def with_defaults(settings: Settings, defaults: Mapping[str, Any]) -> Settings:
+    """Use these values for the options that were not given."""
+    return replace(settings, **{name: value for name, value in defaults.items() if is_unset(getattr(settings, name))})
+
+
+def refuse_options(settings: Settings, names: Iterable[str], reason: str) -> None:
+    """Refuse the first of these options that was given. ``reason`` follows its flag in the message."""
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} {reason}. Leave it out.")
+
+
+def reading_arguments(settings: Settings) -> dict[str, Any]:
+    """The arguments that every data module takes, with paths that hold from any working folder."""
+    names = ("label", "true_label", "verified", "reviewed", "inputs", "encoding", "image_size", "limit", "seed")
+    encoder = settings.encoder
+    return {
+        "path": absolute(settings.data) if is_file_or_folder(settings.data) else settings.data,
+        **{name: getattr(settings, name) for name in names},
+        "batch_size": int(settings.batch_size),
+        "encoder": absolute(encoder) if encoder and Path(encoder).expanduser().is_dir() else encoder,
+        "corrections": settings.corrections and list(map(absolute, as_list(settings.corrections))),
+    }

@@ -3,21 +3,20 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from PIL import Image, PngImagePlugin
-from torch import Tensor
 
 from lightning_noisy._files import atomic_path, write_text
 from lightning_noisy._tags import find_spans, scheme_of, write_spans
-from lightning_noisy.app.columns import Request
-from lightning_noisy.app.datasets import each_logits, ids_of, list_pictures, read_new_sentences, sort_files
+from lightning_noisy.app.datasets import Forward, each_logits, ids_of, list_pictures, read_new_sentences, sort_files
 from lightning_noisy.app.formats import (
     COLOUR,
+    Request,
     _open,
     colours_of,
     has_conll_suffix,
@@ -28,20 +27,20 @@ from lightning_noisy.app.formats import (
     upright_size,
 )
 from lightning_noisy.app.models import word_inputs
+from lightning_noisy.app.run._kind import Say
 
-# How the files of predictions start, and the key under which a mask holds a hash of its pixels.
-_CONLL_START, _FIELDS = "# predicted by lightning-noisy\n", ["index", "id", "tokens", "predicted_tags", "confidence"]
+# A file of predictions is known by its first line, and a predicted mask by a hash of its pixels under the key _MARK.
+_CONLL_START = "# predicted by lightning-noisy\n"
+_FIELDS = ["index", "id", "tokens", "predicted_tags", "confidence"]
 _MARK = "lightning-noisy"
-# Logits are enlarged up to this many values, and the classes from there on.
+# Logits are interpolated to at most this many values. Beyond that the classes are enlarged, which is blockier.
 _SMOOTHED = 1 << 24
-
-Forward = Callable[[Tensor], Tensor]
 
 
 def tag_sentences(
-    forward: Forward, saved: Mapping[str, Any], data: Path, out: Path, request: Request
-) -> tuple[Path, list[str]]:
-    """Write JSON Lines or CoNLL, as ``out`` or else ``data`` is. Returns the file, and what to say."""
+    forward: Forward, saved: Mapping[str, Any], data: Path, out: Path, request: Request, say: Say
+) -> Path:
+    """Write JSON Lines or CoNLL, as ``out`` or else ``data`` is. Returns the file."""
     sentences, notes, was_json = read_new_sentences(data, request)
     out = out / f"predictions.{'jsonl' if was_json else 'conll'}" if out.is_dir() else out
     as_json = out.suffix.lower() in (".jsonl", ".json", ".ndjson")
@@ -49,18 +48,19 @@ def tag_sentences(
         raise ValueError(f"--out {out} is not a folder, or a file for tags. End its name with .jsonl or .conll.")
     if out.exists() and not _holds_tags(out):
         raise ValueError(f"{out} exists and is not a file of predictions. Choose another --out.")
-    names, lines, counts = saved["class_names"], [_CONLL_START] * (not as_json), Counter[str]()
-    filled = [own.words for own in sentences if own.words]
+    names, counts = saved["class_names"], Counter[str]()
+    lines = [] if as_json else [_CONLL_START]
+    filled = [sentence.words for sentence in sentences if sentence.words]
     logits = each_logits(forward, word_inputs(filled, saved["preprocessing"], request.device))
     for index, (sentence, name) in enumerate(zip(sentences, ids_of(sentences), strict=True)):
-        best = [own.tolist() for own in next(logits).softmax(0).max(0)] if sentence.words else [[], []]
-        tags = [names[number] for number in best[1]]
+        confidences, classes = next(logits).softmax(0).max(0) if sentence.words else (np.empty(0), np.empty(0))
+        tags = [names[number] for number in classes.tolist()]
         if scheme_of(names) == "BIIB":
             # An entity that starts with I- is not valid IOB2.
             tags = write_spans(find_spans(tags), len(tags))
         counts.update(tags)
         if as_json:
-            values = index, name, sentence.words, tags, [round(own, 4) for own in best[0]]
+            values = index, name, sentence.words, tags, [round(value, 4) for value in confidences.tolist()]
             lines.append(json.dumps(dict(zip(_FIELDS, values, strict=True)), ensure_ascii=False) + "\n")
         else:
             lines += [
@@ -69,11 +69,12 @@ def tag_sentences(
             lines.append("\n")
     write_text(out, "".join(lines))
     shares = listed(f"{name} {count:,}" for name, count in counts.most_common())
-    return out, [*notes, f"Tagged {len(sentences):,} sentences: {shares}."]
+    say("\n".join([*notes, f"Tagged {len(sentences):,} sentences: {shares}."]))
+    return out
 
 
-def draw_masks(forward: Forward, saved: Mapping[str, Any], data: Path, out: Path) -> list[str]:
-    """Write a PNG for each picture, upright and of its size, with the values of the training masks."""
+def draw_masks(forward: Forward, saved: Mapping[str, Any], data: Path, out: Path) -> str:
+    """Write a PNG for each picture, upright and of its size, with the training masks' values. Returns a summary."""
     features, targets = saved["preprocessing"], _targets(data, out)
     paths, counts = list(targets.values()), np.zeros(len(saved["class_names"]))
     pictures = list(load_pictures(paths, features["width"], features["height"]))
@@ -91,7 +92,7 @@ def draw_masks(forward: Forward, saved: Mapping[str, Any], data: Path, out: Path
         with atomic_path(target) as scratch:
             mask.save(scratch, "PNG", pnginfo=text)
     shares = listed(f"{saved['class_names'][c]} {counts[c]:.1%}" for c in np.argsort(-counts) if counts[c])
-    return [f"Drew {len(paths):,} masks: {shares}."]
+    return f"Drew {len(paths):,} masks: {shares}."
 
 
 def _holds_tags(path: Path) -> bool:
@@ -105,7 +106,7 @@ def _targets(data: Path, out: Path) -> dict[Path, Path]:
     if out.is_file() or looks_like_picture(out.name):
         raise ValueError(f"--out {out} is a file, and masks go into a folder. Give one.")
     if data.is_dir():
-        masks = {own.path for own in sort_files(data)[1]}
+        masks = {mask.path for mask in sort_files(data)[1]}
         files = [name for name in list_pictures(data, [out]) if data / name not in masks]
         pictures = {name: data / name for name in files}
     else:
