@@ -41,6 +41,13 @@ class _AveragePool(nn.Module):
         return inside.to(inputs.dtype) / inside.sum(1, keepdim=True)
 
 
+def shift_at_random(pictures: Tensor, most: int) -> Tensor:
+    """Move a whole batch by up to ``most`` pixels along each axis, filling with zeros."""
+    shifts: list[int] = torch.randint(-most, most + 1, (2,), device="cpu").tolist()
+    right, down = shifts
+    return F.pad(pictures, (right, -right, down, -down))
+
+
 class SmallCNN(nn.Module):
     """Three convolutions, for pictures of any size. In training it shifts each batch by up to ``shift`` pixels."""
 
@@ -56,9 +63,7 @@ class SmallCNN(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.training and self.shift:
-            shifts: list[int] = torch.randint(-self.shift, self.shift + 1, (2,), device="cpu").tolist()
-            right, down = shifts
-            inputs = F.pad(inputs, (right, -right, down, -down))
+            inputs = shift_at_random(inputs, self.shift)
         return self.head(self.body(inputs.contiguous(memory_format=torch.channels_last)))
 
 
@@ -81,7 +86,8 @@ class Tagger(nn.Module):
             # Small, so that a word that training never saw says next to nothing.
             self.embedding.weight.data.mul_(0.1)
         self.word = nn.Linear(in_features * (width // 4 if buckets else 1), width)
-        self.context, self.head = nn.Conv1d(width, width, 3, padding=1), nn.Linear(width, num_classes)
+        self.context = nn.Conv1d(width, width, 3, padding=1)
+        self.head = nn.Linear(width, num_classes)
 
     def forward(self, words: Tensor) -> Tensor:
         is_real = (words != 0).any(2, keepdim=True)
@@ -106,11 +112,12 @@ class UNet(nn.Module):
         super().__init__()
         widths = [width * 2**level for level in range(depth + 1)]
         self.down = nn.ModuleList(map(_convolve, [channels, *widths], widths))
-        self.up = nn.ModuleList(_convolve(3 * own, own) for own in reversed(widths[:-1]))
+        self.up = nn.ModuleList(_convolve(3 * size, size) for size in reversed(widths[:-1]))
         self.head = nn.Conv2d(width, num_classes, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        values, skipped = inputs.contiguous(memory_format=torch.channels_last), list[Tensor]()
+        values = inputs.contiguous(memory_format=torch.channels_last)
+        skipped: list[Tensor] = []
         for block in self.down:
             values = block(F.max_pool2d(values, 2, ceil_mode=True) if skipped else values)
             skipped.append(values)
@@ -146,11 +153,16 @@ class TorchvisionNetwork(nn.Module):
         self.fixed_size = name.startswith(("vit", "maxvit"))
         self.smallest = 224 if self.fixed_size else max(32, *weights.meta["min_size"])
         if pretrained:
-            own, theirs = self.network.state_dict(), weights.get_state_dict(progress=True, weights_only=True)
+            initial = self.network.state_dict()
             # The published DenseNets say "norm.1" where the layer is now "norm1".
-            theirs = {k if k in own else re.sub(r"(norm|conv)\.([12])", r"\1\2", k): v for k, v in theirs.items()}
-            fitting = {key: value for key, value in theirs.items() if key in own and own[key].shape == value.shape}
-            self.network.load_state_dict(own | fitting)
+            published = {
+                key if key in initial else re.sub(r"(norm|conv)\.([12])", r"\1\2", key): value
+                for key, value in weights.get_state_dict(progress=True, weights_only=True).items()
+            }
+            fitting = {
+                key: value for key, value in published.items() if key in initial and initial[key].shape == value.shape
+            }
+            self.network.load_state_dict(initial | fitting)
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.expand(-1, 3, -1, -1)

@@ -17,7 +17,7 @@ from lightning_noisy.app.cli import main
 from lightning_noisy.app.models import _blending
 from lightning_noisy.app.models._blend import Blend
 from lightning_noisy.app.models._blending import Examples, fit_blend
-from lightning_noisy.app.run._run import make_job
+from lightning_noisy.app.run import Job
 from lightning_noisy.data import read_inputs
 from lightning_noisy.estimation import _linear
 from lightning_noisy.networks import BlendedMLP
@@ -163,4 +163,4 @@ def test_a_stored_blend_labels_the_same_and_knows_its_run(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     again, stored = pd.read_csv(label("run", "table.csv", "again.csv")), pd.read_csv("labels.csv")
     pd.testing.assert_frame_equal(again, stored, atol=1.5e-4)
-    assert make_job(Settings("table.csv", "run", **FEW), print).fit.recipe.blends
+    assert Job(Settings("table.csv", "run", **FEW), print).fit.recipe.blends

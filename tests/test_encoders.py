@@ -51,20 +51,20 @@ def test_an_encoder_serves_training_and_labelling(data, encoder, capsys, monkeyp
 
 
 def test_features_are_cached_by_content_and_ignore_padding(monkeypatch):
-    some = FileDataModule("texts.csv", encoder="bert", limit=10)._source.train.inputs
+    some = FileDataModule("texts.csv", encoder="bert", limit=10).source.train.inputs
     monkeypatch.setenv("LIGHTNING_NOISY_CACHE", "other")
-    whole = FileDataModule("texts.csv", encoder="bert")._source.train.inputs
+    whole = FileDataModule("texts.csv", encoder="bert").source.train.inputs
     assert torch.allclose(some, whole[:10], atol=1e-5)
     monkeypatch.delattr(_encoders, "Encoder")
     pd.read_csv("texts.csv")[::-1].to_csv("reversed.csv", index=False)
-    assert torch.equal(FileDataModule("reversed.csv", encoder="bert")._source.train.inputs, whole.flip(0))
+    assert torch.equal(FileDataModule("reversed.csv", encoder="bert").source.train.inputs, whole.flip(0))
 
 
 def test_a_damaged_cache_only_warns():
-    first = FileDataModule("texts.csv", encoder="bert")._source.train.inputs
+    first = FileDataModule("texts.csv", encoder="bert").source.train.inputs
     next(Path("cache").iterdir()).write_text("not a database" * 100)
     with pytest.warns(UserWarning, match="not cached"):
-        assert torch.equal(FileDataModule("texts.csv", encoder="bert")._source.train.inputs, first)
+        assert torch.equal(FileDataModule("texts.csv", encoder="bert").source.train.inputs, first)
 
 
 @pytest.mark.parametrize(
@@ -88,9 +88,9 @@ def test_a_channels_last_model_gives_its_channels_and_a_stored_one_its_old_featu
     (model := transformers.TimmWrapperModel(config).eval()).save_pretrained("swin")
     data = FileDataModule("pictures", encoder="swin")
     encoder = data.preprocessing["features"]["pictures"]["encoder"]
-    pixels = Preparation(encoder)([Image.open(Path("pictures", data._source.ids[0]))])
+    pixels = Preparation(encoder)([Image.open(Path("pictures", data.source.ids[0]))])
     wanted = model.timm_model.forward_head(model.timm_model.forward_features(pixels), pre_logits=True)
-    torch.testing.assert_close(data._source.train.inputs[:1], wanted.detach())
+    torch.testing.assert_close(data.source.train.inputs[:1], wanted.detach())
     del encoder["finds_channels"]
     assert Encoder(encoder)(pixels).shape == (1, 4)
 
@@ -119,7 +119,7 @@ def test_a_name_on_the_hub_is_pinned_to_its_commit(monkeypatch):
 def test_a_pretrained_network_has_the_cached_features_whatever_the_padding():
     texts, network = pd.read_csv("texts.csv")["text"].tolist()[::-1], PretrainedNetwork("bert", 2).eval()
     cached, (tokens, labels) = (
-        FileDataModule("texts.csv", encoder="bert")._source.train.inputs,
+        FileDataModule("texts.csv", encoder="bert").source.train.inputs,
         network.collate([(text, 1) for text in texts]),
     )
     assert (tokens[-1].tolist()[:6], labels.tolist()) == ([2, 8, 5, 5, 3, -1], [1] * 40)
@@ -192,7 +192,7 @@ def test_fine_tuning_learns_from_each_annotator_and_from_checked_labels():
     Trainer(max_epochs=1, logger=False, enable_checkpointing=False, callbacks=[TrustCorrections()]).fit(module, data)
     classes, probs, share, weights = module.posterior._known
     wanted = torch.tensor([data.class_names.index(name) for name in ["blue", *table["annotator_1"][1:]]])[
-        data._split[0]
+        data.split.fitted
     ]
     assert torch.equal(classes.gather(1, probs.argmax(1, keepdim=True))[:, 0], wanted)
     assert (share.min(), weights[0] > 2, weights[1:].max()) == (1, True, 1)

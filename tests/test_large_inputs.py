@@ -15,7 +15,6 @@ from lightning_noisy import _memory
 from lightning_noisy.app.formats import _arrays, _lazy
 from lightning_noisy.app.formats._lazy import LazyInputs, read
 from lightning_noisy.app.models import _features
-from lightning_noisy.app.run._folder import fingerprint
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.workflow import Settings, label, run
 
@@ -60,7 +59,7 @@ def test_reading_by_batch_gives_the_run_that_holding_everything_does(make, nothi
     label("held", path)
     nothing_fits()
     data = FileDataModule(path, **options)
-    assert isinstance(data._source.train.inputs, LazyInputs)
+    assert isinstance(data.source.train.inputs, LazyInputs)
     assert (
         (data.train_dataloader().num_workers > 0) == ("read from disk" in data.description) == (make is not categories)
     )
@@ -84,10 +83,10 @@ def test_every_kind_of_array_reads_the_same_in_parts(save, form, nothing_fits):
     x = np.random.default_rng(0).integers(0, 9, (300, 7))
     x, y = np.asfortranarray(x) if form == "fortran" else x.astype(form), np.arange(300) // 150
     save("data.npz", y_train=y, x_train=x)
-    held = fingerprint(FileDataModule("data.npz")._source)
+    held = FileDataModule("data.npz").fingerprint()
     nothing_fits()
-    assert fingerprint(FileDataModule("data.npz")._source) == held
-    inputs = FileDataModule("data.npz", limit=30)._source.train.inputs
+    assert FileDataModule("data.npz").fingerprint() == held
+    inputs = FileDataModule("data.npz", limit=30).source.train.inputs
     assert isinstance(inputs, LazyInputs) == (save is np.savez)
     assert read(inputs).tolist() == x[::10].tolist()
 
@@ -104,14 +103,14 @@ def test_a_limit_reads_no_further_than_it_must(monkeypatch):
     Path("data.npz").write_bytes(content)
     with pytest.raises(ValueError, match="data.npz is truncated"):
         FileDataModule("data.npz").train_dataloader()
-    assert torch.equal(FileDataModule("data.npz", limit=20)._source.train.inputs, torch.tensor(x[:20]).float())
+    assert torch.equal(FileDataModule("data.npz", limit=20).source.train.inputs, torch.tensor(x[:20]).float())
 
     for row in range(24):
         (path := Path("texts", "ab"[row % 2], f"{row:02}.txt")).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"\0\0\0\x81" if row == 2 else f"some words about {row % 2}".encode())
     with pytest.raises(ValueError, match="02.txt"):
         FileDataModule("texts").train_dataloader()
-    assert len(FileDataModule("texts", limit=12)._source.index) == 12
+    assert len(FileDataModule("texts", limit=12).source.index) == 12
 
 
 def test_an_array_that_is_shorter_than_its_header_says_is_refused():
@@ -188,7 +187,7 @@ def test_with_a_row_for_each_answer_an_item_has_the_index_of_its_first():
 def test_a_run_of_an_earlier_release_goes_on_reading_minus_one_as_a_class(monkeypatch):
     pd.DataFrame({"size": np.sin(np.arange(80)), "label": np.arange(80) % 4 - 1}).to_csv("data.csv", index=False)
     with monkeypatch.context() as patch:
-        patch.setattr("lightning_noisy.app.run._folder.FOLDER_VERSION", 2)
+        patch.setattr("lightning_noisy.app.run._folder.new_run_record", lambda: {"format_version": 2, "settings": {}})
         first = run(Settings("data.csv", "out", **FEW))
     again = run(Settings("data.csv", "out", **FEW))
     assert (again.audit.class_names, again.metrics) == (["-1", "0", "1", "2"], first.metrics)

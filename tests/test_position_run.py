@@ -15,9 +15,9 @@ from test_position_files import HEADER, TAGS, WORDS, conll, json_lines, truth, w
 
 from lightning_noisy.app.cli import main
 from lightning_noisy.app.models import _words
+from lightning_noisy.app.run import Job
 from lightning_noisy.app.run._callbacks import SeedEachEpoch
-from lightning_noisy.app.run._position_fit import OFFERED, with_usual_values
-from lightning_noisy.app.run._run import make_job
+from lightning_noisy.app.run._position_kinds import OFFERED
 from lightning_noisy.data import PositionDataModule
 from lightning_noisy.workflow import Settings, label, run
 
@@ -70,7 +70,7 @@ def test_pictures_from_the_folder_to_new_masks():
 
 
 def test_held_out_sentences_are_ranked_and_never_trained_on():
-    (held,) = PositionDataModule("a.conll")._split[1]
+    (held,) = PositionDataModule("a.conll").split.held_out
     Path("b.conll").write_text(conll(tags=[["O"] * len(own) if i == held else own for i, own in enumerate(TAGS)]))
     for name in "ab":
         result = run(replace(QUICK, data=f"{name}.conll", out=name, method="ce"))
@@ -93,12 +93,12 @@ def test_a_run_resumes_and_its_configuration_runs(monkeypatch):
 
 @pytest.mark.parametrize("method", ["auto", "co-teaching"])
 def test_corrections_are_used_and_handed_on(method):
-    ids = PositionDataModule("a.conll")._source.ids
+    ids = PositionDataModule("a.conll").source.ids
     lines = [f"0,{ids[0]},B-LOC B-LOC O,change,B-LOC O O,spot check", f"2,{ids[2]},B-LOC B-LOC O,drop,,suspects"]
     Path("c.csv").write_text(HEADER + "\n".join(lines))
     result = run(replace(QUICK, corrections="c.csv", method=method))
     assert (result.metrics["corrected"], result.audit.num_verified) == (1, method == "auto")
-    assert [",".join(map(str, line)) for line in result.audit._decisions] == lines
+    assert [",".join(map(str, line)) for line in result.audit.decisions] == lines
     assert not (result.audit.flagged[0] or result.audit.seen[2])
 
 
@@ -122,16 +122,18 @@ def test_other_methods_train(method):
 )
 def test_what_does_not_apply_is_refused_before_anything_is_written(options, message):
     with pytest.raises(ValueError, match=message):
-        make_job(replace(QUICK, **options), print)
+        Job(replace(QUICK, **options), print)
     assert not Path("out").exists()
 
 
 def test_the_released_defaults_stay_and_give_way_unless_they_are_given():
     plain = replace(Settings("a.conll", "out"), seed=1)
     assert (plain.epochs, plain.batch_size, plain.lr) == (40, 128, 1e-3)
-    usual = with_usual_values(plain, "sentences", 10_000)
+    Path("many.conll").write_text(f"{conll()}\n\n" * 100)
+    usual = Job(replace(plain, data="many.conll"), print).fit.settings
     assert (usual.epochs, usual.batch_size, usual.lr) == (12, 16, 2e-3)
-    given = with_usual_values(replace(plain, epochs=40, batch_size=128, lr=1e-3), "masks", 10)
+    write_masks(with_palette)
+    given = Job(Settings("set", "masks", epochs=40, batch_size=128, lr=1e-3), print).fit.settings
     assert (given.epochs, given.batch_size, given.lr) == (40, 128, 1e-3)
 
 

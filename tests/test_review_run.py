@@ -31,7 +31,7 @@ def run_on(out="out", data="data.csv", **options):
 
 
 def corrections(rows, queue="", path="corrections.csv"):
-    source = FileDataModule("data.csv", "label")._source
+    source = FileDataModule("data.csv", "label").source
     columns = {"index": rows, "id": [source.content_id(row) for row in rows], "given_label": GIVEN[rows]}
     lines = pd.DataFrame(columns).assign(decision="change", label=TRUTH[rows], queue=queue)
     lines.to_csv(path, index=False)
@@ -51,7 +51,7 @@ def test_a_verified_column_sets_the_rate_and_puts_its_mistakes_first(table, meth
 
 
 def test_only_held_out_rows_vouch_for_the_model(table):
-    held_out = FileDataModule("data.csv", "label")._split[1].numpy()
+    held_out = FileDataModule("data.csv", "label").split.held_out.numpy()
     table.loc[held_out, "gold"] = ""
     table.to_csv("data.csv", index=False)
     assert run_on(verified="gold", epochs=2).audit.accuracy is None
@@ -119,7 +119,7 @@ def test_corrections_of_moved_rows_are_refused_with_a_remedy_that_works(table, c
     with pytest.raises(ValueError, match="empty the cells of the column index"):
         _ = FileDataModule("data.csv", "label", corrections=["corrections.csv"]).description
     lines.assign(index="").to_csv("corrections.csv", index=False)
-    trusted = FileDataModule("data.csv", "label", corrections=["corrections.csv"])._source.trusted
+    trusted = FileDataModule("data.csv", "label", corrections=["corrections.csv"]).source.trusted
     assert sorted(moved.index[trusted.numpy() >= 0]) == lines["index"].tolist()
 
 
@@ -153,6 +153,6 @@ def test_a_picture_that_was_moved_to_its_corrected_folder_is_found_by_its_id():
         )
         Image.new("L", (8, 8), 20 * number).save(path)
     Path("corrections.csv").write_text("index,id,given_label,decision,label\n,cat/0.png,cat,change,dog\n")
-    source = FileDataModule("pictures", corrections=["corrections.csv"])._source
+    source = FileDataModule("pictures", corrections=["corrections.csv"]).source
     row = source.ids.index("dog/0.png")
     assert (source.review.given[row], source.review.truth[row]) == (0, 1)

@@ -28,7 +28,7 @@ from lightning_noisy import workflow
 from lightning_noisy.app.cli import _from_config, main
 from lightning_noisy.app.process._lock import only_run_in
 from lightning_noisy.app.process._stopping import stoppable
-from lightning_noisy.app.run import _job, _run
+from lightning_noisy.app.run import Job, _folder
 from lightning_noisy.app.run._callbacks import EpochBar
 from lightning_noisy.data import FileDataModule, PositionDataCallback, PositionDataModule
 from lightning_noisy.networks import MLP, Tagger
@@ -77,7 +77,7 @@ def test_a_run_that_is_stopped_at_each_stage_ends_as_an_unbroken_one(monkeypatch
 
     main([*RUN, "--out", "unbroken"])
     stages = [
-        (_job, "fingerprint", signalling(signal.SIGTERM), 143),
+        (FileDataModule, "fingerprint", signalling(signal.SIGTERM), 143),
         (EpochBar, "on_train_epoch_start", in_epoch("gce", signal.SIGINT), 130),
         # After the last step, where Lightning would forget the signal.
         (EpochBar, "on_train_end", signalling(signal.SIGTERM), 143),
@@ -138,7 +138,7 @@ def test_a_process_that_cannot_take_the_signal_still_ends_with_143(monkeypatch):
 
 
 def test_a_second_run_is_refused_before_it_reads(monkeypatch, capsys):
-    monkeypatch.setattr(_run, "make_job", raising(AssertionError))
+    monkeypatch.setattr(Job, "__init__", raising(AssertionError))
     with only_run_in(OUT), ThreadPoolExecutor() as threads:
         assert ending(RUN, capsys) == (
             2,
@@ -243,7 +243,7 @@ def in_worker(fail):
     ],
 )
 def test_a_failure_in_training_is_a_message(fail, status, message, monkeypatch, capsys):
-    monkeypatch.setattr(_run, "make_job", lambda *_: type("Job", (), {"run": fail})())
+    monkeypatch.setattr(Job, "run", fail)
     code, said = ending(RUN, capsys)
     assert (code, said.startswith(f"lightning-noisy: error: {message}")) == (status, True), said
 
@@ -252,7 +252,7 @@ def test_a_checkpoint_that_does_not_fit_in_memory_is_not_called_damaged(monkeypa
     Path("last.ckpt").touch()
     monkeypatch.setattr(torch, "load", raising(MemoryError()))
     with pytest.raises(MemoryError):
-        workflow._folder.resume_point(Path("last.ckpt"))
+        _folder.resume_point(Path("last.ckpt"))
 
 
 def test_a_closed_pipe_does_not_cost_the_run(monkeypatch):
@@ -370,7 +370,7 @@ def test_the_files_of_tagged_sentences(extra, count):
     ]
     Path("words.jsonl").write_text("\n".join(map(json.dumps, lines)))
     data = PositionDataModule("words.jsonl")
-    network = Tagger(data._inputs[0].shape[1], len(data.class_names), buckets=data.preprocessing["buckets"])
+    network = Tagger(data.validation.inputs[0].shape[1], len(data.class_names), buckets=data.preprocessing["buckets"])
     module = ln.NoisyClassifier(network, len(data.class_names))
     fitted(module, data, ln.LabelAuditCallback(out="audit"), *(own() for own in extra))
     issues, page = pd.read_csv("audit/issues.csv"), Path("audit/report.html").read_text(encoding="utf-8")

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from lightning_noisy.app.cli import main
-from lightning_noisy.app.run._folder import fingerprint
 from lightning_noisy.data import FileDataModule
 
 STORED = Path(__file__).parent / "stored" / "1" / "texts"
@@ -35,7 +34,7 @@ def test_a_stored_text_model_predicts_the_same():
 
 def test_the_same_table_is_the_same_run_with_the_same_features():
     data = FileDataModule("reviews.csv")
-    assert fingerprint(data._source) == json.loads(Path("run/run.json").read_text(encoding="utf-8"))["settings"]["data"]
+    assert data.fingerprint() == json.loads(Path("run/run.json").read_text(encoding="utf-8"))["settings"]["data"]
     stored, fitted = torch.load("run/model.ckpt", weights_only=True)["preprocessing"], data.preprocessing
     stored_tfidf, tfidf = (preprocessing["features"]["text"]["tfidf"] for preprocessing in (stored, fitted))
     assert tfidf["terms"] == stored_tfidf["terms"]

@@ -11,23 +11,24 @@ from lightning_noisy.app.process import is_first_process
 BAD_INPUT, FAILED = 2, 1
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LESS = "Free some memory, or use a smaller batch, smaller pictures, fewer loader workers or fewer rows."
-# torch has only RuntimeError for each of these.
+# torch raises a plain RuntimeError for each of these, so only the text tells them apart.
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(killed|exited)")
 _SHARED_MEMORY = re.compile(r"unable to .*(</torch_|shared memory)")
 _RANK_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|remote process exited"
 )
+# A loader worker's error as the main process repeats it: the file that raised it, and its message.
 _FROM_WORKER = re.compile(r"Caught \w+ in DataLoader worker.*^  File \"(.*?)\".*?^[\w.]+: (.*)", re.S | re.M)
 
 
-def explain(error: Exception, advice: str, *, started: bool, own_code: bool = False) -> tuple[int, str] | None:
+def explain(error: Exception, advice: str, *, started: bool, user_code: bool = False) -> tuple[int, str] | None:
     """The status and the message, or ``None`` for what was not foreseen.
 
     Args:
         error: What ended the command.
         advice: How to resume.
         started: Whether the input had been accepted.
-        own_code: Whether the user's classes ran, whose errors they will want to trace.
+        user_code: Whether the user's classes ran, whose errors they will want to trace.
     """
     text, places = str(error), _files(error)
     if relayed := _FROM_WORKER.match(text):
@@ -37,15 +38,16 @@ def explain(error: Exception, advice: str, *, started: bool, own_code: bool = Fa
     if _SHARED_MEMORY.search(text):
         return FAILED, f"The loader workers ran out of shared memory. Enlarge /dev/shm, or use fewer. {advice}"
     if is_out_of_memory(error) or type(error).__name__ == "OutOfMemoryError":
-        return FAILED, f"Out of memory{f' ({_first_line(text)})' * bool(text)}. {_LESS}"
+        detail = f" ({_first_line(text)})" if text else ""
+        return FAILED, f"Out of memory{detail}. {_LESS}"
     if isinstance(error, RuntimeError) and _RANK_GONE.search(text):
         gone = f"Another process of this command has failed or was killed. {advice}"
         return FAILED, gone if is_first_process() else ""
-    # torch.save hides the cause behind an error of its own.
+    # torch.save wraps the OSError in a RuntimeError.
     cause = error.__context__ if isinstance(error, RuntimeError) else error
     if isinstance(cause, OSError) and cause.errno in _FULL:
         return FAILED, f"{_described(cause)} Make room on that disk. {advice}"
-    if own_code and _while_loading_checkpoint(error):
+    if user_code and _while_loading_checkpoint(error):
         return BAD_INPUT, (
             f"The checkpoint is truncated, damaged or not one of weights ({_first_line(text) or 'it is empty'}). "
             "Give --ckpt_path another, or leave it out to start again."
@@ -54,7 +56,7 @@ def explain(error: Exception, advice: str, *, started: bool, own_code: bool = Fa
         return FAILED if started else BAD_INPUT, text if relayed else _described(error)
     if isinstance(error, FloatingPointError):
         return FAILED, text
-    if own_code:
+    if user_code:
         return _of_config(error, text, places[-1])
     is_input = isinstance(error, ValueError) or (isinstance(error, TypeError) and not started)
     return (BAD_INPUT, text) if is_input else None
@@ -66,7 +68,7 @@ def _of_config(error: BaseException, text: str, place: str) -> tuple[int, str] |
     # The parser wraps what a constructor raises.
     if package == "jsonargparse" and (cause := error.__cause__) and cause.__traceback__:
         return _of_config(cause, str(cause), _files(cause)[-1])
-    if isinstance(error, UnicodeDecodeError) and any("jsonargparse" in own for own in _files(error)[-2:]):
+    if isinstance(error, UnicodeDecodeError) and any("jsonargparse" in file for file in _files(error)[-2:]):
         return BAD_INPUT, "The configuration is not UTF-8 text. Check the path, or save it again."
     if isinstance(error, KeyError) and "checkpoint contains only the model" in text:
         return BAD_INPUT, "--ckpt_path holds only weights. To resume a fit, give a whole checkpoint such as last.ckpt."

@@ -41,20 +41,22 @@ def answer_at_once(command: str, words: Sequence[str]) -> None:
     flags = (*FLAGS, *FLAGS_OF[command], "help-all")
     for word, following in zip(words, [*words[1:], ""], strict=False):
         flag, equals, value = word.partition("=")
-        # A flag may be cut short.
-        if (found := re.fullmatch(r"--([\w-]+)[\w.+-]*", flag)) and not any(own.startswith(found[1]) for own in flags):
-            close = "".join(f" Did you mean --{own}?" for own in difflib.get_close_matches(found[1], flags, 1))
-            _refuse(command, f"{flag} is not an option.{close or ' See --help.'}")
-        # It may also be an address, the configuration itself, or - for standard input.
+        # The parser accepts any prefix of a flag.
+        found = re.fullmatch(r"--([\w-]+)[\w.+-]*", flag)
+        if found and not any(known.startswith(found[1]) for known in flags):
+            close = difflib.get_close_matches(found[1], flags, 1)
+            advice = f"Did you mean --{close[0]}?" if close else "See --help."
+            _refuse(command, f"{flag} is not an option. {advice}")
+        # --config also takes a URL, the configuration itself, or - for standard input.
         path = value if equals else following
-        if flag in ("-c", "--config") and re.fullmatch(r"[^-:{][^:{]*", path):  # noqa: SIM102
-            if not os.path.exists(os.path.expanduser(path)):
-                _refuse(command, f"--config {path} does not exist. Check the path.")
+        names_a_file = flag in ("-c", "--config") and re.fullmatch(r"[^-:{][^:{]*", path)
+        if names_a_file and not os.path.exists(os.path.expanduser(path)):
+            _refuse(command, f"--config {path} does not exist. Check the path.")
 
 
 def from_config(words: Sequence[str]) -> None:
     """Run LightningCLI with the working directory on the path, as ``python -m`` has it."""
-    # First, so that no file there stands in for a module that torch needs.
+    # Import before the path changes, so that no file in the working directory shadows a module that torch needs.
     from lightning_noisy._lightning import lightning_cli
 
     sys.path.insert(0, here := os.getcwd())

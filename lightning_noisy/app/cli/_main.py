@@ -37,10 +37,10 @@ def _run(options: dict[str, Any]) -> None:
     # The folder stays locked until the other processes have been ended.
     with ExitStack() as held, _command(RESUME_RUN, "run") as stage:
         held.enter_context(only_run_in(Path(options["out"]).expanduser()))
-        from lightning_noisy.app.run import Settings, make_job
+        from lightning_noisy.app.run import Job, Settings
 
         with _plain_warnings():
-            job = make_job(Settings(**options), _say)
+            job = Job(Settings(**options), _say)
             stage["started"] = True
             job.run()
 
@@ -55,8 +55,11 @@ def _label(options: dict[str, Any]) -> None:
 
 @contextmanager
 def _command(advice: str, name: str) -> Iterator[dict[str, bool]]:
-    """Ends with a message and a status on a signal, or on a failure that is not the code's."""
-    stage = {"started": False, "own_code": name in LIGHTNING_COMMANDS}
+    """Ends with a message and a status on a signal, or on a failure that is not a bug.
+
+    It yields the keyword arguments of :func:`explain`, in which the command notes that it has started.
+    """
+    stage = {"started": False, "user_code": name in LIGHTNING_COMMANDS}
     try:
         with stoppable(advice, command=True, between_steps=name == "fit"):
             yield stage

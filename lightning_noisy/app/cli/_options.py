@@ -44,11 +44,11 @@ def _add_reading_options(add: Callable[..., object]) -> None:
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    kinds = "a folder of class folders; a table of picture paths, texts or numbers (CSV, Parquet, JSON Lines, .xlsx, "
-    kinds += (
+    kinds = (
+        "a folder of class folders; a table of picture paths, texts or numbers (CSV, Parquet, JSON Lines, .xlsx, "
         "a saved Hugging Face dataset or a labelling tool's export); an .npz archive; tagged sentences as CoNLL or "
+        "JSON Lines; a folder with images/ and masks/; or a demo, 'digits' or 'confused-digits'"
     )
-    kinds += "JSON Lines; a folder with images/ and masks/; or a demo, 'digits' or 'confused-digits'"
     add("data", metavar="DATA", help=kinds)
     add("--out", required=True, metavar="DIR", help="the folder for the results; the same run resumes there")
     add("--corrections", action="append", metavar="FILE", help="decisions downloaded from a report; may be repeated")

@@ -1,4 +1,4 @@
-"""What every data module does with its :class:`Source`: the hold-out, the loaders, and the audit's place in the file."""
+"""What every data module does with its :class:`Source`: the hold-out, the loaders, and naming an audit's rows."""
 
 import warnings
 from dataclasses import replace
@@ -147,6 +147,10 @@ class SourceDataModule(LightningDataModule):
 
     # For subclasses
 
+    def fingerprint(self) -> str:
+        """For a run: a hash of everything that training sees. Run folders store it, so it must never change."""
+        raise NotImplementedError
+
     #: What the report shows for a picture whose file has gone.
     _unreadable: str | None = "(The picture can no longer be read.)"
 
@@ -202,8 +206,10 @@ class SourceDataModule(LightningDataModule):
         # On one device too: the order then depends on the seed and the epoch alone, also after a resume.
         sampler: Any = DistributedSampler(dataset, world, rank, shuffle=training, seed=self.seed)
         # With the global generator, a loader would draw from it at another moment in a resumed fit.
-        options = {"generator": torch.Generator()} | self._loader_options(rows)
+        options: dict[str, Any] = {"generator": torch.Generator()} | self._loader_options(rows)
         return DataLoader(dataset, batch_size=max(1, round(self.batch_size / world)), sampler=sampler, **options)
+
+    _source, _split = property(lambda self: self.source), property(lambda self: self.split)
 
 
 def take(values: Any, rows: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""A network's prediction, mixed with those of two linear models and a forest. ``estimation/_blending.py`` fits it.
+"""A network's prediction, mixed with those of two linear models and a forest. ``_blending.py`` fits it.
 
 Probabilities are ``[B, groups, K]``: one group of all the classes, or with several labels a group of two for each.
 """
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_noisy._networks import MLP
 
-#: A forest gives exact zeros, and one sure mistake should not outweigh everything else.
+#: Added to probabilities before their logarithm, since a forest gives exact zeros.
 FLOOR = 1e-3
 #: In the order of ``shares`` and ``sharpness``.
 MEMBERS = ("network", "logistic regression", "linear discriminant", "random forest")
@@ -21,7 +21,7 @@ class Blend(nn.Module):
     """From inputs and a network's logits to the logits of the mixture.
 
     Attributes:
-        shares: Of each member in the mixture, which is one of the chances of the noisy labels.
+        shares: Of each member in the mixture, which predicts the noisy labels.
         sharpness: The power that calibrates each member.
         transition: ``[groups, K, K]``, from the network's classes to the noisy labels.
         correction: From the mixture back to classes.
@@ -54,12 +54,11 @@ class Blend(nn.Module):
         groups = self.transition.shape[0]
         inputs, linear = inputs.flatten(1).float(), self.linear.float()
         scores = (inputs @ linear[:, :-1] + linear[:, -1:]).unflatten(2, (groups, -1))
-        own = torch.cat(
-            [grouped(logits.float(), groups).softmax(2)[None], scores.softmax(3), self._forest(inputs)[None]]
-        )
-        own = sharpened(own, self.sharpness[:, None, None, None]) * self.shares[:, None, None, None]
-        mixture = through(own[0], self.transition) + own[1:].sum(0)
-        # The correction can take a probability below zero, and the likeliest class never is.
+        network = grouped(logits.float(), groups).softmax(2)
+        members = torch.cat([network[None], scores.softmax(3), self._forest(inputs)[None]])
+        members = sharpened(members, self.sharpness[:, None, None, None]) * self.shares[:, None, None, None]
+        mixture = through(members[0], self.transition) + members[1:].sum(0)
+        # The correction can make a probability negative, though never that of the likeliest class.
         logs = through(mixture, self.correction).clamp_min(1e-6).log()
         return logs[:, 0] if groups == 1 else logs[..., 1] - logs[..., 0]
 
@@ -73,11 +72,12 @@ class Blend(nn.Module):
 
 
 def grouped(logits: Tensor, groups: int) -> Tensor:
+    """From ``[B, classes]`` logits to ``[B, groups, K]``."""
     return logits[:, None] if groups == 1 else torch.stack([torch.zeros_like(logits), logits], 2)
 
 
 def sharpened(probs: Tensor, power: Tensor, floor: float = FLOOR) -> Tensor:
-    """The floor is an argument, since TorchScript reads no globals."""
+    """Probabilities raised to a power and normalised. The floor is an argument, since TorchScript reads no globals."""
     return ((probs + floor / probs.shape[-1]).log() * power).softmax(-1)
 
 
@@ -104,7 +104,8 @@ class BlendedMLP(MLP):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         # The forest's size is known only from what is being loaded.
-        start, device = f"{prefix}blend.", self.head.weight.device
-        tensors = {key.removeprefix(start): own.to(device) for key, own in state.items() if key.startswith(start)}
+        start = f"{prefix}blend."
+        device = self.head.weight.device
+        tensors = {key.removeprefix(start): value.to(device) for key, value in state.items() if key.startswith(start)}
         self.blend = Blend(tensors) if tensors else None  # type: ignore[assignment]
         super()._load_from_state_dict(state, prefix, *others)

@@ -24,7 +24,11 @@ _MOST_EVIDENCE = 200
 # With this many rows, T is trusted enough to undo half of it.
 _HALF_TRUSTED = 2000
 _SHRINKAGES = (0.01, 0.1, 0.3, 0.6, 0.9)
-_TREES, _GRID, _RARE = 100, 20, 0.95
+_TREES = 100
+# The mixing weights are multiples of one over this.
+_GRID = 20
+# A feature that is at its minimum in over this share of the rows is taken for a rare category.
+_RARE = 0.95
 # These only bound the cost, and the forest's size in a checkpoint.
 _TREE_WORK, _MOST_RARE, _LEAF_VALUES = 100_000, 100, 1 << 21
 
@@ -53,16 +57,15 @@ class Blending(NamedTuple):
 def fit_blend(train: Examples, validation: Examples, logits: Tensor, transition: Tensor, seed: int) -> Blending:
     """``logits`` are the network's for the validation rows, and ``transition`` is the noise that it corrects for."""
     groups, width = transition.shape[:2]
-    targets, held_targets = (_targets(own.labels, width) for own in (train, validation))
+    targets, held_targets = _targets(train.labels, width), _targets(validation.labels, width)
     folds = folds_of(len(targets))
-    (logistic, first), (discriminant, second) = (
-        fit(train.points, targets, folds) for fit in (fit_logistic, _fit_discriminant)
-    )
-    forest, third = _fit_forest(train.points, targets, seed)
+    logistic, by_logistic = fit_logistic(train.points, targets, folds)
+    discriminant, by_discriminant = _fit_discriminant(train.points, targets, folds)
+    forest, by_forest = _fit_forest(train.points, targets, seed)
     rows = folds.any(0)
-    members, wanted = torch.stack([first, second, third])[:, rows], targets[rows]
+    members, wanted = torch.stack([by_logistic, by_discriminant, by_forest])[:, rows], targets[rows]
     identity = torch.eye(width).expand_as(transition)
-    powers = torch.stack([_sharpness(own, wanted, identity) for own in members])
+    powers = torch.stack([_sharpness(probs, wanted, identity) for probs in members])
     shares = _shares(sharpened(members, powers[:, None, None, None]), wanted)
 
     network = grouped(logits, groups).softmax(2)
@@ -74,17 +77,18 @@ def fit_blend(train: Examples, validation: Examples, logits: Tensor, transition:
         through(sharpened(network, power), transition),
         grouped(classical(validation.points, logits), groups).softmax(2),
     )
-    own, theirs = _shares(torch.stack(rivals), held_targets, last_counts=2)
+    network_share, classical_share = _shares(torch.stack(rivals), held_targets, last_counts=2)
     undone = identity.lerp(transition, len(targets) / (len(targets) + _HALF_TRUSTED))
-    tensors |= {"shares": torch.cat([own[None], theirs * shares]), "correction": torch.linalg.pinv(undone, atol=0.02)}
+    tensors["shares"] = torch.cat([network_share[None], classical_share * shares])
+    tensors["correction"] = torch.linalg.pinv(undone, atol=0.02)
     if groups > 1:
         tensors["correction"][..., 1] *= _odds_for_enough_labels(Blend(tensors)(validation.points, logits))
     leads = [_lead(members[2], other, wanted) for other in members[:2]] + [_lead(*rivals[::-1], held_targets)]
-    return Blending(Blend(tensors), third, min(leads) > 2)
+    return Blending(Blend(tensors), by_forest, min(leads) > 2)
 
 
 def _odds_for_enough_labels(logits: Tensor) -> Tensor:
-    """What makes it predict as many labels as it expects. A cut at one half predicts too few wherever it is unsure."""
+    """The factor on the odds at which as many labels are predicted as are expected. A cut at one half gives too few."""
     ordered = logits.flatten().sort(descending=True).values
     return (-ordered[min(int(ordered.sigmoid().sum()), len(ordered) - 1)]).clamp(0, 1.5).exp()
 
@@ -95,29 +99,30 @@ def _targets(labels: Tensor, width: int) -> Tensor:
 
 
 def _log_likelihood(chances: Tensor, targets: Tensor) -> Tensor:
-    """Of all the rows, from each label's ``[..., n, groups]`` chance; as if there were no more than the limit."""
+    """From each label's ``[..., n, groups]`` probability, scaled down to at most ``_MOST_EVIDENCE`` labels."""
     known = targets.sum(2)
     return ((chances + FLOOR).log() * known).sum((-2, -1)) * min(1, _MOST_EVIDENCE / max(float(known.sum()), 1))
 
 
 def _sharpness(probs: Tensor, targets: Tensor, transition: Tensor) -> Tensor:
-    """The posterior mean of its logarithm, under a standard normal prior."""
+    """The power that calibrates the probabilities: its logarithm's posterior mean, under a standard normal prior."""
     logs = torch.linspace(-2, 1.5, 15)
-    chances = torch.stack([(through(sharpened(probs, own.exp()), transition) * targets).sum(2) for own in logs])
+    chances = torch.stack([(through(sharpened(probs, log.exp()), transition) * targets).sum(2) for log in logs])
     return ((_log_likelihood(chances, targets) - logs**2 / 2).softmax(0) @ logs).exp()
 
 
 def _shares(members: Tensor, targets: Tensor, last_counts: int = 1) -> Tensor:
-    """Their posterior mean, under an even prior in which the last may count as several."""
-    points = (own for own in itertools.product(range(_GRID + 1), repeat=len(members)) if sum(own) == _GRID)
-    grid, chances = torch.tensor(list(points)) / _GRID, (members * targets).sum(3)
-    fits = torch.stack([_log_likelihood(torch.tensordot(own, chances, 1), targets) for own in grid])
+    """The posterior mean of the mixing weights, under a Dirichlet prior of ones, with ``last_counts`` for the last."""
+    points = (point for point in itertools.product(range(_GRID + 1), repeat=len(members)) if sum(point) == _GRID)
+    grid = torch.tensor(list(points)) / _GRID
+    chances = (members * targets).sum(3)
+    fits = torch.stack([_log_likelihood(torch.tensordot(shares, chances, 1), targets) for shares in grid])
     return (fits + (last_counts - 1) * (grid[:, -1] + 0.5 / _GRID).log()).softmax(0) @ grid
 
 
 def _lead(first: Tensor, second: Tensor, targets: Tensor) -> float:
-    """In accuracy, as standard errors."""
-    hits = [targets.gather(2, own.argmax(2, keepdim=True)) for own in (first, second)]
+    """By how many standard errors the first is more accurate than the second, as in McNemar's test."""
+    hits = [targets.gather(2, probs.argmax(2, keepdim=True)) for probs in (first, second)]
     return float((hits[0] - hits[1]).sum() / ((hits[0] - hits[1]).abs().sum() + 1).sqrt())
 
 
@@ -125,15 +130,17 @@ def _fit_discriminant(points: Tensor, targets: Tensor, folds: Tensor) -> tuple[T
     """As :func:`fit_logistic`: Gaussian classes with one covariance, which is shrunk towards its diagonal."""
 
     def fit(points: Tensor, targets: Tensor, shrinkages: Tensor) -> Tensor:
-        points, targets, columns = points.double(), targets.double(), []
+        points, targets = points.double(), targets.double()
         moments = points.T @ points
-        for own in targets.unbind(1):
-            counts, unknown = own.sum(0) + 1e-3, points[own.sum(1) == 0]
-            means = points.T @ own / counts
+        columns = []
+        for group in targets.unbind(1):
+            counts = group.sum(0) + 1e-3
+            unknown = points[group.sum(1) == 0]
+            means = points.T @ group / counts
             within = (moments - unknown.T @ unknown - means * counts @ means.T) / counts.sum()
             spreads = within.diagonal() + 1e-3 * within.diagonal().mean() + 1e-9
             weights = torch.stack(
-                [torch.linalg.solve(within.lerp(spreads.diag(), own), means) for own in shrinkages.tolist()]
+                [torch.linalg.solve(within.lerp(spreads.diag(), shrinkage), means) for shrinkage in shrinkages.tolist()]
             )
             biases = (counts / counts.sum()).log() - (weights * means).sum(1, keepdim=True) / 2
             columns.append(torch.cat([weights, biases], 1))
@@ -145,12 +152,12 @@ def _fit_discriminant(points: Tensor, targets: Tensor, folds: Tensor) -> tuple[T
         weights = fit(points[~left_out], targets[~left_out], shrinkages)
         scores = points[left_out] @ weights[:, :-1] + weights[:, -1:]
         probs[:, left_out] = scores.unflatten(2, targets.shape[1:]).softmax(3)
-    # Each at its own best sharpness, since Gaussians are too sure.
-    rows, identity = folds.any(0), torch.eye(targets.shape[2])[None]
-    calibrated = (sharpened(own, _sharpness(own, targets[rows], identity)) for own in probs[:, rows])
-    best = int(
-        torch.stack([_log_likelihood((own * targets[rows]).sum(2), targets[rows]) for own in calibrated]).argmax()
-    )
+    # Compare the shrinkages after calibration, since Gaussian classes are overconfident.
+    rows = folds.any(0)
+    wanted = targets[rows]
+    identity = torch.eye(targets.shape[2])[None]
+    calibrated = (sharpened(candidate, _sharpness(candidate, wanted, identity)) for candidate in probs[:, rows])
+    best = int(torch.stack([_log_likelihood((candidate * wanted).sum(2), wanted) for candidate in calibrated]).argmax())
     return fit(points, targets, shrinkages[best, None])[0], probs[best]
 
 
@@ -158,7 +165,8 @@ def _fit_forest(points: Tensor, targets: Tensor, seed: int) -> tuple[dict[str, T
     """Its tensors in a :class:`Blend`, and its probabilities out of bag. Its squared error is Gini's impurity."""
     from sklearn.ensemble import RandomForestRegressor
 
-    (size, features), known = points.shape, targets.sum(2, keepdim=True)
+    size, features = points.shape
+    known = targets.sum(2, keepdim=True)
     filled = (targets + (1 - known) * targets.sum(0) / known.sum(0).clamp_min(1)).flatten(1)
     # A rare category can seldom split a node, and must not use up the features that it tries.
     rare = int(((points == points.amin(0)).float().mean(0) > _RARE).sum())
@@ -176,15 +184,16 @@ def _fit_forest(points: Tensor, targets: Tensor, seed: int) -> tuple[dict[str, T
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some inputs do not have OOB")
-        trees = [own.tree_ for own in forest.fit(points.numpy(), filled.numpy()).estimators_]
+        trees = [estimator.tree_ for estimator in forest.fit(points.numpy(), filled.numpy()).estimators_]
     roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
-    branches = np.concatenate([np.stack([own.children_left, own.children_right], 1) for own in trees])
-    own_numbers, starts = np.arange(len(branches)), np.repeat(roots, [tree.node_count for tree in trees])
+    branches = np.concatenate([np.stack([tree.children_left, tree.children_right], 1) for tree in trees])
+    nodes = np.arange(len(branches))
+    starts = np.repeat(roots, [tree.node_count for tree in trees])
     tensors = {
         "roots": torch.tensor(roots).int(),
         "feature": torch.tensor(np.concatenate([tree.feature for tree in trees])).clamp_min(0).int(),
         "threshold": torch.tensor(np.concatenate([tree.threshold for tree in trees])).float(),
-        "branches": torch.tensor(np.where(branches < 0, own_numbers[:, None], branches + starts[:, None])).int(),
+        "branches": torch.tensor(np.where(branches < 0, nodes[:, None], branches + starts[:, None])).int(),
         "leaves": torch.tensor(np.concatenate([tree.value[..., 0] for tree in trees])).half(),
         "levels": torch.zeros(max(tree.max_depth for tree in trees), dtype=torch.uint8),
     }

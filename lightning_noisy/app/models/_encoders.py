@@ -12,14 +12,15 @@ from torch import Tensor
 
 from lightning_noisy._memory import check_memory
 from lightning_noisy.app.formats import FeatureCache, check_pictures, load_pictures, progress
-from lightning_noisy.app.models._pretrained import Encoder, Preparation, cannot_read
+from lightning_noisy.app.models._pretrained import Encoder, Preparation, explaining_failure
 
 _BATCH = 32
 
 
 def encode_texts(texts: Sequence[str], encoder: Mapping[str, Any], device: torch.device | None) -> Tensor:
     def start(rows: list[int]) -> tuple[list[int], Callable[[list[int]], Tensor]]:
-        prepare, model = Preparation(encoder), Encoder(encoder).to(place := device_or_best(device))
+        place = device_or_best(device)
+        prepare, model = Preparation(encoder), Encoder(encoder).to(place)
         longest_first = sorted(rows, key=lambda row: -len(texts[row]))
         return longest_first, lambda rows: model(prepare([texts[row] for row in rows]).to(place))
 
@@ -34,7 +35,8 @@ def encode_pictures(
 
     def start(rows: list[int]) -> tuple[list[int], Callable[[list[int]], Tensor]]:
         check_pictures([paths[row] for row in rows])
-        prepare, model = Preparation(encoder), Encoder(encoder).to(place := device_or_best(device))
+        place = device_or_best(device)
+        prepare, model = Preparation(encoder), Encoder(encoder).to(place)
 
         def encode(rows: list[int]) -> Tensor:
             return model(prepare.standardise(load_pictures([paths[row] for row in rows], encoder["size"]).to(place)))
@@ -61,13 +63,9 @@ def encode_cached(
         missing, encode = start(missing)
         with progress(f"Encoding with {Path(encoder['name']).name}", len(first_rows), initial=len(features)) as bar:
             for rows in (missing[i : i + _BATCH] for i in range(0, len(missing), _BATCH)):
-                try:
-                    with torch.inference_mode():
-                        new = {
-                            keys[row]: own.float().cpu().numpy() for row, own in zip(rows, encode(rows), strict=True)
-                        }
-                except (AssertionError, AttributeError, IndexError, TypeError, RuntimeError) as error:
-                    raise cannot_read(encoder, error) from error
+                with explaining_failure(encoder), torch.inference_mode():
+                    encoded = zip(rows, encode(rows), strict=True)
+                    new = {keys[row]: values.float().cpu().numpy() for row, values in encoded}
                 if not features:
                     size = 2 * len(keys) * next(iter(new.values())).nbytes
                     check_memory(size, f"The features of {len(keys):,} examples", "Pass --limit.")

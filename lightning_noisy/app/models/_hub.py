@@ -34,7 +34,6 @@ def describe_encoder(name: str, kind: str | None, image_size: int | None) -> dic
         mean, std = processor.get("image_mean") or [0.0], processor.get("image_std") or [1.0]
         size = processor["crop_size"] if processor.get("do_center_crop") else processor.get("size") or {}
         side = size.get("height") or size.get("shortest_edge") or 224
-    # A stored model with no finds_channels was trained on the mean over the last two axes, whatever they were.
     return encoder | {"size": image_size or side, "mean": list(mean), "std": list(std), "finds_channels": True}
 
 
@@ -48,7 +47,8 @@ def load_model(encoder: Mapping[str, Any]) -> nn.Module:
     folder = Path(encoder["name"])
     if folder.is_absolute() and folder.is_dir() and _folder_digest(folder) != encoder["revision"]:
         raise ValueError(f"The encoder in {folder} has changed since training. Restore it, or train again.")
-    model, part = load("AutoModel", encoder), "text_model" if "tokens" in encoder else "vision_model"
+    model = load("AutoModel", encoder)
+    part = "text_model" if "tokens" in encoder else "vision_model"
     model = model.get_encoder() if model.config.is_encoder_decoder else getattr(model, part, model)
     return model.float().eval()
 

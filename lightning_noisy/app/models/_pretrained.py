@@ -1,16 +1,17 @@
 """A pretrained model as a network: its inputs as one tensor, its features, and a linear layer on those."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_noisy._checks import check_choice
+from lightning_noisy._networks import shift_at_random
 from lightning_noisy.app.models._hub import describe_encoder, load, load_model
 
 #: Fills a row of token numbers after its text has ended, so that no mask need travel beside it.
@@ -43,12 +44,13 @@ class Preparation:
         return self(examples), torch.as_tensor(np.array(labels))
 
     def tokens(self, texts: Sequence[str]) -> Tensor:
-        limit, rows = min(self.encoder["tokens"], self.tokenizer.model_max_length), list[Tensor]()
+        limit = min(self.encoder["tokens"], self.tokenizer.model_max_length)
+        rows: list[Tensor] = []
         for start in range(0, len(texts), 1024):
             # Some tokenizers make no token of an empty text.
             some = [text[: 50 * limit] or "." for text in texts[start : start + 1024]]
             numbers = self.tokenizer(some, truncation=True, max_length=limit)["input_ids"]
-            rows += [torch.tensor(own, dtype=torch.int32) for own in numbers]
+            rows += [torch.tensor(row, dtype=torch.int32) for row in numbers]
         return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
     def standardise(self, pixels: Tensor) -> Tensor:
@@ -66,7 +68,8 @@ class Encoder(nn.Module):
     def __init__(self, encoder: Mapping[str, Any]) -> None:
         super().__init__()
         self.model: Any = load_model(encoder)
-        self._reads_text, self._finds_channels = "tokens" in encoder, encoder.get("finds_channels", False)
+        self._reads_text = "tokens" in encoder
+        self._finds_channels = not self._reads_text and encoder["finds_channels"]
         names = (name for name, _ in self.model.named_parameters())
         self._has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in names)
         takes = inspect.signature(self.model.forward).parameters
@@ -79,7 +82,8 @@ class Encoder(nn.Module):
             return self._of_tokens(inputs)
         lengths, order = (inputs != PADDING).sum(1).sort(stable=True)
         groups = zip(inputs[order].split(_GROUP), lengths.split(_GROUP), strict=True)
-        return torch.cat([self._of_tokens(rows[:, : max(int(own[-1]), 1)]) for rows, own in groups])[order.argsort()]
+        features = [self._of_tokens(rows[:, : max(int(sizes[-1]), 1)]) for rows, sizes in groups]
+        return torch.cat(features)[order.argsort()]
 
     def _of_tokens(self, tokens: Tensor) -> Tensor:
         mask = (tokens != PADDING).long()
@@ -118,28 +122,26 @@ class PretrainedNetwork(nn.Module):
         super().__init__()
         encoder = describe_encoder(str(name), check_choice(inputs, "inputs", (None, "text", "pictures")), image_size)
         self.prepare, self.body = Preparation(encoder), Encoder(encoder)
-        self.collate, self._shift = self.prepare.collate, encoder.get("size", 0) // 16
+        self.collate = self.prepare.collate
+        self._shift = encoder.get("size", 0) // 16
         example = self.prepare(["."]) if "tokens" in encoder else torch.zeros(1, 3, encoder["size"], encoder["size"])
-        try:
+        with explaining_failure(encoder):
             features = self.body(example)
-        except (AssertionError, AttributeError, IndexError, TypeError, RuntimeError) as error:
-            raise cannot_read(encoder, error) from error
-        # Such as BERT's pooler. Several devices would wait for its gradients.
+        # Freeze the weights that the features do not use, such as BERT's pooler: DDP would wait for their gradients.
         weights = [weight for weight in self.body.parameters() if weight.requires_grad]
         if features.requires_grad:
-            slopes = torch.autograd.grad(features.sum(), weights, allow_unused=True)
-            for weight, slope in zip(weights, slopes, strict=True):
-                weight.requires_grad_(slope is not None)
+            gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.requires_grad_(gradient is not None)
         self.head = nn.Linear(features.shape[1], num_classes)
         self.train()
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.training and self._shift:
-            right, down = torch.randint(-self._shift, self._shift + 1, (2,), device="cpu").tolist()
-            inputs = F.pad(inputs, (right, -right, down, -down))
-        if self.training and self._shift and len(inputs) == 1:
-            # A last batch of one small picture would leave batch norm a single value.
-            return self.head(self.body(inputs.expand(2, -1, -1, -1)))[:1]
+            inputs = shift_at_random(inputs, self._shift)
+            if len(inputs) == 1:
+                # A last batch of one small picture would leave batch norm a single value.
+                return self.head(self.body(inputs.expand(2, -1, -1, -1)))[:1]
         return self.head(self.body(inputs))
 
 
@@ -164,6 +166,11 @@ class _Standardise(nn.Module):
         return (features - self.mean) / self.std
 
 
-def cannot_read(encoder: Mapping[str, Any], error: Exception) -> ValueError:
-    remedy = "Choose another" + ", or leave out --image-size" * ("size" in encoder)
-    return ValueError(f"The encoder {encoder['name']} failed on these inputs: {error}. {remedy}.")
+@contextmanager
+def explaining_failure(encoder: Mapping[str, Any]) -> Iterator[None]:
+    """Turn whatever a model raises on inputs that it cannot take into a ``ValueError`` with a remedy."""
+    try:
+        yield
+    except (AssertionError, AttributeError, IndexError, TypeError, RuntimeError) as error:
+        remedy = "Choose another, or leave out --image-size" if "size" in encoder else "Choose another"
+        raise ValueError(f"The encoder {encoder['name']} failed on these inputs: {error}. {remedy}.") from error

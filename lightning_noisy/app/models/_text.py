@@ -31,7 +31,12 @@ class _Spacing(dict[int, str]):
     def __missing__(self, code: int) -> str:
         character = chr(code)
         kind = unicodedata.category(character)
-        self[code] = character if kind[0] in "LMN" else f" {character} " if kind[0] == "S" else " " * (kind != "Cf")
+        if kind[0] in "LMN":  # Letters, marks and numbers.
+            self[code] = character
+        elif kind[0] == "S":  # A symbol is a word.
+            self[code] = f" {character} "
+        else:  # Formatting characters, such as a soft hyphen, do not end a word.
+            self[code] = "" if kind == "Cf" else " "
         return self[code]
 
 

@@ -16,7 +16,9 @@ from lightning_noisy._spelling import tidy
 from lightning_noisy.app.models._encoders import device_or_best, encode_cached
 from lightning_noisy.app.models._hub import describe_encoder, load, load_model
 
+# The fewest and the most rows of the table of hashes.
 _BUCKETS = (1 << 8, 1 << 17)
+# How many windows of tokens the encoder reads at once.
 _WINDOWS = 32
 # An encoder's states are scaled to this root mean square, and a capital letter is marked by this value.
 _SCALE, _CAPITAL = 0.4, 3.0
@@ -56,11 +58,13 @@ def _encode_words(sentences: Words, encoder: Mapping[str, Any], device: torch.de
     """The normalised sum of a word's pieces. A long sentence is encoded in windows that overlap by a quarter."""
 
     def start(rows: list[int]) -> tuple[list[int], Callable[[list[int]], Sequence[Tensor]]]:
-        tokenizer, place = load("AutoTokenizer", encoder, add_prefix_space=True), device_or_best(device)
+        tokenizer = load("AutoTokenizer", encoder, add_prefix_space=True)
+        place = device_or_best(device)
         model = load_model(encoder).to(place)
         if not tokenizer.is_fast:
             raise ValueError(f"The tokenizer of --encoder {encoder['name']} cannot trace words. Choose another.")
-        tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "right"
         limit = min(encoder["tokens"], tokenizer.model_max_length)
         options = {"max_length": limit, "stride": limit // 4, "return_overflowing_tokens": True, "return_tensors": "pt"}
 
@@ -71,10 +75,10 @@ def _encode_words(sentences: Words, encoder: Mapping[str, Any], device: torch.de
             states = [model(input_ids=i, attention_mask=m).last_hidden_state for i, m in zip(ids, mask, strict=True)]
             # One row more, for the tokens of no word.
             sums = [torch.zeros(len(words) + 1, states[0].shape[2]) for words in batch]
-            for window, own in enumerate(torch.cat(states).float().cpu()):
+            for window, vectors in enumerate(torch.cat(states).float().cpu()):
                 total = sums[int(pieces["overflow_to_sample_mapping"][window])]
                 owners = [len(total) - 1 if word is None else word for word in pieces.word_ids(window)]
-                total.index_add_(0, torch.tensor(owners), own)
+                total.index_add_(0, torch.tensor(owners), vectors)
             return [F.normalize(total[:-1]) * _SCALE * total.shape[1] ** 0.5 for total in sums]
 
         return sorted(rows, key=lambda row: -len(sentences[row])), encode

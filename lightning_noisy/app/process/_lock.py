@@ -18,9 +18,10 @@ def only_run_in(folder: Path) -> Iterator[None]:
     if not is_first_process():
         yield
         return
-    if file := next((own for own in (folder, *folder.parents) if own.exists() and not own.is_dir()), None):
+    ancestry = (folder, *folder.parents)
+    if file := next((path for path in ancestry if path.exists() and not path.is_dir()), None):
         raise ValueError(f"--out {file} is a file. Give a folder.")
-    made = [own for own in (folder, *folder.parents) if not own.exists()]
+    made = [path for path in ancestry if not path.exists()]
     # The system's lock ends with its process. The fallback, a file that only has to exist, would outlive a killed run.
     lock = FileLock(folder / ".run.lock", blocking=False, fallback_to_soft=False)
     try:
@@ -28,14 +29,14 @@ def only_run_in(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            # While it is held, or the next run might lock a file that is about to go.
+            # Delete it before releasing it, or the next run might lock a file that is about to go.
             with suppress(OSError):
                 Path(lock.lock_file).unlink()
     finally:
         lock.release()
         with suppress(OSError):
-            for own in made:
-                own.rmdir()
+            for path in made:
+                path.rmdir()
 
 
 def _acquire(lock: FileLock, folder: Path) -> None:

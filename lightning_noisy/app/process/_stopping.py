@@ -60,20 +60,24 @@ def stoppable(advice: str, *, command: bool = False, between_steps: bool = False
 
 
 class _Stop:
-    """The handler raises in the main thread. A second thread ends the process if that cannot happen in time, as while
-    it waits for a rank that has gone.
+    """A signal handler, which raises an exception in the main thread.
+
+    A watcher thread ends the process if the main thread cannot react in time, as while it waits for a rank that died.
     """
 
     def __init__(self, advice: str, between_steps: bool) -> None:
-        self.number, self._raised = 0, False
+        #: Of the signal that has arrived, or 0.
+        self.number = 0
+        self._raised = False
         self._advice, self._between_steps = advice, between_steps
         self._ranks: list[subprocess.Popen[bytes]] = []
-        self._not_ours, self._over = set(multiprocessing.active_children()), threading.Event()
+        self._earlier_children = set(multiprocessing.active_children())
+        self._over = threading.Event()
         self._numbers: list[int] = []
 
     @contextmanager
     def listening(self, command: bool) -> Iterator[None]:
-        """A signal that the program handles or ignores is left to it."""
+        """Install the handler and its watcher. A signal that the program already handles or ignores is left to it."""
         usual: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL}
         usual |= {signal.SIGINT: signal.default_int_handler} if command else {}
         if threading.current_thread() is threading.main_thread():
@@ -87,7 +91,7 @@ class _Stop:
                 undo.callback(watcher.join)
                 undo.callback(outbox.shutdown, socket.SHUT_WR)
                 if (earlier := signal.set_wakeup_fd(outbox.fileno())) != -1:
-                    signal.set_wakeup_fd(earlier)  # An event loop needs it.
+                    signal.set_wakeup_fd(earlier)  # An event loop is using it, so put it back.
                 undo.callback(signal.set_wakeup_fd, earlier)
             for number in self._numbers:
                 _TAKEN[number] = usual[number]
@@ -102,7 +106,7 @@ class _Stop:
         if self._raised or self._over.is_set() or (number == signal.SIGTERM and self._left_to_trainer()):
             return
         # An exception within the import of an extension may abort the process.
-        if not any(own.f_code.co_name == "_find_and_load" for own, _ in traceback.walk_stack(frame)):
+        if not any(caller.f_code.co_name == "_find_and_load" for caller, _ in traceback.walk_stack(frame)):
             self._raised = True
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
@@ -112,7 +116,8 @@ class _Stop:
 
     def end_others(self, patience: float) -> None:
         """End the ranks and loader workers that this process started."""
-        ranks, forks = self._ranks + take_over_ranks(), set(multiprocessing.active_children()) - self._not_ours
+        ranks = self._ranks + take_over_ranks()
+        forks = set(multiprocessing.active_children()) - self._earlier_children
         everyone: list[Any] = [*ranks, *forks]
         for process in everyone:
             process.terminate()
@@ -135,8 +140,9 @@ class _Stop:
             pass
         if not received:
             return
-        self.number, waited = self.number or received[0], 0.0
+        self.number = self.number or received[0]
         self._ranks += take_over_ranks()
+        waited = 0.0
         while not self._over.wait(0.1):
             if (is_left := self._left_to_trainer()) and not _reads_before_first_step():
                 continue
@@ -154,12 +160,12 @@ class _Stop:
 def _reads_before_first_step() -> bool:
     """Reading and encoding may take minutes, and until then a Trainer has nothing to save."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    calls = {own.f_code.co_name for own, _ in traceback.walk_stack(frame)}
+    calls = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
     return "setup_data" in calls and not any("advance" in name for name in calls)
 
 
 def _forget_in_fork() -> None:
-    """A fork's signals are its own, and must not stop its parent."""
+    """Restore the usual handlers in a forked child, whose signals must not wake its parent's watcher."""
     while _TAKEN:
         signal.set_wakeup_fd(-1)
         signal.signal(*_TAKEN.popitem())

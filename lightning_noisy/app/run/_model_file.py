@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_noisy._migrations._runs import stamp_model, upgrade_model
 from lightning_noisy._networks import MLP, SmallCNN, Tagger, TorchvisionNetwork, UNet
-from lightning_noisy.app.datasets import Forward, SourceDataModule
+from lightning_noisy.app.datasets import Forward
 from lightning_noisy.app.models import BlendedMLP, OnFrozenFeatures, PretrainedNetwork, encoder_of, of_encoder_inputs
 from lightning_noisy.app.run._folder import read_checkpoint
 
@@ -19,7 +19,7 @@ _CLASSES = (MLP, BlendedMLP, PretrainedNetwork, SmallCNN, Tagger, TorchvisionNet
 _NETWORKS: dict[str, Any] = {network.__name__: network for network in _CLASSES}
 
 
-def model_entries(data: SourceDataModule, config: Mapping[str, Any]) -> dict[str, Any]:
+def model_entries(data: Any, config: Mapping[str, Any]) -> dict[str, Any]:
     """What is added to Lightning's checkpoint."""
     arguments = config["model"]["init_args"]
     network = {

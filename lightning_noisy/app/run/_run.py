@@ -30,12 +30,10 @@ def run(settings: Settings, say: Callable[[str], object] = print) -> Result | No
     if not isinstance(settings, Settings):
         raise TypeError(f"settings must be a Settings, got {settings!r:.60}. Call run(Settings(data, out)).")
     with only_run_in(Path(settings.out).expanduser()), stoppable(RESUME_RUN), without_lightning_advice():
-        return make_job(settings, say).run()
+        return Job(settings, say).run()
 
 
-def make_job(settings: Settings, say: Callable[[str], object]) -> Job:
-    """A job that has read and checked everything, and is ready to run."""
-    return Job(settings, say)
+make_job = Job
 
 
 @contextmanager
