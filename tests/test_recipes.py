@@ -3,13 +3,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torchvision
 import yaml
 from helpers import trainer as quiet_trainer
 
-from lightning_noisy import NoisyClassifier
+from lightning_noisy import LabelAuditCallback, NoisyClassifier
 from lightning_noisy._lightning._cli import lightning_cli
 from lightning_noisy.data import TorchvisionDataModule
 from lightning_noisy.networks import MLP, CifarResNet
@@ -118,6 +119,14 @@ def test_only_training_pictures_are_augmented():
 def test_the_test_pictures_can_be_predicted():
     batches = quiet_trainer().predict(NoisyClassifier(MLP(784, 10), 10), TorchvisionDataModule("MNIST", batch_size=8))
     assert [len(batch) for batch in batches] == [8, 8, 4]
+
+
+def test_an_audit_of_the_pictures_names_the_datasets_rows():
+    data = TorchvisionDataModule("MNIST", noise="symmetric", noise_rate=0.2)
+    quiet_trainer(LabelAuditCallback(out="audit"), max_epochs=2).fit(NoisyClassifier(MLP(784, 10), 10), data)
+    issues = pd.read_csv("audit/issues.csv")
+    assert sorted(issues["index"]) == data.split.fitted.tolist()
+    assert issues["given_label"].tolist() == data.source.train.labels[issues["index"].tolist()].tolist()
 
 
 def test_label_files():

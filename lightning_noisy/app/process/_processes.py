@@ -16,10 +16,10 @@ def take_over_ranks() -> list[subprocess.Popen[bytes]]:
 
     Lightning's thread then no longer watches them. It would answer the exit of one by killing this process.
     """
-    ranks: list[subprocess.Popen[bytes]] = []
-    for thread in (own for own in threading.enumerate() if type(own).__module__.startswith("lightning.")):
-        for name, own in list(vars(thread).items()):
-            if isinstance(own, list) and own and isinstance(own[0], subprocess.Popen):
-                ranks += own
-                vars(thread)[name] = []
-    return ranks
+    observers = [thread for thread in threading.enumerate() if thread.name == "child-process-observer"]
+    if not observers:
+        return []
+    # Lightning is loaded by now, or there would be no such thread.
+    from lightning_noisy._lightning import take_child_processes
+
+    return [process for observer in observers for process in take_child_processes(observer)]

@@ -30,6 +30,7 @@ class PlainFineTuning(FineTuningModule):
     """What a run is compared with: the same network, rate and schedule, on the labels as they are."""
 
     learns_from_checked = False
+    changes_training = False
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         model: Any = self.model
@@ -43,9 +44,6 @@ class PlainFineTuning(FineTuningModule):
 
     def compute_loss(self, step: Step) -> Tensor:
         return step.losses
-
-    def _changes_training(self) -> bool:
-        return False
 
 
 def with_fine_tuning_defaults(settings: Settings) -> Settings:

@@ -17,13 +17,13 @@ from lightning_noisy.app.datasets import Forward, each_logits, ids_of, list_pict
 from lightning_noisy.app.formats import (
     COLOUR,
     Request,
-    _open,
     colours_of,
     has_conll_suffix,
     is_picture,
     listed,
     load_pictures,
     looks_like_picture,
+    open_stored,
     upright_size,
 )
 from lightning_noisy.app.models import word_inputs
@@ -124,7 +124,7 @@ def _targets(data: Path, out: Path) -> dict[Path, Path]:
 
 def _is_prediction(path: Path) -> bool:
     try:
-        with _open(path) as mask:
+        with open_stored(path) as mask:
             return _MARK in mask.info and mask.info[_MARK] == _digest(mask)
     except (OSError, SyntaxError, ValueError):
         return False
