@@ -1,5 +1,6 @@
 """How much memory this process may still take, so that what cannot fit is refused before it is read."""
 
+import errno
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,14 @@ import psutil
 
 # A container's or a scheduler's limit, in the two versions of Linux's control groups.
 _GROUP_LIMITS = {"": ("/sys/fs/cgroup", "memory.max"), "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")}
+_SIGNS_OF_NO_MEMORY = (
+    "can't allocate memory",
+    "Cannot allocate memory",
+    "out of memory",
+    "bad_alloc",
+    "failed to map segment",
+    "can't start new thread",
+)
 
 
 def memory_limit() -> float:
@@ -34,6 +43,13 @@ def check_memory(size: float, what: str, remedy: str) -> None:
             f"{what} would need about {size / 2**30:,.2f} GiB of memory, and {free / 2**30:,.2f} GiB is left to this "
             f"process. {remedy}"
         )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. On a CPU, torch tells that only in the text of a ``RuntimeError``."""
+    if isinstance(error, RuntimeError | ImportError):
+        return any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
 def _group_limit() -> float:

@@ -9,6 +9,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 from lightning_noisy import _memory
@@ -192,6 +193,8 @@ def test_a_run_of_an_earlier_release_goes_on_reading_minus_one_as_a_class(monkey
     again = run(Settings("data.csv", "out", **FEW))
     assert (again.audit.class_names, again.metrics) == (["-1", "0", "1", "2"], first.metrics)
     assert torch.load("out/model.ckpt", weights_only=True)["network"]["class"] == "MLP"
+    arguments = yaml.safe_load(Path("out/config.yaml").read_text())["data"]["init_args"]
+    assert FileDataModule(**arguments).class_names == again.audit.class_names
 
 
 def test_a_resumed_run_shifts_its_pictures_as_an_unbroken_one(monkeypatch):

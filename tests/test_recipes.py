@@ -123,7 +123,7 @@ def test_the_test_pictures_can_be_predicted():
 
 def test_an_audit_of_the_pictures_names_the_datasets_rows():
     data = TorchvisionDataModule("MNIST", noise="symmetric", noise_rate=0.2)
-    quiet_trainer(LabelAuditCallback(out="audit"), max_epochs=2).fit(NoisyClassifier(MLP(784, 10), 10), data)
+    quiet_trainer(LabelAuditCallback(out="audit")).fit(NoisyClassifier(MLP(784, 10), 10), data)
     issues = pd.read_csv("audit/issues.csv")
     assert sorted(issues["index"]) == data.split.fitted.tolist()
     assert issues["given_label"].tolist() == data.source.train.labels[issues["index"].tolist()].tolist()

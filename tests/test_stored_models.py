@@ -40,3 +40,17 @@ def test_the_same_table_is_the_same_run_with_the_same_features():
     assert tfidf["terms"] == stored_tfidf["terms"]
     torch.testing.assert_close(tfidf["idf"], stored_tfidf["idf"])
     torch.testing.assert_close((fitted["mean"], fitted["std"]), (stored["mean"], stored["std"]))
+
+
+def test_its_ranking_is_kept_until_it_is_trained_again():
+    command = ["run", "reviews.csv", "--out", "run", "--epochs", "4", "--no-baseline"]
+    for name in ("issues.csv", "report.html"):
+        Path("run", name).write_text("under review")
+    Path("run/metrics.json").write_text('{"flagged": 0}')
+    Path("run/last.ckpt").unlink(missing_ok=True)
+    main(command)
+    assert Path("run/issues.csv").read_text().startswith("index,")
+    Path("run/issues.csv").write_text("under review")
+    main(command)
+    assert Path("run/issues.csv").read_text() == "under review"
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 1

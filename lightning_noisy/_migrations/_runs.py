@@ -41,24 +41,18 @@ def upgrade_model(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
     model = dict(stored)
     if "labels" not in model:
         model["labels"] = model["preprocessing"].get("kind") or ("multi-label" if model["multi_label"] else "classes")
-    if encoder := _picture_encoder(model):
-        # Version 1 took the mean over the last two axes of an encoder's output, whatever they were.
-        encoder.setdefault("finds_channels", False)
     return model
 
 
 def stamp_model(entries: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of a ``model.ckpt``, with the earliest format version that can hold them."""
-    if entries["network"]["class"] in ("BlendedMLP", "PretrainedNetwork") or _picture_encoder(entries):
+    features = entries["preprocessing"].get("features") or {}
+    has_picture_encoder = bool(features.get("pictures", {}).get("encoder"))
+    if entries["network"]["class"] in ("BlendedMLP", "PretrainedNetwork") or has_picture_encoder:
         version = 3
     else:
         version = {"classes": 1, "multi-label": 1, "sentences": 2, "masks": 2}.get(entries["labels"], MODEL_VERSION)
     return {**entries, "format_version": version, "multi_label": entries["labels"] == "multi-label"}
-
-
-def _picture_encoder(model: Mapping[str, Any]) -> dict[str, Any] | None:
-    features = model["preprocessing"].get("features") or {}
-    return features.get("pictures", {}).get("encoder")
 
 
 def _checked_version(stored: Mapping[str, Any], newest: int, path: Path) -> int:

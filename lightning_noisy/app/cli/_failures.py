@@ -5,7 +5,7 @@ import re
 import traceback
 from pathlib import Path
 
-from lightning_noisy._files import is_out_of_memory
+from lightning_noisy._memory import is_out_of_memory
 from lightning_noisy.app.process import is_first_process
 
 BAD_INPUT, FAILED = 2, 1

@@ -30,6 +30,8 @@ class Split(NamedTuple):
 class SourceDataModule(LightningDataModule):
     """A subclass reads the source, and makes a dataset of some of its rows.
 
+    One that ``lightning-noisy run`` uses also has ``preprocessing``, ``encoder`` and :meth:`fingerprint`.
+
     Args:
         path: What the data is called in messages and in the report.
         batch_size: Summed over all devices, so that their number does not change the result.

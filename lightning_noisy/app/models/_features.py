@@ -95,7 +95,8 @@ def parse_inputs(table: Table, kinds: Mapping[str, str], rows: Sequence[int], re
         elif kind == "pictures":
             if "" in cells:
                 raise ValueError(f"{table.where(rows[cells.index('')])}: no picture in {name}. Fill or remove the row.")
-            inputs.picture_column, inputs.paths = name, list(map(Locator(picture_folder(table, request), cells), cells))
+            inputs.picture_column = name
+            inputs.paths = list(map(Locator(picture_folder(table, request), cells), cells))
             inputs.contents = _hash_files(inputs.paths)
     texts = zip(*(table.cells(name, rows) for name in inputs.text_columns), strict=True)
     inputs.texts = [tidy(" ".join(parts)) for parts in texts]
@@ -160,7 +161,8 @@ def of_encoder_inputs(features: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_features(inputs: Cells, features: Mapping[str, Any], request: Request) -> Inputs:
     """``[n, features]``; or, with no frozen encoder, ``[n, 3, size, size]`` bytes or ``[n, tokens]`` token numbers."""
-    encoder, frozen = encoder_of(features), not features.get("fine_tune")
+    encoder = encoder_of(features)
+    frozen = not features.get("fine_tune")
     if pictures := features.get("pictures"):
         if encoder and frozen:
             return encode_pictures(inputs.paths, inputs.contents, encoder, request.device)
@@ -187,7 +189,8 @@ def make_features(inputs: Cells, features: Mapping[str, Any], request: Request) 
     if not places:
         return dense
     reader = partial(_with_one_hot, dense, torch.from_numpy(np.stack(places, 1)), start, end)
-    rows, width = torch.arange(len(dense)), dense.shape[1] + end - start
+    rows = torch.arange(len(dense))
+    width = dense.shape[1] + end - start
     return reader(rows) if len(rows) * (end - start) <= _MOST_ONE_HOT else LazyInputs(reader, rows, (width,), False)
 
 
@@ -202,7 +205,8 @@ def divisors(features: Mapping[str, Any] | None, std: Tensor) -> Tensor:
     """What to divide each centred feature by, given its standard deviation."""
     if features is None or "pictures" in features:
         return std
-    std, start = std.clone(), len(features["numbers"])
+    std = std.clone()
+    start = len(features["numbers"])
     end = start + sum(entry["marks_missing"] for entry in features["numbers"])
     end += sum(len(entry["values"]) for entry in features["categories"])
     # Standardised, a rare category would be far larger than every other input.
@@ -231,15 +235,13 @@ def _numbers(table: Table, name: str, cells: list[str], rows: Sequence[int]) -> 
 
 
 def _hash_files(paths: list[Path]) -> list[bytes]:
-    contents = [b""] * len(paths)
     any_missing = not all(path.is_file() for path in paths)
 
-    def read(row: int) -> None:
+    def read(row: int) -> bytes:
         # The run is about to be refused, so find the unreadable ones now and list them with the missing.
         if any_missing:
             open_picture(paths[row], 8)
         with paths[row].open("rb") as file:
-            contents[row] = hashlib.file_digest(file, "sha256").digest()
+            return hashlib.file_digest(file, "sha256").digest()
 
-    for_each_picture(paths, read, "Finding pictures")
-    return contents
+    return for_each_picture(paths, read, "Finding pictures")

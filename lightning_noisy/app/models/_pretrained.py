@@ -69,7 +69,8 @@ class Encoder(nn.Module):
         super().__init__()
         self.model: Any = load_model(encoder)
         self._reads_text = "tokens" in encoder
-        self._finds_channels = not self._reads_text and encoder["finds_channels"]
+        # Without this entry, the features are the mean over the output's last two axes, whatever those are.
+        self._finds_channels = encoder.get("finds_channels", False)
         names = (name for name, _ in self.model.named_parameters())
         self._has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in names)
         takes = inspect.signature(self.model.forward).parameters

@@ -11,7 +11,8 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_noisy._files import atomic_path, clear_scratch, is_out_of_memory, write_text
+from lightning_noisy._files import atomic_path, clear_scratch, write_text
+from lightning_noisy._memory import is_out_of_memory
 from lightning_noisy._migrations._runs import new_run_record, upgrade_run_record
 
 _OUTPUTS = (
