@@ -272,7 +272,7 @@ def test_help_and_mistakes_load_no_torch():
     cases |= dict.fromkeys(["fit --confg c", "test --config=none.yaml", "fit -c none.yaml", "run d --out runs/out"], 2)
     code = f"""
 import sys
-from lightning_noisy.cli import main
+from lightning_noisy.app.cli import main
 for words, status in {cases}.items():
     try:
         main(words.split())
