@@ -23,7 +23,7 @@ def corrected(*contents, **options):
     for number, content in enumerate(contents):
         Path(f"{number}.csv").write_bytes(content.encode() if isinstance(content, str) else content)
     data = FileDataModule("data.csv", corrections=[f"{number}.csv" for number in range(len(contents))], **options)
-    return data, [data.class_names[label] if label >= 0 else None for label in data._source.trusted[:5]]
+    return data, [data.class_names[label] if label >= 0 else None for label in data.source.trusted[:5]]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def corrected(*contents, **options):
 def test_corrections_as_spreadsheets_save_them(content):
     data, trusted = corrected(content)
     assert trusted == ["01", "01", None, "TRUE", None]
-    fitted, held_out = (set(rows.tolist()) for rows in data._split)
+    fitted, held_out = (set(rows.tolist()) for rows in data.split)
     assert fitted >= {0, 1, 3}
     assert fitted | held_out == set(range(30)) - {2}
 
