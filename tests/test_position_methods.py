@@ -18,6 +18,7 @@ from lightning_noisy.losses import MAELoss
 from lightning_noisy.parts import small_loss_by_label
 from lightning_noisy.parts._snapshots import most_positions
 from lightning_noisy.posterior import _positions as maths
+from lightning_noisy.posterior import clustered_interval
 from lightning_noisy.testing._pool import on_each_rank
 
 T = torch.tensor([[0.9, 0.1, 0], [0.5, 0.4, 0.1], [0.2, 0.2, 0.6]])
@@ -77,11 +78,11 @@ def test_the_interval_allows_for_mistakes_that_come_together():
     generator, covered = torch.Generator().manual_seed(0), 0
     for _ in range(200):
         sizes = torch.randint(5, 40, (50,), generator=generator).double()
-        low, high = maths.clustered_interval(sizes * 0.4 * (torch.rand(50, generator=generator) < 0.25), sizes)
+        low, high = clustered_interval(sizes * 0.4 * (torch.rand(50, generator=generator) < 0.25), sizes)
         covered += low <= 0.1 <= high
         assert high - low < 0.16
     assert covered >= 186
-    assert maths.clustered_interval(torch.zeros(50), torch.full((50,), 20.0)) == pytest.approx((0, 0.0711), abs=1e-4)
+    assert clustered_interval(torch.zeros(50), torch.full((50,), 20.0)) == pytest.approx((0, 0.0711), abs=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(64, 25), (64, 5, 5)])

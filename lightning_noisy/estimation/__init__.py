@@ -9,7 +9,8 @@ from lightning_noisy.estimation._hoc import check_hoc_classes, hoc_transition
 from lightning_noisy.estimation._linear import fit_logistic, folds_of
 from lightning_noisy.estimation._neighbours import nearest_neighbours
 from lightning_noisy.estimation._parts import fit_part_matrices, fit_parts, mixture_weights, part_products
-from lightning_noisy.estimation._rows import Subset, as_matrix, check_finite, read_rows, row_chunks, shuffled
+from lightning_noisy.estimation._rows import Subset, as_matrix, check_finite, read_rows, row_chunks
+from lightning_noisy.estimation._sampling import hashed_share, shuffled
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 
 __all__ = [

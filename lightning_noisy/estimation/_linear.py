@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation._rows import shuffled
+from lightning_noisy.estimation._sampling import shuffled
 
 # The squared length of a typical row is the number of features, each of variance 1.
 _PENALTIES = (3e3, 3e2, 3e1, 3e0, 3e-1, 3e-2)

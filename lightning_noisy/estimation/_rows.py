@@ -64,11 +64,6 @@ def row_chunks(matrix: Any, size: int | None = None) -> Iterator[tuple[slice, Te
         yield rows, read_rows(matrix, rows)
 
 
-def shuffled(size: int) -> Tensor:
-    """The positions in a random order, which is the same every time and on every rank."""
-    return torch.randperm(size, generator=torch.Generator().manual_seed(0))
-
-
 def check_finite(features: Any) -> None:
     """Refuse missing values, naming the first row that has one."""
     for rows, part in row_chunks(features):

@@ -93,9 +93,6 @@ class CheckedTracker(NoiseTracker):
             self._measured = self._fitted, int(seen.sum()), (verified_rate(checked, labels, chances, seen), warning)
         return self._measured[2]
 
-    def _lesson(self) -> TaughtPosterior | None:
-        return self.taught_posterior()
-
     def taught_posterior(self) -> TaughtPosterior | None:
         """Every row's posterior as the checked labels revise it; ``None`` if there are none to go by."""
         if (checked := self.checked) is None or (noise := self.noise_model) is None or self.seen is None:

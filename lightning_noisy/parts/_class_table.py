@@ -39,14 +39,6 @@ def every_example(run: Run) -> Iterator[Step]:
         yield Step(blank, torch.zeros_like(ids), torch.ones_like(ids, dtype=torch.bool), ids)
 
 
-def hashed_share(ids: Tensor, share: float) -> Tensor:
-    """Marks about this share of the ids, alike on every rank and after a resume.
-
-    Fibonacci hashing spreads any run of ids evenly, so no regular order of the dataset lines up with the choice.
-    """
-    return ids * 2654435769 % 2**32 < int(share * 2**32)
-
-
 def class_table(top_classes: int | None) -> ExampleTable | TopClassesTable:
     """A ``[examples, classes]`` table that keeps every class, or only each row's ``top_classes`` largest."""
     return ExampleTable("classes") if top_classes is None else TopClassesTable(check_count(top_classes, "top_classes"))

@@ -204,15 +204,12 @@ class CrowdPosterior(LabelPosterior):
             return
         labels = self._labels.cpu().long()
         count = crowd.answers.num_classes
-        table = TopPredictions.cat(
-            TopPredictions.from_dense(crowd.posterior(rows).softmax(1), labels[rows].clamp_min(0))
-            for rows in crowd.chunks()
-        )
+        table = crowd.top_with(labels)
         answered = labels >= 0
         noise = Confusion.counted(table.predicted[answered], crowd.answers.majority[answered], count, count)
         table.classes[:, 0] = labels
         self.strength = 1.0
-        self._keep(TopPredictions(table.classes.int(), normalize(table.probs.float(), p=1)), noise, run)
+        self._keep(TopPredictions(table.classes, normalize(table.probs.float(), p=1)), noise, run)
 
     def _revise(self, run: Run, epochs: int) -> None:
         tracker = self.tracker

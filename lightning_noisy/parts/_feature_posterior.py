@@ -11,8 +11,8 @@ from lightning_noisy.audit import aggregate_labels, number_checks, weigh
 from lightning_noisy.core import Part, Run, Step, move_part, saved
 from lightning_noisy.estimation import TopPredictions, ramp
 from lightning_noisy.parts._last_layer import fit_last_layer, read_features
+from lightning_noisy.parts._running_predictions import RunningPredictions
 from lightning_noisy.parts._teaching import checked_weight
-from lightning_noisy.parts._tracking import RunningPredictions
 from lightning_noisy.posterior import (
     Checked,
     Evidence,

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.core import Part, Run, Step, Tally, saved
-from lightning_noisy.estimation import count_scores, estimate_flip_rates
+from lightning_noisy.estimation import count_scores, estimate_flip_rates, hashed_share
 from lightning_noisy.noise import check_label_rates
-from lightning_noisy.parts._class_table import hashed_share
 from lightning_noisy.tasks import YesNoTask
 
 _HELD_OUT = 0.25

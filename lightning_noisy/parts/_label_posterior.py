@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.core import Buffered, Run, Step, saved
-from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.estimation import TopPredictions, hashed_share
 from lightning_noisy.parts._checked_tracker import CheckedTracker
-from lightning_noisy.parts._class_table import hashed_share
 from lightning_noisy.parts._fit_posterior import FitPosterior
+from lightning_noisy.parts._running_predictions import RunningPredictions
 from lightning_noisy.parts._teaching import Teaching
-from lightning_noisy.parts._tracking import RunningPredictions
 from lightning_noisy.posterior import Confusion, Predictions, Prior, ProbeVerdict
 
 #: How far each visit moves an example's recent prediction.

@@ -307,10 +307,6 @@ class PositionTracker(ManagedPart):
         return from_transition(with_missing_rates(noise.transition, self._missing, self._background_mask), self.shares)
 
     @property
-    def _latest(self) -> Tensor | None:
-        return self.latest_confusions
-
-    @property
     def _commonest(self) -> Tensor:
         return torch.arange(len(self.shares), device=self.shares.device) == self.shares.argmax()
 

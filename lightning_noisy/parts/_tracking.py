@@ -1,4 +1,4 @@
-"""Per-example predictions gathered during training, and the noise estimate that they support."""
+"""The noise estimate that the predictions of ordinary training steps support."""
 
 import math
 from typing import Any
@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_noisy.core import Buffered, ExampleTable, Run, Step, first_visits, saved
-from lightning_noisy.estimation import WIDTH, NoiseEstimate, TopPredictions, lost_classes, ramp
+from lightning_noisy.estimation import NoiseEstimate, TopPredictions, lost_classes, ramp
 from lightning_noisy.parts._probing import FeatureProbe
+from lightning_noisy.parts._running_predictions import RunningPredictions
 from lightning_noisy.posterior import (
     Checked,
     Evidence,
@@ -28,44 +29,6 @@ _GROWTH = 1.3
 _UNDERFITTED, _FITTED = 0.5, 0.8
 _RARER = "The network hardly ever gives the rarer answers, so their labels all look wrong to it."
 _ONE_EPOCH = "One epoch's predictions are largely those of an untrained network, so the noise rate may be too high."
-
-
-class RunningPredictions(Buffered):
-    """A moving average of each example's prediction, as its label and top few classes: 30 bytes each."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._classes = ExampleTable(WIDTH, dtype=torch.int16).saved_as("classes")
-        self._probs = ExampleTable(WIDTH).saved_as("probs")
-
-    @property
-    def values(self) -> TopPredictions:
-        """Those of every example."""
-        return TopPredictions(self._classes.values, self._probs.values)
-
-    def blend(self, step: Step, rate: Tensor | float) -> Tensor:
-        """Move the stored predictions ``rate`` of the way to the step's, and return them as ``[B, C]``."""
-        assert step.ids is not None
-        classes, stored = self._classes.read(step).long(), self._probs.read(step).to(step.probs.dtype)
-        blended = stored.new_zeros(step.probs.shape).scatter_add_(1, classes, stored).lerp_(step.probs, rate)
-        self._buffer(blended, step.labels, step.valid, step.ids)
-        return blended
-
-    def update(self, step: Step, rate: Tensor | float) -> None:
-        """:meth:`blend` with no buffering. An example's first prediction is stored as it is."""
-        is_new = self._probs.read(step).sum(1, keepdim=True) == 0
-        self.blend(step, torch.where(is_new, 1.0, rate).to(step.logits))
-        self.flush()
-
-    def _process(self, *columns: Tensor) -> None:
-        blended, labels, valid, ids = columns
-        top = TopPredictions.from_dense(blended, labels)
-        step = Step(blended, labels, first_visits(ids, valid & top.probs[:, 0].isfinite()), ids)
-        self._classes.write(step, top.classes)
-        self._probs.write(step, top.probs)
-
-    def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
-        self._classes.dtype = torch.int16 if num_classes <= 1 << 15 else torch.int32
 
 
 class NoiseTracker(Buffered):
@@ -172,8 +135,6 @@ class NoiseTracker(Buffered):
     def begin_training(self, run: Run) -> None:
         if self.probe is not None:
             self.probe.resume(max(self.num_tags, 1), len(self.disputed_shares))
-        # A checkpoint of format 1 has the predictions without their model, which no step should have to fit.
-        _ = self.noise_model
 
     def begin_epoch(self, run: Run) -> None:
         self._is_last_epoch = run.epoch + 1 == run.planned_epochs
@@ -203,7 +164,7 @@ class NoiseTracker(Buffered):
         )
         if not seen.any() or (self._complete and not probed):
             return
-        if probed and self.seen is not None and (earlier := self.noise_model) is not None:
+        if probed and (earlier := self.noise_model) is not None:
             self._refit(earlier, running, seen)
         if not self.settled:
             self.disputed_shares += (int((running.disagrees & seen).count_nonzero()) / int(seen.count_nonzero()),)
@@ -237,8 +198,6 @@ class NoiseTracker(Buffered):
     @property
     def noise_model(self) -> NoiseModel | None:
         """What was fitted to :attr:`evidence`; ``None`` before the first epoch has ended."""
-        if self._fitted is None and self.seen is not None and self._predictions is not None:
-            self._store(self.evidence.fit(self.seen), None)
         return None if self._fitted is None else NoiseModel(**self._fitted)
 
     @property
@@ -329,10 +288,6 @@ class NoiseTracker(Buffered):
         return self.num_classes
 
     @property
-    def _disputed(self) -> Any:
-        return self.disputed_shares
-
-    @property
     def _inherited(self) -> Any:
         return self.standing_estimate
 
@@ -345,16 +300,8 @@ class NoiseTracker(Buffered):
         return self.evidence
 
     @property
-    def _checked(self) -> Any:
-        return self.checked
-
-    @property
     def _probe(self) -> Any:
         return self.probe
-
-    @property
-    def _seen(self) -> Any:
-        return self.seen
 
     @property
     def _visits(self) -> Any:

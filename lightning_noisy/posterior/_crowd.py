@@ -214,8 +214,12 @@ class Crowd:
     @cached_property
     def top(self) -> TopPredictions:
         """The posterior of every row, the majority's label first."""
+        return self.top_with(self.answers.majority)
+
+    def top_with(self, labels: Tensor) -> TopPredictions:
+        """The posterior of every row, these labels first."""
         size = self.answers.size
-        labels = self.answers.majority.clamp_min(0)
+        labels = labels.clamp_min(0)
         top = TopPredictions(torch.empty(size, WIDTH, dtype=torch.int32), torch.empty(size, WIDTH))
         for rows in self.chunks():
             chunk_top = TopPredictions.from_dense(self.posterior(rows).softmax(1), labels[rows])
