@@ -21,7 +21,11 @@ DENSE = [ln.ELRCallback, ln.JointOptimizationCallback, ln.ELRPlusModule]
 def test_ten_million_examples_of_a_thousand_classes_would_take_under_a_gibibyte(method):
     def size(count):
         fit = Subject(method).build(Problem(size=count, num_classes=1000, batch_size=64)).run(max_epochs=2)
-        return sum(values.nbytes for values in floats(save_method(fit.method)))
+        state = save_method(fit.method)
+        # The saved audit's T fills up with the first examples, and then stays at 33 entries for each class.
+        matrix = (state["values"].get("result") or {"fields": {}})["fields"].pop("transition_matrix", {})
+        assert sum(values.nbytes for values in floats(matrix)) <= 1000 * (4 + 33 * 8)
+        return sum(values.nbytes for values in floats(state))
 
     assert 30 < (size(228) - size(128)) / 100 < 2**30 / 10_000_000
 
