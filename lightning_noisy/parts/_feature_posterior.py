@@ -68,7 +68,7 @@ class FeaturePosterior(Part):
 
     def estimate(self, run: Run, network: nn.Module) -> None:
         """Every rank calls this. It makes one pass, and fits the network's last linear layer to the posterior."""
-        features, given, layer = getattr(self, "_read_features", self.read_features)(run, network)
+        features, given, layer = self.read_features(run, network)
         run.task.check_labels(given, count := run.num_classes, "The training labels")
         seen = given != NO_LABEL
         labels = given.clamp_min(0)
@@ -126,8 +126,9 @@ class FeaturePosterior(Part):
         return posterior.lerp(known.to(posterior), share.to(posterior)[:, None])
 
     def _joint(self, prior: Tensor, labels: Tensor) -> Tensor:
-        # A soft target holds some of the label, which the network would memorise and feed back. Squaring stops that,
-        # but also keeps the prior's mistakes, so it starts gently, and needs certain noise or a good prior.
+        # A soft target gives a wrong label some mass, which the network would memorise and feed back into the prior.
+        # Squaring the prior stops that, but also entrenches its mistakes. So the power is lower in the first epoch,
+        # and above 1 only under certain noise or with a prior that disputes few labels.
         power = 1 + self._sharpening * (1.0 if self._epochs else _FIRST_SHARPENING)
         return (prior + _FLOOR) ** power * self._likelihoods.index_select(0, labels)
 

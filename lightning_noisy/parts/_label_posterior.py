@@ -130,7 +130,7 @@ class LabelPosterior(Buffered):
             self.unseen_agreement = None
         if self.strength:
             noise = prior.disputes.confusion
-            # A network that is past its best only learns the labels by heart, so they count for less beside the prior.
+            # A network that is past its best is memorising, so the labels' likelihood is tempered beside the prior.
             temperature = 1 + self.strength * self._past_best
             soft = leading_probe is not None
             lifts = self._lifts()

@@ -283,30 +283,6 @@ class NoiseTracker(Buffered):
         fields = vars(noise) | {"support": None if support is None else max(support, self._certain_by_probe)}
         self._fitted = tree_map_only(Tensor, lambda tensor: tensor.to(self.visits.values.device), fields)
 
-    @property
-    def _num_classes(self) -> Any:
-        return self.num_classes
-
-    @property
-    def _inherited(self) -> Any:
-        return self.standing_estimate
-
-    @property
-    def _noise(self) -> Any:
-        return self.noise_model
-
-    @property
-    def _evidence(self) -> Any:
-        return self.evidence
-
-    @property
-    def _probe(self) -> Any:
-        return self.probe
-
-    @property
-    def _visits(self) -> Any:
-        return self.visits
-
     def allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None:
         self.num_classes = num_classes
 

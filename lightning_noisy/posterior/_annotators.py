@@ -82,16 +82,18 @@ def _fit_matrices(answers: Answers, prior: Prior | None, truth: np.ndarray, pull
         item, label = answers.item[start : start + step], answers.label[start : start + step, None]
         others = torch.from_numpy(joint[item] - logs[kinds[start : start + step]])
         odds[start : start + step] = odds_for(others, torch.from_numpy(label[:, 0]).long())
-    # Without a prior, the correlation makes the posterior less sure and leaves its order.
+    # Without a prior, the design effect tempers the whole posterior, so that the classes keep their order.
     table = table * worth if fixed is not None else joint * worth - before_answers
     return Model(table, np.zeros(count), shares, support_of(answers, odds, shares, truth))
 
 
 def odds_for(logits: Tensor, labels: Tensor) -> Tensor:
+    """The log odds of each row's label against all the other classes together."""
     return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
 
 
 def _pull(totals: np.ndarray) -> np.ndarray:
+    """The factor on each annotator's pseudo-counts, from their number of answers."""
     return 1 + _FEW_ANSWERS / np.maximum(totals, 1)
 
 

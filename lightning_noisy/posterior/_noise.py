@@ -81,13 +81,14 @@ def certainty(noise: NoiseModel) -> float:
 
 
 def plausible_range(noise: NoiseModel) -> tuple[float, float]:
-    # Mistakes that follow the inputs leave no certain noise. They are partly learned, and only half are disputed.
+    # Wrong labels that depend on the inputs never count as certain noise, and the model learns about half of them.
+    # So with no certain noise, the range reaches twice the unexplained disputes.
     high = max(noise.rate + TOO_LOW * noise.model_mistakes, (2 - 2 * certainty(noise)) * noise.model_mistakes)
     return least_rate(noise), min(high + sampling_error(noise.rate, noise.size), 1.0)
 
 
 def share_to_flag(noise: NoiseModel) -> float:
-    """With no certain noise, any wrong labels are among the disputed, as far as the range may reach."""
+    """The rate and some unexplained disputes. The less certain the noise, the more of the disputed, up to a limit."""
     return max(noise.rate + FLAGGED * noise.model_mistakes, (1 - certainty(noise)) * min(noise.disagreement, WIDEST))
 
 

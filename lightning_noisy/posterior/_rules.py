@@ -14,7 +14,7 @@ _PRECISION, _RECALL = 0.9, 0.6
 _PULL, _PULL_PER_VOTE = 10.0, 0.3
 # A class's share is guessed as the sum over its rules of their numbers of votes, each raised to this power.
 _BREADTH = 0.25
-# The weight of a class's silence, and the most of the class that its rules are ever taken to reach.
+# The weight of the evidence that none of a class's rules fired, and the highest recall that they are taken to have.
 _SILENCE, _REACH = 0.5, 0.9
 # What a checked row counts for, beside a vote that only other rules can judge.
 _CHECKED = 10.0
@@ -77,7 +77,7 @@ def by_narrowness(answers: Answers, truth: np.ndarray) -> Model:
 
 
 def _revised(answers: Answers, lifts: np.ndarray, prior: np.ndarray) -> np.ndarray:
-    """The classes' mean posterior. One such step mends a poor guess at the shares; more would follow a broad rule."""
+    """The classes' shares after one EM step. That mends a poor guess, and more would drift to a broad rule's class."""
     item, label, starts = answers.cells
     prior = prior / prior.sum()
     right, rest = answers.chances(lifts, prior[label])

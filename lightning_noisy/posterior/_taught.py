@@ -104,7 +104,7 @@ class _Model:
         )
 
     def at_the_ordinary_rate(self, point: Tensor, rows: _Rows) -> Tensor:
-        """With the keep moved until as many labels are wrong as under the ordinary posterior."""
+        """With ``keep`` moved, by bisection, until as many labels are wrong as under the ordinary posterior."""
         usual, odds = (-odds_for(self.logits(at, rows), rows.labels) for at in (0 * point, point))
         shift = 0.0
         for halving in range(12):
@@ -163,7 +163,7 @@ def taught_posterior(
             rivals[0].lerp(_Model(taught, True, False).held_out(taught, truth).softmax(1), taught.reviewed[:, None])
         )
     trust = min(_lead(held_out.softmax(1), rival, truth) for rival in rivals)
-    # The checked labels have taught a crowd's posterior already, and the mean of the two is steadier than this one.
+    # A crowd's posterior already uses the checked labels, and the mean of the two varies less than this one alone.
     trust *= 1 if crowd is None else 0.5
 
     top = TopPredictions(torch.empty(size, WIDTH, dtype=evidence.network.classes.dtype), torch.empty(size, WIDTH))

@@ -82,7 +82,7 @@ class ProbeVerdict(NamedTuple):
             disputes.evidence > NO_STRENGTH if is_likelier else has_learned and disputes.evidence > FULL_STRENGTH
         )
         share = disputes.confident_share
-        # Three standard errors lower, on half of the rows, since a small table that is clean has the most to lose.
+        # A lower bound, over the confident half of the rows, since correcting a small clean table does most harm.
         least = share - 3 * standard_error(share, len(rows) / 2)
         strength = ramp(least / max(disputes.share, 1e-9), NO_STRENGTH, FULL_STRENGTH)
         return cls(
@@ -137,7 +137,7 @@ class Predictions:
     def led_by_network(self, probe: ProbeVerdict | None, epochs: int) -> tuple[Prior, float]:
         """The prior and the strength after so many epochs. The probe helps until the network is twice as good."""
         if probe is not None and probe.is_sound and probe.strength == 1:
-            # A network that memorises at once wipes out its own evidence, and cannot touch the probe's.
+            # A network that memorises quickly soon disputes nothing, but the probe's evidence of noise still holds.
             return self._helped(probe, HELPING_SHARE), 1.0
         prior = self.prior(self._power)
         if probe is not None:
