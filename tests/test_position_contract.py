@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from test_contract import METHODS, OPTIONS
+from test_contract import METHODS, subject_of
 
 import lightning_noisy as ln
 from lightning_noisy.tasks import PositionTask
-from lightning_noisy.testing import CHECKS, Subject
+from lightning_noisy.testing import CHECKS
 from lightning_noisy.testing._problems import Problem
+from lightning_noisy.testing._subject import adam, require_learned
 
 # Those with code of their own for positions face every row, on tokens and on pixels by turns.
 OWN_CODE = [
@@ -22,7 +23,7 @@ AS_ROWS = [ln.NoisyClassifier, ln.CoTeachingPlusModule, ln.DecouplingModule, ln.
 
 
 def subject(method, labels):
-    return Subject(method, **OPTIONS.get(method.__name__, {}), labels=labels)
+    return subject_of(method, labels=labels)
 
 
 @pytest.mark.slow
@@ -39,14 +40,20 @@ def test_a_method_that_needs_only_rows_works(method, row):
     CHECKS[row](subject(method, "tokens"))
 
 
+@pytest.mark.parametrize("method", OWN_CODE + AS_ROWS, ids=lambda method: method.__name__)
+def test_a_method_that_takes_positions_learns(method):
+    labels = ("tokens", "pixels")[(OWN_CODE + AS_ROWS).index(method) % 2]
+    require_learned(subject(method, labels).build(Problem(), adam).run(max_epochs=4), f"On {labels}")
+
+
 @pytest.mark.parametrize(
-    "method", [own for own in METHODS if own not in OWN_CODE + AS_ROWS], ids=lambda own: own.__name__
+    "method", [method for method in METHODS if method not in OWN_CODE + AS_ROWS], ids=lambda method: method.__name__
 )
 @pytest.mark.parametrize("labels", ["tokens", "pixels"])
 def test_any_other_method_refuses_before_it_changes_a_weight(method, labels):
-    own = subject(method, labels)
-    own.answers = lambda problem: {"answers": [[0, 1]] * problem.size} if method is ln.CrowdCallback else {}
-    fit = own.build(Problem(num_classes=2 if method is ln.BinaryNoisyClassifier else 4))
+    refusing = subject(method, labels)
+    refusing.answers = lambda problem: {"answers": [[0, 1]] * problem.size} if method is ln.CrowdCallback else {}
+    fit = refusing.build(Problem(num_classes=2 if method is ln.BinaryNoisyClassifier else 4))
     before = fit.weights
     with pytest.raises((ValueError, TypeError), match="per token or pixel") as caught:
         fit.run(validate=False)

@@ -1,5 +1,6 @@
 """The contract's rows. Each raises ``AssertionError`` with what went wrong."""
 
+import math
 import sys
 import types
 import warnings
@@ -17,18 +18,32 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_noisy._lightning import lightning_cli
 from lightning_noisy.testing._cost import Compilations, costs_little
-from lightning_noisy.testing._pool import WORLD, on_each_rank
+from lightning_noisy.testing._pool import WORLD, closure_pickler, on_each_rank
 from lightning_noisy.testing._problems import FEATURES, Problem
 from lightning_noisy.testing._resume import resumes
 from lightning_noisy.testing._rewritten import changes_only_what_it_means_to
-from lightning_noisy.testing._subject import Fit, Subject, adam, require, require_same_weights
+from lightning_noisy.testing._subject import (
+    ADAM_RATE,
+    LEAST_KAPPA,
+    Fit,
+    Subject,
+    adam,
+    require,
+    require_learned,
+    require_same_weights,
+    sgd,
+)
 from lightning_noisy.testing._traffic import Traffic
 
 _LEARNING = Problem(size=800, batch_size=64)
 _LEARNING_POSITIONS = Problem(size=160, batch_size=12)
 _LEARNING_EPOCHS = 30
 _SEEDS = 3
-_baselines: dict[str, float] = {}
+# These trials take few steps or short ones. Under Adam, a method's warm-up still teaches the network something.
+_SHORTENED = ("accumulation", "clipping", "max_steps", "limit_train_batches", "scheduler")
+# These end before most methods have warmed up, so any gain on the untrained network will do.
+_STOPPED = ("a stop inside an epoch", "EarlyStopping", "fast_dev_run")
+_baselines: dict[tuple[str, int], Fit] = {}
 
 
 def works(subject: Subject) -> None:
@@ -40,32 +55,40 @@ def works(subject: Subject) -> None:
     learning = _LEARNING_POSITIONS if subject.per_position else _LEARNING
     problems = [subject.adapt(replace(learning, seed=seed)) for seed in range(_SEEDS)]
     fits = [_learn(subject, problem) for problem in problems]
-    if not subject.is_module and not fits[0].method._decisions() and hasattr(fits[0].method, "result"):
+    if subject.only_observes and hasattr(fits[0].method, "result"):
         for fit in fits:
             _, noisy, clean = fit.problem.draw(learning.size, 1)
-            wrong, flagged = noisy != clean, fit.method.result.flagged
+            wrong = noisy != clean
+            flagged = fit.method.result.flagged
             if subject.per_position:
                 views = [fit.method.result.positions(row) for row in range(learning.size)]
-                wrong, flagged = wrong[noisy >= 0], torch.cat([view.flagged[view.labels >= 0] for view in views])
+                wrong = wrong[noisy >= 0]
+                flagged = torch.cat([view.flagged[view.labels >= 0] for view in views])
             f1 = 2 * (wrong & flagged).sum() / (wrong.sum() + flagged.sum())
             require(f1 > 0.85, f"With seed {fit.problem.seed}, the F1 of its flags is {f1:.1%}.")
         return
-    for problem in problems:
-        if repr(problem) not in _baselines:
-            _baselines[repr(problem)] = _learn(subject.baseline, problem).accuracy
-    _require_lead(fits, [_baselines[repr(problem)] for problem in problems], "cross-entropy", mean=0.05, worst=0.03)
+    plain = [_baseline(subject, problem, _LEARNING_EPOCHS).accuracy for problem in problems]
+    _require_lead(fits, plain, "cross-entropy", mean=0.05, worst=0.03)
     undecided = [_learn(subject.without_decisions, problem).accuracy for problem in problems]
     _require_lead(fits, undecided, "itself with its decisions removed", mean=0.01, worst=-0.01)
 
 
-def _learn(subject: Subject, problem: Problem) -> Fit:
-    return subject.build(problem, adam, problem.seed).run(max_epochs=_LEARNING_EPOCHS)
+def _learn(subject: Subject, problem: Problem, epochs: int = _LEARNING_EPOCHS) -> Fit:
+    return subject.build(problem, adam, problem.seed).run(max_epochs=epochs)
+
+
+def _baseline(subject: Subject, problem: Problem, epochs: int) -> Fit:
+    """Plain training on the problem, done once for all methods."""
+    key = repr(problem), epochs
+    if key not in _baselines:
+        _baselines[key] = _learn(subject.baseline, problem, epochs)
+    return _baselines[key]
 
 
 def _require_lead(fits: list[Fit], theirs: list[float], rival: str, *, mean: float, worst: float) -> None:
     ours = [fit.accuracy for fit in fits]
     leads = torch.tensor(ours) - torch.tensor(theirs)
-    pairs = ", ".join(f"{own:.1%} against {other:.1%}" for own, other in zip(ours, theirs, strict=True))
+    pairs = ", ".join(f"{accuracy:.1%} against {other:.1%}" for accuracy, other in zip(ours, theirs, strict=True))
     needed = f"The lead must be over {mean:.0%} on average and over {worst:.0%} at worst."
     require(leads.mean() > mean and leads.min() > worst, f"Accuracy by seed is {pairs} for {rival}. {needed}")
 
@@ -94,23 +117,22 @@ def ranks_do_not_matter(subject: Subject) -> None:
         def accuracy(**flags: Any) -> float:
             return subject.build(_LEARNING, adam).run(max_epochs=12, **flags).accuracy
 
-        shared, alone = on_each_rank(partial(accuracy, devices=WORLD, strategy="ddp"))[0], accuracy()
+        shared = on_each_rank(partial(accuracy, devices=WORLD, strategy="ddp"))[0]
+        alone = accuracy()
         require(shared > alone - 0.05, f"Accuracy is {shared:.1%} on two ranks and {alone:.1%} on one.")
         return
-    fit = subject.build(problem)
-    if not subject.is_module and not fit.method._decisions() and subject.per_position:
+    if subject.only_observes and subject.per_position:
         # The loss stays the user's own, which is a mean over each rank's positions.
         def unwatched() -> torch.Tensor:
             return replace(subject.build(problem), method=None).run(devices=WORLD, strategy="ddp").weights
 
         require_same_weights(first, on_each_rank(unwatched)[0], 0, "Two ranks with it and without")
         return
-    if not subject.is_module and not fit.method._decisions():
+    if subject.only_observes:
         # The loss stays the user's own, padding included; so give it none.
         problem = replace(problem, size=44)
         first = on_each_rank(lambda: subject.build(problem).run(devices=WORLD, strategy="ddp").weights)[0]
-        fit = subject.build(problem)
-    require_same_weights(first, fit.run().weights, 1e-5, "Two ranks against one")
+    require_same_weights(first, subject.build(problem).run().weights, 1e-5, "Two ranks against one")
 
 
 class _Stop(Callback):
@@ -129,10 +151,12 @@ class _Recomputed(torch.nn.Sequential):
 
 
 def trainer_flags_work(subject: Subject) -> None:
-    """Half precision, accumulation, clipping, early stops, schedulers, activation checkpointing and compilation."""
+    """It learns under half precision, accumulation, clipping, early stops, schedulers, recomputation and compiling."""
     problem = Problem()
     whole = subject.build(problem)
-    start, reference = whole.weights, whole.run().weights
+    start = whole.weights
+    untrained = subject.build(problem).kappa
+    reference = whole.run().weights
     scaler = torch.amp.GradScaler("cpu", init_scale=256)
     schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5)
     trials: dict[str, dict[str, Any]] = {
@@ -153,26 +177,27 @@ def trainer_flags_work(subject: Subject) -> None:
         "compile": {"compiled": True, "callbacks": [compilations := Compilations()]},
     }
     for name, flags in trials.items():
-        fit = subject.build(problem, lr_scheduler=schedule if name == "scheduler" else None)
+        optimizer = adam if name in _SHORTENED + _STOPPED else sgd
+        fit = subject.build(problem, optimizer, lr_scheduler=schedule if name == "scheduler" else None)
         if name == "activation checkpointing":
-            for network in (getattr(fit.module, own) for own in subject.network_names):
-                network.body.__class__ = _Recomputed
+            for network_name in subject.network_names:
+                getattr(fit.module, network_name).body.__class__ = _Recomputed
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EarlyStopping starts counting")
             fit.run(**flags)
-        require(fit.weights.isfinite().all(), f"With {name}, the weights are not finite.")
-        require(not torch.equal(fit.weights, start), f"With {name}, nothing was learned.")
+        require_learned(fit, f"With {name}", untrained if name in _STOPPED else LEAST_KAPPA)
         if name == "max_steps":
             require(fit.trainer.global_step == 23, f"max_steps=23 took {fit.trainer.global_step} steps.")
         elif name == "a stop inside an epoch":
             require(fit.trainer.global_step == 8, f"A stop after 8 steps took {fit.trainer.global_step}.")
         elif name == "EarlyStopping":
-            ended, last = fit.trainer.current_epoch, whole.method.phase.name
+            ended = fit.trainer.current_epoch
+            last = whole.method.phase.name
             require(fit.method.phase.name == last, f"EarlyStopping ended the fit at epoch {ended}, before {last!r}.")
             require(last or ended == 2, f"EarlyStopping with a patience of 1 took {ended} epochs.")
         elif name == "scheduler":
             rate = fit.trainer.optimizers[0].param_groups[0]["lr"]
-            require(abs(rate - 0.02 / 16) < 1e-9, f"The scheduler left the learning rate at {rate:g}.")
+            require(abs(rate - ADAM_RATE / 16) < 1e-9, f"The scheduler left the learning rate at {rate:g}.")
         elif name in ("compile", "sanity check", "activation checkpointing"):
             require_same_weights(fit.weights, reference, 1e-3, f"With {name}")
         elif name in ("scaled fp16", "true bf16"):
@@ -236,19 +261,23 @@ def fits_in(subject: Subject) -> None:
 
 
 def survives_awkward_data(subject: Subject) -> None:
-    """A last batch of one, an absent class, two classes, a thousand, imbalance, and no noise at all."""
+    """It learns with a last batch of one, an absent class, two classes, a thousand, imbalance, and no noise."""
+    clean = Problem(size=400, noise_rate=0, batch_size=32)
+    accuracy = subject.build(clean, adam).run(max_epochs=16).accuracy
+    require(accuracy > 0.9, f"With no noise, accuracy is {accuracy:.1%}.")
     problems = {
         "a last batch of one": Problem(size=65),
         "an absent class": Problem(shares=[1, 0, 1, 1]),
         "two classes": Problem(num_classes=2, noise_rate=0.2),
-        "a thousand classes": Problem(num_classes=1000),
         "20:1 imbalance": Problem(size=130, noise_rate=0.2, shares=[20, 20, 1, 1]),
+        # Four common classes, which so few rows can teach, and a long tail.
+        "a thousand classes": Problem(num_classes=1000, shares=[750] * 4 + [1] * 996),
     }
     for name, problem in problems.items():
-        require(subject.build(problem).run().weights.isfinite().all(), f"With {name}, the weights are not finite.")
-    clean = Problem(size=400, noise_rate=0, batch_size=32)
-    accuracy = subject.build(clean, adam).run(max_epochs=16).accuracy
-    require(accuracy > 0.9, f"With no noise, accuracy is {accuracy:.1%}.")
+        problem = subject.adapt(problem)
+        # Some leave nothing to learn, such as a binary problem with one class absent.
+        is_learnable = _baseline(subject, problem, 8).kappa > 2 * LEAST_KAPPA
+        require_learned(_learn(subject, problem, 8), f"With {name}", LEAST_KAPPA if is_learnable else -math.inf)
 
 
 CHECKS: dict[str, Callable[[Subject], None]] = {
@@ -271,8 +300,10 @@ def check_contract(method: type | Subject, **arguments: Any) -> None:
 
     For labels per token or pixel, pass ``Subject(method, arguments, labels="tokens")`` or ``"pixels"``.
 
-    It starts two processes, so in a script call it under ``if __name__ == "__main__":``.
+    It starts two processes, so in a script call it under ``if __name__ == "__main__":``. That needs the
+    ``testing`` extra.
     """
+    closure_pickler()  # If it is missing, say so before the first rows take their time.
     subject = method if isinstance(method, Subject) else Subject(method, arguments)
     for check in CHECKS.values():
         check(subject)

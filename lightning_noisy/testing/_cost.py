@@ -23,7 +23,8 @@ _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 class _Operations(TorchDispatchMode):
     def __init__(self, faults: set[str]) -> None:
         super().__init__()
-        self.faults, self.count = faults, 0
+        self.faults = faults
+        self.count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -80,7 +81,8 @@ class OperationCount(Callback):
 
     def __init__(self) -> None:
         self.epochs: list[list[int]] = []
-        self._stack, self._operations = ExitStack(), _Operations(set())
+        self._stack = ExitStack()
+        self._operations = _Operations(set())
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx:
@@ -103,7 +105,8 @@ class Compilations(Callback):
         self._graphs = 0
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        adapter, graphs = find_adapter(trainer), counters["stats"]["unique_graphs"]
+        adapter = find_adapter(trainer)
+        graphs = counters["stats"]["unique_graphs"]
         if adapter is not None and graphs > self._graphs and adapter.run.phase_began != trainer.current_epoch:
             self.late.append(trainer.current_epoch)
         self._graphs = graphs

@@ -4,6 +4,7 @@ import atexit
 import logging
 import multiprocessing
 import os
+import pickle
 import tempfile
 import traceback
 import warnings
@@ -13,7 +14,6 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from typing import Any
 
-import cloudpickle
 import torch
 
 WORLD = 2
@@ -21,11 +21,23 @@ _TIMEOUT_SECONDS = 180
 _pools: dict[int, list[tuple[Any, Any]]] = {}
 
 
+def closure_pickler() -> Callable[[Any], bytes]:
+    """``cloudpickle.dumps``, since ``pickle`` cannot send a closure or a class defined in a function or notebook."""
+    try:
+        import cloudpickle
+    except ImportError:
+        raise ImportError(
+            "Checking a method on two processes needs cloudpickle. Run: pip install 'lightning-noisy[testing]'"
+        ) from None
+    return cloudpickle.dumps
+
+
 def on_each_rank(function: Callable[[], Any], world: int = WORLD, *, may_fail: bool = False) -> list[Any]:
     """Call a function in every worker, where ``Trainer(devices=world, strategy="ddp")`` joins their group.
 
     With ``may_fail``, a rank that raises or dies gives an ``AssertionError`` as its result. A hang still raises.
     """
+    message = closure_pickler()(function)
     if world not in _pools:
         _start(world)
     waiting = {connection: rank for rank, (_, connection) in enumerate(_pools[world])}
@@ -33,15 +45,16 @@ def on_each_rank(function: Callable[[], Any], world: int = WORLD, *, may_fail: b
     intact = False
     try:
         for connection in waiting:
-            connection.send_bytes(cloudpickle.dumps(function))
+            connection.send_bytes(message)
         while waiting:
             ready: list[Any] = wait(list(waiting), _TIMEOUT_SECONDS)
             if not ready:
                 raise AssertionError(f"Ranks {list(waiting.values())} hung.")
             for connection in ready:
-                rank, failure = waiting.pop(connection), "The process died."
+                rank = waiting.pop(connection)
+                failure = "The process died."
                 with suppress(EOFError, ConnectionError):
-                    failure, results[rank] = cloudpickle.loads(connection.recv_bytes())
+                    failure, results[rank] = connection.recv()
                 if failure:
                     results[rank] = AssertionError(f"Rank {rank} failed:\n{failure}")
                     if not may_fail:
@@ -93,7 +106,7 @@ def _serve(rank: int, world: int, meeting_file: str, connection: Any) -> None:
         except (EOFError, KeyboardInterrupt):
             return
         try:
-            reply: tuple[str | None, Any] = (None, cloudpickle.loads(message)())
+            reply: tuple[str | None, Any] = (None, pickle.loads(message)())
         except Exception:
             reply = (traceback.format_exc(), None)
-        connection.send_bytes(cloudpickle.dumps(reply))
+        connection.send_bytes(closure_pickler()(reply))

@@ -44,7 +44,8 @@ class Problem:
 
     def draw(self, size: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs, noisy labels and true labels."""
-        generator, seed = torch.Generator().manual_seed(self.seed), seed + 1000 * self.seed
+        generator = torch.Generator().manual_seed(self.seed)
+        seed += 1000 * self.seed
         centres = 4 * F.normalize(torch.randn(self.num_classes, FEATURES, generator=generator))
         shares = torch.tensor(self.shares or [1.0] * self.num_classes).float()
         clean = torch.multinomial(shares, size, replacement=True, generator=generator.manual_seed(seed))
@@ -57,23 +58,40 @@ class Problem:
     def answers(self) -> list[list[int]]:
         """Of three annotators about the training rows. The first gave the labels; the others miss a row in three."""
         _, noisy, clean = self.draw(self.size, 1)
-        transition, rows = symmetric_transition(self.num_classes, self.noise_rate), torch.arange(self.size)
-        others = [corrupt_labels(clean, transition, seed=500 + own).where(rows % 3 != own, -100) for own in (0, 1)]
+        transition = symmetric_transition(self.num_classes, self.noise_rate)
+        rows = torch.arange(self.size)
+        others = [
+            corrupt_labels(clean, transition, seed=500 + annotator).where(rows % 3 != annotator, NO_LABEL)
+            for annotator in (0, 1)
+        ]
         return torch.stack([noisy, *others], 1).tolist()
 
     def loader(self, trainer: Trainer, validation: bool = False) -> DataLoader[Any]:
         """Batches in an order that depends on neither the random state nor the number of ranks."""
-        dataset = _Rows(*self.draw(*((self.size // 5 | 1, 2) if validation else (self.size, 1)))[:2])
+        inputs, noisy, _ = self.draw(self.size // 5 | 1, seed=2) if validation else self.draw(self.size, seed=1)
+        dataset = _Rows(inputs, noisy)
         sampler: Any = DistributedSampler(dataset, trainer.world_size, trainer.global_rank, shuffle=not validation)
         return DataLoader(dataset, self.batch_size // trainer.world_size, sampler=sampler, collate_fn=_collate)
 
     def accuracy(self, module: Any) -> float:
-        inputs, _, clean = self.draw(2000, 3)
-        with torch.no_grad():
-            return float((self.decide(module.eval()(inputs)) == clean).float().mean())
+        """Against the true labels of fresh examples."""
+        predicted, clean = self._predict(module)
+        return float((predicted == clean).float().mean())
+
+    def kappa(self, module: Any) -> float:
+        """Cohen's kappa on fresh examples: 1 if all are right, and 0 for guesses, even of the commonest class."""
+        predicted, clean = self._predict(module)
+        accuracy = (predicted == clean).float().mean()
+        chance = (predicted == clean.roll(1, 0)).float().mean()
+        return float((accuracy - chance) / (1 - chance).clamp_min(1e-6))
 
     def decide(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
+
+    @torch.no_grad()
+    def _predict(self, module: Any) -> tuple[Tensor, Tensor]:
+        inputs, _, clean = self.draw(2000, 3)
+        return self.decide(module.eval()(inputs.to(next(module.parameters())))).cpu(), clean
 
 
 @dataclass
@@ -81,7 +99,9 @@ class BinaryProblem(Problem):
     """Two clusters, whose positives are mislabelled at the noise rate and whose negatives at half of it."""
 
     def __post_init__(self) -> None:
-        self.num_classes, self.shares = 2, self.shares and [max(self.shares), min(self.shares)]
+        self.num_classes = 2
+        if self.shares:
+            self.shares = [max(self.shares), min(self.shares)]
 
     def draw(self, size: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
         inputs, _, clean = super().draw(size, seed)
@@ -95,7 +115,8 @@ class MultiLabelProblem(Problem):
     """Each label shifts the inputs its own way, and flips as in :class:`BinaryProblem`. Accuracy is per entry."""
 
     def draw(self, size: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        generator, seed = torch.Generator().manual_seed(self.seed), seed + 1000 * self.seed
+        generator = torch.Generator().manual_seed(self.seed)
+        seed += 1000 * self.seed
         shifts = 12 / self.num_classes**0.5 * F.normalize(torch.randn(self.num_classes, FEATURES, generator=generator))
         shares = torch.tensor(self.shares or [1.0] * self.num_classes).float()
         shares = 0.4 * shares / shares.max()
@@ -115,7 +136,7 @@ class TokenProblem(Problem):
 
     def draw(self, size: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
         inputs, noisy, clean = (
-            own.unflatten(0, (size, *self.grid)) for own in super().draw(size * math.prod(self.grid), seed)
+            drawn.unflatten(0, (size, *self.grid)) for drawn in super().draw(size * math.prod(self.grid), seed)
         )
         noisy.view(size, -1)[::3, -1] = NO_LABEL
         return inputs if len(self.grid) == 1 else inputs.movedim(-1, 1), noisy, clean

@@ -10,10 +10,9 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_noisy._lightning import find_adapter
 from lightning_noisy.core import save_method
 from lightning_noisy.testing._problems import Problem
-from lightning_noisy.testing._subject import Subject, require, require_same_weights
+from lightning_noisy.testing._subject import Subject, require, require_learned, require_same_weights
 
 
 class _SaveEverywhere(Callback):
@@ -37,11 +36,10 @@ class _StateAtFirstStep(Callback):
         self.state: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        # Ahead of the method's own begin_step, which is a part of that step.
-        adapter: Any = find_adapter(trainer)
-        adapter.engine._step_listeners["begin_step"].insert(0, self)
+        # Ahead of the method's begin_step, which is a part of that step.
+        trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
 
-    def begin_step(self, run: Any) -> None:
+    def on_train_batch_start(self, *_: Any) -> None:
         self.state = self.state or copy.deepcopy(save_method(self.method))
 
 
@@ -53,7 +51,7 @@ class _SeedEachEpoch(Callback):
 
 
 def resumes(subject: Subject) -> None:
-    """From any epoch's end it reaches the same weights; from mid-epoch it keeps its state."""
+    """From any epoch's end it reaches the same weights; from mid-epoch it keeps its state and goes on learning."""
     problem = subject.adapt(Problem())
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(Be aware that when using|resuming from a checkpoint).*")
@@ -61,6 +59,7 @@ def resumes(subject: Subject) -> None:
         each_epoch = ModelCheckpoint(folder, "end-{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
         unbroken = subject.build(problem)
         unbroken.run([_SeedEachEpoch(), _SaveEverywhere(folder), each_epoch], enable_checkpointing=True)
+        require_learned(unbroken, "Without a stop")
         for path in sorted(folder.iterdir()):
             checkpoint = torch.load(path, weights_only=True)
             fit = subject.build(problem, seed=1)
@@ -74,7 +73,7 @@ def resumes(subject: Subject) -> None:
             fit.run([_SeedEachEpoch(), reader], resume=path)
             if path.name.startswith("middle"):
                 require(_equal(saved, reader.state), f"Resuming from {path.name} changed the saved state.")
-                require(fit.weights.isfinite().all(), f"Resuming from {path.name} gave non-finite weights.")
+                require_learned(fit, f"Resumed from {path.name}", unbroken.kappa / 2)
             else:
                 require_same_weights(fit.weights, unbroken.weights, 1e-6, f"Resumed from {path.name}")
         if subject.is_module:

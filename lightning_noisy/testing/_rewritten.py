@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -49,29 +50,32 @@ class WrittenLoss:
     @classmethod
     def draw(cls, seed: int) -> Self:
         rng = random.Random(seed)
-        wraps, manual = tuple(rng.choices(list(WRAPS), k=rng.randrange(4))), rng.random() < 0.25
+        wraps = tuple(rng.choices(list(WRAPS), k=rng.randrange(4)))
+        manual = rng.random() < 0.25
         return cls(rng.choice(list(SPELLINGS)), wraps, manual, 1 if manual else rng.choice([1, 1, 2]))
 
     def fit(self, subject: Subject | None, epochs: int = 6, labels: str = "examples", **flags: Any) -> Tensor:
         """The weights that a module with this loss reaches under a callback, or under none."""
         fit = (subject or Subject(Restates, labels=labels)).build(Problem(dtype=torch.float64))
-        fit.module, fit.method = _Module(fit.module.model, fit.module.optimizer, self), subject and fit.method
+        fit.module = _Module(fit.module.model, fit.module.optimizer, self)
+        if subject is None:
+            fit.method = None
         return fit.run(max_epochs=epochs, accumulate_grad_batches=self.accumulation, validate=False, **flags).weights
 
 
 class _Module(PlainModule):
     def __init__(self, model: torch.nn.Module, optimizer: Callable[..., Any], written: WrittenLoss) -> None:
         super().__init__(model, optimizer)
-        self.written, self.automatic_optimization = written, not written.manual
+        self.written = written
+        self.automatic_optimization = not written.manual
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        logits, labels = self.model(batch[0]), batch[1]
+        logits = self.model(batch[0])
+        labels = batch[1]
         if labels.ndim > 1:
             # Not every spelling can leave a position out.
-            logits, labels = (
-                logits.movedim(1 if labels.ndim > 2 else -1, -1).flatten(0, -2),
-                labels.flatten().clamp_min(0),
-            )
+            logits = logits.movedim(1 if labels.ndim > 2 else -1, -1).flatten(0, -2)
+            labels = labels.flatten().clamp_min(0)
         loss = SPELLINGS[self.written.spelling](logits, labels)
         for name in self.written.wraps:
             loss = WRAPS[name](loss, self, len(batch[1]))
@@ -96,13 +100,16 @@ def changes_only_what_it_means_to(subject: Subject) -> None:
         for written in map(WrittenLoss.draw, range(1, 5)):
             plain = replace(written, spelling="function", manual=False)
             require_same_weights(written.fit(subject), plain.fit(subject), 1e-5, f"With {written}")
-            restated, alone = (
-                written.fit(Subject(Restates, labels=subject.labels), 1),
-                written.fit(None, 1, subject.labels),
-            )
-            require_same_weights(restated, alone, 1e-9, f"Restating {written}")
-    elif (
-        fit := subject.build(Problem(dtype=torch.float64))
-    ).module.label_task.single_label and not fit.module.mixes_inputs:
+            _require_restating_changes_nothing(written, subject.labels)
+        return
+    fit = subject.build(Problem(dtype=torch.float64))
+    if fit.module.label_task.single_label and not fit.module.mixes_inputs:
         restated = fit.run([Restates()]).weights
         require_same_weights(restated, subject.build(fit.problem).run().weights, 1e-6, "With a weight of 1")
+
+
+@cache
+def _require_restating_changes_nothing(written: WrittenLoss, labels: str) -> None:
+    """This does not depend on the method under test, so once it has passed it is not repeated."""
+    restated = written.fit(Subject(Restates, labels=labels), 1)
+    require_same_weights(restated, written.fit(None, 1, labels), 1e-9, f"Restating {written}")

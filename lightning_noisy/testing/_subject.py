@@ -34,10 +34,13 @@ from lightning_noisy.testing._problems import (
 )
 
 _POSITIONS = {"tokens": TokenProblem, "pixels": PixelProblem}
+ADAM_RATE = 5e-3
+#: On the small problems an untrained network has a kappa within 0.06 of zero, and plain training reaches about 0.7.
+LEAST_KAPPA = 0.15
 
 
 def adam(parameters: Any) -> torch.optim.Optimizer:
-    return torch.optim.Adam(parameters, 5e-3)
+    return torch.optim.Adam(parameters, ADAM_RATE)
 
 
 def sgd(parameters: Any) -> torch.optim.Optimizer:
@@ -47,7 +50,7 @@ def sgd(parameters: Any) -> torch.optim.Optimizer:
 def plain_loss(module: NoisyClassifier, step: Step) -> Tensor:
     """The task's own loss of each example, summed over the networks."""
     loss = module.label_task.base_loss()
-    return torch.stack([loss(own.logits, own.labels) for own in step.networks or [step]]).sum(0)
+    return torch.stack([loss(network.logits, network.labels) for network in step.networks or [step]]).sum(0)
 
 
 class PlainModule(LightningModule):
@@ -61,7 +64,8 @@ class PlainModule(LightningModule):
         return self.model(inputs)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        logits, labels = self.model(batch[0]), batch[1]
+        logits = self.model(batch[0])
+        labels = batch[1]
         if labels.ndim == 2:
             return F.cross_entropy(logits.view(-1, logits.shape[-1]), labels.view(-1))
         return F.cross_entropy(logits, labels)
@@ -92,7 +96,7 @@ class Fit:
         compiled: bool = False,
         **flags: Any,
     ) -> "Fit":
-        own = [self.method] if isinstance(self.method, Callback) else []
+        attached = [self.method] if isinstance(self.method, Callback) else []
         defaults = {
             "max_epochs": 8,
             "accelerator": "cpu",
@@ -103,7 +107,8 @@ class Fit:
             "enable_checkpointing": False,
             "num_sanity_val_steps": 0,
         }
-        self.trainer = trainer = Trainer(callbacks=[*own, *callbacks], **(defaults | flags))  # type: ignore[arg-type]
+        options: dict[str, Any] = defaults | flags
+        self.trainer = trainer = Trainer(callbacks=[*attached, *callbacks], **options)
         validation = self.problem.loader(trainer, validation=True) if validate else None
         module: Any = torch.compile(self.module, backend="aot_eager") if compiled else self.module
         with warnings.catch_warnings():
@@ -115,6 +120,11 @@ class Fit:
     def accuracy(self) -> float:
         """Against the true labels of fresh examples."""
         return self.problem.accuracy(self.module)
+
+    @property
+    def kappa(self) -> float:
+        """Accuracy above chance, from 0 to 1."""
+        return self.problem.kappa(self.module)
 
     @property
     def weights(self) -> Tensor:
@@ -149,6 +159,13 @@ class Subject:
     @property
     def is_module(self) -> bool:
         return issubclass(self.method, NoisyClassifier)
+
+    @property
+    def only_observes(self) -> bool:
+        """Whether it is a callback that makes none of the four decisions."""
+        return not self.is_module and all(
+            getattr(self.method, hook) is getattr(ObjectiveCallback, hook) for hook in DECISIONS
+        )
 
     @property
     def network_names(self) -> list[str]:
@@ -205,6 +222,12 @@ def require(condition: Any, message: str) -> None:
     """Like ``assert``, but also under ``python -O``."""
     if not condition:
         raise AssertionError(message)
+
+
+def require_learned(fit: Fit, what: str, least: float = LEAST_KAPPA) -> None:
+    require(fit.weights.isfinite().all(), f"{what}, the weights are not finite.")
+    kappa = fit.kappa
+    require(kappa > least, f"{what}, too little was learned: Cohen's kappa is {kappa:.2f}, and must pass {least:.2f}.")
 
 
 def require_same_weights(first: Tensor, second: Tensor, tolerance: float, what: str) -> None:

@@ -1,6 +1,6 @@
 """Counting the collectives that methods add to DDP's and Lightning's own."""
 
-import sys
+import inspect
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -38,7 +38,8 @@ class Traffic(Callback):
 
     def _noting(self, original: Any, position: int) -> Any:
         def noted(*args: Any, **kwargs: Any) -> Any:
-            if not sys._getframe(1).f_globals["__name__"].startswith(("torch.", "lightning.")):
+            frame: Any = inspect.currentframe()
+            if not frame.f_back.f_globals["__name__"].startswith(("torch.", "lightning.")):
                 self._sent.append(args[position].nbytes)
             return original(*args, **kwargs)
 
