@@ -17,14 +17,15 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_noisy as ln
+from lightning_noisy._migrations import STATE_FORMAT
 from lightning_noisy.app.cli import main
-from lightning_noisy.core._checkpoint import FORMAT_VERSION
 from lightning_noisy.losses import GCELoss
 from lightning_noisy.testing import Subject
 from lightning_noisy.testing._problems import Problem, TokenProblem
 from lightning_noisy.testing._resume import _SeedEachEpoch
 
 STORED = Path(__file__).parent / "stored"
+CHECKPOINTS = sorted(STORED.glob("*/active/*.ckpt"))
 SMALL = Problem(size=96, num_classes=3, batch_size=16, dtype=torch.float64)
 LARGER = Problem(size=480, num_classes=3, batch_size=16, dtype=torch.float64)
 TRUE_LABELS = SMALL.draw(96, 1)[2]
@@ -114,6 +115,10 @@ RUNS = {
 }
 
 
+def name_of(path):
+    return f"{path.parts[-3]}-{path.stem}"
+
+
 class SaveWithinEpoch(Callback):
     def __init__(self, path, epoch):
         self.path, self.epoch = path, epoch
@@ -167,7 +172,7 @@ def store_runs(folder):
 if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.set_num_threads(1)
-    version = STORED.resolve() / str(FORMAT_VERSION)
+    version = STORED.resolve() / str(STATE_FORMAT)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         store_fits(version / "active")
     if not (version / "interrupted").exists():

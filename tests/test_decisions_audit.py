@@ -16,7 +16,9 @@ def audit_of(probs, labels=NOISY, inputs=None):
 
 def with_two_more(*epochs):
     """The audit when two examples labelled 1 are added, given their predictions in each epoch."""
-    script = [torch.cat([predicting(CLEAN, 0.7 + epoch / 10), torch.tensor(own)]) for epoch, own in enumerate(epochs)]
+    script = [
+        torch.cat([predicting(CLEAN, 0.7 + epoch / 10), torch.tensor(added)]) for epoch, added in enumerate(epochs)
+    ]
     return audit_of(script, torch.cat([NOISY, torch.tensor([1, 1])]))
 
 
@@ -46,7 +48,7 @@ def test_of_two_equally_disputed_labels_the_one_that_the_noise_explains_is_more_
 def test_a_network_cannot_hide_noise_that_the_probe_is_sure_of():
     # It grows surer throughout, as if learning, but from the second epoch on it has memorised half the wrong labels.
     half = NOISY.where(torch.arange(900) < 450, CLEAN)
-    script = [predicting(torch.randint(3, (900,)), 0.34), *(predicting(half, own) for own in (0.7, 0.9, 0.99))]
+    script = [predicting(torch.randint(3, (900,)), 0.34), *(predicting(half, sure) for sure in (0.7, 0.9, 0.99))]
     result = audit_of(script, inputs=clusters(CLEAN))
     close(result.noise_rate, (NOISY != CLEAN).float().mean(), 0.01)
 

@@ -8,13 +8,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from stored_fits import CASES, RUNS, STORED
+from stored_fits import CASES, CHECKPOINTS, RUNS, STORED, name_of
 from test_contract import METHODS
 
 import lightning_noisy as ln
 from lightning_noisy.app.cli import main
 
-CHECKPOINTS = sorted(STORED.glob("*/active/*.ckpt"))
 # These fits of version 1 were still estimating the noise, and go on with the present estimator.
 # It changes the results whose names match.
 ESTIMATING = {"audit": "audit/", "binary": "audit/"} | dict.fromkeys(("co-teaching", "self-paced", "selfie"), "")
@@ -25,10 +24,6 @@ RECIPE_CHANGED = {f"{version}-{name}" for version in "123" for name in ("robust"
 
 def test_every_method_has_a_case():
     assert {case.method for case in CASES.values()} == set(METHODS)
-
-
-def name_of(path):
-    return f"{path.parts[-3]}-{path.stem}"
 
 
 @pytest.mark.parametrize("path", [own for own in CHECKPOINTS if name_of(own) not in RECIPE_CHANGED], ids=name_of)

@@ -163,9 +163,8 @@ class Subject:
     @property
     def only_observes(self) -> bool:
         """Whether it is a callback that makes none of the four decisions."""
-        return not self.is_module and all(
-            getattr(self.method, hook) is getattr(ObjectiveCallback, hook) for hook in DECISIONS
-        )
+        inherited = (getattr(self.method, hook) is getattr(ObjectiveCallback, hook) for hook in DECISIONS)
+        return not self.is_module and all(inherited)
 
     @property
     def network_names(self) -> list[str]:
