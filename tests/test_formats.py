@@ -453,8 +453,8 @@ def test_stored_tokens_and_tags_are_sentences(datasets, save):
     tags = datasets.Sequence(datasets.ClassLabel(names=TAGS))
     getattr(datasets.Dataset.from_dict(TAGGED).cast_column("ner_tags", tags), save)("d")
     source = PositionDataModule("d").source
-    assert source.items[0] == ["Ada", "left", "Rome"]
-    assert [source.class_names[own] for own in source.labels[0]] == ["B-PER", "O", "B-LOC"]
+    assert source.train.inputs[0] == ["Ada", "left", "Rome"]
+    assert [source.class_names[own] for own in source.train.labels[0]] == ["B-PER", "O", "B-LOC"]
 
 
 @pytest.mark.parametrize("name", ["t.parquet", "t.jsonl"])

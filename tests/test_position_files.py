@@ -10,6 +10,7 @@ import torch
 from PIL import Image, ImageFilter
 
 from lightning_noisy.app.datasets._position_kind import find_kind
+from lightning_noisy.app.datasets._source import labelled_rows
 from lightning_noisy.app.formats import Request
 from lightning_noisy.data import PositionDataModule
 from lightning_noisy.networks import Tagger
@@ -40,8 +41,19 @@ def read(name, content=None, **options):
 
 
 def spelled(data, labels=None):
-    names = data.class_names + data._source.unseen_names
-    return [[names[c] for c in own.tolist()] for own in labels or data._source.labels]
+    names = data.class_names + data.source.unseen_names
+    return [[names[c] for c in tags.tolist()] for tags in labels or data.given_labels]
+
+
+def rows_of(chosen):
+    return set(chosen.nonzero()[:, 0].tolist())
+
+
+def reviewed(data):
+    """The rows that are verified, that have checked labels, and that are left out."""
+    review = data.source.review
+    left_out = review.corrected & ~data.source.train.labelled
+    return rows_of(review.verified), rows_of(labelled_rows(review.truth)), rows_of(left_out)
 
 
 SAVED = {
@@ -64,7 +76,7 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_sentences_are_read_however_they_were_saved(name):
     data = read(name, SAVED[name])
-    assert (data._source.items, spelled(data)) == (WORDS, TAGS)
+    assert (data.source.train.inputs, spelled(data)) == (WORDS, TAGS)
     assert ("Rewrote" in data.description) == name.startswith(("eng", "windows", "other"))
 
 
@@ -77,8 +89,8 @@ def test_fields_are_dotted_and_test_sentences_need_only_true_tags():
         )
 
     data = read("a.jsonl", json_lines(record), label="noisy.rules", true_label="gold")
-    assert (data._source.index.tolist(), data._source.ids[0]) == (list(range(1, 12)), "s1")
-    assert (spelled(data)[0], spelled(data)[-1][0]) == (["O"] * 7, "B-NEW")
+    assert (data.source.index.tolist(), data.source.ids[0]) == (list(range(1, 12)), "s1")
+    assert (spelled(data)[0], spelled(data, data.source.test.labels)[0][0]) == (["O"] * 7, "B-NEW")
     assert next(iter(data.test_dataloader()))[1][0, 0] == -100
     with pytest.raises(ValueError, match=r"--label with one of: tokens, gold, noisy\.rules"):
         read("a.jsonl")
@@ -101,8 +113,9 @@ def test_a_folder_has_a_file_for_each_split_and_checked_tags_only_in_training():
         verified="3",
     )
     data = read("ner", verified="3")
-    assert [len(rows) for rows in data._source.parts.values()] == [12, 12, 12]
-    assert (data._split[1], data._review.verified, data._review.truth[0].tolist()) == ([], {0}, [0, 0, 0])
+    source = data.source
+    assert [len(rows.labels) for rows in (source.train, source.validation, source.test)] == [12, 12, 12]
+    assert (data.split.held_out.tolist(), reviewed(data)[0], source.review.truth[0].tolist()) == ([], {0}, [0, 0, 0])
 
 
 @pytest.mark.parametrize(
@@ -144,7 +157,7 @@ def test_tables_and_class_folders_stay_what_they_were():
 
 
 def test_corrections_of_sentences():
-    ids = read("a.conll", conll())._source.ids
+    ids = read("a.conll", conll()).source.ids
     lines = [
         f"0,{ids[0]},B-LOC B-LOC O,change,I-PER I-PER O,spot check",
         f"2,{ids[2]},B-LOC B-LOC O,keep,B-LOC B-LOC O,suspects",
@@ -152,16 +165,29 @@ def test_corrections_of_sentences():
     ]
     Path("c.csv").write_text(HEADER + "\n".join(lines))
     data = read("a.conll", corrections=["c.csv"])
-    review = data._review
-    assert (review.verified, set(review.truth), review.left_out) == ({0}, {0, 2}, {4})
+    review = data.source.review
+    assert reviewed(data) == ({0}, {0, 2}, {4})
     assert (spelled(data)[0], spelled(data, [review.truth[0]])) == (TAGS[0], [["B-PER", "I-PER", "O"]])
     assert "too low" in data.description
-    assert 4 not in data._split[0] + data._split[1]
+    assert 4 not in torch.cat(list(data.split))
     mended = conll(tags=[["B-PER", "I-PER", "O"], *TAGS[1:]])
     assert spelled(read("mended.conll", mended, corrections=["c.csv"]))[0] == TAGS[0]
     for other in (conll().replace("Rome", "Bern"), conll(tags=[["O"] * 3, *TAGS[1:]])):
         with pytest.raises(ValueError, match="other data"):
             read("other.conll", other, corrections=["c.csv"])
+
+
+def test_a_later_round_overrules_an_earlier_one_and_is_handed_on_against_the_first_tags():
+    Path("1.csv").write_text(HEADER + "0,,B-LOC B-LOC O,change,O O O,spot check\n2,,B-LOC B-LOC O,drop,,suspects")
+    Path("2.csv").write_text(HEADER + "0,,O O O,change,B-PER O O,suspects\n2,,B-LOC B-LOC O,keep,,suspects")
+    data = read("a.conll", conll(), corrections=["1.csv", "2.csv"])
+    assert reviewed(data) == ({0}, {0, 2}, set())
+    assert [line[2:] for line in data.source.review.lines.values()] == [
+        ["B-LOC B-LOC O", "change", "B-PER O O", "spot check"],
+        ["B-LOC B-LOC O", "keep", "B-LOC B-LOC O", "suspects"],
+    ]
+    with pytest.raises(ValueError, match="row 0 is 'B-LOC B-LOC O' in the data, not 'O O O'"):
+        read("a.conll", corrections=["2.csv"])
 
 
 def test_padding_does_not_change_a_taggers_logits():
@@ -210,7 +236,7 @@ def smoothed(mask):
 )
 def test_pictures_find_their_masks(pictures, masks):
     write_masks(None, pictures, masks)
-    assert [own.tolist() for own in read("set")._source.labels] == [truth(i).tolist() for i in range(12)]
+    assert [own.tolist() for own in read("set").source.train.labels] == [truth(i).tolist() for i in range(12)]
 
 
 @pytest.mark.parametrize(
@@ -230,7 +256,7 @@ def test_masks_are_read_however_they_were_saved(draw, names):
     write_masks(draw)
     data = read("set")
     assert data.class_names == names
-    assert [own.tolist() for own in data._source.labels] == [truth(i, len(names)).tolist() for i in range(12)]
+    assert [own.tolist() for own in data.source.train.labels] == [truth(i, len(names)).tolist() for i in range(12)]
 
 
 @pytest.mark.parametrize("lines", ["sky\nroad sign\ncar\n", "# mine\n2 car\n0 sky\n1 road sign\n255 void"])
@@ -238,19 +264,23 @@ def test_classes_have_names_and_255_is_no_label(lines):
     write_masks(lambda i: np.where(np.arange(32) == 0, 255, truth(i)).astype(np.uint8))
     Path("set/classes.txt").write_text(lines)
     data = read("set")
-    assert (data.class_names, data._source.labels[0][0, 0], data.background) == (["sky", "road sign", "car"], -100, 0)
+    assert (data.class_names, data.source.train.labels[0][0, 0], data.background) == (
+        ["sky", "road sign", "car"],
+        -100,
+        0,
+    )
 
 
 @pytest.mark.parametrize(("masks", "save"), [("masks/{}.jpg", Image.fromarray), ("masks/{}.png", smoothed)])
 def test_blended_masks_do_not_become_false_classes(masks, save):
     write_masks(lambda i: save(truth(i, 2) * 255), masks=masks)
     data = read("set")
-    assert (data._source.labels[0].tolist(), "divided at 128" in data.description) == (truth(0, 2).tolist(), True)
+    assert (data.source.train.labels[0].tolist(), "divided at 128" in data.description) == (truth(0, 2).tolist(), True)
     write_masks(lambda i: save(COLOURS[truth(i)]), masks=masks)
     with pytest.raises(ValueError, match="cannot all be classes"):
         read("set")
     Path("set/classes.txt").write_text("0 0 0 sky\n#008000 tree\n255,0,0 car")
-    assert (read("set")._source.labels[0].numpy() == truth()).mean() > 0.95
+    assert (read("set").source.train.labels[0].numpy() == truth()).mean() > 0.95
 
 
 def test_missing_and_unfit_masks_are_named():
@@ -286,8 +316,11 @@ def test_a_turned_picture_and_a_larger_one_stay_under_their_masks(drawn_upright)
 def test_a_spot_check_of_pictures_is_not_verified():
     write_masks()
     Path("c.csv").write_text(HEADER + "0,images/00.png,,keep,,spot check\n1,images/01.png,,redraw,,spot check\n")
-    review = read("set", corrections=["c.csv"])._review
-    assert (review.verified, set(review.truth), review.left_out) == (set(), {0}, {1})
+    assert reviewed(read("set", corrections=["c.csv"])) == (set(), {0}, {1})
     write_masks(lambda i: truth(i + 1), None, "{}.png", "checked", 2)
-    review = read("set", corrections=["c.csv"], verified="checked")._review
-    assert (review.verified, review.left_out, review.is_changed(1)) == ({0, 1}, set(), True)
+    data = read("set", corrections=["c.csv"], verified="checked")
+    assert reviewed(data) == ({0, 1}, {0, 1}, set())
+    assert (data.given_labels[1].tolist(), data.source.train.labels[1].tolist()) == (
+        truth(1).tolist(),
+        truth(2).tolist(),
+    )

@@ -32,13 +32,4 @@ from lightning_noisy.app.columns._label_cells import (
     unwrap_lists,
 )
 from lightning_noisy.app.columns._paths import Locator
-from lightning_noisy.app.columns._source import (
-    Review,
-    Rows,
-    Source,
-    check_class_count,
-    check_classes,
-    keep_positive,
-    limit_rows,
-)
 from lightning_noisy.app.formats import Request

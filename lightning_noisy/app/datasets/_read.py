@@ -3,7 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy.app.columns import keep_positive
+import torch
+from torch import Tensor
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._spelling import class_key
 from lightning_noisy.app.datasets._corrections import apply_review
 from lightning_noisy.app.datasets._digits import DEMOS, read_digits
 from lightning_noisy.app.datasets._labelled import read_class_folders, read_labelled_table, source_of_table
@@ -28,7 +32,7 @@ def read_source(data: Any, request: Request, positions: bool = False) -> Source:
         name = "DataFrame" if is_frame(data) else data
         raise ValueError(f"--answers and --rules need a table of the items, and {name} is not one.")
     if request.positive:
-        keep_positive(source, request.positive)
+        _keep_positive(source, request.positive)
     if request.corrections or request.checked:
         apply_review(source, [Path(file).expanduser() for file in request.corrections], request.limit is not None)
     return source
@@ -62,3 +66,24 @@ def _read_positions(path: Path, request: Request) -> Source:
         if value:
             raise ValueError(f"--{flag} does not apply to {kind}, which {path} holds. Leave it out.")
     return read_masks(path, request) if kind == MASKS else read_sentences(path, request)
+
+
+def _keep_positive(source: Source, name: str) -> None:
+    """Leave two classes: 1 for rows with this label, and 0 for all others."""
+    keys = [class_key(known) for known in source.class_names]
+    if source.multi_label or class_key(name) not in keys:
+        raise ValueError(f"--positive must be a class of single-label data: {source.class_names[:20]}; got {name!r}.")
+    number = keys.index(class_key(name))
+
+    def binary(labels: Tensor) -> Tensor:
+        return torch.where(labels != NO_LABEL, labels == number, NO_LABEL)
+
+    source.train.labels = (source.train.labels == number).long()
+    for rows in filter(None, (source.validation, source.test)):
+        rows.labels = binary(rows.labels)
+    if source.true_labels is not None:
+        source.true_labels = binary(source.true_labels)
+    source.checked = {role: binary(labels) for role, labels in source.checked.items()}
+    name = source.class_names[number]
+    source.class_names = [source.class_names[1 - number] if len(keys) == 2 else f"not {name}", name]
+    source.notes.append(f"Rows labelled {name} are positive; all the others count as {source.class_names[0]}.")

@@ -34,7 +34,7 @@ from lightning_noisy.app.formats._file_types import (
     shard_files,
 )
 from lightning_noisy.app.formats._folders import cache_folder, files_under, list_folder, tables_in
-from lightning_noisy.app.formats._frames import index_ids, is_frame, table_if_frame, table_of_frame
+from lightning_noisy.app.formats._frames import index_ids, is_frame, table_of_frame
 from lightning_noisy.app.formats._json import is_json
 from lightning_noisy.app.formats._label_file import read_label_file
 from lightning_noisy.app.formats._lazy import Inputs, LazyInputs, chunks, read
@@ -53,7 +53,6 @@ from lightning_noisy.app.formats._pictures import (
     problem_lines,
     usual_size,
 )
-from lightning_noisy.app.formats._pictures import open_stored as _open
 from lightning_noisy.app.formats._progress import progress
 from lightning_noisy.app.formats._read import json_records, read_table, stored_records
 from lightning_noisy.app.formats._request import Request

@@ -27,10 +27,6 @@ def index_ids(data: Any) -> list[str] | None:
     return list(map(str, data.index))
 
 
-def table_if_frame(data: Any) -> Table | None:
-    return table_of_frame(data) if is_frame(data) else None
-
-
 def table_of_frame(frame: pd.DataFrame) -> Table:
     """Its columns, without its index. Messages count the rows from 0, as ``iloc`` does."""
     check_cells(_PATH, frame.size)
