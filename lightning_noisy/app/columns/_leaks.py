@@ -28,7 +28,8 @@ def is_another_label(name: str, kind: str, cells: Sequence[str], label: str, lab
 
     ``label`` is the name of the labels' column, and ``labels`` are its :func:`sampled_keys`.
     """
-    words, classes = name_words(name), set(labels) - {""}
+    words = name_words(name)
+    classes = set(labels) - {""}
     if words & _LABEL_WORDS and not words & set(TEXT_NAMES):
         return True
     if len(set(cells[:5000])) > 4 * len(classes) + 20:
@@ -53,5 +54,6 @@ def is_another_label(name: str, kind: str, cells: Sequence[str], label: str, lab
     if shared >= 0.95 and cohens_kappa(agreement, chance) > (0.6 if len(classes) == 2 else 0.35):
         return True
     commonest = {value: count for (value, _), count in sorted(pairs.items(), key=lambda item: item[1])}
-    errors, majority_errors = total - sum(commonest.values()), total - max(givens.values())
+    errors = total - sum(commonest.values())
+    majority_errors = total - max(givens.values())
     return len(values) <= len(classes) and errors <= 0.02 * majority_errors and majority_errors > 0

@@ -78,7 +78,8 @@ class Locator:
     def _find(self, cell: str) -> Path | None:
         if not cell or len(cell) > 1000:
             return None
-        bases, cell = self._bases, _plain(cell)
+        bases = self._bases
+        cell = _plain(cell)
         if (upload := _UPLOAD.search(cell)) and not os.path.isfile(self._folder / cell):
             stored, original = (self._uploads.get(_upload_key(name), []) for name in upload.groups())
             return stored[0] if stored else original[0] if len(original) == 1 else None

@@ -166,7 +166,8 @@ class _Reader:
 
     def _handed_on(self, row: int, entry: Any, line: _Line, label: Any) -> list[Any]:
         """The line as the next report hands it on: about the label as it was first given."""
-        given, decision = self.review.given[entry].tolist(), line.decision
+        given = self.review.given[entry].tolist()
+        decision = line.decision
         if decision not in _LEAVING_OUT:
             decision = "keep" if label == given else decision.replace("keep", "change")
         queue = SPOT_CHECK if self.review.verified[entry] else line.queue
@@ -252,7 +253,8 @@ class _SentenceReader(_PositionReader):
         self._scheme = TagScheme(source.class_names)
 
     def parse(self, cell: str, entry: int, line: _Line) -> list[int]:
-        names, is_tagged = self.source.class_names, (self.in_data[entry] != NO_LABEL).tolist()
+        names = self.source.class_names
+        is_tagged = (self.in_data[entry] != NO_LABEL).tolist()
         # The report puts an apostrophe before what a spreadsheet would take for a formula.
         cell = re.sub(r"^'(?=[=+@-])", "", cell)
         try:

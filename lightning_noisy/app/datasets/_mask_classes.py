@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +69,7 @@ def _as_colours(masks: Sequence[Mask]) -> list[Mask]:
     for mask in masks:
         if mask.palette is not None:
             table = np.array([mask.palette.get(index, 0) for index in range(256)], np.int32)
-            mask = mask._replace(codes=table[mask.codes], counts=np.vstack([table[mask.counts[0]], mask.counts[1:]]))
+            mask = replace(mask, codes=table[mask.codes], counts=np.vstack([table[mask.counts[0]], mask.counts[1:]]))
         found.append(mask)
     return found
 

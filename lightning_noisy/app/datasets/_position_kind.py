@@ -1,36 +1,20 @@
 """Telling tagged sentences and folders of masks from tables and class folders, which win in case of doubt."""
 
-from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from lightning_noisy.app.datasets._mask_folders import File, find_folder, match, sort_files
-from lightning_noisy.app.datasets._sentences import is_stored, split_files
 from lightning_noisy.app.datasets._source import MASKS, SENTENCES
 from lightning_noisy.app.formats import (
-    TEXT,
-    Record,
     Request,
-    are_tagged,
     check_readable,
     files_under,
-    format_of,
-    has_conll_suffix,
-    has_suffix,
+    holds_sentences,
     is_example,
-    is_json,
-    json_records,
-    read_text,
-    span_columns,
-    split_blocks,
-    stored_records,
-    usual_width,
+    is_stored,
+    split_files,
 )
 
-_START = 1_000_000
-_FIRST = 200
-_RENAME = "If {} holds tagged sentences, end its name with .conll, and each sentence with an empty line."
 _UNPAIRED = (
     "The folders in {} are taken for classes. If they hold pictures and their masks, give each mask its picture's "
     "name, or that with _mask after it, and name the masks' folder with --label."
@@ -46,9 +30,7 @@ class Kind(NamedTuple):
 
 def find_kind(path: Path, request: Request) -> Kind:
     check_readable(path)
-    if path.suffix.lower() != ".npz" and is_stored(path):
-        return _of_records(stored_records(path, _FIRST), request)
-    if not path.is_dir():
+    if not path.is_dir() or is_stored(path):
         return _of_file(path, request)
     pictures, masks, others = sort_files(path)
     if pictures and request.label and find_folder(path, request.label):
@@ -71,26 +53,6 @@ def _folder(file: File) -> str:
     return file.key.rpartition("/")[0]
 
 
-def _of_records(rows: Iterable[tuple[str, Record]], request: Request) -> Kind:
-    first = [row for _, row in islice(rows, _FIRST)]
-    return Kind(SENTENCES if are_tagged(first, request.label, request.inputs) else None)
-
-
 def _of_file(path: Path, request: Request) -> Kind:
-    if has_suffix(path, ".csv", ".npz") or format_of(path) != TEXT:
-        return Kind()
-    text = read_text(path, request.encoding)[0]
-    if is_json(text):
-        return _of_records(json_records(path, text), request)
-    if has_conll_suffix(path):
-        return Kind(SENTENCES)
-    blocks = split_blocks(text[:_START])
-    names = [request.label, request.true_label, *request.checked.values(), *request.inputs]
-    lines = [cells for block in blocks for _, cells in block]
-    has_texts = sum(any(" " in cell for cell in cells) for cells in lines) > len(lines) / 2
-    if has_texts or usual_width(blocks) < 2 or not all(name.isdecimal() for name in names if name):
-        return Kind()
-    has_spans, has_sentences = bool(span_columns(blocks)), sum(len(block) > 1 for block in blocks) > 1
-    if has_spans and has_sentences:
-        return Kind(SENTENCES)
-    return Kind(hint=_RENAME.format(path) * (has_spans or (has_sentences and len(blocks) >= 10)))
+    is_tagged, hint = holds_sentences(path, request)
+    return Kind(SENTENCES if is_tagged else None, hint)

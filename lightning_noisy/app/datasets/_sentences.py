@@ -1,7 +1,6 @@
 """Tagged sentences, from a file or a folder of files, as a dataset."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,55 +8,16 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import SPLITS
 from lightning_noisy.app.datasets._source import MIN_EXAMPLES, PARTS, SENTENCES, Rows, Source, id_of_content
-from lightning_noisy.app.formats import (
-    ARROW,
-    WORKBOOK,
-    Line,
-    Request,
-    Sentence,
-    TagScheme,
-    check_readable,
-    format_of,
-    has_conll_suffix,
-    has_suffix,
-    is_json,
-    is_table_folder,
-    json_records,
-    listed,
-    name_words,
-    plain_tag,
-    read_conll,
-    read_lines,
-    read_records,
-    read_text,
-    span_columns,
-    split_blocks,
-    split_words,
-    stored_records,
-    usual_width,
-)
+from lightning_noisy.app.formats import Request, Sentence, TagScheme, listed, plain_tag, read_lines, read_tagged
+from lightning_noisy.app.formats import read_new_sentences as read_new_sentences
 
 CLASSES_FILE = "classes.txt"
-_SPLITS = SPLITS | {"testa": "validation", "devel": "validation", "testb": "test"}
-_SUFFIXES = ("", ".txt", ".tsv", ".json", ".jsonl", ".ndjson", *(f".{name}" for name in _SPLITS))
 _MAX_TAGS = 500
 
 
-def split_files(root: Path) -> dict[str, list[Path]]:
-    """A folder's files that are named for a split, as train.txt and eng.testa are."""
-    found: dict[str, list[Path]] = {}
-    for path in sorted(root.iterdir()):
-        splits = {_SPLITS[word] for word in name_words(path.name) & _SPLITS.keys()}
-        is_text = has_conll_suffix(path) or Path(path.name.lower().removesuffix(".gz")).suffix in _SUFFIXES
-        if len(splits) == 1 and is_text and path.is_file() and not path.name.startswith("."):
-            found.setdefault(splits.pop(), []).append(path)
-    return found
-
-
 def read_sentences(path: Path, request: Request) -> Source:
-    sentences, notes = _read_files(path, request)
+    sentences, notes = read_tagged(path, request)
     _name_numbers(sentences, (path if path.is_dir() else path.parent) / CLASSES_FILE, request, notes)
     scheme = TagScheme([cell for sentence in sentences if sentence.split == "train" for cell in sentence.tags["label"]])
     notes += _normalise(sentences, scheme)
@@ -113,94 +73,9 @@ def _tagged_rows(sentences: Sequence[Sentence], part: str, request: Request, not
     return tagged
 
 
-def read_new_sentences(path: Path, request: Request) -> tuple[list[Sentence], list[str], bool]:
-    """Sentences to be tagged, notes, and whether they were JSON."""
-    is_table = has_suffix(path, ".csv", ".npz", ".npy") or format_of(path) == WORKBOOK
-    if is_table or (path.is_dir() and not is_table_folder(path)):
-        raise ValueError(
-            f"The model tags sentences, so it cannot read {path}. Give a CoNLL file, JSON Lines, or a text file with "
-            "a sentence on each line."
-        )
-    if format_of(path) == ARROW:
-        return *read_records(path, stored_records(path), _asked(request), False), True
-    text, notes = read_text(path, request.encoding)
-    blocks = [] if is_json(text) else split_blocks(text)
-    if is_json(text) or request.inputs or has_conll_suffix(path) or _has_columns(blocks):
-        sentences, more = _read_text(path, text, _asked(request), False)
-    else:
-        sentences = [Sentence(words, {}, "") for line in re.split("[\r\n]", text) if (words := split_words(line))]
-        more = ["Took each line for a sentence, and split it at spaces and punctuation."]
-    if not any(sentence.words for sentence in sentences):
-        raise ValueError(f"{path} has no words to tag.")
-    return sentences, notes + more, is_json(text)
-
-
 def ids_of(sentences: Sequence[Sentence]) -> list[str]:
     """The id that a sentence came with, or else a hash of its words."""
     return [sentence.id or id_of_content(json.dumps(sentence.words).encode()) for sentence in sentences]
-
-
-def _has_columns(blocks: Sequence[Sequence[Line]]) -> bool:
-    widths = {len(cells) for block in blocks for _, cells in block}
-    return (
-        widths == {1}
-        or (len(widths) == 1 and len(blocks) > 1)
-        or bool(usual_width(blocks) > 1 and span_columns(blocks))
-    )
-
-
-def _asked(request: Request) -> dict[str, str]:
-    if len(request.inputs) > 1:
-        raise ValueError(f"--input is {listed(request.inputs)}. Name only the column or field of the words.")
-    chosen = {"input": "".join(request.inputs), "label": request.label}
-    return {flag: name for flag, name in chosen.items() if name} | request.truths
-
-
-def is_stored(path: Path) -> bool:
-    """Whether it is Parquet or a saved dataset. A folder that also has a text file of training sentences is not."""
-    if path.is_dir():
-        return is_table_folder(path) and "train" not in split_files(path)
-    return format_of(path) == ARROW
-
-
-def _read_text(path: Path, text: str, asked: dict[str, str], tagged: bool) -> tuple[list[Sentence], list[str]]:
-    if is_json(text):
-        return read_records(path, list(json_records(path, text)), asked, tagged)
-    return read_conll(path, text, asked, tagged)
-
-
-def _read_files(path: Path, request: Request) -> tuple[list[Sentence], list[str]]:
-    if is_stored(path):
-        return read_records(path, stored_records(path), _asked(request), True)
-    files = split_files(path) if path.is_dir() else {"train": [path]}
-    sentences: list[Sentence] = []
-    notes: list[str] = []
-    asked = _asked(request)
-    for part in (part for part in PARTS if part in files):
-        file, *others = files[part]
-        if others:
-            raise ValueError(
-                f"{path} has several {part} files: {listed(other.name for other in files[part])}. Keep one."
-            )
-        check_readable(file)
-        text, guessed = read_text(file, request.encoding)
-        # Only the training file needs every column.
-        asked_here = asked if part == "train" else {flag: name for flag, name in asked.items() if _has(text, name)}
-        if part == "test" and "true-label" in asked_here:
-            asked_here.setdefault("label", asked_here["true-label"])
-        found, said = _read_text(file, text, asked_here, True)
-        for sentence in found:
-            sentence.split = sentence.split if part == "train" else part
-        sentences += found
-        notes += [f"{file.name}: {note}" if path.is_dir() else note for note in guessed + said]
-    return sentences, notes
-
-
-def _has(text: str, name: str) -> bool:
-    """Whether the text of a file has the field of this name, or the column of this number."""
-    if is_json(text):
-        return json.dumps(name.rpartition(".")[2].casefold(), ensure_ascii=False) in text.casefold()
-    return int(name) <= usual_width(split_blocks(text)) if name.isdecimal() else False
 
 
 def _name_numbers(sentences: Sequence[Sentence], file: Path, request: Request, notes: list[str]) -> None:

@@ -50,7 +50,8 @@ def read_unlabelled(
         table = list_folder(path, request.encoding)
         if list(kinds.values()) != [kind := "text" if "text" in table.columns else "pictures"]:
             raise ValueError(f"{path} holds {kind}, and the model needs a table with the columns {listed(kinds)}.")
-        names, ids = ["text" if kind == "text" else "path"], table.columns["path"]
+        names = ["text" if kind == "text" else "path"]
+        ids = table.columns["path"]
     else:
         if frame is not None:
             table = frame

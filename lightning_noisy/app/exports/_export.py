@@ -121,12 +121,14 @@ class Export:
             places = whole.rows
         several = self.several
         given = [answer for answer in self.answers if answer.labels or several]
-        rows, workers = [places[answer.row] for answer in given], [answer.worker for answer in given]
+        rows = [places[answer.row] for answer in given]
+        workers = [answer.worker for answer in given]
         return Found(table, rows, workers, [as_cell(answer.labels, several) for answer in given], self.form)
 
     def with_labels(self, table: Table, request: Request) -> tuple[Table, Request]:
         """A table with one cell of labels for each item: those that half of its annotators or more chose."""
-        found, several = self.found(table), self.several
+        found = self.found(table)
+        several = self.several
         latest = found.latest()
         chosen: list[list[list[str]]] = [[] for _ in found.table.lines]
         for row, cell in zip(latest.row.tolist(), cells_of(latest), strict=True):

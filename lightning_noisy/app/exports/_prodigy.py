@@ -49,7 +49,8 @@ def from_prodigy(table: Table, request: Request) -> Export | None:
         export.answers = [Answer(row, workers[row], _chosen(cells[row], options[row])) for row in rows]
         skipped = len(cells) - len(rows)
     elif export.question == "label":
-        export.answers, skipped = _of_yes_or_no(table, export.items, workers, decisions), decisions.count("ignore")
+        export.answers = _of_yes_or_no(table, export.items, workers, decisions)
+        skipped = decisions.count("ignore")
     else:
         rows = [row for row, cell in enumerate(cells) if cell and (export.question != "answer" or cell != "ignore")]
         export.answers = [Answer(row, workers[row], labels_in(parsed(cells[row])) or []) for row in rows]

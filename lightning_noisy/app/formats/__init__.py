@@ -12,21 +12,10 @@ from lightning_noisy.app.formats._cells import (
     name_words,
     sample,
 )
-from lightning_noisy.app.formats._conll import (
-    Line,
-    has_conll_suffix,
-    read_conll,
-    span_columns,
-    split_blocks,
-    usual_width,
-)
+from lightning_noisy.app.formats._conll import has_conll_suffix
 from lightning_noisy.app.formats._decode import read_lines, read_text
 from lightning_noisy.app.formats._file_types import (
-    ARROW,
-    TEXT,
-    WORKBOOK,
     check_readable,
-    format_of,
     has_suffix,
     is_example,
     is_saved_dataset,
@@ -35,7 +24,6 @@ from lightning_noisy.app.formats._file_types import (
 )
 from lightning_noisy.app.formats._folders import cache_folder, files_under, list_folder, tables_in
 from lightning_noisy.app.formats._frames import index_ids, is_frame, table_of_frame
-from lightning_noisy.app.formats._json import is_json
 from lightning_noisy.app.formats._label_file import read_label_file
 from lightning_noisy.app.formats._lazy import Inputs, LazyInputs, chunks, read
 from lightning_noisy.app.formats._mask_files import COLOUR, Mask, colour_codes, colours_of, read_mask, upright_size
@@ -54,10 +42,16 @@ from lightning_noisy.app.formats._pictures import (
     usual_size,
 )
 from lightning_noisy.app.formats._progress import progress
-from lightning_noisy.app.formats._read import json_records, read_table, stored_records
+from lightning_noisy.app.formats._read import read_table
 from lightning_noisy.app.formats._request import Request
+from lightning_noisy.app.formats._sentence_files import (
+    holds_sentences,
+    is_stored,
+    read_new_sentences,
+    read_tagged,
+    split_files,
+)
 from lightning_noisy.app.formats._stored_pictures import PictureColumn
 from lightning_noisy.app.formats._table import Table, listed, stacked
 from lightning_noisy.app.formats._tag_names import Sentence, TagScheme, plain_tag
-from lightning_noisy.app.formats._tagged_records import Record, are_tagged, read_records, split_words
 from lightning_noisy.app.formats._values import flattened

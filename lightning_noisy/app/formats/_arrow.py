@@ -152,7 +152,8 @@ def _feature(shard: Shard, field: Field) -> dict[str, Any]:
 
 
 def _values(shard: Shard, field: Field, array: Any) -> list[Any]:
-    kind, feature = array.type, _feature(shard, field)
+    kind = array.type
+    feature = _feature(shard, field)
     with naming(shard.path):
         if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
             # Arrow writes them as text, since Python's dates end at the year 9999 and its time zones need a database.

@@ -44,7 +44,8 @@ class StoredPicture(str):
 
 def picture_files(cells: Sequence[str]) -> list[str]:
     """The cells, with a path in place of each stored picture."""
-    paths, places = list(cells), dict[Callable[[Sequence[int]], list[str]], dict[int, int]]()
+    paths = list(cells)
+    places: dict[Callable[[Sequence[int]], list[str]], dict[int, int]] = {}
     for place, cell in enumerate(cells):
         if isinstance(cell, StoredPicture):
             places.setdefault(cell.files, {})[place] = cell.row

@@ -14,7 +14,8 @@ _SUFFIXES = (".conll", ".conllu", ".conllx", ".conll03", ".iob", ".iob1", ".iob2
 _WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
 _TAG_NAMES = ("tag", "tags", "label", "labels", "ner", "nertag", "nertags", "pos", "upos", "entity")
 # CoNLL-U has ten columns, and the fourth is the part of speech.
-_CONLLU, _UPOS = 10, 3
+_CONLLU = 10
+_UPOS = 3
 
 
 class Line(NamedTuple):
@@ -35,7 +36,8 @@ def split_blocks(text: str) -> list[list[Line]]:
         # No cell is a lone quotation mark, so the marks are not words: a spreadsheet has quoted the cells.
         rows = [Line(number, list(map(_unquoted, cells)) if set(cells) - {'""'} else []) for number, cells in rows]
     plain = [cells for _, cells in rows if cells and not cells[0].startswith("#")]
-    widths, last_cells = set(map(len, plain)), {cells[-1] for cells in plain}
+    widths = set(map(len, plain))
+    last_cells = {cells[-1] for cells in plain}
     blocks: list[list[Line]] = [[]]
     for row in rows:
         cells = row.cells
@@ -64,7 +66,8 @@ def read_conll(path: Path, text: str, asked: Mapping[str, str], tagged: bool) ->
     blocks = split_blocks(text)
     if not blocks:
         raise ValueError(f"{path} has no words, only comments or empty lines.")
-    width, spans = usual_width(blocks), span_columns(blocks)
+    width = usual_width(blocks)
+    spans = span_columns(blocks)
     widest = max(len(cells) for block in blocks for _, cells in block)
     columns = {flag: _column(value, flag, widest, path) for flag, value in asked.items()}
     numbered = width > 1 + tagged and all(re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for _, cells in blocks[0])

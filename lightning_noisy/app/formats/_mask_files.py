@@ -1,7 +1,7 @@
 """Decoding one mask into codes: a grey value or an index as it is, and a colour as ``COLOUR`` plus its 24 bits."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -13,7 +13,8 @@ COLOUR = 1 << 24
 _TINT = 16
 
 
-class Mask(NamedTuple):
+@dataclass
+class Mask:
     """A mask at the size of training.
 
     Attributes:

@@ -35,7 +35,8 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         with naming(path), self._open() as file:
-            self.schema, self.size = file.schema_arrow, file.metadata.num_rows
+            self.schema = file.schema_arrow
+            self.size = file.metadata.num_rows
             stored = {
                 name: json.loads((self.schema.metadata or {}).get(name, "{}")) for name in (b"huggingface", b"pandas")
             }
@@ -99,7 +100,8 @@ class SavedShard(Shard):
             if file.read() != _END_OF_STREAM:
                 raise OSError("it has no end mark")
             table = self._table()
-        self.schema, self.size = table.schema, len(table)
+        self.schema = table.schema
+        self.size = len(table)
 
     def measure(self, fields: Sequence[Field]) -> tuple[int, int]:
         arrays = self.read(fields)
