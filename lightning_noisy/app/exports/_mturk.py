@@ -82,8 +82,6 @@ def _fields(table: Table) -> dict[str, list[str]]:
 
 def _asked(table: Table, fields: dict[str, list[str]], label: str) -> list[str]:
     """A field, the fields of one question, or a list of boxes to tick."""
-    if label.lower().removeprefix("answer.") == "taskanswers":
-        return _question(fields)
     names = []
     for part in (name.strip().lower().removeprefix("answer.") for name in label.split(",")):
         found = {name: cells for name, cells in fields.items() if f".{part}." in f"{name.lower()}."}

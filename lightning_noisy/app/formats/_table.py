@@ -44,11 +44,6 @@ class Table:
             if flag not in ("--input", "--ignore"):
                 self._refuse_tags(found[0])
             return found[0]
-        if parts := self.vectors.get(name):
-            raise ValueError(
-                f"{name} in {self.path} holds lists of {len(parts):,} numbers, which are read as the inputs {parts[0]} "
-                f"to {parts[-1]}, so {flag} cannot name it. If they are labels, call the column labels."
-            )
         raise ValueError(f"{self.path} has no column {name!r}. Pass {flag} with one of: {listed(self.columns, 40)}.")
 
     def all_named(self, name: str, flag: str) -> list[str]:
