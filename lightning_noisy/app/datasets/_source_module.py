@@ -211,8 +211,6 @@ class SourceDataModule(LightningDataModule):
         options: dict[str, Any] = {"generator": torch.Generator()} | self._loader_options(rows)
         return DataLoader(dataset, batch_size=max(1, round(self.batch_size / world)), sampler=sampler, **options)
 
-    _source, _split = property(lambda self: self.source), property(lambda self: self.split)
-
 
 def take(values: Any, rows: Tensor) -> Any:
     """Those rows of a list, a tensor or ``LazyInputs``."""

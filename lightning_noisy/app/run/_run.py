@@ -33,9 +33,6 @@ def run(settings: Settings, say: Callable[[str], object] = print) -> Result | No
         return Job(settings, say).run()
 
 
-make_job = Job
-
-
 @contextmanager
 def without_lightning_advice() -> Iterator[None]:
     """Hide Lightning's warnings about Trainer settings, which the user of a run cannot change."""
