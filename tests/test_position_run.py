@@ -59,6 +59,8 @@ def test_pictures_from_the_folder_to_new_masks():
     result = run(replace(QUICK, data="set", verified=Path("checked"), image_size=16, epochs=4, background="0"))
     assert result.metrics["verified"] == 3
     assert "validation_mean_iou" in result.metrics
+    for words in ("Estimated wrong pixels:", "Pictures to re-check:", "3 pictures checked at random"):
+        assert words in " ".join(result.summary.split())
     for _ in range(2):
         mask = Image.open(label("out", "set") / "images/00.png")
     assert (mask.size, mask.mode, mask.getpalette()[3:6]) == ((32, 24), "P", [0, 128, 0])

@@ -74,8 +74,6 @@ class PositionDataModule(SourceDataModule):
     #: :class:`PositionDataCallback` sets these during a fit: whether the training batches include the held-out
     #: examples, and whether they have the given labels where there are checked ones.
     includes_held_out = shows_given_labels = False
-    # The audit has kept a small copy of each suspect picture, which the report shows in its place.
-    _unreadable = None
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ class Split(NamedTuple):
 class SourceDataModule(LightningDataModule):
     """A subclass reads the source, and makes a dataset of some of its rows.
 
-    One that ``lightning-noisy run`` uses also has ``preprocessing``, ``encoder`` and :meth:`fingerprint`.
+    One that ``lightning-noisy run`` uses also has ``preprocessing``, ``encoder`` and ``fingerprint()``.
 
     Args:
         path: What the data is called in messages and in the report.
@@ -140,7 +140,8 @@ class SourceDataModule(LightningDataModule):
             try:
                 return self._show(int(rows[row]))
             except OSError:
-                return self._unreadable
+                # An audit of masks has kept a small copy of each suspect picture, which it shows for None.
+                return "(The picture can no longer be read.)" if source.kind == ROWS else None
 
         if source.review is not None and source.review.lines:
             audit = replace(audit, decisions=list(source.review.lines.values()))
@@ -148,13 +149,6 @@ class SourceDataModule(LightningDataModule):
         return self._locate(audit, rows), page | {"show": show}
 
     # For subclasses
-
-    def fingerprint(self) -> str:
-        """For a run: a hash of everything that training sees. Run folders store it, so it must never change."""
-        raise NotImplementedError
-
-    #: What the report shows for a picture whose file has gone.
-    _unreadable: str | None = "(The picture can no longer be read.)"
 
     def _read(self) -> Source:
         raise NotImplementedError

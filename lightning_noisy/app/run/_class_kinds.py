@@ -21,13 +21,10 @@ from lightning_noisy.app.run._rare_class import rare_class_scores
 from lightning_noisy.app.run._reviewed import beside_true_labels
 from lightning_noisy.app.run._settings import Settings, absolute, reading_arguments, refuse_options
 from lightning_noisy.app.run._whole_audit import WholeAudit, WholeClassAudit, WholeMultiLabelAudit
-from lightning_noisy.audit import CrowdAudit, with_accuracy
-from lightning_noisy.core import Task
+from lightning_noisy.audit import with_accuracy
 from lightning_noisy.tasks import MulticlassTask, MultiLabelTask
 
 _HEADER = ("index", "id", "predicted_label", "confidence")
-_CAPTIONS = {"f1": "micro-F1"}
-_CONSISTENCY = "This is an estimate from consistency alone: a mistake that most labellers share does not show in it."
 _NOT_ESTIMATED = (
     "With several labels in a cell, --method {} takes them all to be right, so the noise was not estimated and nothing "
     "is flagged. Use --method auto for that."
@@ -79,7 +76,7 @@ class _RowLabels(Kind):
         # A class that training never saw counts as a miss.
         figures = self.data.task.summarise(self.data.task.predict(predictions)[0], rows.labels)
         headline = next(iter(figures))
-        captions = {headline: _CAPTIONS.get(headline, headline)}
+        captions = {headline: "micro-F1" if headline == "f1" else headline}
         return {metric: Score(value, captions.get(metric, "")) for metric, value in figures.items()}
 
     def count_mistakes(self, audit: Any) -> tuple[Tensor, Tensor]:
@@ -92,11 +89,14 @@ class _RowLabels(Kind):
         cls, forward: Forward, model: Mapping[str, Any], data: Any, out: Path, request: Request, say: Say
     ) -> Path:
         out = out / "predictions.csv" if out.is_dir() else out
-        _check_holds_predictions(out)
+        if out.is_file():
+            with out.open("rb") as file:
+                if file.readline(100).strip() not in (b"", ",".join(_HEADER).encode()):
+                    raise ValueError(f"{out} exists and is not a file of predictions. Choose another --out.")
         inputs, ids, notes = read_unlabelled(data, model["preprocessing"]["features"], request)
         say("\n".join(notes))
         names = model["class_names"]
-        task = cls._task(len(names))
+        task = MultiLabelTask(len(names)) if model["multi_label"] else MulticlassTask()
         predicted, confidence = task.predict(_logits(forward, inputs, model["preprocessing"]))
         chosen = [[names[number] for number in numbers] for numbers in task.classes_of(predicted)]
         columns = range(len(chosen)), ids or range(len(chosen)), map(";".join, chosen), confidence.tolist()
@@ -107,10 +107,6 @@ class _RowLabels(Kind):
 
     def _recipe(self, method: str, settings: Settings) -> Recipe:
         """Without its network."""
-        raise NotImplementedError
-
-    @classmethod
-    def _task(cls, num_classes: int) -> Task:
         raise NotImplementedError
 
 
@@ -137,22 +133,6 @@ class OneClass(_RowLabels):
             audit = replace(measured, labels=audit.labels)
         return beside_true_labels(audit, self.data.source.true_labels)
 
-    def estimates(self, audit: Any, folder: Path) -> dict[str, str]:
-        lines = {}
-        if audit.accuracy_interval is not None:
-            lines["True accuracy, by held-out checks"] = _with_interval(audit.accuracy, audit.accuracy_interval)
-        if isinstance(audit, CrowdAudit):
-            doubted = audit.metrics()["doubted_annotators"]
-            poor = f"{doubted:,} no better than guessing; " if doubted else ""
-            details = f"{len(audit.workers):,}; {poor}see {folder / 'reliability.csv'}"
-            lines["Rules" if audit.rules else "Annotators"] = details
-        return lines | {"Estimated wrong labels": _with_interval(audit.noise_rate, audit.noise_interval)}
-
-    def verdict(self, audit: Any) -> list[str]:
-        summary = audit.summary()
-        sentences = [summary.how_bad, summary.how_sure, summary.next_step, "The report has the examples."]
-        return [" ".join(sentences), *super().verdict(audit)]
-
     def _recipe(self, method: str, settings: Settings) -> Recipe:
         data, recipe = self.data, METHODS[method]
         if method == "multi-label":
@@ -175,10 +155,6 @@ class OneClass(_RowLabels):
             return replace(recipe, keeps_best_epoch=False)
         return replace(recipe, monitor="val_reviewed_accuracy")
 
-    @classmethod
-    def _task(cls, num_classes: int) -> Task:
-        return MulticlassTask()
-
 
 class SeveralLabels(_RowLabels):
     _RECIPES: ClassVar[dict[str, Recipe]] = {
@@ -196,9 +172,6 @@ class SeveralLabels(_RowLabels):
             audit = replace(audit, caveat=_NOT_ESTIMATED.format(method))
         return beside_true_labels(audit, self.data.source.true_labels)
 
-    def verdict(self, audit: Any) -> list[str]:
-        return [_CONSISTENCY, *super().verdict(audit)]
-
     def _recipe(self, method: str, settings: Settings) -> Recipe:
         if method not in self._RECIPES:
             raise ValueError(
@@ -206,10 +179,6 @@ class SeveralLabels(_RowLabels):
                 "--label-separator none to take each whole cell as a class."
             )
         return self._RECIPES[method]
-
-    @classmethod
-    def _task(cls, num_classes: int) -> Task:
-        return MultiLabelTask(num_classes)
 
 
 def _network(settings: Settings, shape: list[int], num_classes: int, blends: bool) -> dict[str, Any]:
@@ -231,15 +200,3 @@ def _logits(forward: Forward, inputs: Inputs, preprocessing: Mapping[str, Any]) 
     """For inputs that have not been standardised yet."""
     is_table = len(inputs.shape) == 2 and preprocessing["mean"] is not None
     return torch.cat([forward(preprocess(batch, preprocessing)) for batch in chunks(inputs, 1024 if is_table else 64)])
-
-
-def _with_interval(value: float, interval: tuple[float, float]) -> str:
-    return f"{value:.1%} ({interval[0]:.0%} to {interval[1]:.0%})"
-
-
-def _check_holds_predictions(out: Path) -> None:
-    """Only earlier predictions are replaced."""
-    if out.is_file():
-        with out.open("rb") as file:
-            if file.readline(100).strip() not in (b"", ",".join(_HEADER).encode()):
-                raise ValueError(f"{out} exists and is not a file of predictions. Choose another --out.")

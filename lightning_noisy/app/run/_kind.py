@@ -34,9 +34,6 @@ class Kind:
     data_module: ClassVar[type[SourceDataModule]]
     #: Of ``epochs``, ``batch_size`` and ``lr``, where they differ from those of :class:`Settings`.
     defaults: ClassVar[Mapping[str, float]] = {}
-    #: The plural of what has a label, and of what a reviewer re-checks.
-    labels_noun: ClassVar[str] = "labels"
-    examples_noun: ClassVar[str] = "labels"
     #: Whether the report charts the validation accuracy, and tests the method against early stopping.
     has_charts: ClassVar[bool] = False
 
@@ -102,14 +99,6 @@ class Kind:
     def complete_audit(self, audit: Any, method: str, predictions: Mapping[str, Any]) -> Any:
         """The audit with what the model's ``predictions`` for each part, and any true labels, add to it."""
         return audit
-
-    def estimates(self, audit: Any, folder: Path) -> dict[str, str]:
-        """By caption, the lines of the summary that tell the noise."""
-        return {f"Estimated wrong {self.labels_noun}": f"{audit.noise_rate:.1%}"}
-
-    def verdict(self, audit: Any) -> list[str]:
-        """The paragraphs of the summary. The report has words of its own for these."""
-        return [audit.caveat or ""]
 
     def cautions(self, method: str, has_baselines: bool) -> list[str]:
         """Paragraphs for both the summary and the report."""

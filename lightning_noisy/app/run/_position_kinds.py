@@ -109,16 +109,6 @@ class _PositionLabels(Kind):
         changed = sum(bool(((review.truth[row] != review.given[row]) & (review.truth[row] >= 0)).any()) for row in rows)
         return replace(audit, num_corrected=changed)
 
-    def estimates(self, audit: Any, folder: Path) -> dict[str, str]:
-        low, high = audit.noise_interval
-        lines = {f"Estimated wrong {self.labels_noun}": f"{audit.noise_rate:.1%} ({low:.1%} to {high:.1%})"}
-        if audit.missing_rate is not None:
-            lines["Estimated share left unmarked"] = f"{audit.missing_rate:.0%}"
-        return lines
-
-    def verdict(self, audit: Any) -> list[str]:
-        return [(audit.caveat or "").replace("pass them as verified=", "pass them as --verified")]
-
     def cautions(self, method: str, has_baselines: bool) -> list[str]:
         source, cautions = self.data.source, []
         if has_baselines and source.test is None:
@@ -132,7 +122,7 @@ class _PositionLabels(Kind):
 
 
 class Sentences(_PositionLabels):
-    title, labels_noun, examples_noun = "tagged sentences", "tags", "sentences"
+    title = "tagged sentences"
     usual_epochs = 12
     defaults: ClassVar = {"batch_size": 16, "lr": 2e-3}
 
@@ -140,7 +130,7 @@ class Sentences(_PositionLabels):
     def write_predictions(
         cls, forward: Forward, model: Mapping[str, Any], data: Any, out: Path, request: Request, say: Say
     ) -> Path:
-        _check_new_data(data, "sentences", {"image-folder": request.image_folder})
+        _check_new_data(data, cls.title, {"image-folder": request.image_folder})
         return tag_sentences(forward, model, data, out, request, say)
 
     def _network(self) -> dict[str, Any]:
@@ -150,7 +140,7 @@ class Sentences(_PositionLabels):
 
 
 class Masks(_PositionLabels):
-    title, labels_noun, examples_noun = "pictures with masks", "pixels", "pictures"
+    title = "pictures with masks"
     usual_epochs = 20
     defaults: ClassVar = {"batch_size": 8, "lr": 3e-3}
     predictions_folder = "predictions"
@@ -168,7 +158,7 @@ class Masks(_PositionLabels):
         cls, forward: Forward, model: Mapping[str, Any], data: Any, out: Path, request: Request, say: Say
     ) -> Path:
         options = {"image-folder": request.image_folder, "input": request.inputs, "encoding": request.encoding}
-        _check_new_data(data, "masks", options)
+        _check_new_data(data, cls.title, options)
         say(draw_masks(forward, model, data, out))
         return out
 

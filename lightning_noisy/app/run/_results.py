@@ -10,12 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from lightning_noisy.app.run._kind import Kind, Score
-from lightning_noisy.audit import LabelAudit, MultiLabelAudit, PositionAudit
+from lightning_noisy.audit import Audit
 
 # The prefix in metrics.json of each baseline.
 _BASELINES = {"frozen": "frozen_", "fine-tuned": "fine_tuned_", "ce": "baseline_", "early-stopping": "early_stopping_"}
 _NAMES = {"auto": "robust training", "ce": "ordinary training", "early-stopping": "ordinary training stopped early"}
 _PARTS = {"validation": "Noisy validation", "test": "Test"}
+_INTERVAL = "{:.1%} ({:.1%} to {:.1%})"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Result:
     """
 
     folder: Path
-    audit: LabelAudit | MultiLabelAudit | PositionAudit = field(repr=False)
+    audit: Audit = field(repr=False)
     metrics: dict[str, float]
     summary: str = field(repr=False)
 
@@ -84,11 +85,14 @@ class Findings:
                 page |= {"facts": headline, "curves": self.curves | audit.curves, "comparison": self._comparison()}
             metrics = audit.write(folder, metrics=figures, **page)
 
-        lines = facts | self.lines | kind.estimates(audit, folder)
-        suspects = f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}"
-        lines[f"{kind.examples_noun.capitalize()} to re-check"] = suspects
+        lines = facts | self.lines | _estimates(audit, folder)
+        lines[f"{audit.wording.entries.capitalize()} to re-check"] = (
+            f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}"
+        )
         lines |= {"Report": str(folder / "report.html"), "Model": str(folder / "model.ckpt")}
-        return Result(folder, audit, metrics, _summary(lines, [*kind.verdict(audit), *cautions]))
+        verdict = " ".join([*audit.summary()[:3], "The report has the examples."])
+        caveat = (audit.caveat or "").replace("pass them as verified=", "pass them as --verified")
+        return Result(folder, audit, metrics, _summary(lines, [verdict, caveat, *cautions]))
 
     def _name(self, method: str) -> str:
         return self.names.get(method, method)
@@ -112,7 +116,7 @@ class Findings:
             return {}
         known, wrong = self.kind.count_mistakes(self.audit)
         size = int(known.sum())
-        caption = f"Wrong among {size:,} {self.kind.labels_noun} with a true label"
+        caption = f"Wrong among {size:,} {self.audit.wording.labels} with a true label"
         f1 = _f1(self.audit.flagged[known > 0], wrong[known > 0] > 0)
         return {
             "true_noise_rate": Score(int(wrong.sum()) / max(size, 1), caption),
@@ -131,6 +135,21 @@ class Findings:
             self._name(method): self.kind.hits(self.predictions[method][part], parts[part])
             for method in (self.method, "early-stopping")
         }
+
+
+def _estimates(audit: Any, folder: Path) -> dict[str, str]:
+    """By caption, the lines of the summary that come from the audit."""
+    metrics, lines = audit.metrics(), {}
+    if "true_accuracy" in metrics:
+        lines["True accuracy, by held-out checks"] = _INTERVAL.format(audit.accuracy, *audit.accuracy_interval)
+    if "annotators" in metrics:
+        poor = f"{doubted:,} no better than guessing; " if (doubted := metrics["doubted_annotators"]) else ""
+        details = f"{metrics['annotators']:,}; {poor}see {folder / 'reliability.csv'}"
+        lines["Rules" if audit.rules else "Annotators"] = details
+    lines[f"Estimated wrong {audit.wording.labels}"] = _INTERVAL.format(audit.noise_rate, *audit.noise_interval)
+    if "missing_rate" in metrics:
+        lines["Estimated share left unmarked"] = f"{audit.missing_rate:.0%}"
+    return lines
 
 
 def _summary(lines: dict[str, str], paragraphs: Iterable[str]) -> str:
