@@ -19,10 +19,11 @@ from torch import Tensor
 
 from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import class_key, tidy
-from lightning_noisy.app.columns import Locator, Request, picture_folder
+from lightning_noisy.app.columns import Locator, picture_folder
 from lightning_noisy.app.formats import (
     Inputs,
     LazyInputs,
+    Request,
     Table,
     decimal_mark,
     for_each_picture,

@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 
 from lightning_noisy._files import atomic_path, write_text
 from lightning_noisy._tags import find_spans, scheme_of, write_spans
-from lightning_noisy.app.datasets import Forward, each_logits, ids_of, list_pictures, read_new_sentences, sort_files
+from lightning_noisy.app.datasets import Forward, each_logits, ids_of, list_pictures, sort_files
 from lightning_noisy.app.formats import (
     COLOUR,
     Request,
@@ -24,6 +24,7 @@ from lightning_noisy.app.formats import (
     load_pictures,
     looks_like_picture,
     open_stored,
+    read_new_sentences,
     upright_size,
 )
 from lightning_noisy.app.models import word_inputs
