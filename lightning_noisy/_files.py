@@ -1,7 +1,6 @@
 """Writing files so that an interruption never leaves half of one."""
 
 import csv
-import errno
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,14 +32,6 @@ def clear_scratch(folder: Path, pattern: str) -> None:
     """Remove what a killed process had begun to write for the files that match ``pattern``."""
     for scratch in folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.tmp"):
         scratch.unlink(missing_ok=True)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Which says nothing against the file that was being read. torch has no class for it on a CPU."""
-    signs = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc", "failed to map segment")
-    if isinstance(error, RuntimeError | ImportError):
-        return any(sign in str(error) for sign in (*signs, "can't start new thread"))
-    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

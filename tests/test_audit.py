@@ -58,11 +58,11 @@ def test_a_slow_start_is_not_taken_for_noise(rate, lr):
 
 def test_the_area_under_the_margin_has_its_worked_value():
     tracker = ln.LabelAuditCallback().tracker
-    for state in tracker._walk():
-        state._allocate(1, 3, torch.device("cpu"))
+    for state in walk(tracker):
+        state.allocate(1, 3, torch.device("cpu"))
     for logits in ([2.0, 1, 0], [0.0, 3, 1]):
         tracker.record(step_of(torch.tensor([logits]), torch.tensor([1])))
-        tracker._flush()
+        tracker.flush()
     tracker.update()
     close(tracker.margins, [0.5])
 

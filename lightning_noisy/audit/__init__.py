@@ -1,7 +1,5 @@
 """One :class:`Audit`, with a view for each kind of label; its files; and the readers of what users pass to one."""
 
-from typing import Any
-
 from lightning_noisy.audit._aggregate import aggregate_labels
 from lightning_noisy.audit._answers_input import GivenAnswers, Roster, read_answers
 from lightning_noisy.audit._audit import Audit, highest
@@ -14,7 +12,6 @@ from lightning_noisy.audit._crowd_audit import (
     audit_crowd,
     checked_crowd_audit,
     vetted,
-    write_workers,
 )
 from lightning_noisy.audit._find import find_label_issues, weigh
 from lightning_noisy.audit._indexes import as_names
@@ -36,15 +33,3 @@ __all__ = [
     "aggregate_labels",
     "find_label_issues",
 ]
-
-
-def how_bad(audit: Any) -> str:
-    return audit.summary().how_bad
-
-
-def how_sure(audit: Any) -> str:
-    return audit.summary().how_sure
-
-
-def what_next(audit: Any) -> tuple[str, str]:
-    return audit.summary()[2:]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_noisy._checks import NO_LABEL, check_choice
+from lightning_noisy.audit._answers_input import index_of_rows, read_answers
 from lightning_noisy.audit._checked_input import number_checks, read_checks
 from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, CrowdAudit, checked_crowd_audit
 from lightning_noisy.audit._find import weigh
@@ -46,8 +47,6 @@ def aggregate_labels(
     >>> result.class_names, result.consensus.tolist(), result.next_to_ask(2)
     (['cat', 'dog'], [0, 1, 0, -100], [3, 0])
     """
-    from lightning_noisy.audit._answers_input import index_of_rows, read_answers
-
     check_choice(method, "method", METHODS)
     if method != "auto" and (probs is not None or features is not None):
         raise ValueError(f"method={method!r} reads the answers alone. Leave out probs and features, or use 'auto'.")

@@ -22,7 +22,7 @@ from lightning_noisy._spelling import (
     group_spellings,
     name_key,
 )
-from lightning_noisy.audit._classes import normalise_label, number_classes
+from lightning_noisy.audit._classes import in_class_order, normalise_label, number_classes
 from lightning_noisy.audit._indexes import counts_rows, index_of
 from lightning_noisy.posterior import Answers
 
@@ -250,7 +250,7 @@ def _merge(values: Any, what: str, blanks: Collection[str] = ()) -> tuple[np.nda
         warnings.warn(
             f"Took the spellings {merged[0]!r:.80} for one {what}, as in {len(merged):,} cases.", stacklevel=4
         )
-    order = sorted(groups, key=lambda key: (isinstance(key, str), key))
+    order = in_class_order(groups)
     places = {key: place for place, key in enumerate(order)}
     numbers = np.array([*(places.get(key_of(value), -1) for value in distinct), -1], np.int32)
     return numbers[codes], [groups[key].most_common(1)[0][0] for key in order]

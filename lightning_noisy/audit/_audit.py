@@ -1,27 +1,23 @@
 """What every audit is and does, whatever the kind of label."""
 
-from __future__ import annotations
-
 import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv, write_text
-from lightning_noisy.audit._indexes import as_frame, as_names
+from lightning_noisy.audit._indexes import as_names
 from lightning_noisy.audit.report import SPOT_CHECK, SUSPECTS, Cards, Figure, Section, Summary, percent, write_page
 from lightning_noisy.posterior import Checked
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 #: From a dataset position to what to display.
 Show = Callable[[int], Any] | None
@@ -103,32 +99,6 @@ class Audit(ABC):
     # How many suspects the report lists by default.
     _TOP: ClassVar[int] = 200
 
-    # The earlier names of those fields.
-    _positions: Any = field(default=None, repr=False, metadata=NOT_SAVED)
-    _index: Any = field(default=None, repr=False, metadata=NOT_SAVED)
-    _held_out: Any = field(default=None, repr=False, metadata=NOT_SAVED)
-    _decisions: Any = field(default=None, repr=False, metadata=NOT_SAVED)
-    _curves: Any = field(default=None, repr=False, metadata=NOT_SAVED)
-    _corrected: Any = field(default=None, repr=False, metadata=NOT_SAVED)
-    _counted: Any = field(default=None, repr=False, metadata=NOT_SAVED)
-
-    def __post_init__(self) -> None:
-        self.file_rows = self._positions if self.file_rows is None else self.file_rows
-        self.frame_index = self._index if self.frame_index is None else self.frame_index
-        self.held_out = self._held_out if self.held_out is None else self.held_out
-        self.decisions = self._decisions = self._decisions if self.decisions is None else self.decisions
-        self.curves = self._curves = self.curves or self._curves or {}
-        self.num_corrected = self._corrected = self.num_corrected or self._corrected or 0
-        self.num_counted = self._counted = self.num_counted or self._counted or 0
-
-    @property
-    def _checked(self) -> Any:
-        return self.checked
-
-    @property
-    def _others(self) -> Any:
-        return vars(self)["alternatives"]
-
     @property
     @abstractmethod
     def seen(self) -> Tensor:
@@ -183,7 +153,12 @@ class Audit(ABC):
         if ids is not None:
             return self._with_ids(ids).to_frame()
         entries = self._ranked_entries()
-        return as_frame(self._table(entries), self._rows_of(entries), self.frame_index)
+        table = self._table(entries)
+        if self.frame_index is None:
+            return pd.DataFrame(table)
+        # pandas refuses to sort or merge by a name that is both a column's and the index's.
+        names = [None if name in table else name for name in self.frame_index.names]
+        return pd.DataFrame(table, self.frame_index[self._rows_of(entries).numpy()].set_names(names))
 
     def to_csv(self, path: str | os.PathLike[str], *, ids: Sequence[Any] | None = None) -> None:
         """Write the ranking, most suspect first: ``index``, ``id``, and the columns that the kind of label has.

@@ -1,6 +1,6 @@
 """Converting labels of any type to class numbers and names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -44,6 +44,11 @@ def number_classes(
         names = [str(value) for value in number_of]
     numbers = np.array([number_of.get(value, NO_LABEL) for value in distinct], np.int32)
     return torch.from_numpy(numbers[codes]), size, names
+
+
+def in_class_order(labels: Iterable[Any]) -> list[Any]:
+    """Whole numbers by value, and then names."""
+    return sorted(labels, key=lambda label: (isinstance(label, str), label))
 
 
 def as_vector(labels: Any) -> np.ndarray:
@@ -104,7 +109,7 @@ def _class_numbers(present: list[Any], num_classes: int | None, names: list[str]
     if names is not None:
         unknown = next(value for value in present if str(value) not in by_name)
         raise ValueError(f"The label {unknown!r} is not among class_names ({names!r:.80}). Add it, or correct it.")
-    ordered = sorted(set(present), key=lambda value: (isinstance(value, str), value))
+    ordered = in_class_order(set(present))
     if num_classes not in (None, len(ordered)):
         raise ValueError(
             f"There are {len(ordered):,} different labels ({ordered!r:.80}), but probs has {num_classes:,} columns. "

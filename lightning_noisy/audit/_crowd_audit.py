@@ -1,23 +1,24 @@
 """The view of several annotators' answers, or of rules' votes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
+from lightning_noisy.audit._answers_input import Roster
 from lightning_noisy.audit._audit import Show, highest
 from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.audit._with_checks import transition_of, with_accuracy, with_checks
+from lightning_noisy.audit._workers import describe_workers
 from lightning_noisy.audit.report import Cards, Cell, Figure, Section, Table, percent
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.posterior import (
@@ -31,11 +32,6 @@ from lightning_noisy.posterior import (
     share_to_flag,
     suspicion,
 )
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from lightning_noisy.audit._answers_input import Roster
 
 _MOST_DENSE = 1 << 26
 _LISTED_WORKERS = 200
@@ -119,7 +115,7 @@ class CrowdAudit(LabelAudit):
         return order[self._unchecked()[order]][: check_count(n, "n", 0)].tolist()
 
     def metrics(self) -> dict[str, float]:
-        """The headline figures, under their names in ``metrics.json``."""
+        """With the number of annotators, and of those that have a verdict."""
         doubted = int((self.workers.verdict != "").sum())
         return super().metrics() | {"annotators": len(self.workers), "doubted_annotators": doubted}
 
@@ -225,8 +221,6 @@ def audit_crowd(
     crowd: Crowd, roster: Roster, lesson: TaughtPosterior | None = None, checked: Checked | None = None
 ) -> CrowdAudit:
     """``checked`` labels stand in the consensus, and :func:`with_checks` is left to the caller."""
-    from lightning_noisy.audit._workers import describe_workers
-
     answers, labels = crowd.answers, crowd.answers.majority
     seen = labels != NO_LABEL
     posterior = _posterior(crowd, lesson)
@@ -285,13 +279,6 @@ def checked_crowd_audit(
     if checked is None:
         return audit
     return vetted(with_checks(audit, audit.seen, checked, None))
-
-
-def write_workers(path: Path, audit: CrowdAudit) -> dict[str, int]:
-    """Write the table of annotators, and return its figures for metrics.json."""
-    workers = audit.workers.reset_index()
-    write_csv(path, [workers.astype(object).fillna("").to_dict("list")])
-    return {"annotators": len(workers), "doubted_annotators": int((workers.verdict != "").sum())}
 
 
 def vetted(audit: CrowdAudit) -> CrowdAudit:

@@ -121,13 +121,3 @@ def likelier(both: Sequence[Any], likeliest: Tensor, names: Sequence[str] | None
         stacklevel=3,
     )
     return both[0]
-
-
-def as_frame(columns: Mapping[str, list[Any]], rows: Tensor, index: Any) -> Any:
-    """A table of these rows, under their entries of the index if there is one."""
-    import pandas as pd
-
-    if index is not None:
-        # pandas refuses to sort or merge by a name that is both a column's and the index's.
-        index = index[rows.numpy()].set_names([None if name in columns else name for name in index.names])
-    return pd.DataFrame(columns, index)

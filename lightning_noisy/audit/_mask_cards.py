@@ -103,11 +103,7 @@ class _Painter:
         codes = [None, *map(self.colours.get, present.tolist())]
         palette = np.array([[*bytes.fromhex(code[1:]), alpha] if code else [0] * 4 for code in codes], np.uint8)
         places = (places + 1 if shown is None else (places + 1) * shown).contiguous().numpy()
-        if len(palette) > 256:
-            return data_url(Image.fromarray(palette[places]), "png")
-        layer = Image.fromarray(places.astype(np.uint8))
-        layer.putpalette(palette.tobytes(), "RGBA")
-        return data_url(layer, "png")
+        return data_url(Image.fromarray(palette[places]), "png")
 
 
 def _compressed(picture: Image.Image, budget: int) -> str:

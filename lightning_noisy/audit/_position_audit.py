@@ -66,7 +66,7 @@ class PositionAudit(Audit):
         return self.snapshots.view(row, bool(self.flagged[row]))
 
     def metrics(self) -> dict[str, float]:
-        """The headline figures, under their names in ``metrics.json``."""
+        """With ``missing_rate``, if there is one."""
         return super().metrics() | ({} if self.missing_rate is None else {"missing_rate": self.missing_rate})
 
     def _columns(self, entries: Tensor) -> dict[str, list[Any]]:

@@ -10,7 +10,6 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_noisy._files import atomic_path
 from lightning_noisy._lightning import ObjectiveCallback
 from lightning_noisy.audit import Audit, load_audit, save_audit
-from lightning_noisy.audit._in_file import locate_in_file
 from lightning_noisy.core import Run, saved
 
 
@@ -119,7 +118,5 @@ class AuditingCallback(ObjectiveCallback):
 
     def _write_files(self, data: Any) -> None:
         if self.out is not None:
-            audit, page = (
-                data.locate_audit(self.result) if isinstance(data, LocatesAudit) else locate_in_file(self.result, data)
-            )
+            audit, page = data.locate_audit(self.result) if isinstance(data, LocatesAudit) else (self.result, {})
             audit.write(self.out, **page)

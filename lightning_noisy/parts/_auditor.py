@@ -71,8 +71,6 @@ class ClassAuditor(CheckedTracker):
             noise = replace(noise, weights=torch.cat([noise.weights[:2].cpu(), evidence.fit(seen).weights[2:]]))
         return noise
 
-    _audit_of, _noise_for = audit_of, noise_for
-
     def _process(self, *columns: Tensor) -> None:
         super()._process(*columns)
         logits, labels, valid, ids = columns
