@@ -1,7 +1,7 @@
 """One :class:`Audit`, with a view for each kind of label; its files; and the readers of what users pass to one."""
 
 from lightning_noisy.audit._aggregate import aggregate_labels
-from lightning_noisy.audit._answers_input import GivenAnswers, Roster, read_answers
+from lightning_noisy.audit._answers_input import GivenAnswers, read_answers
 from lightning_noisy.audit._audit import Audit, highest
 from lightning_noisy.audit._checked_input import number_checks, number_position_checks, read_checks
 from lightning_noisy.audit._classes import normalise_label, number_classes
@@ -9,6 +9,7 @@ from lightning_noisy.audit._crowd_audit import (
     TAKEN_FOR_RULES,
     UNRELATED,
     CrowdAudit,
+    Roster,
     audit_crowd,
     checked_crowd_audit,
     vetted,

@@ -1,14 +1,15 @@
 """Reading ``answers``: a long table of task, worker and label, or a table with a column for each annotator."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
@@ -23,22 +24,19 @@ from lightning_noisy._spelling import (
     name_key,
 )
 from lightning_noisy.audit._classes import in_class_order, normalise_label, number_classes
+from lightning_noisy.audit._crowd_audit import Roster
 from lightning_noisy.audit._indexes import counts_rows, index_of
 from lightning_noisy.posterior import Answers
+
+# Each function imports pandas itself, since most fits never need it.
+if TYPE_CHECKING:
+    import pandas as pd
 
 _LONG = {"task": ITEM_NAMES, "worker": (*WORKER_NAMES, "rule"), "label": ("label", "answer", "vote")}
 _FORMS = (
     "a DataFrame with the columns task, worker and label, or a [rows, workers] table with NaN or "
     f"{NO_LABEL} for no answer"
 )
-
-
-class Roster(NamedTuple):
-    """What the numbers in a set of answers stand for. Classes and rows that have no names are ``None``."""
-
-    workers: list[Any]
-    classes: list[str] | None
-    rows: Sequence[Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +84,7 @@ class GivenAnswers:
                 "from 0, and leave out those of other splits; or pass items=, the task of each row."
             )
 
-    def of_rows(self, rows: np.ndarray) -> "GivenAnswers":
+    def of_rows(self, rows: np.ndarray) -> GivenAnswers:
         """For a dataset that has these of the rows, in this order."""
         indices = np.argsort(self.row, kind="stable")
         starts, stops = (np.searchsorted(self.row[indices], rows, side) for side in ("left", "right"))
@@ -147,6 +145,8 @@ def read_answers(value: Any, rules: bool, items: Any = None, class_names: Sequen
 
 def index_of_rows(value: Any, given: GivenAnswers, items: Any, *matrices: Any) -> pd.Index | None:
     """The pandas index that the rows have by the answers or ``items``, if they have one."""
+    import pandas as pd
+
     theirs = [index for index in map(index_of, matrices) if index is not None and not counts_rows(index)]
     if items is not None:
         names = _item_index(items)
@@ -164,6 +164,8 @@ def index_of_rows(value: Any, given: GivenAnswers, items: Any, *matrices: Any) -
 
 def _placed(given: GivenAnswers, table: pd.DataFrame, items: Any) -> GivenAnswers:
     """A wide table's rows are the dataset's, unless its index names them."""
+    import pandas as pd
+
     index = table.index
     is_named = index.inferred_type == "string" and index.is_unique
     # pivot gives the columns a name, and sorts the rows by their tasks, also where those are numbers.
@@ -180,6 +182,8 @@ def _placed(given: GivenAnswers, table: pd.DataFrame, items: Any) -> GivenAnswer
 
 
 def _as_frame(value: Any) -> pd.DataFrame:
+    import pandas as pd
+
     if isinstance(value, pd.DataFrame):
         return value
     if isinstance(value, Mapping):
@@ -213,6 +217,8 @@ def _long_columns(table: pd.DataFrame) -> list[Any] | None:
 
 
 def _from_wide(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, Any]:
+    import pandas as pd
+
     if table.empty:
         raise ValueError(f"answers holds no answer. Give {_FORMS}.")
     values = table.to_numpy(None if all(isinstance(kind, np.dtype) for kind in table.dtypes) else object)
@@ -225,6 +231,8 @@ def _from_wide(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, Any]:
 
 def _merge(values: Any, what: str, blanks: Collection[str] = ()) -> tuple[np.ndarray, list[Any]]:
     """Number the different values, with -1 for none. Spellings of one name count as the commonest."""
+    import pandas as pd
+
     try:
         codes, distinct = pd.factorize(values)
     except TypeError:
@@ -283,6 +291,8 @@ def _check_columns(table: pd.DataFrame, worker: np.ndarray, label: np.ndarray, c
 
 
 def _item_index(items: Any) -> pd.Index:
+    import pandas as pd
+
     index = pd.Index(items.tolist() if hasattr(items, "tolist") else list(items))
     if index.has_duplicates:
         raise ValueError(f"items has {index[index.duplicated()][0]!r} twice. Give each row a name of its own.")
@@ -290,6 +300,8 @@ def _item_index(items: Any) -> pd.Index:
 
 
 def _rows(task: pd.Series, items: Any) -> tuple[np.ndarray, int | None, Sequence[Any] | None, bool]:
+    import pandas as pd
+
     codes, distinct = pd.factorize(task)
     distinct = pd.Index(np.asarray(distinct))
     if items is not None:

@@ -1,15 +1,16 @@
 """What every audit is and does, whatever the kind of label."""
 
+from __future__ import annotations
+
 import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -18,6 +19,9 @@ from lightning_noisy._files import write_csv, write_text
 from lightning_noisy.audit._indexes import as_names
 from lightning_noisy.audit.report import SPOT_CHECK, SUSPECTS, Cards, Figure, Section, Summary, percent, write_page
 from lightning_noisy.posterior import Checked
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: From a dataset position to what to display.
 Show = Callable[[int], Any] | None
@@ -150,6 +154,8 @@ class Audit(ABC):
 
     def to_frame(self, *, ids: Sequence[Any] | None = None) -> pd.DataFrame:
         """The table of :meth:`to_csv`, under the index of pandas inputs."""
+        import pandas as pd
+
         if ids is not None:
             return self._with_ids(ids).to_frame()
         entries = self._ranked_entries()

@@ -1,20 +1,20 @@
 """The view of several annotators' answers, or of rules' votes."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv
-from lightning_noisy.audit._answers_input import Roster
 from lightning_noisy.audit._audit import Show, highest
 from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.audit._with_checks import transition_of, with_accuracy, with_checks
@@ -32,6 +32,9 @@ from lightning_noisy.posterior import (
     share_to_flag,
     suspicion,
 )
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_DENSE = 1 << 26
 _LISTED_WORKERS = 200
@@ -55,6 +58,14 @@ _RULES = (
     "Rules can judge each other only where they overlap, so their accuracies and the noise rate are rough. A hundred "
     "labels checked at random make both surer."
 )
+
+
+class Roster(NamedTuple):
+    """What the numbers in a set of answers stand for. Classes and rows that have no names are ``None``."""
+
+    workers: list[Any]
+    classes: list[str] | None
+    rows: Sequence[Any] | None = None
 
 
 @dataclass(kw_only=True, eq=False)

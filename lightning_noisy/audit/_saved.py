@@ -9,7 +9,6 @@ from dataclasses import fields
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
@@ -49,7 +48,7 @@ def _subclasses(base: Any) -> Iterator[Any]:
 def _pack(value: Any) -> Any:
     if isinstance(value, Checked):
         return {"as": "checked", "columns": list(value)}
-    if isinstance(value, pd.DataFrame):
+    if hasattr(value, "iloc"):
         return {"as": "table", "index": value.index.name, "columns": _pack(value.reset_index().to_dict("list"))}
     if not isinstance(value, Tensor):
         return tree_map(_as_builtin, value)
@@ -86,6 +85,8 @@ def _unpack(value: Any) -> Any:
         case {"as": "checked", "columns": columns}:
             return Checked(*columns).cpu()
         case {"as": "table", "index": index, "columns": columns}:
+            import pandas as pd
+
             return pd.DataFrame(columns).set_index(index)
         case {"as": "matrix", "background": background, "places": places, "values": values}:
             matrix = background.cpu()[:, None].repeat(1, len(background))

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy.special import betaincinv
 
 from lightning_noisy.posterior import Crowd, Skill, measure_skill
@@ -19,8 +18,10 @@ _FEWEST = 10
 
 def describe_workers(
     crowd: Crowd, consensus: np.ndarray, right: np.ndarray | None, workers: list[Any], class_names: list[str] | None
-) -> pd.DataFrame:
-    """For rules, ``right`` has each vote's chance of being right."""
+) -> Any:
+    """A DataFrame. For rules, ``right`` has each vote's chance of being right."""
+    import pandas as pd
+
     answers = crowd.answers
     totals = np.bincount(answers.worker, minlength=answers.num_workers)
     truth = consensus[answers.rows].astype(np.int32)[answers.item]

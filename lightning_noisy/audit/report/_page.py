@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-import jinja2
 from torch import Tensor
 
 from lightning_noisy._files import escape_formula, write_text
@@ -126,7 +125,9 @@ def write_page(
     write_text(path, page.encode(errors="replace").decode())
 
 
-def _environment() -> jinja2.Environment:
+def _environment() -> Any:
+    import jinja2
+
     loader = jinja2.PackageLoader(__package__, "")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(percent="{:.1%}".format, roughly=percent, count="{:,}".format)
