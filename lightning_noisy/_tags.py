@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 OUTSIDE = "O"
-_OPENING = ("B", "S", "U")
-_CLOSING = ("E", "L", "S", "U")
+OPENING = ("B", "S", "U")
+CLOSING = ("E", "L", "S", "U")
 
 
 class Span(NamedTuple):
@@ -31,11 +31,11 @@ def find_spans(tags: Sequence[str]) -> list[Span]:
     is_open = False
     for place, tag in enumerate(tags):
         prefix, kind = split_tag(tag)
-        if tag != OUTSIDE and is_open and prefix not in _OPENING and spans[-1].kind == kind:
+        if tag != OUTSIDE and is_open and prefix not in OPENING and spans[-1].kind == kind:
             spans[-1] = Span(spans[-1].start, place + 1, kind)
         elif tag != OUTSIDE:
             spans.append(Span(place, place + 1, kind))
-        is_open = tag != OUTSIDE and prefix not in _CLOSING
+        is_open = tag != OUTSIDE and prefix not in CLOSING
     return spans
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_noisy._tags import _CLOSING, _OPENING, OUTSIDE, Span, find_spans, scheme_of, split_tag
+from lightning_noisy._tags import CLOSING, OPENING, OUTSIDE, Span, find_spans, scheme_of, split_tag
 
 
 class Tagset:
@@ -48,7 +48,7 @@ class Tagset:
     def for_script(self) -> dict[str, Any]:
         """The tables by which ``sentences.js`` does the same."""
         numbers = {kind: number for number, kind in enumerate(self.kinds)}
-        roles = [[numbers.get(kind), prefix in _OPENING, prefix in _CLOSING] for prefix, kind in self.parts]
+        roles = [[numbers.get(kind), prefix in OPENING, prefix in CLOSING] for prefix, kind in self.parts]
         return {"outside": self.outside, "roles": roles, "tags": list(self._tags.values())}
 
     def _opens_inside(self, sentences: Tensor) -> bool:
