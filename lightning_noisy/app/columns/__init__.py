@@ -32,4 +32,3 @@ from lightning_noisy.app.columns._label_cells import (
     unwrap_lists,
 )
 from lightning_noisy.app.columns._paths import Locator
-from lightning_noisy.app.formats import Request

@@ -10,7 +10,6 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.app.datasets._source import MIN_EXAMPLES, PARTS, SENTENCES, Rows, Source, id_of_content
 from lightning_noisy.app.formats import Request, Sentence, TagScheme, listed, plain_tag, read_lines, read_tagged
-from lightning_noisy.app.formats import read_new_sentences as read_new_sentences
 
 CLASSES_FILE = "classes.txt"
 _MAX_TAGS = 500
