@@ -1,11 +1,13 @@
 """Fits whose checkpoints are stored, each taken within an epoch while the method is at work.
 
-Run this file to store those that the current format lacks, with the results of resuming them.
+Run this file to store the cases that have no checkpoint yet, with the results of resuming them. After a change of
+format, also name the cases whose state it changed: ``python tests/stored_fits.py robust crowd``.
 """
 
 import contextlib
 import logging
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,68 +47,99 @@ class Case:
     hidden: int = 6
     audited: bool = False
     labels: str = "examples"
+    #: Whether it trains by one of our own recipes or estimates, which a later release may improve. If not, a paper
+    #: defines the weights that it reaches.
+    automatic: bool = False
 
     def build(self):
         return Subject(self.method, self.arguments, hidden=self.hidden, labels=self.labels).build(self.problem)
 
     def run(self, *callbacks, **options):
-        """Everything that the fit leaves, by name."""
-        fit, audit = self.build(), ln.LabelAuditCallback()
-        fit.run([_SeedEachEpoch(), *callbacks, *[audit] * self.audited], max_epochs=self.epochs, **options)
-        results = dict(fit.module.state_dict()) | {f"log/{k}": v for k, v in fit.trainer.callback_metrics.items()}
-        if self.audited or isinstance(fit.method, ln.LabelAuditCallback):
-            result = (audit if self.audited else fit.method).result
-            results |= {"audit/scores": result.scores, "audit/noise_rate": torch.tensor(result.noise_rate)}
-        return results
+        audits = [ln.LabelAuditCallback()] * self.audited
+        return self.build().run([_SeedEachEpoch(), *callbacks, *audits], max_epochs=self.epochs, **options)
+
+
+def results_of(fit):
+    """Everything that a fit leaves, by name."""
+    results = dict(fit.module.state_dict()) | {f"log/{k}": v for k, v in fit.trainer.callback_metrics.items()}
+    for callback in fit.trainer.callbacks:
+        if isinstance(callback, ln.LabelAuditCallback):
+            audit = callback.result
+            results |= {"audit/scores": audit.scores, "audit/noise_rate": torch.tensor(audit.noise_rate)}
+    return results
+
+
+def answers_of(audit):
+    """What a finished audit tells its user, as tensors and builtins."""
+    fields = ("scores", "flagged", "ranking", "noise_rate", "noise_interval", "caveat")
+    return {name: getattr(audit, name) for name in fields} | {"table": audit.to_frame().to_dict("list")}
 
 
 CASES = {
-    "robust": Case(ln.RobustTrainingCallback, problem=LARGER, stop=18, epochs=22, audited=True),
-    "crowd": Case(ln.CrowdCallback, stop=3, audited=True),
+    "robust": Case(ln.RobustTrainingCallback, problem=LARGER, stop=18, epochs=22, audited=True, automatic=True),
+    "crowd": Case(ln.CrowdCallback, stop=3, audited=True, automatic=True),
     "audit": Case(ln.LabelAuditCallback, stop=3),
     "robust-loss": Case(ln.RobustLossCallback, {"loss": GCELoss(), "warmup_epochs": 2}),
     "elr": Case(ln.ELRCallback),
     "elr-top": Case(ln.ELRCallback, {"top_classes": 2}),
     "joint-optimization": Case(ln.JointOptimizationCallback, {"history": 3}, stop=4),
-    "selfie": Case(ln.SELFIECallback, {"restarts": 1, "warmup_epochs": 3}, stop=4, epochs=12),
-    "selfie-restarted": Case(ln.SELFIECallback, {"restarts": 1, "warmup_epochs": 3}, stop=10, epochs=12),
+    "selfie": Case(ln.SELFIECallback, {"restarts": 1, "warmup_epochs": 3}, stop=4, epochs=12, automatic=True),
+    "selfie-restarted": Case(
+        ln.SELFIECallback, {"restarts": 1, "warmup_epochs": 3}, stop=10, epochs=12, automatic=True
+    ),
     "pes-frozen": Case(ln.PESCallback, {"epochs": [3, 2]}, stop=3),
     "pes": Case(ln.PESCallback, {"true_labels": TRUE_LABELS}),
-    "self-paced": Case(ln.SelfPacedCallback, stop=3),
+    "self-paced": Case(ln.SelfPacedCallback, stop=3, automatic=True),
     "self-paced-geometric": Case(ln.SelfPacedCallback, {"pacing": "geometric", "noise_rate": 0.4}),
     "forward": Case(ln.LossCorrectionCallback),
     "backward-given": Case(ln.LossCorrectionCallback, {"transition": T, "correction": "backward"}),
     "dual-t": Case(ln.DualTCallback),
     "classifier": Case(ln.NoisyClassifier, {"loss": GCELoss()}),
     "decoupling": Case(ln.DecouplingModule),
-    "co-teaching": Case(ln.CoTeachingModule, {"true_labels": TRUE_LABELS}, audited=True),
+    "co-teaching": Case(ln.CoTeachingModule, {"true_labels": TRUE_LABELS}, audited=True, automatic=True),
     "co-teaching-plus": Case(ln.CoTeachingPlusModule, {"noise_rate": 0.4}),
-    "jocor": Case(ln.JoCoRModule),
+    "jocor": Case(ln.JoCoRModule, automatic=True),
+    "co-teaching-given": Case(ln.CoTeachingModule, {"noise_rate": 0.4}),
+    "jocor-given": Case(ln.JoCoRModule, {"noise_rate": 0.4}),
+    "selfie-given": Case(ln.SELFIECallback, {"noise_rate": 0.4, "restarts": 1, "warmup_epochs": 3}, stop=4, epochs=12),
+    "self-paced-given": Case(ln.SelfPacedCallback, {"noise_rate": 0.4}, stop=3),
+    "binary-given": Case(ln.BinaryNoisyClassifier, {"positive_rate": 0.4, "negative_rate": 0.2}),
+    "multi-label-given": Case(ln.MultiLabelNoisyClassifier, {"positive_rate": 0.4, "negative_rate": 0.2}),
     "mentornet": Case(ln.MentorNetModule),
     "mentornet-spade": Case(ln.MentorNetModule, {"curriculum": "spade"}),
     "mentornet-data-driven": Case(ln.MentorNetModule, {"trusted_labels": TRUE_LABELS, "refit_epochs": [7]}),
     "pes-semi": Case(ln.PESSemiModule),
     "dividemix": Case(ln.DivideMixModule, {"loss_history": 2, "distrust_disputed": False}, stop=4),
-    "dividemix-disputed": Case(ln.DivideMixModule, {"distrust_disputed": True}, stop=4),
+    "dividemix-disputed": Case(ln.DivideMixModule, {"distrust_disputed": True}, stop=4, automatic=True),
     "elr-plus": Case(ln.ELRPlusModule, {"ramp_strength": True}, stop=3),
     "t-revision": Case(ln.TRevisionModule, REWEIGHTED, stop=7),
     "t-revision-reweighting": Case(ln.TRevisionModule, REWEIGHTED, stop=4),
     "ptd": Case(ln.PTDModule, {"parts": 3, **REWEIGHTED}, stop=4),
-    "t-revision-forward": Case(ln.TRevisionModule, stop=7),
-    "ptd-forward": Case(ln.PTDModule, {"parts": 3}, stop=7),
+    "t-revision-forward": Case(ln.TRevisionModule, stop=7, automatic=True),
+    "ptd-forward": Case(ln.PTDModule, {"parts": 3}, stop=7, automatic=True),
     "sop": Case(ln.SOPCallback, {"consistency": 0.9, "balance": 0.1, "warm_up": False}),
-    "sop-warming-up": Case(ln.SOPCallback, stop=1),
+    "sop-warming-up": Case(ln.SOPCallback, stop=1, automatic=True),
     "promix": Case(ln.ProMixModule, stop=4),
-    "fine-tuning": Case(ln.FineTuningModule, stop=1, epochs=4),
+    "fine-tuning": Case(ln.FineTuningModule, stop=1, epochs=4, automatic=True),
     "volminnet": Case(ln.VolMinNetModule),
-    "binary": Case(ln.BinaryNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True),
+    "binary": Case(ln.BinaryNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True, automatic=True),
     "positive-unlabelled": Case(
         ln.BinaryNoisyClassifier, {"noise": "positive-unlabelled", "class_prior": 0.6, "separate_sets": True}
     ),
-    "multi-label": Case(ln.MultiLabelNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True),
-    "tokens-robust": Case(ln.RobustTrainingCallback, {"verified": TRUE_TAGS}, audited=True, labels="tokens"),
-    "pixels-co-teaching": Case(ln.CoTeachingModule, audited=True, labels="pixels"),
-    "pixels-forward": Case(ln.LossCorrectionCallback, labels="pixels"),
+    "multi-label": Case(ln.MultiLabelNoisyClassifier, problem=LARGER, stop=3, epochs=8, audited=True, automatic=True),
+    "tokens-robust": Case(
+        ln.RobustTrainingCallback, {"verified": TRUE_TAGS}, audited=True, labels="tokens", automatic=True
+    ),
+    "pixels-co-teaching": Case(ln.CoTeachingModule, audited=True, labels="pixels", automatic=True),
+    "pixels-forward": Case(ln.LossCorrectionCallback, labels="pixels", automatic=True),
+}
+#: A case for each kind of audit, whose checkpoint at the end of the fit is stored too, and the callback that reads it.
+FINISHED = {
+    "audit": ln.LabelAuditCallback,
+    "multi-label": ln.LabelAuditCallback,
+    "tokens-robust": ln.LabelAuditCallback,
+    "pixels-co-teaching": ln.LabelAuditCallback,
+    "crowd": lambda: CASES["crowd"].build().method,
 }
 #: The commands of the stored run folders, each of which was interrupted after three epochs.
 RUNS = {
@@ -128,12 +161,23 @@ class SaveWithinEpoch(Callback):
             trainer.save_checkpoint(self.path)
 
 
-def store_fits(folder):
+def store_fits(folder, names):
     folder.mkdir(parents=True, exist_ok=True)
-    for name, case in CASES.items():
+    for name in names:
         if not (path := folder / f"{name}.ckpt").exists():
-            case.run(SaveWithinEpoch(path, case.stop))
-            torch.save(case.run(resume=path), path.with_suffix(".pt"))
+            CASES[name].run(SaveWithinEpoch(path, CASES[name].stop))
+            torch.save(results_of(CASES[name].run(resume=path)), path.with_suffix(".pt"))
+
+
+def store_audits(folder):
+    """Each checkpoint, and beside it what the audit said when the fit ended."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, reader in FINISHED.items():
+        if not (path := folder / f"{name}.ckpt").exists():
+            trainer = CASES[name].run().trainer
+            trainer.save_checkpoint(path)
+            (callback,) = (callback for callback in trainer.callbacks if callback.state_key == reader().state_key)
+            torch.save(answers_of(callback.result), path.with_suffix(".pt"))
 
 
 def write_tables():
@@ -174,6 +218,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     version = STORED.resolve() / str(STATE_FORMAT)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        store_fits(version / "active")
+        new_cases = CASES.keys() - {path.stem for path in CHECKPOINTS}
+        store_fits(version / "active", sorted({*new_cases, *sys.argv[1:]}))
+        store_audits(version / "finished")
     if not (version / "interrupted").exists():
         store_runs(version / "interrupted")

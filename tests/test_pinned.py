@@ -1,95 +1,120 @@
-"""Resuming a stored checkpoint reaches what the release that stored it reached."""
+"""What a stored checkpoint leads to: the weights that a paper defines, a model as good as before, or the same audit."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
-from stored_fits import CASES, CHECKPOINTS, RUNS, STORED, name_of
+from stored_fits import CASES, CHECKPOINTS, FINISHED, RUNS, STORED, answers_of, name_of, results_of
 from test_contract import METHODS
 
-import lightning_noisy as ln
 from lightning_noisy.app.cli import main
 
-# These fits of version 1 were still estimating the noise, and go on with the present estimator.
-# It changes the results whose names match.
-ESTIMATING = {"audit": "audit/", "binary": "audit/"} | dict.fromkeys(("co-teaching", "self-paced", "selfie"), "")
-
-# Before version 4 these followed another recipe. They go on under the present one, and so reach other weights.
-RECIPE_CHANGED = {f"{version}-{name}" for version in "123" for name in ("robust", "crowd")}
+# The quick tier resumes each case from its oldest checkpoint, which passes through the most conversions.
+OLDEST = {path.stem: path for path in reversed(CHECKPOINTS)}
+# Formats 1 to 3 had another recipe for these.
+EARLIER_RECIPE = [path for path in CHECKPOINTS if path.stem in ("robust", "crowd") and int(path.parts[-3]) < 4]
 
 
-def test_every_method_has_a_case():
+def checkpoints(automatic):
+    return [
+        pytest.param(path, id=name_of(path), marks=() if path == OLDEST[path.stem] else pytest.mark.slow)
+        for path in CHECKPOINTS
+        if CASES[path.stem].automatic == automatic
+    ]
+
+
+def stored_results(path):
+    return torch.load(path.with_suffix(".pt"), weights_only=True)
+
+
+def test_every_method_has_a_case_and_every_case_a_checkpoint():
     assert {case.method for case in CASES.values()} == set(METHODS)
+    assert OLDEST.keys() == CASES.keys()
 
 
-@pytest.mark.parametrize("path", [own for own in CHECKPOINTS if name_of(own) not in RECIPE_CHANGED], ids=name_of)
-def test_a_resumed_fit_reaches_the_stored_weights_logs_and_audit(path):
+@pytest.mark.parametrize("path", checkpoints(automatic=False))
+def test_a_papers_method_resumes_to_the_stored_weights_and_logs(path):
+    fit = CASES[path.stem].run(resume=path)
+    # The audit's estimates are our own.
+    reached, expected = (
+        {name: value for name, value in results.items() if "audit/" not in name}
+        for results in (results_of(fit), stored_results(path))
+    )
     # The fits are in float64, but tables are float32, whose rounding differs between processors.
-    expected = torch.load(path.with_suffix(".pt"), weights_only=True)
-    reached = CASES[path.stem].run(resume=path)
-    if path.parts[-3] == "1" and path.stem in ESTIMATING:
-        assert expected.keys() <= reached.keys()
-        assert all(values.isfinite().all() for values in reached.values())
-        kept = [name for name in expected if not re.search(ESTIMATING[path.stem], name)]
-        reached, expected = ({name: own[name] for name in kept} for own in (reached, expected))
     torch.testing.assert_close(reached, expected, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("path", [own for own in CHECKPOINTS if name_of(own) in RECIPE_CHANGED], ids=name_of)
-def test_a_fit_under_an_earlier_recipe_keeps_its_estimate_and_predictions_and_goes_on_correcting(path):
-    case, callbacks = CASES[path.stem], torch.load(path, weights_only=True)["callbacks"]
-    fit, before, loaded = case.build(), case.build(), case.build().method
-    loaded.load_state_dict(stored := callbacks[loaded.state_key])
+@pytest.mark.parametrize("path", checkpoints(automatic=True))
+def test_an_automatic_method_resumes_and_learns_as_well_as_the_release_that_stored_it(path):
+    case = CASES[path.stem]
+    fit = case.run(resume=path)
+    expected = stored_results(path)
+    stopped, finished = case.build(), case.build()
+    stopped.module.load_state_dict(torch.load(path, weights_only=True)["state_dict"])
+    finished.module.load_state_dict({name: expected[name] for name in finished.module.state_dict()})
+    assert not torch.equal(fit.weights, stopped.weights)
+    assert fit.accuracy > finished.accuracy - 0.05
+    reached = results_of(fit)
+    assert all(values.isfinite().all() for values in reached.values())
+    # Format 1 had another estimator of the rate.
+    if case.audited and path.parts[-3] != "1":
+        assert float(reached["audit/noise_rate"]) == pytest.approx(float(expected["audit/noise_rate"]), abs=0.1)
+    if path in EARLIER_RECIPE:
+        assert fit.method.correction == 1
+        assert fit.accuracy > finished.accuracy - 0.02
+    else:
+        assert expected.keys() <= reached.keys()
+
+
+@pytest.mark.parametrize("path", EARLIER_RECIPE, ids=name_of)
+def test_a_fit_under_an_earlier_recipe_keeps_its_estimate_and_predictions(path):
+    method = CASES[path.stem].build().method
+    stored = torch.load(path, weights_only=True)["callbacks"][method.state_key]
+    method.load_state_dict(stored)
     if path.parts[-3] == "1":
         tracker = stored["parts"]["_tracker"]["memory"]
-        rate, predictions = tracker["estimate"]["rate"], tracker["belief"]
+        estimate, predictions = tracker["estimate"], tracker["belief"]
     else:
         tracker = stored["parts"]["posterior"]["parts"]["tracker"]["values"]
-        rate, predictions = (tracker.get("before") or tracker["noise"])["rate"], tracker["predictions"]
-    assert loaded.estimate.rate == rate
-    assert all(map(torch.equal, loaded.posterior.tracker.trusted_predictions()[0], predictions))
-    fit.run([ln.LabelAuditCallback()], max_epochs=case.epochs, resume=path)
-    before.module.load_state_dict(torch.load(path.with_suffix(".pt"), weights_only=True), strict=False)
-    assert fit.method.correction == 1
-    assert fit.accuracy > before.accuracy - 0.02
+        estimate, predictions = tracker.get("before") or tracker["noise"], tracker["predictions"]
+    assert method.estimate.rate == estimate["rate"]
+    assert all(map(torch.equal, method.posterior.tracker.trusted_predictions()[0], predictions))
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/finished/*.ckpt")), ids=name_of)
+def test_a_finished_audit_reads_back_exactly(path):
+    callback = FINISHED[path.stem]()
+    callback.load_state_dict(torch.load(path, weights_only=True)["callbacks"][callback.state_key])
+    answers, expected = answers_of(callback.result), stored_results(path)
+    # A later release may add columns.
+    table = pd.DataFrame(expected.pop("table"))
+    pd.testing.assert_frame_equal(pd.DataFrame(answers.pop("table"))[table.columns], table, check_exact=True)
+    assert answers.pop("caveat") == expected.pop("caveat")
+    torch.testing.assert_close(answers, expected, atol=0, rtol=0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize("folder", sorted(STORED.glob("*/interrupted")), ids=lambda folder: folder.parent.name)
-def test_an_interrupted_run_finishes_with_the_stored_results(folder, name, tmp_path, capsys):
+def test_an_interrupted_run_finishes_on_the_same_rows_and_finds_much_the_same(folder, name, tmp_path, capsys):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     main(RUNS[name])
     assert "Resuming" in capsys.readouterr().out
-    ours, stored = Path(name), Path("finished", name)
-    metrics = [json.loads((run / "metrics.json").read_text()) for run in (ours, stored)]
-    if (folder.parent.name, name) == ("1", "reviewed"):
-        # It goes on with the present estimator, so only the rows and the figures' names are the same.
-        assert metrics[0].keys() == metrics[1].keys()
-        given = [
-            pd.read_csv(run / "issues.csv").set_index("index")["given_label"].sort_index() for run in (ours, stored)
-        ]
-        pd.testing.assert_series_equal(*given)
-        return
-    issues = [pd.read_csv(run / "issues.csv") for run in (ours, stored)]
-    issues = [table.sort_values(list(table.columns[:3]), ignore_index=True) for table in issues]
-    if (folder.parent.name, name) == ("2", "reviewed"):
-        # Its last epochs follow the present recipe, which moves the scores. Rows at the very edge of the flagged ones
-        # may change places, and every other flag and suggestion stays.
-        assert issues[0].flagged.sum() == issues[1].flagged.sum()
-        at_the_edge = (issues[1].score - issues[1].score[issues[1].flagged].min()).abs() < 0.005
-        assert at_the_edge.sum() <= 4
-        assert metrics[0].pop("estimated_noise_rate") == pytest.approx(
-            metrics[1].pop("estimated_noise_rate"), abs=0.005
-        )
-        pd.testing.assert_series_equal(*(table.pop("score") for table in issues), atol=0.05)
-        issues = [table[~at_the_edge] for table in issues]
-    assert metrics[0] == pytest.approx(metrics[1], abs=1e-4)
-    pd.testing.assert_frame_equal(*issues, atol=1e-4)
+    runs = Path(name), Path("finished", name)
+    metrics, stored_metrics = (json.loads((run / "metrics.json").read_text()) for run in runs)
+    keys = ["index", "label"] if name == "tags" else ["index"]
+    issues, stored_issues = (pd.read_csv(run / "issues.csv").set_index(keys).sort_index() for run in runs)
+    assert metrics.keys() == stored_metrics.keys()
+    assert metrics.get("corrected") == stored_metrics.get("corrected")
+    assert list(issues) == list(stored_issues)
+    pd.testing.assert_frame_equal(issues[["id", "given_label"]], stored_issues[["id", "given_label"]])
+    assert issues.score.corr(stored_issues.score, method="spearman") > 0.9
+    # Format 1 had another estimator of the rate.
+    if folder.parent.name != "1":
+        assert metrics["estimated_noise_rate"] == pytest.approx(stored_metrics["estimated_noise_rate"], abs=0.05)
 
 
 @pytest.mark.slow
