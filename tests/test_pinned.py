@@ -87,7 +87,9 @@ def test_a_fit_under_an_earlier_recipe_keeps_its_estimate_and_predictions(path):
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/finished/*.ckpt")), ids=name_of)
 def test_a_finished_audit_reads_back_exactly(path):
     callback = FINISHED[path.stem]()
-    callback.load_state_dict(torch.load(path, weights_only=True)["callbacks"][callback.state_key])
+    stored = torch.load(path, weights_only=True)["callbacks"][callback.state_key]
+    assert stored["values"]["result"] is not None
+    callback.load_state_dict(stored)
     answers, expected = answers_of(callback.result), stored_results(path)
     # A later release may add columns.
     table = pd.DataFrame(expected.pop("table"))
