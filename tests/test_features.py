@@ -1,5 +1,7 @@
 """The network's features in a step, and trainable per-example state."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,6 +30,24 @@ def penalised(module, x, y):
 
 def test_a_penalty_on_the_features_trains_as_if_written_by_hand():
     close(fitted(None, Shrink()), fitted(penalised))
+
+
+def test_a_copied_callback_reads_the_features_as_its_original_does():
+    """A spawned worker gets such a copy."""
+
+    class OnPictures(UserModule):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Flatten(), self.body)
+
+    inputs, labels = dataset(300).tensors[:2]
+    pictures = torch.utils.data.TensorDataset(inputs.view(-1, 2, 3), labels)
+    original = ln.LabelAuditCallback()
+    copied = copy.deepcopy(original)
+    for audit in (original, copied):
+        torch.manual_seed(0)
+        trainer(audit).fit(OnPictures(), loader(pictures, 50))
+    assert torch.equal(copied.result.scores, original.result.scores)
 
 
 LATE = {

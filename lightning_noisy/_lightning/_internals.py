@@ -42,12 +42,14 @@ def is_built_by_cli() -> bool:
 
 
 def is_fitting(module: Any) -> bool:
-    return module._trainer is not None and module._trainer.state.fn == "fit"
+    trainer = module._trainer
+    return trainer is not None and trainer.state.fn == "fit"
 
 
 def unwrap_fabric_loader(loader: Any) -> Any:
     """The DataLoader, with its distributed sampler, inside what ``Fabric.setup_dataloaders`` returned."""
-    return loader._dataloader if is_wrapped(loader) and isinstance(loader._dataloader, DataLoader) else loader
+    inner = loader._dataloader if is_wrapped(loader) else None
+    return inner if isinstance(inner, DataLoader) else loader
 
 
 def take_child_processes(observer: Any) -> list[Popen[bytes]]:

@@ -10,8 +10,6 @@ from lightning_noisy.core._method import Method
 from lightning_noisy.core._part import ManagedPart, Part, reset_part, saved_attributes
 from lightning_noisy.core._tree import parts_of, places_of, set_per_position, walk
 
-FORMAT_VERSION = STATE_FORMAT
-
 
 def save_method(method: Method) -> dict[str, Any]:
     walk(method)  # Refuses parts that hold each other.

@@ -29,11 +29,7 @@ class Composition:
         self.edits_loss = bool(self.first_decider or self.finishers)
         self.only_penalties = not (self.finishers or any(self.deciders[name] for name in DECISIONS[:-1]))
         # The first method that changes the training, unless one of them watches for lost classes itself.
-        changing = [
-            type(method).__name__
-            for method in self.methods
-            if getattr(method, "_changes_training", lambda m=method: m.changes_training)()
-        ]  # EARLIER
+        changing = [type(method).__name__ for method in self.methods if method.changes_training]
         watched = not run.task.single_label or any(hasattr(type(method), "classes_at_risk") for method in self.methods)
         self.may_lose_classes = None if watched else next(iter(changing), None)
         self.features = agreed([method.needs_features or None for method in self.methods], "needs_features")

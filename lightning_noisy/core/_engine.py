@@ -74,8 +74,6 @@ class Engine:
         if run.task.per_position:
             self.use_positions()
 
-    _step_listeners = property(lambda self: self.step_listeners)  # EARLIER
-
     def use_positions(self) -> None:
         """Once it is known that each token or pixel has a label, and before any such step is made."""
         if self.run.per_position:

@@ -84,12 +84,6 @@ class Method(Part):
         """Whether training with it differs from plain training, so that the engine should watch for lost classes."""
         return bool(decisions_of(self))
 
-    # BEGIN earlier names
-    def _decisions(self) -> set[str]:
-        return decisions_of(self)
-
-    # END earlier names
-
 
 class ObjectiveMethod(Method):
     """A method that makes any of the four decisions about an example."""

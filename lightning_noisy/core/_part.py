@@ -114,34 +114,6 @@ class Part:
     def end_training(self, run: Run) -> None:
         """When the fit is about to return, for whatever reason training stopped."""
 
-    # BEGIN earlier names
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for name in ("reset", "allocate", "bytes_needed", "flush", "merge", "leave_step", "seniority", "one_per_fit"):
-            if f"_{name}" in vars(cls):
-                if not issubclass(cls, ManagedPart):
-                    cls.__bases__ = (*(base for base in cls.__bases__ if base is not Part), ManagedPart)
-                setattr(cls, name, vars(cls)[f"_{name}"])
-            elif name in vars(cls) and hasattr(cls, "one_per_fit"):
-                setattr(cls, f"_{name}", vars(cls)[name])
-
-    def _walk(self) -> list[Any]:
-        return __import__("lightning_noisy").core.walk(self)
-
-    def _reset(self) -> None:
-        reset_part(self)
-
-    def _allocate(self, num_examples: int, num_classes: int, device: torch.device) -> None: ...
-
-    def _move(self, device: torch.device) -> None:
-        move_part(self, device)
-
-    def _flush(self) -> None: ...
-
-    def _merge(self, ranks: Ranks) -> None: ...
-
-    # END earlier names
-
 
 class ManagedPart(Part):
     """A part with hooks for sizing, merging and resetting its state. No method is one, so users keep these names."""

@@ -123,18 +123,6 @@ class Run:
         self.ranks = Ranks(self.rank, self.world_size, self.device)
         self._logs: dict[str, float] = {}
 
-    # BEGIN earlier names
-    _ranks = property(lambda self: self.ranks)
-    _owns_weights = property(lambda self: self.owns_weights)
-    _echoing = property(lambda s: s.predictions_dependent, lambda s, v: setattr(s, "predictions_dependent", v))
-    _reads_validation = property(lambda s: s.scores_validation, lambda s, v: setattr(s, "scores_validation", v))
-    _corrected_noise = property(lambda s: s.corrected_noise, lambda s, v: setattr(s, "corrected_noise", v))
-
-    def _option(self, name: str) -> Any:
-        return getattr(self.options, name)
-
-    # END earlier names
-
     @property
     def class_names(self) -> Sequence[str] | None:
         """Those given to any method, or else those of the data module."""

@@ -340,11 +340,6 @@ class Step:
         """The sum of the callbacks' penalties."""
         return self.reducer.penalty(self)
 
-    # BEGIN earlier names
-    _objective = property(lambda self: self.reducer)
-    _kept_logits = property(lambda self: self.kept_logits)
-    # END earlier names
-
 
 def _states_gradient(method: Any) -> bool:
     """Whether the class that last overrode ``penalty`` also wrote ``add_penalty_gradient``."""

@@ -38,11 +38,6 @@ def places_of(owner: Part) -> dict[str, Found]:
 def parts_of(owner: Part, unused: bool = False) -> dict[str, Part]:
     """Those that it holds directly. Parts for the other kind of label are left out, unless ``unused``."""
     held = {key: found.item for key, found in places_of(owner).items()}
-    # BEGIN earlier names
-    for part in held.values():
-        if hasattr(part, "_serves_positions"):
-            part.only_for("examples")
-    # END earlier names
     in_use = (None, owner.per_position)
     return {key: part for key, part in held.items() if unused or bookkeeping(part).for_positions in in_use}
 
