@@ -9,7 +9,7 @@ from lightning_noisy.core._batches import (
     to_device,
     try_split,
 )
-from lightning_noisy.core._bookkeeping import Options, bookkeeping, progress_of
+from lightning_noisy.core._bookkeeping import bookkeeping, progress_of
 from lightning_noisy.core._checkpoint import load_method, save_method
 from lightning_noisy.core._engine import Batch, Engine
 from lightning_noisy.core._features import FeatureHook, FeatureReader, linear_layers

@@ -1,9 +1,10 @@
 """Finding objects of one class in nested containers, each with a path that is the same in every process."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import is_dataclass
 from enum import Enum
+from itertools import chain, count, repeat
 from numbers import Number
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -24,40 +25,31 @@ def find_nested(value: Any, kind: type, path: tuple[str | None, ...] = (), outer
         return [Found(value, path, outer)]
     if not _is_container(type(value)) or any(value is container for container in outer):
         return []
+    names, items = _contents(value)
     # A long list of plain values is dismissed without a Python loop over it.
-    if not any(issubclass(cls, kind) or _is_container(cls) for cls in set(map(type, _contents(value)))):
+    if not any(issubclass(cls, kind) or _is_container(cls) for cls in set(map(type, items))):
         return []
-    outer = (*outer, value)
-    return [found for name, item in _named(value) for found in find_nested(item, kind, (*path, name), outer)]
+    return [
+        found
+        for name, item in zip(names, items, strict=False)
+        for found in find_nested(item, kind, (*path, name), (*outer, value))
+    ]
 
 
 def _is_container(cls: type) -> bool:
     return issubclass(cls, _COLLECTIONS) or is_dataclass(cls)
 
 
-def _contents(container: Any) -> Iterable[Any]:
+def _contents(container: Any) -> tuple[Iterable[str | None], Collection[Any]]:
+    """The items, after their names. A dict's keys are items with no name."""
     if isinstance(container, dict):
-        return (*container, *container.values())
-    return container if isinstance(container, list | tuple | deque | set | frozenset) else _fields(container).values()
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    if isinstance(record, SimpleNamespace):
-        return vars(record)
-    return {name: getattr(record, name, None) for name in record.__dataclass_fields__}
-
-
-def _named(container: Any) -> Iterator[tuple[str | None, Any]]:
-    if isinstance(container, dict):
-        for key, item in container.items():
-            yield None, key
-            yield _key_text(key), item
-    elif isinstance(container, list | tuple | deque):
-        yield from ((str(index), item) for index, item in enumerate(container))
-    elif isinstance(container, set | frozenset):
-        yield from ((None, item) for item in container)
-    else:
-        yield from _fields(container).items()
+        return chain(map(_key_text, container), repeat(None)), [*container.values(), *container]
+    if isinstance(container, list | tuple | deque):
+        return map(str, count()), container
+    if isinstance(container, set | frozenset):
+        return repeat(None), container
+    names = getattr(container, "__dataclass_fields__", None) or getattr(container, "__dict__", ())
+    return names, [getattr(container, name, None) for name in names]
 
 
 def _key_text(key: Any) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -303,8 +303,7 @@ class Step:
 
     def with_logits(self, logits: Tensor) -> Step:
         """The same examples, with other logits."""
-        rest = self.labels, self.valid, self.ids, self.inputs, self.epoch, (), self.features, self.reducer
-        return Step(full_precision(logits), *rest, self.positions)
+        return replace(self, logits=full_precision(logits), networks=())
 
     def objective(
         self, losses: Tensor | None = None, *, weight: Tensor | None = None, normalise: bool = True
