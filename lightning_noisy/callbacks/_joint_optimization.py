@@ -33,6 +33,7 @@ class JointOptimizationCallback(ObjectiveCallback):
         unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
+    shardable = False
     _shares: Tensor = saved("prior")
     _initial: dict[str, Tensor] | None = saved("initial")
 
@@ -61,10 +62,6 @@ class JointOptimizationCallback(ObjectiveCallback):
         self.recent = [class_table(top_classes).saved_as("recent") for _ in range(check_count(history, "history"))]
         self.top_classes = top_classes
         self.soft_labels = class_table(top_classes).saved_as("soft_labels")
-
-    @property
-    def shardable(self) -> bool:
-        return False
 
     def plan(self, run: Run) -> list[Phase]:
         first, second = run.scaled(70 / 320), run.scaled(130 / 320)

@@ -44,6 +44,8 @@ class PESCallback(ObjectiveCallback):
         unpack: This and the arguments after it are those of :class:`ObjectiveCallback`.
     """
 
+    shardable = False
+
     def __init__(
         self,
         blocks: Sequence[str | Sequence[str]] | None = None,
@@ -71,10 +73,6 @@ class PESCallback(ObjectiveCallback):
         self.confident = ConfidentExamples().saved_as("confident")
         remedy = "Give the blocks more epochs."
         self._selections = SelectionLog(true_labels, remedy=remedy, prefix="pes/").saved_as("selections")
-
-    @property
-    def shardable(self) -> bool:
-        return False
 
     def setup_run(self, run: Run) -> None:
         self._blocks.check_early(run.module)

@@ -36,7 +36,11 @@ def confident_learning_transition(probs: Any, labels: Any) -> Tensor:
             "so their labels are taken as clean. Use a better model, or more examples of them.",
             stacklevel=2,
         )
-    return normalise_rows(calibrate(joint, torch.bincount(labels[labels != NO_LABEL], minlength=num_classes)).T)
+    # Each row of the joint is scaled to its label's count, with at least one example on the diagonal.
+    joint = joint.double()
+    joint.diagonal().clamp_(min=1)
+    counts = labels[labels != NO_LABEL].bincount(minlength=num_classes)
+    return normalise_rows(joint.mul_((counts / joint.sum(1))[:, None]).T)
 
 
 def confident_joint(probs: Any, labels: Tensor) -> Tensor:
@@ -61,13 +65,6 @@ def class_thresholds(label_probs: Tensor, labels: Tensor, num_classes: int) -> T
     counts = torch.bincount(labels, minlength=num_classes)
     means = torch.bincount(labels, label_probs.double(), minlength=num_classes) / counts
     return torch.where(counts > 0, (means - 1e-6).clamp_min(1e-6), 2).float()
-
-
-def calibrate(joint: Tensor, label_counts: Tensor) -> Tensor:
-    """Scale each row of the confident joint to its label's count, keeping at least one example on the diagonal."""
-    joint = joint.double()
-    joint.diagonal().clamp_(min=1)
-    return joint.mul_((label_counts / joint.sum(1))[:, None])
 
 
 def check_probabilities(part: Tensor, first_row: int) -> None:

@@ -44,6 +44,7 @@ class FineTuningModule(NoisyClassifier):
         **kwargs: See :class:`NoisyClassifier`.
     """
 
+    shardable = False
     takes_positions = False
     #: Whether a data module's checked labels should come as ``verified`` and ``reviewed``.
     learns_from_checked = True
@@ -84,10 +85,6 @@ class FineTuningModule(NoisyClassifier):
     @property
     def takes_found_rate(self) -> bool:  # type: ignore[override]
         return self.lr != self._first_lr
-
-    @property
-    def shardable(self) -> bool:
-        return False
 
     def claims(self) -> set[str]:
         return super().claims() | {"target"}
