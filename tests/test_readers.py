@@ -308,6 +308,12 @@ def test_unusual_utf8_is_not_taken_for_windows_1252(text):
     assert read_text(Path("one.txt")) == (text, [])
 
 
+def test_a_damaged_file_that_is_marked_as_utf8_is_refused_at_its_line():
+    Path("one.txt").write_bytes("café\n".encode("utf-8-sig") + "thé\n".encode("cp1252"))
+    with pytest.raises(ValueError, match="line 2: not valid UTF-8"):
+        read_text(Path("one.txt"))
+
+
 def test_a_byte_order_mark_wins_over_the_encoding_named_for_other_files():
     Path("one.txt").write_bytes("кофе".encode("utf-8-sig"))
     assert read_text(Path("one.txt"), "cp1251") == ("кофе", [])

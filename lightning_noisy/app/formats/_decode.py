@@ -1,5 +1,6 @@
 """From the bytes of a text file to its text."""
 
+import codecs
 import gzip
 import re
 import zlib
@@ -25,6 +26,9 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
         check_memory(3 * size, f"The text of {path}", TOO_LARGE)
     if size > MAX_BYTES or len(data := _read_bytes(path)) > MAX_BYTES:
         raise ValueError(f"{path} holds over {MAX_BYTES >> 30} GiB, the limit. Split it, or save numbers as .npz.")
+    if data.startswith(codecs.BOM_UTF8):
+        # The mark settles it, also for a damaged file, whose other letters Windows-1252 would garble.
+        encoding = "UTF-8"
     # With so small a sample, the first valid encoding wins. Larger ones take unusual UTF-8 for Windows-1252.
     found = from_bytes(
         data, steps=1, chunk_size=1, threshold=100, cp_isolation=_USUAL, preemptive_behaviour=False
