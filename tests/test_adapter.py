@@ -19,7 +19,7 @@ from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from stored_fits import CASES, SaveWithinEpoch
+from stored_fits import CASES, SaveWithinEpoch, results_of
 
 import lightning_noisy as ln
 from lightning_noisy._lightning import _internals
@@ -123,7 +123,7 @@ def test_overriding_every_hook_changes_neither_a_fit_nor_its_resumption(name, tm
     results = []
     for each in (case, child):
         whole = each.run(SaveWithinEpoch(tmp_path / "middle.ckpt", case.stop))
-        results.append((whole, each.run(resume=tmp_path / "middle.ckpt")))
+        results.append((results_of(whole), results_of(each.run(resume=tmp_path / "middle.ckpt"))))
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
@@ -132,10 +132,12 @@ def test_a_subclass_with_its_own_validation_step_still_ends_on_the_best_epoch():
         def validation_step(self, batch, batch_idx):
             self.log("val_accuracy", -1.0)
 
-    theirs, ours = (replace(CASES["t-revision"], method=method).run() for method in (ln.TRevisionModule, Mine))
+    theirs, ours = (
+        results_of(replace(CASES["t-revision"], method=method).run()) for method in (ln.TRevisionModule, Mine)
+    )
     assert ours.pop("log/val_accuracy") == -1
     torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, atol=0, rtol=0)
-    assert not torch.equal(ours["slack"], CASES["t-revision"].run(validate=False)["slack"])
+    assert not torch.equal(ours["slack"], results_of(CASES["t-revision"].run(validate=False))["slack"])
 
 
 def test_replacing_the_step_or_leaving_out_a_network_is_reported():
