@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Step
+from lightning_noisy._checks import check_range, check_rate
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction, elr_penalty, elr_update
-from lightning_noisy.parts import check_range, check_rate, class_table
+from lightning_noisy.parts import class_table
 
 
 class ELRCallback(ObjectiveCallback):

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Phase, Run, Step, saved
+from lightning_noisy._checks import check_count, check_lengths, check_prior, check_range
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction, as_distribution, entropy, prior_penalty
-from lightning_noisy.parts import check_count, check_lengths, check_prior, check_range, class_table, every_example
+from lightning_noisy.parts import class_table, every_example
 
 
 class JointOptimizationCallback(ObjectiveCallback):

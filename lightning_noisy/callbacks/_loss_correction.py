@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import NoiseTracker, ObjectiveCallback, Phase, Run, Step, Tally, saved
+from lightning_noisy._checks import check_choice, check_count, check_range, check_rate
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import (
     ILL_CONDITIONED,
@@ -32,14 +33,7 @@ from lightning_noisy.losses import (
     mix_with_identity,
 )
 from lightning_noisy.noise import check_transition
-from lightning_noisy.parts import (
-    PositionTracker,
-    TransitionEstimator,
-    check_choice,
-    check_count,
-    check_range,
-    check_rate,
-)
+from lightning_noisy.parts import PositionTracker, TransitionEstimator
 
 
 class LossCorrectionCallback(ObjectiveCallback):

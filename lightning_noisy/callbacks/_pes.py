@@ -21,9 +21,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_noisy import ObjectiveCallback, Phase, Run, Step
+from lightning_noisy._checks import check_count
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import ConfidentExamples, ProgressiveBlocks, SelectionLog, check_count
+from lightning_noisy.parts import ConfidentExamples, ProgressiveBlocks, SelectionLog
 
 
 class PESCallback(ObjectiveCallback):

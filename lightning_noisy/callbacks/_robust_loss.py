@@ -3,9 +3,10 @@
 from torch import Tensor, nn
 
 from lightning_noisy import ObjectiveCallback, Run, Step
+from lightning_noisy._checks import check_count
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import SmallClassWatch, check_count
+from lightning_noisy.parts import SmallClassWatch
 
 
 class RobustLossCallback(ObjectiveCallback):

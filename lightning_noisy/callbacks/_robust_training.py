@@ -16,10 +16,11 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Run, Step, saved
+from lightning_noisy._checks import check_range, listed_classes
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import LabelPosterior, PositionTargets, WeightAverage, check_range, listed_classes
+from lightning_noisy.parts import LabelPosterior, PositionTargets, WeightAverage
 
 
 class RobustTrainingCallback(ObjectiveCallback):

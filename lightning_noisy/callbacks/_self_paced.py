@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Phase, Run, Step, saved
+from lightning_noisy._checks import check_choice, check_count, check_range
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import NoiseRate, SelectionLog, check_choice, check_count, check_range, small_loss_by_label
+from lightning_noisy.parts import NoiseRate, SelectionLog, small_loss_by_label
 from lightning_noisy.selection import running_quantile
 
 _DECAY = 0.9

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import ExampleTable, ObjectiveCallback, Phase, Run, Step, Tally, saved
+from lightning_noisy._checks import check_count, check_range
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import LossFunction, pick
-from lightning_noisy.parts import NoiseRate, SelectionLog, check_count, check_range
+from lightning_noisy.parts import NoiseRate, SelectionLog
 from lightning_noisy.selection import small_loss
 
 _NONE = -1

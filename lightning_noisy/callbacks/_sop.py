@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.nn.functional import kl_div, normalize
 
 from lightning_noisy import ExampleParameter, ObjectiveCallback, Run, Step, saved
+from lightning_noisy._checks import check_prior, check_range
 from lightning_noisy.augment import StrongAugmentation
 from lightning_noisy.core import IdSource, Part, Summary, Unpack
 from lightning_noisy.estimation import cohens_kappa
 from lightning_noisy.losses import LossFunction, as_distribution, prior_penalty
-from lightning_noisy.parts import StepGenerator, check_prior, check_range
+from lightning_noisy.parts import StepGenerator
 
 _FLOOR = 1e-4
 _PAPER_EPOCHS, _PAPER_SCALE, _LARGEST_SCALE = 300, 1e-8, 0.1

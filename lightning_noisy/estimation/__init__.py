@@ -15,15 +15,9 @@ from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 
 __all__ = [
     "NoiseEstimate",
-    "TopPredictions",
     "anchor_transition",
     "cohens_kappa",
     "confident_learning_transition",
     "dual_t_transition",
-    "fit_part_matrices",
-    "fit_parts",
     "hoc_transition",
-    "mixture_weights",
-    "part_products",
-    "ramp",
 ]

@@ -3,12 +3,4 @@
 from lightning_noisy.metrics._ratios import LabelPrecision, LabelRecall, Memorisation, TotalVariation, total_variation
 from lightning_noisy.metrics._transition import CleanAccuracy, transition_error
 
-__all__ = [
-    "CleanAccuracy",
-    "LabelPrecision",
-    "LabelRecall",
-    "Memorisation",
-    "TotalVariation",
-    "total_variation",
-    "transition_error",
-]
+__all__ = ["CleanAccuracy", "LabelPrecision", "LabelRecall", "Memorisation", "TotalVariation", "transition_error"]

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import Run, saved
+from lightning_noisy._checks import check_choice, check_rate
 from lightning_noisy.modules._flips import FlipClassifier
-from lightning_noisy.parts import FlipRates, check_choice, check_rate
+from lightning_noisy.parts import FlipRates
 from lightning_noisy.tasks import BinaryTask
 
 _PU = "positive-unlabelled"

@@ -13,8 +13,8 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from lightning_noisy import Phase, Run, Step
+from lightning_noisy._checks import check_choice, check_count
 from lightning_noisy.modules._small_loss import SmallLossModule
-from lightning_noisy.parts import check_choice, check_count
 
 
 class CoTeachingPlusModule(SmallLossModule):

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_noisy import Phase, Run, Step
+from lightning_noisy._checks import check_count
 from lightning_noisy.modules._two_networks import TwoNetworkModule
-from lightning_noisy.parts import check_count
 
 # As in the authors' code, the summed loss is divided by at least this share of the batch.
 _SMALLEST_SHARE = 0.1

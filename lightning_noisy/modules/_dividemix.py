@@ -21,9 +21,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import ExampleTable, Phase, Run, Step, saved
+from lightning_noisy._checks import check_choice, check_count, check_prior, check_range, check_rate
 from lightning_noisy.losses import as_distribution, entropy, prior_penalty
 from lightning_noisy.modules._two_networks import TwoNetworkModule
-from lightning_noisy.parts import MixMatch, check_choice, check_count, check_prior, check_range, check_rate
+from lightning_noisy.parts import MixMatch
 from lightning_noisy.selection import clean_probability, sharpen
 
 

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import Run, Step, saved
+from lightning_noisy._checks import check_count, check_range, check_rate
 from lightning_noisy.losses import as_distribution, elr_penalty, elr_update
 from lightning_noisy.modules._two_networks import TwoNetworkModule
-from lightning_noisy.parts import StepGenerator, call_network, check_count, check_range, check_rate, class_table, mixup
+from lightning_noisy.parts import StepGenerator, call_network, class_table, mixup
 
 
 class ELRPlusModule(TwoNetworkModule):

@@ -19,7 +19,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_noisy import BestWeights, NoisyClassifier, Run, Step, saved
-from lightning_noisy.parts import FeaturePosterior, check_range
+from lightning_noisy._checks import check_range
+from lightning_noisy.parts import FeaturePosterior
 
 # Adam moves each weight by about its rate, so a rate that suits one model is a fixed part of its weights' size.
 _RELATIVE_RATE = 1e-3

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import NoisyClassifier, Step, saved
+from lightning_noisy._checks import check_choice
 from lightning_noisy.losses import both_losses, cost_weights, importance_weights, log_odds, unbiased_weights
-from lightning_noisy.parts import NO_LABEL, FlipRates, check_choice
+from lightning_noisy.parts import NO_LABEL, FlipRates
 from lightning_noisy.tasks import YesNoTask
 
 

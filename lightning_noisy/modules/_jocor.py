@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_noisy import Step
+from lightning_noisy._checks import check_rate
 from lightning_noisy.modules._small_loss import SmallLossModule
-from lightning_noisy.parts import check_rate
 
 
 class JoCoRModule(SmallLossModule):

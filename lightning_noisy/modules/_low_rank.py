@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from lightning_noisy.parts import check_count
+from lightning_noisy._checks import check_count
 
 
 class LowRankHead(nn.Module):

@@ -16,16 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import ExampleTable, NoisyClassifier, Phase, Run, Step, saved
-from lightning_noisy.parts import (
-    NO_LABEL,
-    SelectionLog,
-    aligned_labels,
-    check_choice,
-    check_count,
-    check_labels,
-    check_range,
-    check_rate,
-)
+from lightning_noisy._checks import check_choice, check_count, check_labels, check_range, check_rate
+from lightning_noisy.parts import NO_LABEL, SelectionLog, aligned_labels
 from lightning_noisy.selection import Mentor, curriculum_weights, running_quantile, spade_step
 
 _SOFT_FROM = 0.9

@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_noisy import Step
+from lightning_noisy._checks import check_choice, check_count, check_range
 from lightning_noisy.modules._flips import FlipClassifier
 from lightning_noisy.modules._low_rank import LowRankHead
-from lightning_noisy.parts import FlipRates, check_choice, check_count, check_range
+from lightning_noisy.parts import FlipRates
 from lightning_noisy.tasks import MultiLabelTask
 
 

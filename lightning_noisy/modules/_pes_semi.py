@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import NoisyClassifier, Phase, Run, Step, saved
+from lightning_noisy._checks import check_range
 from lightning_noisy.losses import as_distribution
-from lightning_noisy.parts import ConfidentExamples, MixMatch, ProgressiveBlocks, SelectionLog, check_range
+from lightning_noisy.parts import ConfidentExamples, MixMatch, ProgressiveBlocks, SelectionLog
 from lightning_noisy.selection import sharpen
 
 _LARGEST_CLASS_WEIGHT = 3

@@ -21,19 +21,11 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from lightning_noisy import ExampleTable, Phase, Run, Step, Tally, saved
+from lightning_noisy._checks import check_count, check_range, check_rate
 from lightning_noisy.augment import StrongAugmentation
 from lightning_noisy.losses import as_distribution, pick
 from lightning_noisy.modules._two_networks import TwoNetworkModule
-from lightning_noisy.parts import (
-    FeatureReader,
-    MixMatch,
-    StepGenerator,
-    check_count,
-    check_range,
-    check_rate,
-    fmix_mask,
-    partners_among,
-)
+from lightning_noisy.parts import FeatureReader, MixMatch, StepGenerator, fmix_mask, partners_among
 from lightning_noisy.selection import sharpen, small_loss
 
 _MIXUP_ALPHA, _GUESS_WEIGHT, _MOST_OF_A_BATCH = 4.0, 0.1, 0.9

@@ -20,10 +20,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import ExampleTable, Phase, Run, Step, saved
+from lightning_noisy._checks import check_count, check_range
 from lightning_noisy.estimation import fit_part_matrices, fit_parts, mixture_weights, part_products
 from lightning_noisy.losses import full_precision
 from lightning_noisy.modules._t_revision import TRevisionModule
-from lightning_noisy.parts import FeatureReader, check_count, check_range, copy_weights, evaluating
+from lightning_noisy.parts import FeatureReader, copy_weights, evaluating
 
 _MAX_ENTRIES = 1 << 26
 

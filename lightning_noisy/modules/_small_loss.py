@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import Run, Step, saved
+from lightning_noisy._checks import check_count
 from lightning_noisy.modules._two_networks import TwoNetworkModule
-from lightning_noisy.parts import NoiseRate, check_count, small_loss_by_label
+from lightning_noisy.parts import NoiseRate, small_loss_by_label
 from lightning_noisy.selection import forget_rate, small_loss
 
 

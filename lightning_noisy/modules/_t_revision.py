@@ -24,11 +24,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import Phase, Run, Step, saved
+from lightning_noisy._checks import check_choice, check_lengths, check_range
 from lightning_noisy.estimation import cohens_kappa
 from lightning_noisy.losses import LEARNED_FLOOR, forward_loss, full_precision, reweighted_loss
 from lightning_noisy.modules._learned_transition import LearnedTransitionModule
 from lightning_noisy.noise import check_transition
-from lightning_noisy.parts import TransitionEstimator, check_choice, check_lengths, check_range
+from lightning_noisy.parts import TransitionEstimator
 
 # If the mean of T's diagonal has a Cohen's kappa under this, forward correction has too little gradient.
 _LEAST_SIGNAL = 0.3

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import Step
+from lightning_noisy._checks import check_range
 from lightning_noisy.losses import forward_corrected_loss, full_precision
 from lightning_noisy.modules._learned_transition import LearnedTransitionModule
-from lightning_noisy.parts import check_range
 
 
 class VolMinNetModule(LearnedTransitionModule):

@@ -1,16 +1,6 @@
-"""What the built-in methods are made of, for your own: state that several share, and checks of arguments."""
+"""What the built-in methods are made of, for your own: the state and the steps that several share."""
 
-from lightning_noisy._checks import (
-    NO_LABEL,
-    check_choice,
-    check_count,
-    check_labels,
-    check_lengths,
-    check_prior,
-    check_range,
-    check_rate,
-    listed_classes,
-)
+from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core import FeatureReader, call_network, copy_weights, evaluating, fresh_copy
 from lightning_noisy.parts._auditor import ClassAuditor
 from lightning_noisy.parts._class_table import class_table, every_example
@@ -37,45 +27,21 @@ from lightning_noisy.parts._weights import BestWeights, WeightAverage
 __all__ = [
     "NO_LABEL",
     "BestWeights",
-    "ClassAuditor",
     "ConfidentExamples",
-    "CrowdPosterior",
-    "FeaturePosterior",
     "FeatureReader",
     "FitPosterior",
     "FlipRates",
-    "LabelPosterior",
     "MixMatch",
     "NoiseRate",
     "NoiseTracker",
-    "PositionAuditor",
-    "PositionTargets",
-    "PositionTracker",
     "ProgressiveBlocks",
     "RunningPredictions",
     "SelectionLog",
-    "SmallClassWatch",
     "StepGenerator",
     "TransitionEstimator",
     "WeightAverage",
-    "aligned_labels",
-    "call_network",
-    "check_choice",
-    "check_count",
-    "check_labels",
-    "check_lengths",
-    "check_prior",
-    "check_range",
-    "check_rate",
-    "checked_weight",
     "class_table",
     "copy_weights",
-    "evaluating",
-    "every_example",
-    "fmix_mask",
-    "fresh_copy",
-    "listed_classes",
     "mixup",
-    "partners_among",
     "small_loss_by_label",
 ]

@@ -5,15 +5,4 @@ from lightning_noisy.selection._mentor import Mentor
 from lightning_noisy.selection._mixture import clean_probability, sharpen
 from lightning_noisy.selection._small_loss import balancing_weights, forget_rate, label_margin, small_loss
 
-__all__ = [
-    "Mentor",
-    "balancing_weights",
-    "clean_probability",
-    "curriculum_weights",
-    "forget_rate",
-    "label_margin",
-    "running_quantile",
-    "sharpen",
-    "small_loss",
-    "spade_step",
-]
+__all__ = ["Mentor", "forget_rate", "running_quantile", "sharpen", "small_loss"]

@@ -8,4 +8,4 @@ from lightning_noisy.tasks._pair_auditor import PairAuditor
 from lightning_noisy.tasks._positions import PositionTask, task_for
 from lightning_noisy.tasks._yes_no import BinaryTask, MultiLabelTask, YesNoTask
 
-__all__ = ["BinaryTask", "MultiLabelTask", "MulticlassTask", "PairAuditor", "PositionTask", "YesNoTask"]
+__all__ = ["BinaryTask", "MultiLabelTask", "MulticlassTask", "PositionTask"]

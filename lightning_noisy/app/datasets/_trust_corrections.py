@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_noisy import NoisyClassifier, ObjectiveCallback, RobustTrainingCallback, Run, Step
-from lightning_noisy.parts import NO_LABEL, check_range, checked_weight
+from lightning_noisy._checks import check_range
+from lightning_noisy.parts import NO_LABEL, checked_weight
 
 
 class TrustCorrections(ObjectiveCallback):

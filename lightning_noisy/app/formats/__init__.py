@@ -1,7 +1,6 @@
 """From a file, in any format that people save, to a table, an array or a picture."""
 
 from lightning_noisy.app.formats._arrays import StoredArray
-from lightning_noisy.app.formats._cache import FeatureCache
 from lightning_noisy.app.formats._cells import (
     LABEL_NAMES,
     PATH_NAMES,
@@ -41,7 +40,6 @@ from lightning_noisy.app.formats._pictures import (
     problem_lines,
     usual_size,
 )
-from lightning_noisy.app.formats._progress import progress
 from lightning_noisy.app.formats._read import read_table
 from lightning_noisy.app.formats._request import Request
 from lightning_noisy.app.formats._sentence_files import (

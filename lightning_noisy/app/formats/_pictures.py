@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lightning_noisy._memory import check_memory
 from lightning_noisy.app.formats._lazy import Inputs, LazyInputs, can_hold
-from lightning_noisy.app.formats._progress import progress
+from lightning_noisy.app.process import progress
 
 MAX_PIXELS = 150_000_000
 MAX_SIDE = 2048

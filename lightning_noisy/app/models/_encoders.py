@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._memory import check_memory
-from lightning_noisy.app.formats import FeatureCache, check_pictures, load_pictures, progress
+from lightning_noisy.app.formats import check_pictures, load_pictures
+from lightning_noisy.app.models._cache import FeatureCache
 from lightning_noisy.app.models._pretrained import Encoder, Preparation, explaining_failure
+from lightning_noisy.app.process import progress
 
 _BATCH = 32
 

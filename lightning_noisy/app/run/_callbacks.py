@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_noisy import BestWeights, ObjectiveCallback, saved
-from lightning_noisy.app.formats import progress
+from lightning_noisy.app.process import progress
 
 
 class KeepBestEpoch(ObjectiveCallback):

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_noisy._files import atomic_path, clear_scratch, write_text
 from lightning_noisy._memory import is_out_of_memory
-from lightning_noisy._migrations._runs import new_run_record, upgrade_run_record
+from lightning_noisy._migrations import new_run_record, upgrade_run_record
 
 _OUTPUTS = (
     "model.ckpt",

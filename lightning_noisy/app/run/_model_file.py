@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._migrations._runs import stamp_model, upgrade_model
+from lightning_noisy._migrations import stamp_model, upgrade_model
 from lightning_noisy._networks import MLP, SmallCNN, Tagger, TorchvisionNetwork, UNet
 from lightning_noisy.app.datasets import Forward
 from lightning_noisy.app.models import BlendedMLP, OnFrozenFeatures, PretrainedNetwork, encoder_of, of_encoder_inputs

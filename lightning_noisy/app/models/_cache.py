@@ -7,7 +7,7 @@ from contextlib import closing
 
 import numpy as np
 
-from lightning_noisy.app.formats._folders import cache_folder
+from lightning_noisy.app.formats import cache_folder
 from lightning_noisy.app.process import is_first_process
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from lightning_noisy.app.process import is_first_process
+from lightning_noisy.app.process._processes import is_first_process
 
 
 def progress(title: str, total: float, **options: Any) -> Any:
