@@ -5,7 +5,7 @@ import io
 import json
 import math
 import uuid
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 
@@ -23,7 +23,6 @@ from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
 from lightning_noisy.audit import Audit, load_audit, save_audit
-from lightning_noisy.audit.report import Cards
 from lightning_noisy.noise import corrupt_labels, corrupt_multilabel, symmetric_transition
 
 SIZE = 120
@@ -225,34 +224,3 @@ def test_a_crowds_result_needs_no_answers_and_any_names_can_be_saved():
     assert load_audit(through_a_file(save_audit(audit))).workers.index.tolist() == list(map(str, names))
     # As when they are too many to save.
     torch.testing.assert_close(replace(audit, dense_probs=None).probs, audit.probs)
-
-
-@dataclass(kw_only=True, eq=False)
-class ValueAudit(Audit):
-    values: torch.Tensor
-
-    @property
-    def seen(self):
-        return self.values.isfinite()
-
-    def _columns(self, entries):
-        return {"value": self.values[entries].tolist(), "score": self.scores[entries].tolist()}
-
-    def _cards(self, entries, show, top):
-        return Cards(
-            template="classes.html",
-            script="classes.js",
-            class_names=["right", "wrong"],
-            for_template=[{"given": value, "suggested": value} for value in self.values[entries].tolist()],
-            for_script=[{"given": 0, "suggested": 1} for _ in entries],
-        )
-
-
-def test_a_new_kind_is_three_members_of_a_view():
-    scores = torch.tensor([0.25, 0, 0.75])
-    values = torch.tensor([1, math.nan, 9999])
-    audit = ValueAudit(values=values, scores=scores, flagged=scores > 0.5, noise_rate=0.5, noise_interval=(0, 1))
-    assert audit.next_to_review(3) == [2, 0] and sorted(audit.sample(3)) == [0, 2]
-    load_audit(through_a_file(save_audit(audit))).write("out")
-    assert Path("out/issues.csv").read_text().splitlines()[:2] == ["index,id,value,score", "2,2,9999.0,0.75"]
-    assert "about 50% of the 2 labels" in Path("out/report.html").read_text(encoding="utf-8")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 from stored_fits import CASES, CHECKPOINTS, STORED, name_of
-from test_contract import METHODS, subject_of
+from test_contract import subject_of
 
 import lightning_noisy as ln
 from lightning_noisy.app.cli import main
@@ -26,8 +26,7 @@ NOT_KEPT = {
     2: EARLIER_RECIPE,
     3: EARLIER_RECIPE | {"table", "shares", "calibration"},
 }
-LATER = ("CrowdCallback", "FineTuningModule", "ProMixModule", "SOPCallback")
-RELEASED = [method for method in METHODS if method.__name__ not in LATER]
+RELEASED = [getattr(ln, path.stem) for path in sorted((STORED / "1").glob("*.ckpt"))]
 RUN = ["run", "clusters.npz", "--out", "run", "--epochs", "4"]
 
 

@@ -85,6 +85,8 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
     mixes_inputs = False
     #: Whether ``self.lr``, where Lightning's finder puts its suggestion, replaces the optimiser's rate.
     takes_found_rate = False
+    #: The least ``num_classes``. A subclass whose task reads a single output sets it to 1.
+    min_outputs = 2
     _rate_in_use: Any = None
 
     def __init__(
@@ -109,7 +111,7 @@ class NoisyClassifier(Returnable, TakesInputsWhole, LightningModule):
                 "For example: optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
             )
         self.model = model
-        self.num_classes = check_count(num_classes, "num_classes", 2)
+        self.num_classes = check_count(num_classes, "num_classes", self.min_outputs)
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
         self.lr_interval = check_choice(lr_interval, "lr_interval", ("epoch", "step"))

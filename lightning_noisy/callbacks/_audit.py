@@ -12,7 +12,7 @@ from lightning_noisy.callbacks._auditing import AuditingCallback
 from lightning_noisy.core import IdSource, Run, Step, Unpack, saved
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import FitPosterior, PositionAuditor
-from lightning_noisy.tasks import PairAuditor
+from lightning_noisy.tasks import AUDITORS, PairAuditor
 
 _MIXED = (
     "Training mixed the examples, so each was scored only when it had most of its row: in {:.0%} of its "
@@ -106,8 +106,8 @@ class LabelAuditCallback(AuditingCallback):
 
     def restore_parts(self, keys: Collection[str]) -> None:
         # A checkpoint may be read with no fit, and so with no task to ask.
-        if "auditor" in keys and isinstance(self.auditor, FitPosterior):
-            self._use(PairAuditor())
+        if (stored := AUDITORS.keys() & keys) and isinstance(self.auditor, FitPosterior):
+            self._use(AUDITORS[stored.pop()]())
         super().restore_parts(keys)
 
     def prepare(self, run: Run) -> None:
@@ -148,7 +148,8 @@ class LabelAuditCallback(AuditingCallback):
         return self._positions if self.per_position else self.auditor
 
     def _use(self, task_auditor: Any) -> None:
-        auditor = FitPosterior().saved_as("tracker") if task_auditor is None else task_auditor.saved_as("auditor")
+        key = getattr(task_auditor, "key", PairAuditor.key)
+        auditor = FitPosterior().saved_as("tracker") if task_auditor is None else task_auditor.saved_as(key)
         if type(auditor) is not type(self.auditor):
             self.auditor = auditor.only_for("examples")
 

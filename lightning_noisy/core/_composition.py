@@ -55,7 +55,7 @@ class Composition:
         if verified is None and reviewed is None:
             return None
         if run.num_tags > 1 or not run.task.single_label:
-            raise ValueError("verified= and reviewed= need one class per example. With tags, correct the labels.")
+            raise ValueError("verified= and reviewed= need one class per example. Otherwise, correct the labels.")
         return number_checks(verified, reviewed, run.num_examples, num_classes, run.class_names)
 
     def use_positions(self) -> None:
@@ -149,8 +149,8 @@ class Composition:
         if self.first_decider and not run.task.single_label:
             raise ValueError(
                 f"{self.first_decider} takes each example to have one class, so it cannot train {module}, whose "
-                "examples have several. Remove the callback: MultiLabelNoisyClassifier corrects the noise itself, "
-                "and LabelAuditCallback can stay with it."
+                f"labels are those of a {type(run.task).__name__}. Remove the callback; LabelAuditCallback can stay. "
+                "With several tags, MultiLabelNoisyClassifier corrects the noise itself."
             )
         for decision in ("target", "loss"):
             names = [type(method).__name__ for method in self.methods if decision in method.claims()]

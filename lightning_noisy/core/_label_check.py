@@ -35,6 +35,8 @@ class LabelCheck(Buffered):
 
     def _process(self, *columns: Tensor) -> None:
         labels, valid, ids = columns
+        if labels.is_floating_point():
+            labels = labels.float().view(torch.int32).long()
         if labels.ndim > 1:
             labels = (labels * torch.arange(1, labels.shape[1] + 1, device=labels.device)).sum(1)
         codes = (labels % _CODES + 1).short()

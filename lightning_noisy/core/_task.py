@@ -90,5 +90,5 @@ class Task:
         return {"accuracy": int((predicted == labels)[known].sum()) / max(int(known.sum()), 1)}
 
     def auditor(self) -> Any:
-        """A :class:`Part` with the methods of ``ClassAuditor``, for ``LabelAuditCallback``; ``None`` for that one."""
+        """A ``lightning_noisy.tasks.Auditor`` for ``LabelAuditCallback``, or ``None`` for one class per example."""
         return None

@@ -7,16 +7,17 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit import MultiLabelAudit, audit_pairs
-from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
+from lightning_noisy.core import ExampleTable, Run, Step, saved
+from lightning_noisy.tasks._auditor import Auditor
 
 
-class PairAuditor(Part):
+class PairAuditor(Auditor):
     """Keeps each (example, label) pair's mean prediction and given label, in 5 bytes.
 
     The module's ``positive_rate`` and ``negative_rate`` say how many pairs are wrong, and the predictions say which.
     """
 
-    depends_on_labels = True
+    key = "auditor"
     rates: Tensor | None = saved("rates")
 
     def __init__(self) -> None:
@@ -41,9 +42,6 @@ class PairAuditor(Part):
 
     def end_epoch(self, run: Run) -> None:
         self.rates = torch.stack([run.module.positive_rate, run.module.negative_rate])
-
-    def update(self) -> None:
-        """The audit is worked out when it is asked for."""
 
     def result(self, class_names: Sequence[str] | None = None) -> MultiLabelAudit | None:
         if self.rates is None:

@@ -50,7 +50,8 @@ class Cards:
 
     Attributes:
         template: A file of this folder that extends ``page.html``, and fills its blocks ``example`` and ``caption``.
-        script: A file of this folder that defines the ``task`` of ``review.js``.
+        script: A file of this folder that defines the ``task`` of ``review.js``. ``classes.js`` is the smallest, and
+            says what each member is for.
         class_names: What the class numbers in ``for_script`` stand for.
         for_template: For each example, what the template reads as ``example``.
         for_script: For each example, what the script reads in ``rows``.

@@ -1,8 +1,11 @@
 "use strict";
 // For review.js: a label is one class, or whether an example has one tag.
+// A task may use `rows` (the cards' `for_script`), `cards`, `current`, and `decide(label)`, which records a decision.
 const task = {
+  // More keys, each with the id of the button that it presses.
   commands: {},
 
+  // Once, to connect the buttons.
   start() {
     // Ids such as cat/17.jpg would give the spot check away.
     this.idsTell = rows.filter((row) => row.id.toLowerCase().includes(names[row.given].toLowerCase())).length > 0.8 * rows.length;
@@ -11,6 +14,7 @@ const task = {
     byId("example").onclick = (event) => event.target.matches("img") && zoom();
   },
 
+  // Show the current example. In the spot check it is `blind`, and must not give the label away.
   drawStage(blind, caption) {
     const parts = [...cards[current].querySelectorAll("img, p")].map((part) => part.cloneNode(true));
     byId("example").replaceChildren(...parts);
@@ -22,8 +26,10 @@ const task = {
   // A class button was pressed.
   choose: (label) => decide(label),
 
+  // Whether a decision changes the label.
   differs: ({ place, label }) => label !== rows[place].given,
 
+  // A decision in words, for the list.
   describe(made) {
     if (!this.differs(made)) return "kept";
     return "tag" in rows[made.place] ? "accepted" : `changed to ${names[made.label]}`;
