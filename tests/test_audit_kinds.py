@@ -224,3 +224,11 @@ def test_a_crowds_result_needs_no_answers_and_any_names_can_be_saved():
     assert load_audit(through_a_file(save_audit(audit))).workers.index.tolist() == list(map(str, names))
     # As when they are too many to save.
     torch.testing.assert_close(replace(audit, dense_probs=None).probs, audit.probs)
+
+
+@pytest.mark.parametrize("kind", ["pairs", "tags"])
+def test_the_rates_of_the_tags_add_up_to_the_headline(kind):
+    audit = fitted(kind).result
+    lost, gained = audit.positive_rate, audit.negative_rate
+    true_share = ((audit.labels == 1).float().mean(0) - gained) / (1 - lost - gained)
+    assert float((true_share * lost + (1 - true_share) * gained).mean()) == pytest.approx(audit.noise_rate, abs=0.01)

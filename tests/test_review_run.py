@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from lightning_noisy.data import FileDataModule
-from lightning_noisy.workflow import Settings, run
+from lightning_noisy.workflow import Settings, load, run
 
 CLUSTER = np.arange(600) % 6
 TRUTH, GIVEN = np.array(["ash", "beech", "cedar"])[np.stack([CLUSTER % 3, np.where(CLUSTER == 3, 1, CLUSTER % 3)])]
@@ -156,3 +156,20 @@ def test_a_picture_that_was_moved_to_its_corrected_folder_is_found_by_its_id():
     source = FileDataModule("pictures", corrections=["corrections.csv"]).source
     row = source.ids.index("dog/0.png")
     assert (source.review.given[row], source.review.truth[row]) == (0, 1)
+
+
+@pytest.mark.slow
+def test_mending_the_surest_wrong_tags_does_not_hide_the_others():
+    rng = np.random.default_rng(0)
+    true = rng.random((1200, 4)) < 0.3
+    given = true & (rng.random(true.shape) > 0.4)
+    np.savez("tags.npz", x_train=rng.normal(size=true.shape) + 2.5 * true, y_train=given.astype(int))
+    first = run_on("first", "tags.npz", label=None, epochs=20)
+    lines = pd.read_csv("first/issues.csv").head(300).rename(columns={"label": "tag"})
+    truth = true[lines["index"], lines.tag].astype(int)
+    lines.assign(decision="change", label=truth).to_csv("corrections.csv", index=False)
+    second = run_on("second", "tags.npz", label=None, epochs=20, corrections=["corrections.csv"])
+    left = ((true != given).sum() - (truth != lines.given_label).sum()) / true.size
+    assert second.audit.noise_rate == pytest.approx(left, abs=0.02)
+    for result in (first, second):
+        assert load(result.folder / "model.ckpt").network.blend is not None

@@ -43,20 +43,19 @@ class MultiLabelAudit(Audit):
     @classmethod
     def from_pairs(cls, audit: LabelAudit, num_labels: int) -> Self:
         """From an audit with two classes, whose rows are the first example's pairs, then the second's, and so on."""
-        flagged = audit.flagged.view(-1, num_labels)
-        suggested = audit.suggested.view(-1, num_labels)
-        positive_rate, negative_rate = (
-            (flagged & (suggested == truth)).sum(0) / (suggested == truth).sum(0).clamp_min(1) for truth in (1, 0)
-        )
+        labels = audit.labels.view(-1, num_labels)
+        scores = chance_wrong(audit.scores).view(-1, num_labels)
+        zeros, ones = ((labels == given).sum(0) for given in (0, 1))
+        missing, spurious = ((scores * (labels == given)).sum(0) for given in (0, 1))
         return cls(
-            labels=audit.labels.view(-1, num_labels),
-            scores=chance_wrong(audit.scores).view(-1, num_labels),
-            flagged=flagged,
-            suggested=suggested,
+            labels=labels,
+            scores=scores,
+            flagged=audit.flagged.view(-1, num_labels),
+            suggested=audit.suggested.view(-1, num_labels),
             noise_rate=audit.noise_rate,
             noise_interval=audit.noise_interval,
-            positive_rate=positive_rate,
-            negative_rate=negative_rate,
+            positive_rate=missing / (ones - spurious + missing).clamp_min(1),
+            negative_rate=spurious / (zeros - missing + spurious).clamp_min(1),
             class_names=audit.class_names,
             caveat=audit.caveat,
         )

@@ -21,6 +21,9 @@ class FlipRates(Part):
 
     The network cannot have memorised those labels, and scoring them takes no pass of its own. The estimate
     of the epoch that ranked them best is kept. The arguments are those of :class:`MultiLabelNoisyClassifier`.
+
+    A review mends the surest mistakes first, and those are what the estimate rests on. So where the data module has
+    ``tags_before_and_after_review``, the rates are those of the labels before it, less what it mended.
     """
 
     #: The current ``[2, q]`` rates, once training has begun.
@@ -68,6 +71,7 @@ class FlipRates(Part):
         if estimation_epochs is not None:
             check_count(estimation_epochs, "estimation_epochs")
         self._epochs = 0
+        self._review: Tensor | None = None
         self._counts = Tally().saved_as("counts")
 
     @property
@@ -85,6 +89,8 @@ class FlipRates(Part):
     def begin_training(self, run: Run) -> None:
         if self.estimated:
             self._epochs = self.estimation_epochs or run.scaled(0.5)
+            review = getattr(getattr(run.trainer, "datamodule", None), "tags_before_and_after_review", None)
+            self._review = None if review is None else review.to(run.device)
             run.warn_if_too_short(self, self._epochs + 1, "(to estimate the rates, then train on every example)")
 
     def prepare(self, run: Run) -> None:
@@ -93,6 +99,8 @@ class FlipRates(Part):
     def observe(self, step: Step) -> None:
         if step.epoch < self._epochs:
             scores, labels = self.task.columns(step.logits.detach(), step.labels)
+            if self._review is not None:
+                labels = self._review[0, step.ids]
             counted = (labels != NO_LABEL) & (step.valid & ~self.trained_on(step))[:, None]
             self._counts.add("counts", count_scores(scores, labels == 1, counted))
 
@@ -101,9 +109,18 @@ class FlipRates(Part):
             if counts.any():
                 values, fit = estimate_flip_rates(counts, self._known, equal=self._equal, per_label=self._per_label)
                 if fit > (-torch.inf if self.likelihood is None else self.likelihood):
-                    self.current, self.likelihood = values.to(run.device), fit
+                    values = values.to(run.device)
+                    self.current = values if self._review is None else self._left_after_review(values, *self._review)
+                    self.likelihood = fit
         for name, rates in zip(("positive_rate", "negative_rate"), self.values, strict=True):
             run.log(name, rates.mean())
+
+    def _left_after_review(self, rates: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        observed = (before != NO_LABEL).sum(0)
+        true_ones = ((before == 1).sum(0) - rates[1] * observed) / (1 - rates.sum(0))
+        sizes = torch.stack([true_ones, observed - true_ones]).clamp_min(1)
+        mended = torch.stack([((before == wrong) & (after == 1 - wrong)).sum(0) for wrong in (0, 1)])
+        return (rates - mended / sizes).clamp_min(0).where(self._known.isnan().to(rates.device), rates)
 
 
 def _read(rate: Any, count: int | None, name: str) -> Tensor:

@@ -66,7 +66,9 @@ def add_blend(module: Any, data: FileDataModule, callbacks: Sequence[Any]) -> st
         raise FloatingPointError("Training gave no finite predictions. Lower --lr.")
     found = fit_blend(train, validation, logits, _transition(module, callbacks, classes), data.seed)
     # The members are weighed by the given labels, which undervalue a network that learned from better ones.
-    if (data.is_reviewed or source.annotations) and not (found.needs_forest and _mends(found.forest, fitted, data)):
+    # Reviewed tags are ordinary labels, to the network as to the others.
+    knows_more = source.annotations or (data.is_reviewed and not source.multi_label)
+    if knows_more and not (found.needs_forest and _mends(found.forest, fitted, data)):
         return "the network alone, since the others cannot learn from checked labels or single annotators"
     network.blend = found.blend.to(weights.device)
     return ", ".join(f"{name} {share:.0%}" for name, share in zip(MEMBERS, found.blend.shares.tolist(), strict=True))

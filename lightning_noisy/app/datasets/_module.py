@@ -231,6 +231,13 @@ class FileDataModule(SourceDataModule):
         """Whether any label has been checked."""
         return bool(self._request.corrections or self._request.checked)
 
+    @property
+    def tags_before_and_after_review(self) -> Tensor | None:
+        """``[2, training rows, tags]``, if each row has several tags and some were reviewed."""
+        if (review := self.source.review) is None or not self.source.multi_label:
+            return None
+        return torch.stack([review.given, self.source.train.labels])[:, self.split.fitted]
+
     @cached_property
     def given_labels(self) -> Tensor:
         """Those of the training rows, from before the review if ``keep_given_labels`` is set and the row had one."""
