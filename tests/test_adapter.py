@@ -112,6 +112,7 @@ def test_every_private_name_of_lightnings_is_pinned_and_in_one_file():
 
 
 @pytest.mark.parametrize("name", {case.method: name for name, case in reversed(CASES.items())}.values())
+@pytest.mark.slow
 def test_overriding_every_hook_changes_neither_a_fit_nor_its_resumption(name, tmp_path):
     case = CASES[name]
     if issubclass(case.method, Callback):

@@ -50,6 +50,7 @@ def test_the_answer_survives_memorisation(size, rate):
 
 @pytest.mark.parametrize("rate", [0, 0.3])
 @pytest.mark.parametrize("lr", [1e-4, 1e-3])
+@pytest.mark.slow
 def test_a_slow_start_is_not_taken_for_noise(rate, lr):
     problem = Problem(size=600, noise_rate=rate, batch_size=100)
     fit = AUDIT.build(problem, lambda parameters: torch.optim.Adam(parameters, lr)).run(max_epochs=80, validate=False)

@@ -99,6 +99,7 @@ def test_with_several_labels_it_predicts_as_many_as_it_expects():
     assert plain < 0.1 < 0.18 < predicted < given + 0.04
 
 
+@pytest.mark.slow
 def test_a_run_finds_the_forest_and_every_way_of_loading_it_predicts_the_same():
     (table := thresholds()).to_csv("data.csv", index=False)
     result = run(settings := Settings("data.csv", "out", true_label="truth", **FEW))

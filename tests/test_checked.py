@@ -201,6 +201,7 @@ def test_reviewed_rows_revise_the_ranking_and_give_no_confidence_interval():
     assert audit.noise_interval[0] == pytest.approx(int((audit.scores == 1).sum()) / 900)
 
 
+@pytest.mark.slow
 def test_the_intervals_of_precision_and_accuracy_hold_the_truth():
     truth, given = planted(pair_flip_transition(3, 0.3), 1500)
     probs, draws = out_of_sample(truth), []

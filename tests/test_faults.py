@@ -153,6 +153,7 @@ def floats(saved):
 
 
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.__name__)
+@pytest.mark.slow
 def test_a_nan_on_one_example_reaches_no_table_and_no_other_example(method):
     def spoil_first_row(layer, inputs, logits):
         if not layer.training:

@@ -54,6 +54,7 @@ def categories():
 
 
 @pytest.mark.parametrize("make", [pictures, arrays, categories])
+@pytest.mark.slow
 def test_reading_by_batch_gives_the_run_that_holding_everything_does(make, nothing_fits):
     options = {"inputs": ["size", "town", "text"]} if make is categories else {}
     run(Settings(path := make(), "held", **options, **FEW))
@@ -166,6 +167,7 @@ def test_the_limits_of_a_process_and_of_its_control_group_count(monkeypatch, tmp
 @pytest.mark.parametrize(
     "index", [[f"row{i}" for i in range(60)], list(range(59, -1, -1)), [i // 2 for i in range(60)]]
 )
+@pytest.mark.slow
 def test_a_run_on_a_data_frame_keeps_its_index(index):
     true = np.arange(60) % 2
     frame = pd.DataFrame({"size": 9 * true + np.sin(np.arange(60)), "label": true}, index=index)

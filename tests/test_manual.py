@@ -10,8 +10,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 def test_the_api_reference_has_exactly_the_public_names():
     pages = "".join(page.read_text(encoding="utf-8") for page in (DOCS / "api").glob("*.md"))
     parts = {path.stem for path in Path(lightning_noisy.__file__).parent.iterdir() if path.stem.isalpha()}
-    # The first two export their names through the package.
-    expected = {*lightning_noisy.__all__, *parts} - {"audit", "callbacks", "cli", "py"}
+    # The first two export their names through the package, and the next two have no public ones.
+    expected = {*lightning_noisy.__all__, *parts} - {"audit", "callbacks", "app", "posterior", "py"}
     assert set(re.findall(r"^::: lightning_noisy\.(\w+)$", pages, re.MULTILINE)) == expected
 
 

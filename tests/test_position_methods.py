@@ -307,6 +307,7 @@ def test_a_visits_score_and_doubts_are_as_worked_by_hand(moves):
     close(audit.result.positions(0).scores[1], 0.75 if moves else 0.8, 0.004)
 
 
+@pytest.mark.slow
 def test_a_long_fit_does_not_wear_the_audit_away():
     x, true = draw((32, 10), width=40, distance=5.0)
     y = true.where(torch.arange(32)[:, None] >= 8, unmarked(true, 0.8))
@@ -346,6 +347,7 @@ def test_a_long_sentence_keeps_the_part_that_is_disputed():
     assert view.places[view.scores.argmax()] == place
 
 
+@pytest.mark.slow
 def test_the_state_of_many_large_masks_is_bounded():
     class Many(list):
         def __len__(self):

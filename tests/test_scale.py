@@ -31,6 +31,7 @@ def test_ten_million_examples_of_a_thousand_classes_would_take_under_a_gibibyte(
 
 
 @pytest.mark.parametrize("method", [ln.LabelAuditCallback, ln.RobustTrainingCallback])
+@pytest.mark.slow
 def test_state_grows_with_the_classes_and_not_with_their_square(method):
     def size(classes):
         labels, callback = torch.randint(classes, (200,)), method()
@@ -61,6 +62,7 @@ def test_a_table_that_cannot_fit_is_refused_before_any_update():
     assert runner.global_step == 0
 
 
+@pytest.mark.slow
 def test_a_sample_gives_the_estimate_of_the_whole(monkeypatch):
     def estimate():
         fit = Subject(ln.LabelAuditCallback).build(Problem(size=6000, batch_size=256), adam)

@@ -242,6 +242,7 @@ def in_worker(fail):
         (in_worker(raising(ValueError("7.jpg: not a picture.\nRemove it."))), 2, "7.jpg: not a picture.\nRemove it.\n"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_in_training_is_a_message(fail, status, message, monkeypatch, capsys):
     monkeypatch.setattr(Job, "run", fail)
     code, said = ending(RUN, capsys)

@@ -188,6 +188,7 @@ def rates(fitter):
 
 @each_module
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_rate_that_lr_find_suggests_is_used(method):
     fit, fitter = Subject(method).build(Problem()), trainer(max_epochs=8)
     data, start = fit.problem.loader(fitter), fit.weights

@@ -51,6 +51,7 @@ def test_every_callback_has_a_case():
 
 
 @pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.slow
 def test_a_plain_loop_reaches_the_trainers_weights_logs_and_audit(name):
     case, audits = CALLBACKS[name], [[ln.LabelAuditCallback()] * (name != "audit") for _ in range(2)]
     theirs, ours = case.build().run(audits[0], max_epochs=case.epochs, validate=False), case.build()
