@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 import lightning_noisy as ln
 from lightning_noisy._files import write_text
 from lightning_noisy._lightning._adapter import find_adapter
+from lightning_noisy.core import ManagedPart
 from lightning_noisy.testing._subject import PlainModule
 
 RESULTS = Path(__file__).with_name("scale.json")
@@ -61,7 +62,8 @@ class Clock(Callback):
             return
         states = [] if (adapter := find_adapter(trainer)) is None else adapter.engine.parts
         for state in states:
-            state.flush()
+            if isinstance(state, ManagedPart):
+                state.flush()
         self.step = (time.thread_time() - self.start) / STEPS
         for values in (state.values for state in states if type(state) is ln.ExampleTable):
             seen = values[torch.cat(self.drawn)]
