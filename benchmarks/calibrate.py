@@ -1,4 +1,4 @@
-"""Fit the constants of ``lightning_noisy/estimation/_noise.py`` on development problems.
+"""Fit the constants of ``lightning_noisy/posterior/_noise.py`` on development problems.
 
     python benchmarks/calibrate.py DATA [--count 100]
 
