@@ -4,7 +4,6 @@ from lightning_noisy.audit._aggregate import aggregate_labels
 from lightning_noisy.audit._answers_input import GivenAnswers, read_answers
 from lightning_noisy.audit._audit import Audit, highest
 from lightning_noisy.audit._checked_input import number_checks, number_position_checks, read_checks
-from lightning_noisy.audit._classes import normalise_label, number_classes
 from lightning_noisy.audit._crowd_audit import (
     TAKEN_FOR_RULES,
     UNRELATED,

@@ -12,6 +12,7 @@ from lightning_noisy._files import escape_formula
 from lightning_noisy.audit._audit import Audit, Show, Wording, highest
 from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.audit.report import COLUMNS, Cards, Cell, Section, Table, display
+from lightning_noisy.estimation import count_true_ones
 from lightning_noisy.posterior import chance_wrong, sampling_error
 
 _LISTED_LABELS = 1000
@@ -153,8 +154,7 @@ def audit_pairs(
     log_odds = probs.cpu().float().nan_to_num(0.5).logit(1e-6)
     ones, zeros = labels == 1, labels == 0
     observed = (labels != NO_LABEL).sum(0)
-    true_ones = (ones.sum(0) - negative_rate * observed) / (1 - positive_rate - negative_rate)
-    true_ones = true_ones.clamp_min(0).minimum(observed)
+    true_ones = count_true_ones(ones.sum(0), observed, positive_rate, negative_rate).clamp_min(0).minimum(observed)
     spurious = _scaled_to_sum(-log_odds, ones, negative_rate * (observed - true_ones))
     scores = spurious + _scaled_to_sum(log_odds, zeros, positive_rate * true_ones)
     wrong = float(scores.sum())

@@ -26,6 +26,11 @@ def count_scores(scores: Tensor, positive: Tensor, counted: Tensor) -> Tensor:
     return counts.scatter_add_(1, (2 * bins + positive).T, counted.T.int()).view(-1, BINS, 2)
 
 
+def count_true_ones(ones: Tensor, observed: Tensor, positive_rate: Tensor, negative_rate: Tensor) -> Tensor:
+    """How many of the ``observed`` labels are truly 1, if ``ones`` of them read 1. It is unbiased, so not clamped."""
+    return (ones - negative_rate * observed) / (1 - positive_rate - negative_rate)
+
+
 def estimate_flip_rates(counts: Tensor, known: Tensor, *, equal: bool, per_label: bool) -> tuple[Tensor, float]:
     """Return the ``[2, q]`` positive and negative rates, and the mean log-likelihood of the labels.
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy.core import Part, Run, Step, Tally, saved
-from lightning_noisy.estimation import count_scores, estimate_flip_rates, hashed_share
+from lightning_noisy.estimation import count_scores, count_true_ones, estimate_flip_rates, hashed_share
 from lightning_noisy.noise import check_label_rates
 from lightning_noisy.tasks import YesNoTask
 
@@ -117,7 +117,7 @@ class FlipRates(Part):
 
     def _left_after_review(self, rates: Tensor, before: Tensor, after: Tensor) -> Tensor:
         observed = (before != NO_LABEL).sum(0)
-        true_ones = ((before == 1).sum(0) - rates[1] * observed) / (1 - rates.sum(0))
+        true_ones = count_true_ones((before == 1).sum(0), observed, *rates)
         sizes = torch.stack([true_ones, observed - true_ones]).clamp_min(1)
         mended = torch.stack([((before == wrong) & (after == 1 - wrong)).sum(0) for wrong in (0, 1)])
         return (rates - mended / sizes).clamp_min(0).where(self._known.isnan().to(rates.device), rates)

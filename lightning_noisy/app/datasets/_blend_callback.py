@@ -67,7 +67,7 @@ def add_blend(module: Any, data: FileDataModule, callbacks: Sequence[Any]) -> st
     found = fit_blend(train, validation, logits, _transition(module, callbacks, classes), data.seed)
     # The members are weighed by the given labels, which undervalue a network that learned from better ones.
     # Reviewed tags are ordinary labels, to the network as to the others.
-    knows_more = source.annotations or (data.is_reviewed and not source.multi_label)
+    knows_more = not source.multi_label and (data.is_reviewed or source.annotations)
     if knows_more and not (found.needs_forest and _mends(found.forest, fitted, data)):
         return "the network alone, since the others cannot learn from checked labels or single annotators"
     network.blend = found.blend.to(weights.device)
@@ -91,7 +91,7 @@ def _transition(module: Any, callbacks: Sequence[Any], classes: int) -> Tensor:
 
 def _mends(forest: Tensor, fitted: Tensor, data: FileDataModule) -> bool:
     """Whether the forest gets most of the known mistakes right, and so does not merely copy the labellers."""
-    if (review := data.source.review) is None or data.source.multi_label:
+    if (review := data.source.review) is None:
         return True
     truth = review.truth[fitted]
     wrong = (truth != NO_LABEL) & (truth != review.given[fitted])

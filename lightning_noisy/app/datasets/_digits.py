@@ -3,6 +3,7 @@
 import torch
 
 from lightning_noisy.app.datasets._source import Rows, Source, limit_rows
+from lightning_noisy.estimation import shuffled
 from lightning_noisy.noise import class_map_transition, corrupt_labels, symmetric_transition
 
 _NOISE_RATE = 0.4
@@ -19,7 +20,7 @@ def read_digits(name: str, limit: int | None) -> Source:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
+    order = shuffled(len(digits.target))
     inputs = torch.tensor(digits.images, dtype=torch.float32)[order, None]
     clean = torch.tensor(digits.target)[order]
     size = len(clean) * 3 // 4
