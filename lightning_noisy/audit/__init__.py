@@ -13,13 +13,14 @@ from lightning_noisy.audit._crowd_audit import (
     checked_crowd_audit,
     vetted,
 )
-from lightning_noisy.audit._find import find_label_issues, weigh
+from lightning_noisy.audit._find import find_label_issues
 from lightning_noisy.audit._indexes import as_names
 from lightning_noisy.audit._label_audit import LabelAudit, audit_from_predictions
 from lightning_noisy.audit._multi_label_audit import MultiLabelAudit, audit_pairs
 from lightning_noisy.audit._position_audit import PositionAudit, audit_positions, level_with_fitted
 from lightning_noisy.audit._saved import load_audit, save_audit
 from lightning_noisy.audit._snapshots import PositionView, Snapshots
+from lightning_noisy.audit._weigh import weigh
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.audit.report import COLUMNS, SPOT_CHECK, percent
 

@@ -1,0 +1,89 @@
+"""The evidence and the noise model, from probabilities and features that were not gathered in a fit."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.estimation import (
+    WIDTH,
+    Agreement,
+    TopPredictions,
+    check_probabilities,
+    read_rows,
+    row_chunks,
+)
+from lightning_noisy.posterior import (
+    Evidence,
+    NoiseModel,
+    certain_rate_of_probe,
+    least_rate,
+    neighbours_of,
+    sample_of,
+    shown_without_anchors,
+)
+
+_VOTES_WEIGHT = 0.35
+_SAMPLE_ROWS = 50_000
+
+
+def weigh(
+    labels: Tensor, probs: Any, features: Any, probe: TopPredictions | None, num_classes: int, neighbours: int | None
+) -> tuple[Evidence, NoiseModel]:
+    """The predictions in compact form, and the noise of the labels under them."""
+    seen = labels != NO_LABEL
+    top = TopPredictions(*(torch.zeros(len(labels), WIDTH, dtype=dtype) for dtype in (torch.int16, torch.float32)))
+    for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
+        likeliest = TopPredictions.from_dense(part, labels[rows].clamp_min(0).long())
+        top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
+    evidence = Evidence(top, probe, num_classes)
+    sample = sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
+    noise = evidence.fit(seen)
+    if probs is None and probe is not None:
+        noise = replace(noise, support=certain_rate_of_probe(probe.rows(seen), num_classes))
+    elif features is None and _rules_out_labels(top.rows(sample)):
+        noise = replace(noise, support=0.0)
+    else:
+        noise = replace(noise, support=shown_without_anchors(least_rate(noise), evidence, seen))
+    _warn_if_at_chance(top.rows(sample), num_classes)
+    return evidence, noise
+
+
+def _predictions(
+    labels: Tensor, seen: Tensor, probs: Any, features: Any, num_classes: int, neighbours: int | None
+) -> Iterator[tuple[Any, Tensor]]:
+    """Yield positions and their ``[B, C]`` probabilities."""
+    if probs is not None:
+        # With features too, this pass only finds bad input before the slow search for neighbours.
+        for rows, part in row_chunks(probs):
+            part = part.cpu()
+            if not seen[rows].all():
+                part[~seen[rows]] = 1 / num_classes
+            check_probabilities(part, rows.start)
+            if features is None:
+                yield rows, part
+    if features is not None:
+        for some in neighbours_of(features, labels, seen.nonzero()[:, 0], num_classes, neighbours):
+            votes = some.votes(labels, num_classes)
+            yield some.rows, votes if probs is None else read_rows(probs, some.rows).cpu().lerp(votes, _VOTES_WEIGHT)
+
+
+def _rules_out_labels(top: TopPredictions) -> bool:
+    """Whether most disputed labels get next to no chance, as from one tree. Its mistakes then look just like noise."""
+    return bool(2 * (top.probs[:, 0] < 1e-3).sum() > top.disagrees.sum())
+
+
+def _warn_if_at_chance(top: TopPredictions, num_classes: int) -> None:
+    agreement = Agreement.of(top.predicted, top.labels, num_classes)
+    # Among very many classes, a small kappa can still be far better than guessing.
+    if agreement.size >= 30 and agreement.is_at_chance() and agreement.observed < 5 * agreement.chance:
+        warnings.warn(
+            f"The predictions match {agreement.observed:.1%} of the labels, and guessing would match "
+            f"{agreement.chance:.1%}, so the audit means little. Check that the rows line up, and that the columns of "
+            "probs are in the classes' order.",
+            stacklevel=4,
+        )
