@@ -71,6 +71,9 @@ class Audit(ABC):
         class_names: Shown in place of class numbers.
         ids: Shown beside each position, such as file names.
         caveat: A few sentences if the predictions say too little about the noise rate, and otherwise ``None``.
+        duplicates: If there were features, the number of each row's group of copies and near copies, or -1.
+        outliers: If there were features, from 0 to 1; high for a row that resembles no class.
+        shared_with_test: If there is a test part, marks the rows that have a copy in it.
     """
 
     scores: Tensor
@@ -81,6 +84,9 @@ class Audit(ABC):
     class_names: Sequence[str] | None = None
     ids: Sequence[str] | None = field(default=None, repr=False, metadata=NOT_SAVED)
     caveat: str | None = None
+    duplicates: Tensor | None = field(default=None, repr=False)
+    outliers: Tensor | None = field(default=None, repr=False)
+    shared_with_test: Tensor | None = field(default=None, repr=False, metadata=NOT_SAVED)
     # The examples whose true labels are known.
     checked: Checked | None = field(default=None, repr=False)
     # What the report draws unless it is given other curves.
