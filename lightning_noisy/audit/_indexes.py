@@ -1,6 +1,5 @@
 """The index of pandas inputs: pairing their rows by it, and keeping it in the results."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_noisy.audit._classes import normalise_label
+from lightning_noisy.audit._warn import warn
 
 # How many standard errors more of the checked labels must agree with the audit under one reading of their index.
 _DECISIVE = 2.5
@@ -46,17 +46,16 @@ def paired(index: Any, first: str, **others: Any) -> tuple[Any, list[Any]]:
         by_place = f"If the rows are in the same order, pass {name}.to_numpy()"
         if counts_rows(other_index) or counts_rows(index):
             if shared.all() and index.isin(other_index).all():
-                warnings.warn(
+                warn(
                     f"{both} have the same index in different orders, and were paired by position, since one only "
-                    f"counts the rows. {by_place}; to pair them by index, pass {name}.loc[{first}.index].",
-                    stacklevel=3,
+                    f"counts the rows. {by_place}; to pair them by index, pass {name}.loc[{first}.index]."
                 )
             if counts_rows(index):
                 index, first = other_index, name
         elif shared.all() and other_index.is_unique and index.is_unique:
             others[name] = values.iloc[other_index.get_indexer(index)]
         elif not shared.any():
-            warnings.warn(f"{both} have unrelated indexes, and were paired by position. {by_place}.", stacklevel=3)
+            warn(f"{both} have unrelated indexes, and were paired by position. {by_place}.")
         else:
             fault = (
                 "repeat in different orders"
@@ -89,7 +88,7 @@ def readings(checks: Any, index: Any, name: str) -> list[Any]:
     if not index.is_unique and index[index.duplicated()].isin(keys).any():
         if not are_places:
             raise ValueError(f"The index of the labels repeats, so {name} cannot go by it. Give {{position: label}}.")
-        warnings.warn(f"Took the index of {name} for positions, since that of the labels repeats.", stacklevel=4)
+        warn(f"Took the index of {name} for positions, since that of the labels repeats.")
         return [checks]
     places = [rows[key] for key in keys]
     if not is_series:
@@ -115,9 +114,8 @@ def likelier(both: Sequence[Any], likeliest: Tensor, names: Sequence[str] | None
     share = (by_place + by_index) / (2 * count)
     if abs(by_place - by_index) > _DECISIVE * (2 * count * share * (1 - share)) ** 0.5:
         return both[by_index > by_place]
-    warnings.warn(
+    warn(
         f"The index of {name} may hold positions or entries of the labels' index, and was taken for positions. If that "
-        f"is right, pass {name}.to_dict(); if not, pass {name}.reindex(labels.index).",
-        stacklevel=3,
+        f"is right, pass {name}.to_dict(); if not, pass {name}.reindex(labels.index)."
     )
     return both[0]
