@@ -1,6 +1,8 @@
 """Argument checks shared by every layer. Each error names the value and the remedy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 NO_LABEL = -100
+_IN_RUN = ContextVar("in_run", default=False)
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -135,6 +138,29 @@ def check_labels(labels: Any, num_classes: int | None, name: str = "labels") -> 
     return labels
 
 
-def listed_classes(classes: Sequence[int]) -> str:
-    """The first few, for a message."""
-    return ", ".join(map(str, classes[:10])) + " and others" * (len(classes) > 10)
+def listed_classes(classes: Sequence[int], names: Sequence[Any] | None = None) -> str:
+    """The first few, for a message: by name, if they have names.
+
+    >>> listed_classes([0, 2]), listed_classes([0, 2], ["cat", "dog", "fox"])
+    ('0, 2', "'cat', 'fox'")
+    """
+    shown = [str(number) for number in classes[:10]]
+    # A data module's names need not be those of this network's outputs.
+    if names is not None and max(classes, default=0) < len(names):
+        shown = [repr(str(names[number])[:60]) for number in classes[:10]]
+    return ", ".join(shown) + " and others" * (len(classes) > 10)
+
+
+def worded(in_python: str, in_run: str) -> str:
+    """The part of a message that names an option, as a caller in Python knows it or as the user of a run does."""
+    return in_run if _IN_RUN.get() else in_python
+
+
+@contextmanager
+def worded_for_run() -> Iterator[None]:
+    """Messages that are made meanwhile name the options of ``lightning-noisy run``."""
+    token = _IN_RUN.set(True)
+    try:
+        yield
+    finally:
+        _IN_RUN.reset(token)

@@ -101,6 +101,8 @@ class Audit(ABC):
     held_out: Tensor | None = field(default=None, repr=False, metadata=NOT_SAVED)
     # The lines of earlier rounds' corrections, if they came from files.
     decisions: Sequence[Sequence[Any]] | None = field(default=None, repr=False, metadata=NOT_SAVED)
+    # The labels as they were before a review corrected any.
+    given_labels: Tensor | None = field(default=None, repr=False, metadata=NOT_SAVED)
     # How many labels a review has already changed.
     num_corrected: int = field(default=0, repr=False, metadata=NOT_SAVED)
     # On how many true labels the rate was counted, if those are not known to be a random sample.

@@ -69,8 +69,9 @@ class LabelAudit(Audit):
         return self.labels != NO_LABEL
 
     def _columns(self, entries: Tensor) -> dict[str, list[Any]]:
+        given = self.labels if self.given_labels is None else self.given_labels
         return {
-            "given_label": list(map(self._name, self.labels[entries].tolist())),
+            "given_label": list(map(self._name, given[entries].tolist())),
             "suggested_label": list(map(self._name, self.suggested[entries].tolist())),
             "score": self.scores[entries].tolist(),
             "flagged": self.flagged[entries].tolist(),
@@ -219,7 +220,7 @@ def audit_from_predictions(
         noise_interval=plausible_range(noise),
         class_names=class_names,
         margins=None if margins is None else margins.cpu().masked_fill(unseen, torch.nan),
-        caveat=caveat(noise),
+        caveat=caveat(noise, class_names),
         alternatives=alternatives.int(),
         # Where no noise is certain, the posterior's confidence says little.
         doubts=doubts + (1 - certainty(noise)) / 2,

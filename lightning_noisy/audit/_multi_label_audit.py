@@ -78,9 +78,10 @@ class MultiLabelAudit(Audit):
 
     def _columns(self, entries: Tensor) -> dict[str, list[Any]]:
         rows, tags = self._split(entries)
+        given = self.labels if self.given_labels is None else self.given_labels
         return {
             "label": list(map(self._name, tags.tolist())),
-            "given_label": self.labels[rows, tags].tolist(),
+            "given_label": given[rows, tags].tolist(),
             "suggested_label": self.suggested[rows, tags].tolist(),
             "score": self.scores[rows, tags].tolist(),
             "flagged": self.flagged[rows, tags].tolist(),

@@ -4,9 +4,12 @@ A model's own mistakes can pass for wrong labels, and wrong labels for its mista
 multiple of the share of labels that it disputes and the noise does not explain. ``benchmarks/calibrate.py`` fits them.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from lightning_noisy._checks import listed_classes
 from lightning_noisy.estimation import NoiseEstimate, TopPredictions, ramp
 from lightning_noisy.posterior._evidence import PROBE_ANCHORS, Evidence
 from lightning_noisy.posterior._intervals import sampling_error
@@ -92,7 +95,7 @@ def share_to_flag(noise: NoiseModel) -> float:
     return max(noise.rate + FLAGGED * noise.model_mistakes, (1 - certainty(noise)) * min(noise.disagreement, WIDEST))
 
 
-def caveat(noise: NoiseModel) -> str | None:
+def caveat(noise: NoiseModel, class_names: Sequence[str] | None = None) -> str | None:
     """A few sentences if the range is wide or classes are lost."""
     lost = noise.lost_classes
     reasons = []
@@ -102,5 +105,5 @@ def caveat(noise: NoiseModel) -> str | None:
     elif high - noise.rate > WIDEST:
         reasons.append((_AMBIGUOUS if certainty(noise) < 1 else _WEAK).format(noise.disagreement))
     if float(noise.label_shares[lost].sum()) > 0.1:
-        reasons.append(_UNLEARNED.format(", ".join(map(str, lost[:10]))))
+        reasons.append(_UNLEARNED.format(listed_classes(lost, class_names)))
     return " ".join(reasons) or None

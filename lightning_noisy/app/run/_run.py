@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lightning.pytorch.utilities import disable_possible_user_warnings
 
+from lightning_noisy._checks import worded_for_run
 from lightning_noisy.app.process import RESUME_RUN, only_run_in, stoppable
 from lightning_noisy.app.run._job import Job
 from lightning_noisy.app.run._results import Result
@@ -35,8 +36,11 @@ def run(settings: Settings, say: Callable[[str], object] = print) -> Result | No
 
 @contextmanager
 def without_lightning_advice() -> Iterator[None]:
-    """Hide Lightning's warnings about Trainer settings, which the user of a run cannot change."""
-    with warnings.catch_warnings():
+    """Hide Lightning's warnings about Trainer settings, which the user of a run cannot change.
+
+    Our own then name the run's options.
+    """
+    with warnings.catch_warnings(), worded_for_run():
         disable_possible_user_warnings()
         warnings.filterwarnings("ignore", ".*(exists and is not empty|LeafSpec|Using `DistributedSampler`).*")
         yield
