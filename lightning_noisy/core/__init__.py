@@ -15,6 +15,7 @@ from lightning_noisy.core._engine import Batch, Engine
 from lightning_noisy.core._features import FeatureHook, FeatureReader, linear_layers
 from lightning_noisy.core._graph import graph_nodes
 from lightning_noisy.core._ids import PASS_IDS, IdSource, Rows
+from lightning_noisy.core._layers import LayerReader
 from lightning_noisy.core._loaders import count_examples, set_sampler_epoch
 from lightning_noisy.core._method import DECISIONS, Method, ObjectiveMethod, decisions_of
 from lightning_noisy.core._network import (
