@@ -20,6 +20,7 @@ from lightning_noisy.audit._multi_label_audit import MultiLabelAudit, audit_pair
 from lightning_noisy.audit._position_audit import PositionAudit, audit_positions, level_with_fitted
 from lightning_noisy.audit._saved import load_audit, save_audit
 from lightning_noisy.audit._snapshots import PositionView, Snapshots
+from lightning_noisy.audit._trained import audit_trained
 from lightning_noisy.audit._weigh import weigh
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.audit.report import COLUMNS, SPOT_CHECK, percent
