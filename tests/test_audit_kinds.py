@@ -133,7 +133,7 @@ def test_every_kind_ranks_samples_and_sums_up(kind):
     assert frame.score.is_monotonic_decreasing and frame.flagged.sum() == audit.metrics()["flagged"]
     assert frame["index"].tolist() == audit.ranking.view(len(frame), -1)[:, 0].tolist()
     assert frame.id.tolist() == [f"row {row}" for row in frame["index"]]
-    assert ("95% confidence" if audit.num_verified else "only a plausible range") in audit.summary().how_sure
+    assert ("95% confidence" if audit.num_verified else "needs a spot check") in audit.summary().how_sure
 
 
 @each_kind

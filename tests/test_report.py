@@ -94,11 +94,11 @@ def test_the_page_opens_with_how_bad_how_sure_and_what_next(audit, tmp_path):
         return [item.text for item in page.h1.find_next_sibling().find_all("li")]
 
     bad, sure, then = sentences(audit)
-    assert bad == "Judged by consistency alone, about 30% of the 120 labels look wrong."
-    assert "20% to 40% is only a plausible range" in sure
+    assert bad == "At least 20.0% of the 120 labels look wrong, and 90 are disputed."
+    assert "only a lower bound: the true rate needs a spot check" in sure
     assert "spot check" in then
     rows = torch.arange(40)
     bad, sure, then = sentences(replace(audit, checked=Checked(rows, rows % 3, rows >= 0), num_verified=40))
-    assert bad == "About 30% of the 120 labels are wrong."
-    assert sure == "This rests on 40 labels checked at random: the 95% confidence interval is 20% to 40%."
+    assert bad == "Between 20% and 40% of the 120 labels are wrong."
+    assert sure == "This is the 95% confidence interval from 40 labels checked at random. The best estimate is 30%."
     assert "worth reviewing" in then

@@ -16,8 +16,20 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv, write_text
+from lightning_noisy.audit._headline import Headline, bound_headline, count_disputed, interval_headline
 from lightning_noisy.audit._indexes import as_names
-from lightning_noisy.audit.report import SPOT_CHECK, SUSPECTS, Cards, Figure, Section, Summary, percent, write_page
+from lightning_noisy.audit._other_issues import OtherIssues
+from lightning_noisy.audit.report import (
+    SPOT_CHECK,
+    SUSPECTS,
+    Cards,
+    Cell,
+    Figure,
+    Section,
+    Summary,
+    percent,
+    write_page,
+)
 from lightning_noisy.posterior import Checked
 
 if TYPE_CHECKING:
@@ -64,9 +76,9 @@ class Audit(ABC):
     Attributes:
         scores: From 0 to 1; higher is more suspect. The first dimension is the examples.
         flagged: The top of the ranking: the labels worth a second look.
-        noise_rate: The estimated share of wrong labels.
-        noise_interval: With verified rows, a 95% confidence interval for it. Without, only a plausible range, most of
-            whose width is the doubt about which disputed labels are the model's own mistakes.
+        noise_rate: The estimated share of wrong labels. Without verified rows it can be far off, either way.
+        noise_interval: With verified rows, a 95% confidence interval for it. Without, it starts at the lower bound
+            that the evidence supports, and its upper end is only a guess.
         num_verified: How many randomly drawn examples the estimate rests on.
         class_names: Shown in place of class numbers.
         ids: Shown beside each position, such as file names.
@@ -143,10 +155,16 @@ class Audit(ABC):
 
     def summary(self) -> Summary:
         """Three sentences: how bad the labels are, how sure that is, and what to do next."""
+        how_bad, how_sure = self._how_bad(), self._headline().how_sure
         if self.num_verified < _ENOUGH_CHECKED and self._spot_check(QUEUE_SIZE):
             step = f"Next, do the spot check of random {self.wording.examples}: it measures the true share."
-            return Summary(self._how_bad(), self._how_sure(), step, SPOT_CHECK)
-        return Summary(self._how_bad(), self._how_sure(), *self._after_spot_check())
+            return Summary(how_bad, how_sure, step, SPOT_CHECK)
+        return Summary(how_bad, how_sure, *self._after_spot_check())
+
+    def overview(self) -> dict[str, str]:
+        """By caption, what a table can say of the share of wrong labels, and of any copies and outliers."""
+        lines = {f"Estimated wrong {self.wording.labels}": self._headline().share}
+        return lines | {caption: f"{count:,}" for caption, count in self._other_issues().counts().values()}
 
     def metrics(self) -> dict[str, float]:
         """The headline figures, under their names in ``metrics.json``."""
@@ -158,7 +176,7 @@ class Audit(ABC):
         for figure in self._figures():
             if figure.metric is not None:
                 metrics |= {figure.metric: figure.value, **_interval_ends(figure.metric, figure.interval)}
-        return metrics
+        return metrics | {name: count for name, (_, count) in self._other_issues().counts().items()}
 
     def to_frame(self, *, ids: Sequence[Any] | None = None) -> pd.DataFrame:
         """The table of :meth:`to_csv`, under the index of pandas inputs."""
@@ -224,6 +242,7 @@ class Audit(ABC):
         places = {entry: place for place, entry in enumerate(listed)}
         entries = torch.tensor(list(listed), dtype=torch.long)
         captions = self._identify(self._rows_of(entries)) | {"score": self.scores.flatten()[entries].tolist()}
+        other_issues = self._other_issues()
         write_page(
             path,
             self._cards(entries, show, top),
@@ -238,8 +257,10 @@ class Audit(ABC):
             flagged=int(self.flagged.sum()),
             total=self._num_entries(),
             figures=self._figures(),
-            facts=facts or {},
+            facts={caption: f"{count:,}" for caption, count in other_issues.counts().values()} | dict(facts or {}),
             sections=self._sections(queues[SUSPECTS], show),
+            other_sections=other_issues.tables(lambda rows: self._example_cells(rows, show)),
+            has_examples=show is not None,
             learned_from=self._learned_from(),
             notes=[notes] if isinstance(notes, str) else notes,
         )
@@ -282,6 +303,13 @@ class Audit(ABC):
         """What checked labels have measured, besides the rate."""
         return []
 
+    def _labels_to_compare(self) -> Tensor | None:
+        """A label for each example, or a row of them, if copies should have the same."""
+        return None
+
+    def _label_text(self, row: int) -> str:
+        return ""
+
     def _ranked_entries(self) -> Tensor:
         return self.scores.flatten().argsort(descending=True, stable=True)
 
@@ -312,17 +340,23 @@ class Audit(ABC):
 
     def _population(self) -> str:
         """What the noise rate is a share of, after "of the"."""
-        total = self._num_entries()
-        if not self.num_corrected:
-            return f"{total:,} {self.wording.labels}"
-        before = percent(self.noise_rate + self.num_corrected / total)
-        return f"{total:,} {self.wording.labels} ({before} before {self.num_corrected:,} were corrected)"
+        since = f", with {self.num_corrected:,} already corrected," if self.num_corrected else ""
+        return f"{self._num_entries():,} {self.wording.labels}{since}"
+
+    def _headline(self) -> Headline:
+        population, words = f"the {self._population()}", self.wording
+        if self.num_verified:
+            noun = words.entries.removesuffix("s") if self.num_verified == 1 else words.entries
+            sample = f"{self.num_verified:,} {noun} checked at random"
+        elif self.num_counted:
+            sample = f"the {self.num_counted:,} rows with a true label, if those are random"
+        else:
+            among = "" if words.labels.endswith(words.entries) else f"the {self._num_entries():,} {words.entries}"
+            return bound_headline(self.noise_interval[0], population, count_disputed(int(self.flagged.sum()), among))
+        return interval_headline(self.noise_rate, self.noise_interval, population, sample)
 
     def _how_bad(self) -> str:
-        share = f"{about(self.noise_rate)} of the {self._population()}"
-        if self.num_verified or self.num_counted:
-            return f"{share.capitalize()} are wrong."
-        return f"Judged by consistency alone, {share} look wrong."
+        return self._headline().how_bad
 
     def _after_spot_check(self) -> tuple[str, str]:
         """The next step and its queue."""
@@ -332,19 +366,10 @@ class Audit(ABC):
 
     # What all views share.
 
-    def _how_sure(self) -> str:
-        span = " to ".join(map(percent, self.noise_interval))
-        if self.num_verified:
-            noun = self.wording.entries.removesuffix("s") if self.num_verified == 1 else self.wording.entries
-            checked = f"{self.num_verified:,} {noun}"
-            return f"This rests on {checked} checked at random: the 95% confidence interval is {span}."
-        if self.num_counted:
-            rows = f"{self.num_counted:,} rows"
-            return f"This is counted on the {rows} with a true label: if those are random, it is {span}."
-        return (
-            f"No random sample has been counted, so {span} is only a plausible range: mistakes that follow a rule, or "
-            "that most labellers share, do not show in it."
-        )
+    @property
+    def _has_measured_noise(self) -> bool:
+        """Whether enough labels were checked at random, and some found wrong, for T to be more than a guess."""
+        return self.num_verified >= _ENOUGH_CHECKED and self.noise_interval[0] > 0
 
     def _unchecked(self) -> Tensor:
         unchecked = torch.ones(len(self.scores), dtype=torch.bool)
@@ -380,7 +405,16 @@ class Audit(ABC):
         return {"index": index, "id": index if keys == index else as_names(keys)}
 
     def _table(self, entries: Tensor) -> dict[str, list[Any]]:
-        return self._identify(self._rows_of(entries)) | self._columns(entries)
+        rows = self._rows_of(entries)
+        others = {name: values[rows].tolist() for name, values in self._other_issues().columns().items()}
+        return self._identify(rows) | self._columns(entries) | others
+
+    def _other_issues(self) -> OtherIssues:
+        return OtherIssues(self.duplicates, self.outliers, self.shared_with_test, self._labels_to_compare())
+
+    def _example_cells(self, rows: Tensor, show: Show) -> list[list[Cell]]:
+        named = zip(rows.tolist(), self._identify(rows)["id"], strict=True)
+        return [[Cell.of_example(show and show(row), name), Cell(self._label_text(row))] for row, name in named]
 
 
 def highest(scores: Tensor, count: int) -> Tensor:

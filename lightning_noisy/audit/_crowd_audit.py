@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import NO_LABEL, check_count
+from lightning_noisy._checks import NO_LABEL, check_count, worded
 from lightning_noisy._files import write_csv
 from lightning_noisy.audit._audit import Show, highest
 from lightning_noisy.audit._label_audit import LabelAudit
@@ -43,10 +43,8 @@ _LISTED_NAMES = 3
 _VERDICTS = {"random": "no better than guessing", "constant": "always the same", "contrary": "worse than guessing"}
 # The range reaches down by this part of the rate, and up by this part of the answers that look wrong.
 _TOO_HIGH, _TOO_LOW = 0.3, 0.5
-_ALONE = (
-    "Hardly any item has a second answer, so the answers alone say nothing about which are wrong. Give probs= or "
-    "features=, train with CrowdCallback, or have some items answered again."
-)
+_ALONE = "Hardly any item has a second answer, so the answers alone say nothing about which are wrong. {}"
+_REMEDIES = "Give probs= or features=, train with CrowdCallback, or have some items answered again."
 #: Also a warning.
 UNRELATED = (
     "The inputs predict the answers no better than chance. Either they say little about the classes, or the answers "
@@ -193,16 +191,14 @@ class CrowdAudit(LabelAudit):
                 ]
             )
         changed = int(((self.consensus != self.labels) & self.seen).sum())
-        still_wrong = 1 - float(self.confidence[self.consensus != NO_LABEL].mean())
         judges = f"the other {who}s" if self.checked is None else f"the other {who}s and the checked labels"
         order = "Those with the most mistakes come first."
         if len(rows) < len(workers):
             order = f"These are the {len(rows)} with the most mistakes."
         introduction = (
             f"{workers.answers.sum():,} {answers} from {len(workers):,} {who}s. The labels on this page are their "
-            f"majority; the consensus, which weighs each {who}, changes {changed:,} of those and leaves at least "
-            f"{percent(still_wrong)} wrong. Accuracy is judged by {judges}, so a mistake that they all make does not "
-            f"show. {order}"
+            f"majority; the consensus, which weighs each {who}, changes {changed:,} of those. Accuracy is judged by "
+            f"{judges}, so a mistake that they all make does not show. {order}"
         )
         columns = [who.capitalize(), answers.capitalize(), "Accuracy", "Range", "Note", "Commonest mistakes"]
         return Table("workers", f"{who.capitalize()}s", introduction, columns, rows)
@@ -243,7 +239,7 @@ def audit_crowd(
     # One less the label's probability would round to 0 for the surest.
     against = torch.maximum(1 - top.probs[:, 0] - 1e-6, top.probs[:, 1:].sum(1))
     scores = suspicion((against + 1e-30).log() - (top.probs[:, 0] + 1e-30).log()) * seen
-    rate, interval, to_flag, remark = _noise(crowd, float(against[seen].mean()), consensus)
+    rate, interval, to_flag, remark = _noise(crowd, float(against[seen].mean()), consensus, roster.classes)
     overruled = consensus != labels
     flagged = highest(scores, max(round(to_flag * len(answers.rows)), int(overruled.sum()))) | overruled
     alternatives = top.classes[:, 1].int()
@@ -313,13 +309,15 @@ def _chances_of(answers: Answers, top: TopPredictions) -> np.ndarray:
     return (top.probs[rows] * (top.classes[rows] == labels[:, None])).sum(1).numpy()
 
 
-def _noise(crowd: Crowd, rate: float, consensus: Tensor) -> tuple[float, tuple[float, float], float, str | None]:
+def _noise(
+    crowd: Crowd, rate: float, consensus: Tensor, names: list[str] | None
+) -> tuple[float, tuple[float, float], float, str | None]:
     """Of the majority's labels: the share that is wrong, its range, the share to flag, and a caveat."""
     answers = crowd.answers
     if (noise := crowd.noise) is not None:
-        return noise.rate, plausible_range(noise), share_to_flag(noise), caveat(noise)
+        return noise.rate, plausible_range(noise), share_to_flag(noise), caveat(noise, names)
     if not crowd.judges_itself:
-        return rate, (0.0, 1.0), 0.0, _ALONE
+        return rate, (0.0, 1.0), 0.0, _ALONE.format(worded(_REMEDIES, "Have some items answered again."))
     disputed = float((consensus.numpy()[answers.rows].astype("int32")[answers.item] != answers.label).mean())
     error = sampling_error(rate, len(answers.rows))
     interval = max((1 - _TOO_HIGH) * rate - error, 0.0), min(rate + _TOO_LOW * max(disputed, rate) + error, 1.0)

@@ -58,6 +58,8 @@ class LabelAudit(Audit):
     alternatives: Tensor | None = field(default=None, repr=False)
     # The chance that the likeliest class is not the true one.
     doubts: Tensor | None = field(default=None, repr=False)
+    # The scores that the verified rows whose label was right would have had unchecked.
+    calibration_scores: Tensor | None = field(default=None, repr=False)
     # What the caveat says about the checked labels.
     checks_warning: str | None = field(default=None, repr=False)
 
@@ -97,9 +99,27 @@ class LabelAudit(Audit):
     def _sections(self, suspects: list[int], show: Show) -> list[Section]:
         pairs = self._commonest_pairs()
         listed = set(zip(self.labels[suspects].tolist(), self.suggested[suspects].tolist(), strict=True))
-        matrix = Matrix.of(self.transition_matrix, self._name, (label for pair in pairs for label in pair))
-        health = self._health_table({given for given, _ in listed})
-        return [matrix, self._pairs_table(pairs, listed), health] if pairs else [matrix, health]
+        sections: list[Section] = []
+        if pairs:
+            given, suggested = self.labels[self.flagged], self.suggested[self.flagged]
+            sections.append(Matrix.of_flags(given, suggested, self._name, len(self.transition_matrix)))
+            sections.append(self._pairs_table(pairs, listed))
+        sections.append(self._health_table({given for given, _ in listed}))
+        if self._has_measured_noise and self._transition_fits_rate():
+            sections.append(Matrix.of(self.transition_matrix, self._name, (label for pair in pairs for label in pair)))
+        return sections
+
+    def _labels_to_compare(self) -> Tensor:
+        return self.labels
+
+    def _label_text(self, row: int) -> str:
+        return str(self._name(int(self.labels[row]))) if self.labels[row] != NO_LABEL else ""
+
+    def _transition_fits_rate(self) -> bool:
+        """Whether T has as many wrong labels as the headline."""
+        sizes = self.suggested[self.suggested != NO_LABEL].bincount(minlength=len(self.transition_matrix))
+        rate = 1 - float((self.transition_matrix.diagonal() * sizes).sum() / sizes.sum())
+        return self.noise_interval[0] <= rate <= self.noise_interval[1]
 
     def _figures(self) -> list[Figure]:
         figures = []
@@ -189,7 +209,7 @@ class LabelAudit(Audit):
         ]
         introduction = (
             "Of the examples that carry each label, how many are flagged. A label can be reliable although much of "
-            "its class went to other labels: the matrix shows that."
+            "its class went to other labels."
         )
         if len(rows) < len(sizes):
             introduction += f" These are the worst {len(rows)} of {len(sizes):,} classes."

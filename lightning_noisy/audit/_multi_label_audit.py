@@ -15,7 +15,7 @@ from lightning_noisy.audit.report import COLUMNS, Cards, Cell, Section, Table, d
 from lightning_noisy.estimation import count_true_ones
 from lightning_noisy.posterior import chance_wrong, sampling_error
 
-_LISTED_LABELS = 1000
+_LISTED_LABELS, _LISTED_TAGS = 1000, 20
 
 
 @dataclass(kw_only=True, eq=False)
@@ -25,7 +25,7 @@ class MultiLabelAudit(Audit):
     Its table has a row for each observed pair: ``index,id,label,given_label,suggested_label,score,flagged``, where
     ``label`` names the tag and the next two are 0 or 1. ``sample`` and ``next_to_review`` give whole examples, the
     latter those with the most entries expected to be wrong. ``verified=`` takes no tags, so ``noise_interval`` is
-    always only a plausible range.
+    never a confidence interval.
 
     Attributes:
         labels: The given 0 and 1; ``-100`` for an entry that is unobserved or was never trained on.
@@ -110,17 +110,26 @@ class MultiLabelAudit(Audit):
             [
                 Cell(self._name(tag), "heading"),
                 *map(Cell.of_count, counts[tag].tolist()),
-                Cell.of_share(float(self.negative_rate[tag])),
-                Cell.of_share(float(self.positive_rate[tag])),
+                Cell.of_share(float(counts[tag, 1] / counts[tag, 0])) if counts[tag, 0] else Cell("", "number"),
             ]
             for tag in self.flagged.sum(0).argsort(descending=True, stable=True)[:_LISTED_LABELS].tolist()
         ]
         introduction = (
-            "The spurious rate is the share of the other examples that carry a label, and the missing rate the share "
-            "of its true examples that lack it. Both are rough for a label that is rare or hard to predict."
+            "For each label, how often it is disputed where it is given, and where it is not. A label that is rare or "
+            "hard to predict is disputed more, also when it is right."
         )
-        columns = ["Label", "Given to", "Flagged spurious", "Flagged missing", "Spurious rate", "Missing rate"]
+        columns = ["Label", "Given to", "Flagged spurious", "Flagged missing", "Share of the given"]
         return [Table("health", "Labels", introduction, columns, rows)]
+
+    def _labels_to_compare(self) -> Tensor:
+        return self.labels
+
+    def _label_text(self, row: int) -> str:
+        return ", ".join(str(self._name(tag)) for tag in (self.labels[row] == 1).nonzero()[:_LISTED_TAGS, 0].tolist())
+
+    def _after_spot_check(self) -> tuple[str, str]:
+        step, queue = super()._after_spot_check()
+        return f"{step} For the true rate, check every label of some random examples in your data.", queue
 
     def _ranked_entries(self) -> Tensor:
         entries = super()._ranked_entries()

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy import NoiseTracker, ObjectiveCallback, Phase, Run, Step, Tally, saved
-from lightning_noisy._checks import check_choice, check_count, check_range, check_rate
+from lightning_noisy._checks import check_choice, check_count, check_range, check_rate, worded
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.losses import (
     ILL_CONDITIONED,
@@ -163,7 +163,7 @@ class LossCorrectionCallback(ObjectiveCallback):
             return
         else:
             sample = self._estimator.recorded_sample(self._tracker, run.num_classes)
-        transition = self._estimator.estimate(sample)
+        transition = self._estimator.estimate(sample, run.class_names)
         self._adopt(transition, self._safe_mixing(transition, run), run)
 
     def loss(self, step: Step, target: Tensor) -> Tensor | None:
@@ -189,10 +189,8 @@ class LossCorrectionCallback(ObjectiveCallback):
             while not torch.linalg.cond(mix_with_identity(transition, mixing)) <= ILL_CONDITIONED:
                 mixing = min(mixing + 0.1, 1.0)
         if mixing > self.mixing:
-            run.warn(
-                f"The estimated T is ill-conditioned, so backward correction uses mixing={mixing:.2g}. "
-                "Lengthen the warm-up, or use correction='forward'."
-            )
+            remedy = worded("Lengthen the warm-up, or use correction='forward'.", "Use --method forward.")
+            run.warn(f"The estimated T is ill-conditioned, so backward correction uses mixing={mixing:.2g}. {remedy}")
         return mixing
 
     def _adopt(self, transition: Tensor, mixing: float, run: Run) -> None:

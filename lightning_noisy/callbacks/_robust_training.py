@@ -16,11 +16,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Run, Step, saved
-from lightning_noisy._checks import check_range, listed_classes
+from lightning_noisy._checks import check_range, listed_classes, worded
+from lightning_noisy.audit._headline import bound_headline, count_disputed, interval_headline
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.losses import LossFunction
-from lightning_noisy.parts import LabelPosterior, PositionTargets, WeightAverage
+from lightning_noisy.parts import FitPosterior, LabelPosterior, PositionTargets, WeightAverage
+from lightning_noisy.posterior import share_to_flag
 
 
 class RobustTrainingCallback(ObjectiveCallback):
@@ -117,11 +119,11 @@ class RobustTrainingCallback(ObjectiveCallback):
         if not self.per_position:
             self._report(run)
         elif (estimate := self.estimate) is not None:
-            rank_zero_info(f"{type(self).__name__}: {self._positions.tracker.describe(estimate)}")
+            rank_zero_info(f"{type(self).__name__}: {self._of_positions(estimate)}")
         if self.classes_at_risk and not run.fast_dev_run:
             run.warn(
-                f"The model hardly ever predicts class {listed_classes(self.classes_at_risk)}, so training is "
-                "starving it. Check those labels, add examples or weight the class."
+                f"The model hardly ever predicts class {listed_classes(self.classes_at_risk, run.class_names)}, so "
+                "training is starving it. Check those labels, add examples or weight the class."
             )
 
     def _revise(self, run: Run) -> None:
@@ -153,28 +155,48 @@ class RobustTrainingCallback(ObjectiveCallback):
             say(f"{name} left {run.mixed_share:.0%} of the rows as they were, being too mixed to trace.")
         if tracker.rates is None:
             return
-        rank_zero_info(f"{name}: {self.posterior.description or self._summary(run, tracker.rates)}")
+        rank_zero_info(f"{name}: {self.posterior.description or self._summary(run)}")
         if run.checked is not None and not self.posterior.teaching.began and not run.fast_dev_run:
             run.warn(
                 f"The fit ended after {run.epoch + 1} of {run.planned_epochs} planned epochs, before {name} began to "
-                "train on the checked labels. Let it run for over half of max_epochs, or lower that."
+                f"train on the checked labels. Let it run for over half of {worded('max_epochs', '--epochs')}, or "
+                "lower that."
             )
 
-    def _summary(self, run: Run, rates: tuple[float, float, float]) -> str:
-        low, rate, high = rates
-        action = "It could not tell wrong labels from hard examples well enough to act, so it left the loss as it was."
+    def _of_positions(self, estimate: NoiseEstimate) -> str:
+        population = "the labelled positions"
+        if count := self._positions.tracker.checks.count:
+            sample = f"{count:,} example{'s' * (count > 1)} checked at random"
+            headline = interval_headline(estimate.rate, estimate.interval, population, sample)
+        else:
+            headline = bound_headline(estimate.interval[0], population, f"{estimate.disagreement:.1%} are disputed")
+        return " ".join(filter(None, [*headline[:2], estimate.caveat]))
+
+    def _of_labels(self, run: Run) -> tuple[str, str]:
+        """The first two sentences of this fit's audit. Only checked labels make it worth scoring every example."""
+        tracker = self.posterior.tracker
+        if tracker.checked is not None and isinstance(tracker, FitPosterior):
+            audit = tracker.result(run.class_names)
+            assert audit is not None
+            return audit.summary()[:2]
+        noise, rates, size = tracker.noise_model, tracker.rates, int(tracker.trusted_predictions()[1].sum())
+        assert noise is not None and rates is not None
+        return bound_headline(rates[0], f"the {size:,} labels", count_disputed(round(share_to_flag(noise) * size)))[:2]
+
+    def _summary(self, run: Run) -> str:
+        action = "Training could not tell wrong labels from hard examples, so it left the loss as it was."
         if run.epoch == 0:
-            action = "The first epoch only gathers evidence, so it corrected none."
+            action = "The first epoch only gathers evidence, so nothing was corrected."
         elif self.posterior.teaching.trust:
-            action = "It corrected for them as the checked labels taught it."
+            action = "Training corrected for the noise as the checked labels taught it."
         elif self._has_corrected and self.correction:
-            share = self.posterior.weighed_down
-            action = f"It ended at a strength of {self.correction:.2f}, with {share:.0%} of the labels weighed down."
+            strength, share = self.correction, self.posterior.weighed_down
+            action = f"Training ended at a strength of {strength:.2f}, with {share:.0%} of the labels weighed down."
         elif self._has_corrected:
-            action = "It weighed some down for a time, and ended on the labels as they are."
-        found = f"about {rate:.1%} of the labels look wrong ({low:.0%} to {high:.0%})."
+            action = "Training weighed some down for a time, and ended on the labels as they are."
         averaged = "The final weights are a moving average." if self._average.active else ""
-        return " ".join(filter(None, [found, action, averaged, _on_validation(run), self.posterior.tracker.caveat]))
+        sentences = [*self._of_labels(run), action, averaged, _on_validation(run), self.posterior.tracker.caveat]
+        return " ".join(filter(None, sentences))
 
 
 def _on_validation(run: Run) -> str:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import listed_classes
+from lightning_noisy._checks import listed_classes, worded
 from lightning_noisy.core._run import Run
 from lightning_noisy.core._step import Step
 from lightning_noisy.core._tables import Buffered
@@ -28,10 +28,11 @@ class LostClasses(Buffered):
         self.flush()
         if self._counts is None or run.fast_dev_run or not (lost := lost_classes(*self._counts)):
             return
+        method, safer = worded(name, "this method"), worded("RobustTrainingCallback", "--method auto")
         run.warn(
-            f"In its last epoch with {name}, the model hardly ever gave class {listed_classes(lost)}. The method may "
-            "have taken a rare or hard class for noise: compare with plain training, or use RobustTrainingCallback, "
-            "which guards against that."
+            f"In its last epoch with {method}, the model hardly ever gave class "
+            f"{listed_classes(lost, run.class_names)}. The method may have taken a rare or hard class for noise: "
+            f"compare with plain training, or use {safer}, which guards against that."
         )
 
     def _process(self, *columns: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from lightning_noisy._checks import NO_LABEL, as_float64, as_tensor, check_label
 from lightning_noisy.noise import count_transition, normalise_rows
 
 
-def anchor_transition(probs: Any, quantile: float | None = None) -> Tensor:
+def anchor_transition(probs: Any, quantile: float | None = None, *, class_names: Sequence[str] | None = None) -> Tensor:
     """Read row ``i`` of T from the example that is almost surely of class ``i``.
 
     Args:
         probs: ``[n, C]`` predictions of a network trained on the noisy labels, before it memorises them.
         quantile: Where in column ``i`` the anchor lies. The default is the usual 0.97, raised for a
             class too rare for that: the anchor stays in the top 30% of its own class.
+        class_names: For warnings.
 
     >>> anchor_transition([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]], quantile=1).tolist()
     [[0.9, 0.1], [0.2, 0.8]]
@@ -39,8 +41,8 @@ def anchor_transition(probs: Any, quantile: float | None = None) -> Tensor:
             rows[c] = probs[probs[:, c].argsort(stable=True)[math.ceil(level * (size - 1) - 1e-9)]]
     if missing := [c for c, count in enumerate(predicted) if not count]:
         warnings.warn(
-            f"{len(missing)} classes are never predicted ({listed_classes(missing)}), so they have no anchor "
-            "and their labels are taken as clean. Train for longer before estimating T.",
+            f"{len(missing)} classes are never predicted ({listed_classes(missing, class_names)}), so they have no "
+            "anchor and their labels are taken as clean. Train for longer before estimating T.",
             stacklevel=2,
         )
     return normalise_rows(as_float64(rows))
@@ -64,10 +66,12 @@ def dual_t_transition(probs: Any, labels: Any, quantile: float | None = 1.0) -> 
     return dual_t_from_anchors(anchor_transition(probs, quantile), probs, labels)
 
 
-def dual_t_from_anchors(anchors: Tensor, probs: Tensor, labels: Any) -> Tensor:
+def dual_t_from_anchors(
+    anchors: Tensor, probs: Tensor, labels: Any, class_names: Sequence[str] | None = None
+) -> Tensor:
     """:func:`dual_t_transition`, given the result of :func:`anchor_transition`."""
     labels = paired_labels(labels, probs, "probs", len(anchors))
-    warn_if_absent(labels, len(anchors))
+    warn_if_absent(labels, len(anchors), class_names)
     return anchors @ count_transition(probs.argmax(1), labels, len(anchors))
 
 
@@ -79,13 +83,13 @@ def paired_labels(labels: Any, rows: Tensor, name: str, num_classes: int | None)
     return labels.to(rows.device)
 
 
-def warn_if_absent(labels: Tensor, num_classes: int) -> Tensor:
+def warn_if_absent(labels: Tensor, num_classes: int, class_names: Sequence[str] | None) -> Tensor:
     """Warn about the classes that no example is labelled with, and return their mask."""
     absent = labels[labels != NO_LABEL].bincount(minlength=num_classes) == 0
     if missing := absent.nonzero()[:, 0].tolist():
         warnings.warn(
-            f"{len(missing)} classes are absent from the labels ({listed_classes(missing)}), so the data says "
-            "nothing about their noise. Add examples of them, or renumber the classes without them.",
+            f"{len(missing)} classes are absent from the labels ({listed_classes(missing, class_names)}), so the "
+            "data says nothing about their noise. Add examples of them, or renumber the classes without them.",
             stacklevel=3,
         )
     return absent

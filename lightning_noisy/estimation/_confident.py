@@ -1,6 +1,7 @@
 """Confident learning (Northcutt, Jiang and Chuang, 2021): counting labels against confident predictions."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from lightning_noisy.estimation._rows import as_matrix, row_chunks
 from lightning_noisy.noise import count_pairs, normalise_rows
 
 
-def confident_learning_transition(probs: Any, labels: Any) -> Tensor:
+def confident_learning_transition(probs: Any, labels: Any, *, class_names: Sequence[str] | None = None) -> Tensor:
     """Estimate ``T[i, j] = P(noisy = j | clean = i)`` from the confident joint.
 
     An example counts as class ``i`` if its probability of ``i`` reaches the mean over the examples labelled ``i``.
@@ -19,6 +20,7 @@ def confident_learning_transition(probs: Any, labels: Any) -> Tensor:
     Args:
         probs: ``[n, C]`` out-of-sample probabilities, such as from cross-validation. It may be memory-mapped.
         labels: ``[n]`` given class numbers; ``-100`` for an example with none.
+        class_names: For warnings.
 
     >>> probs = [[0.9, 0.1], [0.8, 0.2], [0.2, 0.8], [0.3, 0.7], [0.3, 0.7], [0.3, 0.7]]
     >>> confident_learning_transition(probs, [0, 0, 0, 1, 1, 1]).tolist()
@@ -32,8 +34,9 @@ def confident_learning_transition(probs: Any, labels: Any) -> Tensor:
     joint = confident_joint(probs, labels)
     if missing := (joint.sum(0) == 0).nonzero()[:, 0].tolist():
         warnings.warn(
-            f"{len(missing)} classes are absent or never predicted with confidence ({listed_classes(missing)}), "
-            "so their labels are taken as clean. Use a better model, or more examples of them.",
+            f"{len(missing)} classes are absent or never predicted with confidence "
+            f"({listed_classes(missing, class_names)}), so their labels are taken as clean. Use a better model, or "
+            "more examples of them.",
             stacklevel=2,
         )
     # Each row of the joint is scaled to its label's count, with at least one example on the diagonal.

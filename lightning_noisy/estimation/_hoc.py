@@ -7,6 +7,7 @@ Departure: the paper always draws 50 subsets. By default we draw only enough to 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ def hoc_transition(
     rounds: int | None = None,
     steps: int = 1500,
     seed: int = 0,
+    class_names: Sequence[str] | None = None,
 ) -> Tensor:
     """Estimate T from features alone, for at most 128 classes.
 
@@ -43,6 +45,7 @@ def hoc_transition(
         rounds: How many subsets. Default: enough to use each example three times, and at most 50.
         steps: Of Adam, fitting T to the frequencies.
         seed: Chooses the subsets.
+        class_names: For warnings.
     """
     features = as_tensor(features, "features").detach()
     if features.ndim != 2 or not features.isfinite().all():
@@ -59,7 +62,7 @@ def hoc_transition(
     sample_size = check_count(sample_size, "sample_size", 3)
     steps = check_count(steps, "steps")
     rounds = min(50, math.ceil(3 * len(rows) / sample_size)) if rounds is None else check_count(rounds, "rounds")
-    present = ~warn_if_absent(labels, num_classes)
+    present = ~warn_if_absent(labels, num_classes, class_names)
     renumbered = present.cumsum(0) - 1
     size = int(present.sum())
 

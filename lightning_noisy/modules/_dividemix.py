@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_noisy import ExampleTable, Phase, Run, Step, saved
-from lightning_noisy._checks import check_choice, check_count, check_prior, check_range, check_rate
+from lightning_noisy._checks import check_choice, check_count, check_prior, check_range, check_rate, worded
 from lightning_noisy.losses import as_distribution, entropy, prior_penalty
 from lightning_noisy.modules._two_networks import TwoNetworkModule
 from lightning_noisy.parts import MixMatch
@@ -105,10 +105,8 @@ class DivideMixModule(TwoNetworkModule):
             # With nothing labelled for a network, the epoch is one more of warm-up.
             self._mixing = bool((self.clean.values > self.threshold).any(0).all())
             if not self._mixing:
-                run.warn(
-                    f"{type(self).__name__} trusts no label, so it trains on plain cross-entropy. Lower "
-                    f"threshold={self.threshold}, or raise warmup_epochs."
-                )
+                remedy = worded(f"Lower threshold={self.threshold}, or raise warmup_epochs.", "Raise --epochs.")
+                run.warn(f"{type(self).__name__} trusts no label, so it trains on plain cross-entropy. {remedy}")
             self._mixmatch.ramp_up(run)
 
     def training_logits(self, inputs: Any) -> list[Tensor]:

@@ -134,7 +134,7 @@ class PTDModule(TRevisionModule):
         read = FeatureReader(self.model, self.features)
         sample = self.transition_estimator.scored_sample(run, self.model, with_features=True)
         given = self.given_transition
-        transition = self.transition_estimator.estimate(sample) if given is None else given
+        transition = self.transition_estimator.estimate(sample, run.class_names) if given is None else given
         parts = fit_parts(sample.features, self.parts)
         products, gram = part_products(sample.features, parts)
         weights = mixture_weights(products, gram)

@@ -119,7 +119,8 @@ class TRevisionModule(LearnedTransitionModule):
 
     def estimate_transition(self, run: Run) -> Tensor:
         """T from the warmed-up network."""
-        return self.transition_estimator.estimate(self.transition_estimator.scored_sample(run, self.model))
+        sample = self.transition_estimator.scored_sample(run, self.model)
+        return self.transition_estimator.estimate(sample, run.class_names)
 
     def plan(self, run: Run) -> list[Phase]:
         warm_up, reweighting = run.scaled(0.1), run.scaled(0.5)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_noisy._checks import listed_classes
 from lightning_noisy.core import ExampleTable, Part, Run, Step, saved
 from lightning_noisy.estimation import Agreement
 
@@ -16,7 +17,7 @@ _UNRELATED = (
 )
 _MISNUMBERED = (
     "The answers match {:.0%} of the batches' own labels, and would match {:.0%} if their classes were numbered "
-    "differently: the answer {!r} mostly has the label {}. Pass class_names= in the order of the network's outputs."
+    "differently: the answer {} mostly has the label {}. Pass class_names= in the order of the network's outputs."
 )
 
 
@@ -52,7 +53,7 @@ class AnswerCheck(Part):
         mapped = float((usual[answers[1::2]] == given[1::2]).float().mean())
         if mapped > max(agreement.observed, float(given.bincount().max()) / len(given)) + 0.15:
             moved = int(answers[usual[answers] != answers].mode().values)
-            name = names[moved] if names else moved
+            name = listed_classes([moved], names)
             run.warn(_MISNUMBERED.format(agreement.observed, mapped, name, int(usual[moved])))
         elif agreement.is_at_chance(0.1 + agreement.kappa_error):
             run.warn(_UNRELATED.format(agreement.observed))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from torch.utils._pytree import tree_map_only
 
-from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._checks import NO_LABEL, worded
 from lightning_noisy.audit import TAKEN_FOR_RULES, UNRELATED, CrowdAudit, checked_crowd_audit, read_answers
 from lightning_noisy.core import Run, Step, saved
 from lightning_noisy.estimation import TopPredictions
@@ -108,7 +108,9 @@ class CrowdPosterior(LabelPosterior):
         self._attach(run)
         self._store(self._taught, run)
         if self._alone.rules and not self._rules:
-            run.warn(TAKEN_FOR_RULES)
+            run.warn(
+                worded(TAKEN_FOR_RULES, "Each annotator gives only one class, as labelling rules do. Pass --rules.")
+            )
         given = self._given
         rows = run.source_rows
         if rows is not None and given.extent < len(rows) and not rows.equal(torch.arange(len(rows))):

@@ -2,14 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from lightning_noisy._checks import NO_LABEL, check_choice, check_range
+from lightning_noisy._checks import NO_LABEL, check_choice, check_range, worded
 from lightning_noisy.core import FeatureReader, Run
 from lightning_noisy.estimation import (
     TopPredictions,
@@ -91,8 +91,8 @@ class TransitionEstimator:
         probs += others * ((1 - probs.sum(1)).clamp_min(0) / others.sum(1).clamp_min(1))[:, None]
         return Sample(probs, top.labels, probs[:, :0])
 
-    def estimate(self, sample: Sample) -> Tensor:
-        """T in float64, on the CPU."""
+    def estimate(self, sample: Sample, class_names: Sequence[str] | None = None) -> Tensor:
+        """T in float64, on the CPU. The names are for warnings."""
         probs = sample.probs.cpu()
         labels = sample.labels.cpu()
         num_classes = sample.probs.shape[1]
@@ -101,18 +101,19 @@ class TransitionEstimator:
         known = labels != NO_LABEL
         if self.name in ("anchors", "dual-t"):
             quantile = 1.0 if self.quantile is None and self.name == "dual-t" else self.quantile
-            anchors = anchor_transition(probs, quantile)
+            anchors = anchor_transition(probs, quantile, class_names=class_names)
             if not _are_underfitted(anchors, probs[known], labels[known]):
-                return anchors if self.name == "anchors" else dual_t_from_anchors(anchors, probs, labels)
+                return anchors if self.name == "anchors" else dual_t_from_anchors(anchors, probs, labels, class_names)
             warnings.warn(
                 "The warm-up was too short for anchors: the network is right more often than it is sure, even of "
-                f"those. T is estimated by 'counts' instead. Lengthen the warm-up to use {self.name!r}.",
+                f"those. T is estimated by 'counts' instead. {worded('Lengthen the warm-up', 'Raise --epochs')} to use "
+                f"{self.name!r}.",
                 stacklevel=2,
             )
         if self.name == "confident-learning":
-            return confident_learning_transition(probs, labels)
+            return confident_learning_transition(probs, labels, class_names=class_names)
         if self.name == "hoc":
-            return hoc_transition(sample.features, labels, num_classes).cpu()
+            return hoc_transition(sample.features, labels, num_classes, class_names=class_names).cpu()
         top = TopPredictions.from_dense(probs[known], labels[known])
         return counted_transition(top, num_classes).double()
 

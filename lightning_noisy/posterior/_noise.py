@@ -24,14 +24,13 @@ WIDEST = 0.15
 FLAGGED = 0.4
 
 _WEAK = (
-    "The model disputes {:.1%} of the labels, and many of those look like its own mistakes. Such a model cannot tell "
-    "the noise rate to within ten points. The top of the ranking is still the place to start; a better model or better "
-    "features will narrow the range."
+    "Many of the disputes look like the model's own mistakes. Such a model cannot tell the noise rate to within ten "
+    "points. The top of the ranking is still the place to start; a better model or better features will say more."
 )
 _AMBIGUOUS = (
-    "The model disputes {:.1%} of the labels, mostly where it is unsure itself. Hard examples with right labels look "
-    "the same there as mistakes that it has partly learned, so the true share may be far above the estimate, and "
-    "more labels are flagged than it implies. Checking a random sample will show which it is."
+    "The model disputes labels mostly where it is unsure itself. Hard examples with right labels look the same there "
+    "as mistakes that it has partly learned, so the true share may be far from the share that is disputed. Checking a "
+    "random sample will show which it is."
 )
 _UNLEARNED = (
     "The model hardly ever predicts class {}, so those labels all look wrong to it, and the rate may be too high."
@@ -101,9 +100,9 @@ def caveat(noise: NoiseModel, class_names: Sequence[str] | None = None) -> str |
     reasons = []
     low, high = plausible_range(noise)
     if noise.rate - low > WIDEST:
-        reasons.append(_WEAK.format(noise.disagreement))
+        reasons.append(_WEAK)
     elif high - noise.rate > WIDEST:
-        reasons.append((_AMBIGUOUS if certainty(noise) < 1 else _WEAK).format(noise.disagreement))
+        reasons.append(_AMBIGUOUS if certainty(noise) < 1 else _WEAK)
     if float(noise.label_shares[lost].sum()) > 0.1:
         reasons.append(_UNLEARNED.format(listed_classes(lost, class_names)))
     return " ".join(reasons) or None

@@ -10,13 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from lightning_noisy.app.run._kind import Kind, Score
-from lightning_noisy.audit import Audit
+from lightning_noisy.audit import Audit, percent
 
 # The prefix in metrics.json of each baseline.
 _BASELINES = {"frozen": "frozen_", "fine-tuned": "fine_tuned_", "ce": "baseline_", "early-stopping": "early_stopping_"}
 _NAMES = {"auto": "robust training", "ce": "ordinary training", "early-stopping": "ordinary training stopped early"}
 _PARTS = {"validation": "Noisy validation", "test": "Test"}
-_INTERVAL = "{:.1%} ({:.1%} to {:.1%})"
 
 
 @dataclass(frozen=True)
@@ -87,12 +86,11 @@ class Findings:
 
         lines = facts | self.lines | _estimates(audit, folder)
         lines[f"{audit.wording.entries.capitalize()} to re-check"] = (
-            f"{metrics['flagged']:,}, ranked in {folder / 'issues.csv'}"
+            f"{metrics['flagged']:,} disputed, ranked in {folder / 'issues.csv'}"
         )
         lines |= {"Report": str(folder / "report.html"), "Model": str(folder / "model.ckpt")}
         verdict = " ".join([*audit.summary()[:3], "The report has the examples."])
-        caveat = (audit.caveat or "").replace("pass them as verified=", "pass them as --verified")
-        return Result(folder, audit, metrics, _summary(lines, [verdict, caveat, *cautions]))
+        return Result(folder, audit, metrics, _summary(lines, [verdict, audit.caveat or "", *cautions]))
 
     def _name(self, method: str) -> str:
         return self.names.get(method, method)
@@ -141,14 +139,15 @@ def _estimates(audit: Any, folder: Path) -> dict[str, str]:
     """By caption, the lines of the summary that come from the audit."""
     metrics, lines = audit.metrics(), {}
     if "true_accuracy" in metrics:
-        lines["True accuracy, by held-out checks"] = _INTERVAL.format(audit.accuracy, *audit.accuracy_interval)
+        value, low, high = map(percent, (audit.accuracy, *audit.accuracy_interval))
+        lines["True accuracy, by held-out checks"] = f"{value} ({low} to {high})"
     if "annotators" in metrics:
         poor = f"{doubted:,} no better than guessing; " if (doubted := metrics["doubted_annotators"]) else ""
         details = f"{metrics['annotators']:,}; {poor}see {folder / 'reliability.csv'}"
         lines["Rules" if audit.rules else "Annotators"] = details
-    lines[f"Estimated wrong {audit.wording.labels}"] = _INTERVAL.format(audit.noise_rate, *audit.noise_interval)
-    if "missing_rate" in metrics:
-        lines["Estimated share left unmarked"] = f"{audit.missing_rate:.0%}"
+    lines |= audit.overview()
+    if "missing_rate" in metrics and audit.num_verified:
+        lines["Left unmarked, in those checked"] = percent(audit.missing_rate)
     return lines
 
 

@@ -10,9 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-_PICTURE = (384, 384)
-# The most characters of a text, and numbers of a vector.
-_TEXT, _NUMBERS = 20_000, 1000
+# The most pixels on a side of a picture, characters of a text, and numbers of a vector.
+_PICTURE, _TEXT, _NUMBERS = 384, 20_000, 1000
 # Easy to tell apart. None is the yellow that marks a dispute.
 _FIRST = "4363d8 e6194b 3cb44b 911eb4 f58231 42d4f4 f032e6 9a6324 469990 fabed4 000075 808000 aaffc3 800000 dcbeff"
 _GOLDEN = 0.618034
@@ -26,17 +25,17 @@ def colour(number: int) -> str:
     return "#" + bytes(round(255 * shade) for shade in shades).hex()
 
 
-def display(example: Any) -> dict[str, str]:
+def display(example: Any, pixels: int = _PICTURE, characters: int = _TEXT) -> dict[str, str]:
     """The ``picture`` or the ``text`` of a card; neither for ``None``."""
     if example is None:
         return {}
     if (picture := as_image(example)) is not None:
-        picture.thumbnail(_PICTURE)
+        picture.thumbnail((pixels, pixels))
         return {"picture": data_url(picture, "png" if max(picture.size) <= 64 else "jpeg")}
     if isinstance(example := as_tensor(example), Tensor):
-        return {"text": ", ".join(f"{value:.3g}" for value in example.flatten()[:_NUMBERS].tolist())}
+        example = ", ".join(f"{value:.3g}" for value in example.flatten()[:_NUMBERS].tolist())
     text = str(example)
-    return {"text": text if len(text) <= _TEXT else f"{text[:_TEXT]}…"}
+    return {"text": text if len(text) <= characters else f"{text[:characters]}…"}
 
 
 def as_tensor(example: Any) -> Any:

@@ -3,9 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
+from lightning_noisy.audit.report._examples import display
+
 _MATRIX_CLASSES = 20
+# The pixels and the characters of an example in a table.
+_THUMBNAIL, _EXCERPT = 96, 200
 
 
 def percent(share: float) -> str:
@@ -18,10 +23,11 @@ class Cell(NamedTuple):
 
     Attributes:
         text: What it shows.
-        style: Its CSS classes: any of ``number``, ``given``, ``suggested``, ``wide`` and ``heading``.
+        style: Its CSS classes: any of ``number``, ``given``, ``suggested``, ``wide``, ``example`` and ``heading``.
         link: The filters of the suspects that a click opens, such as ``given=3``.
         bar: The share of the cell to fill.
         note: A second line, in small print.
+        picture: A data URL.
     """
 
     text: Any
@@ -29,6 +35,14 @@ class Cell(NamedTuple):
     link: str = ""
     bar: float | None = None
     note: str = ""
+    picture: str = ""
+
+    @classmethod
+    def of_example(cls, example: Any, name: Any) -> Self:
+        """A small copy of what ``show`` gave, above the example's id."""
+        shown = display(example, _THUMBNAIL, _EXCERPT)
+        note = f"#{name}" if isinstance(name, int) else name
+        return cls(shown.get("text", ""), "example", note=note, picture=shown.get("picture", ""))
 
     @classmethod
     def of_count(cls, count: int, link: str = "") -> Self:
@@ -50,18 +64,52 @@ class Table(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """The part of a transition matrix that fits the page."""
+    """As much as fits the page of a matrix with a column for each given label: of counts, or of shares of a row."""
 
+    anchor: str
+    title: str
+    introduction: str
     names: list[Any]
     values: list[list[float]]
     num_classes: int
+    are_counts: bool
 
     @classmethod
     def of(cls, transition: Tensor, name: Callable[[int], Any], first: Iterable[int] = ()) -> Self:
-        """Keep the classes in ``first``, and then the noisiest."""
-        classes = dict.fromkeys([*first, *transition.diagonal().argsort(stable=True).tolist()])
-        shown = sorted(list(classes)[:_MATRIX_CLASSES])
-        return cls(list(map(name, shown)), transition[shown][:, shown].clamp(0, 1).tolist(), len(transition))
+        """Of T. Keep the classes in ``first``, and then the noisiest."""
+        shown = _fitting([*first, *transition.diagonal().argsort(stable=True).tolist()])
+        introduction = (
+            "Each row is a true class, and shows the estimated percent of it that got each label. A class of which few "
+            "examples were checked is less sure than the overall share."
+        )
+        names, values = list(map(name, shown)), transition[shown][:, shown].clamp(0, 1).tolist()
+        return cls("transition", "How classes get labelled", introduction, names, values, len(transition), False)
+
+    @classmethod
+    def of_flags(
+        cls, given: Tensor, suggested: Tensor, name: Callable[[int], Any], num_classes: int, what: str = "labels"
+    ) -> Self:
+        """Count the two class numbers of each flag, where it has both. Keep the classes of the commonest pairs."""
+        known = (given >= 0) & (suggested >= 0)
+        pairs, counts = (suggested[known] * num_classes + given[known]).unique(return_counts=True)
+        rows, columns = pairs // num_classes, pairs % num_classes
+        commonest = torch.stack([rows, columns], 1)[counts.argsort(descending=True, stable=True)[: _MATRIX_CLASSES**2]]
+        shown = _fitting([*commonest.flatten().tolist(), *range(min(num_classes, _MATRIX_CLASSES))])
+        # The classes that are left out share a last row and column.
+        places = torch.full((num_classes,), len(shown))
+        places[shown] = torch.arange(len(shown))
+        values = counts.new_zeros(len(shown) + 1, len(shown) + 1)
+        values = values.index_put_((places[rows], places[columns]), counts, accumulate=True)[:-1, :-1]
+        introduction = (
+            f"The number of disputed {what} with each suggested class (a row) and given label (a column). Not all of "
+            "them are wrong, and not every wrong one is here."
+        )
+        names = list(map(name, shown))
+        return cls("disputes", "What is disputed", introduction, names, values.tolist(), num_classes, True)
+
+
+def _fitting(classes: Iterable[int]) -> list[int]:
+    return sorted(list(dict.fromkeys(classes))[:_MATRIX_CLASSES])
 
 
 Section = Table | Matrix
