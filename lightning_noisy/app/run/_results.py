@@ -45,6 +45,7 @@ class Findings:
         lines: More for the summary and the report, by caption.
         figures: More for ``metrics.json``.
         names: What each method is called in captions.
+        cleaned: Where the cleaned dataset is and what changed in it, if one was written.
     """
 
     kind: Kind
@@ -56,6 +57,7 @@ class Findings:
     figures: dict[str, float] = field(default_factory=dict)
     curves: dict[str, list[float]] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=_NAMES.copy)
+    cleaned: str = ""
 
     def add_curve(self, method: str, accuracies: Sequence[float]) -> None:
         # Not the loss: against noisy labels, that of a good and confident model only grows.
@@ -88,6 +90,8 @@ class Findings:
         lines[f"{audit.wording.entries.capitalize()} to re-check"] = (
             f"{metrics['flagged']:,} disputed, ranked in {folder / 'issues.csv'}"
         )
+        if self.cleaned:
+            lines["Cleaned dataset"] = self.cleaned
         lines |= {"Report": str(folder / "report.html"), "Model": str(folder / "model.ckpt")}
         verdict = " ".join([*audit.summary()[:3], "The report has the examples."])
         return Result(folder, audit, metrics, _summary(lines, [verdict, audit.caveat or "", *cautions]))
