@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -45,6 +45,16 @@ def class_key(label: str) -> str:
         return str(int(float(label)))
     label = label.removesuffix(".") or label
     return match[1].removeprefix("+") if (match := WHOLE_NUMBER.fullmatch(label)) else label.casefold()
+
+
+def minus_one_is_class(keys: Collection[str]) -> bool:
+    """Among labels with these keys, -1 is one of two classes, or a point on a scale around 0. Otherwise it is no label.
+
+    >>> [minus_one_is_class(keys.split()) for keys in ("-1 1", "-1 0 1", "-2 -1 2", "-1 0 1 2", "-1 cat dog")]
+    [True, True, True, False, False]
+    """
+    numbers = {int(key) for key in keys if key != "-1" and WHOLE_NUMBER.fullmatch(key)}
+    return len(keys) < 3 or (bool(numbers) and (min(numbers) < 0 or max(numbers) < 2))
 
 
 def group_spellings(counts: Mapping[Any, int], key: Callable[[Any], Any] = class_key) -> dict[Any, Counter[Any]]:

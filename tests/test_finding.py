@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -81,7 +82,7 @@ def test_mistakes_on_unsure_examples_are_flagged_and_the_rate_is_doubted():
     wrong, audit = noisy != logits.argmax(1), find_label_issues(noisy, logits.softmax(1))
     assert audit.noise_rate < 0.5 * wrong.float().mean() < 0.5 * audit.noise_interval[1]
     assert f1(audit, wrong) > 0.85
-    assert "far above the estimate" in audit.caveat
+    assert "far from the share that is disputed" in audit.caveat
 
 
 def test_probabilities_of_only_0_and_1_cannot_tell_mistakes_from_noise():
@@ -127,6 +128,143 @@ def test_columns_may_be_named_in_any_order():
         assert find_label_issues(NAMES[noisy], **options).to_frame()["suggested_label"].tolist() == expected
     with pytest.warns(UserWarning, match="columns of probs"):
         find_label_issues(NAMES[noisy], frame.to_numpy())
+
+
+def same(audit, expected):
+    close(audit.scores, expected.scores)
+    found, wanted = (result.to_frame().sort_values("index")["suggested_label"] for result in (audit, expected))
+    assert list(map(str, found)) == list(map(str, wanted))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("table", [pd.DataFrame, pa.table, dict])
+@pytest.mark.parametrize(
+    ("classes", "columns"),
+    [
+        (["cat", "cow", "crab"], [" Cat", "COW ", "Crab"]),
+        (["cat", "cow", "crab"], ["prob_cat", "prob_cow", "prob_crab"]),
+        (["a b", "c", "d"], ["P(a_b)", "P(c)", "P(d)"]),
+        (["A", "a", "b"], ["A", "a", "b"]),
+        ([0, 1, 2], ["0", "1", "2"]),
+        ([0, 1, 2], ["p0", "p1", "p2"]),
+        ([1, 2, 3], ["1.0", "2.0", "3.0"]),
+        (["1", "2", "3"], ["class-1", "class-2", "class-3"]),
+        ([-1, 0, 1], ["p_-1", "p_0", "p_1"]),
+        ([-1, 1, 2], ["-1", "1", "2"]),
+    ],
+)
+def test_columns_are_matched_by_name_however_they_are_spelt(classes, columns, table):
+    _, probs, _, noisy = problem(90)
+    labels = np.array(classes)[noisy]
+    named = table({columns[column]: probs[:, column].numpy() for column in (2, 0, 1)})
+    expected = find_label_issues(labels, probs, class_names=None if classes == [0, 1, 2] else classes)
+    same(find_label_issues(labels, named), expected)
+    close(find_label_issues(labels, named, class_names=classes).scores, expected.scores)
+
+
+def test_numbered_columns_in_another_order_leave_the_classes_their_numbers():
+    _, probs, clean, noisy = problem(90)
+    frame, verified = pd.DataFrame(probs.numpy())[[2, 0, 1]], dict(enumerate(clean[:30].tolist()))
+    audit, expected = (find_label_issues(noisy, given, verified=verified) for given in (frame, probs))
+    assert torch.equal(audit.suggested, expected.suggested) and audit.class_names is None
+    close(audit.transition_matrix, expected.transition_matrix)
+    same(
+        find_label_issues(NAMES[noisy], frame.add_prefix("LABEL_"), class_names=NAMES),
+        find_label_issues(NAMES[noisy], probs),
+    )
+
+
+def test_a_column_may_have_no_label_and_class_names_may_rename_columns_that_name_no_class():
+    _, probs, _, noisy = problem(90)
+    frame = pd.DataFrame(F.pad(probs, (1, 0)).numpy(), columns=["p_Fox", "p_na", "p_Cat", "p_Dog"])
+    audit = find_label_issues(NAMES[noisy], frame)
+    assert audit.class_names == ["Fox", *NAMES] and torch.equal(audit.labels, noisy + 1)
+    same(find_label_issues(NAMES[noisy], frame.set_axis(list("wxyz"), axis=1), class_names=["Fox", *NAMES]), audit)
+    same(find_label_issues(NAMES[noisy], frame.to_numpy(), class_names=["Fox", *NAMES]), audit)
+    close(find_label_issues(NAMES[noisy], frame, class_names=frame.columns).scores, audit.scores)
+
+
+def test_numbers_are_taken_for_named_columns_only_with_a_warning():
+    _, probs, _, noisy = problem(90)
+    with pytest.warns(UserWarning, match="0 was taken for 'NA'") as said:
+        audit = find_label_issues(noisy, pd.DataFrame(probs.numpy(), columns=NAMES))
+    assert said[0].filename == __file__
+    same(audit, find_label_issues(NAMES[noisy], probs))
+
+
+@pytest.mark.parametrize(
+    ("labels", "columns", "names", "unmatched"),
+    [
+        (["cat", "dog", "dog"], ["cat", "fox"], None, "'dog'"),
+        (["cat", "dog", "dog"], ["p0", "p1"], None, "'cat'"),
+        (["cat", "dog", "dog"], ["Cat", "CAT"], None, "'cat'"),
+        ([0, 1, 1], ["p1", "p2"], None, "0"),
+        ([0, 1, 1], [10, 11], None, "0"),
+        ([1, 2, 2], [-1, -2], None, "1"),
+        ([-1, 1, 1], ["no", "yes"], None, "-1"),
+        (["cat", "dog", "dog"], ["dog", "fox"], ["cat", "dog"], "'cat'"),
+    ],
+)
+def test_columns_that_cannot_be_matched_are_refused(labels, columns, names, unmatched):
+    with pytest.raises(ValueError, match=f"column .* the class {unmatched}.*class_names="):
+        find_label_issues(labels, pd.DataFrame(PROBS, columns=columns), class_names=names)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+def test_the_columns_may_be_sorted_or_in_the_order_of_a_categorical(order):
+    _, probs, _, noisy = problem(90)
+    labels = pd.Series(pd.Categorical(NAMES[noisy], NAMES[[2, 0, 1]]))
+    same(find_label_issues(labels, probs[:, order]), find_label_issues(NAMES[noisy], probs))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("given", ["probs", "features"])
+@pytest.mark.parametrize("classes", [[0, 1, 2, -1], [1.0, 2.0, 3.0, -1.0], [*NAMES, -1], [*NAMES, "-1"]])
+def test_minus_one_is_no_label(classes, given):
+    features, probs, _, noisy = problem(90)
+    inputs = {given: {"probs": probs, "features": features}[given]}
+    labels = [classes[label] for label in noisy[:60]]
+    audit = find_label_issues(labels + [classes[3]] * 30, **inputs)
+    same(audit, find_label_issues(labels + [None] * 30, **inputs))
+    assert audit.seen.tolist() == [True] * 60 + [False] * 30
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("labels", "width", "names", "numbers"),
+    [
+        ([-1, 1, 1], 2, None, [0, 1, 1]),
+        ([-1, 0, 1], 3, None, [0, 1, 2]),
+        ([-1, 0, 1], 2, None, [-100, 0, 1]),
+        ([-1, 0, 1], 2, ["no", "yes"], [-100, 0, 1]),
+        ([-1, 0, 2], 3, [2, 0, -1], [2, 1, 0]),
+        ([-2, -1, 2], 3, None, [0, 1, 2]),
+    ],
+)
+def test_minus_one_is_a_class_of_two_or_on_a_scale_unless_the_columns_tell(labels, width, names, numbers):
+    assert find_label_issues(labels, torch.full((3, width), 1 / width), class_names=names).labels.tolist() == numbers
+
+
+def test_minus_one_beside_0_and_1_alone_is_a_class_with_a_warning():
+    features, _, _, noisy = problem(90)
+    with pytest.warns(UserWarning, match="Took -1 for a class"):
+        assert find_label_issues(noisy - 1, features=features).class_names == ["-1", "0", "1"]
+
+
+def tags_problem():
+    true = torch.rand(2000, 3) < 0.3
+    probs = 0.7 * (4 * (2 * true - 1) + 2 * torch.randn(2000, 3)).sigmoid()
+    return true, true & (torch.rand(2000, 3) < 0.7), probs
+
+
+def test_tags_that_were_left_out_are_found():
+    true, noisy, probs = tags_problem()
+    audit = find_label_issues(noisy, probs)
+    assert f1(audit, noisy != true) > 0.85
+    close(audit.positive_rate, [0.3] * 3, 0.06)
+    labels, frame = (pd.DataFrame(values.numpy(), columns=NAMES) for values in (2 * noisy - 1, probs))
+    named = find_label_issues(labels, frame[NAMES[::-1]].add_prefix("p_"))
+    assert torch.equal(named.scores, audit.scores) and named.class_names == list(NAMES)
 
 
 @pytest.mark.parametrize("missing", [None, float("nan"), "", pd.NA, -100])
@@ -179,12 +317,15 @@ PROBS = [[0.9, 0.1], [0.2, 0.8], [0.5, 0.5]]
         ([0, 1, 1], {"probs": [[0.5, 0.5], [0.5, 0.5], [np.nan, 1]]}, "row 2"),
         ([None, 1, 0], {"features": [[1.0], [2.0], [np.inf]]}, "Row 2 of features"),
         ([0, 1, 1], {"features": [["a"], ["b"], ["c"]]}, "features must be a regular array"),
-        ([0, 1, -1], {"probs": PROBS}, "3 different labels.*-100"),
+        ([0, 1, 7], {"probs": PROBS}, "3 different labels.*-100"),
         (["a", "b", "c"], {"probs": PROBS, "class_names": ["a", "b"]}, "'c' is not among"),
         ([0, 1, 1], {"probs": PROBS, "class_names": ["a", "a"]}, "2 different names"),
         ([0, 0.5, 1], {"probs": PROBS}, "0.5, which is not a class"),
         ([[0, 1], [1, 0], [1, 0]], {"probs": PROBS}, "argmax"),
         ([[0, 1], [1], []], {"probs": PROBS}, "several labels"),
+        ([[0, 2], [1, 1], [1, 0]], {"probs": PROBS}, "Tags are 0 or 1"),
+        ([[0, 1], [1, 1]], {"probs": [[0.1, 2.0], [0.5, 0.5]]}, "sigmoid"),
+        ([[0, 1], [1, 1], [1, 0]], {"probs": PROBS, "verified": {0: [0, 1]}}, "takes no verified="),
         ([-100, -100, 1], {"probs": PROBS}, "Only 1 of the 3"),
         (["a", "a", "a"], {"features": PROBS}, "from 2 to"),
         ([0, 1, 1], {"features": PROBS, "neighbours": 0}, "neighbours"),

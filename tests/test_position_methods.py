@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_noisy as ln
+from lightning_noisy.audit._visits import most_positions
 from lightning_noisy.losses import MAELoss
 from lightning_noisy.parts import small_loss_by_label
-from lightning_noisy.parts._snapshots import most_positions
 from lightning_noisy.posterior import _positions as maths
 from lightning_noisy.posterior import clustered_interval
 from lightning_noisy.testing._pool import on_each_rank

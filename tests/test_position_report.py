@@ -94,13 +94,27 @@ def test_the_head_calls_a_range_a_confidence_interval_only_if_it_was_counted():
     audit, show = tagged()
     soup = read(replace(audit, caveat="Rough."), show, facts={"Epochs": "3"}, notes=["Read five."])
     bad, sure, step = texts(soup, ".summary li")
-    assert "about 12% of the labelled words look wrong" in bad and "about 40% seems to be left unmarked" in bad
-    assert "5.0% to 20% is only a plausible range" in sure and "spot check" in step
+    assert bad == "At least 5.0% of the labelled words look wrong, and 4 of the 5 sentences are disputed."
+    assert "the true rate needs a spot check" in sure and "spot check" in step
     assert texts(soup, "dd") == ["4 of 5", "3"] and texts(soup, "#notes li") == ["Read five."]
     assert texts(soup, "p.caveat")[0] == "Rough." and texts(soup, ".matrix tbody th") == IOB
-    bad, sure, step = texts(read(replace(audit, num_verified=50, missing_rate=None), show), ".summary li")
-    assert bad == "About 12% of the labelled words are wrong." and "suspects" in step
-    assert "50 sentences checked at random: the 95% confidence interval" in sure
+    soup = read(replace(audit, num_verified=50), show)
+    bad, sure, step = texts(soup, ".summary li")
+    assert bad.startswith("Between 5.0% and 20% of the labelled words are wrong. In those checked, 40% of what")
+    assert "95% confidence interval from 50 sentences checked at random" in sure and "suspects" in step
+    assert texts(soup, ".matrix tbody th") == IOB * 2
+
+
+def test_the_table_suggests_the_tags_that_the_page_does():
+    audit, show = tagged(["Ada/O/I-PER Byron/O/I-PER left/O", "to/O/B-LOC Rio/B-LOC/I-LOC", "Li/B-PER/O Na/I-PER"])
+    assert audit.to_frame()["where"].tolist() == [
+        "word 0: O to B-PER; word 1: O to I-PER",
+        "word 0: O to B-LOC; word 1: B-LOC to I-LOC",
+        "word 0: B-PER to O; word 1: I-PER to B-PER",
+    ]
+    suggested = [[1, 2, 0], [3, 4], [0, 1]]
+    assert [audit.positions(row).suggested.tolist() for row in range(3)] == suggested
+    assert list(map(json.loads, re.findall(r'"suggested": ?(\[[\d, ]*\])', str(read(audit, show))))) == suggested
 
 
 def test_entities_and_disputes_are_drawn_without_a_script():

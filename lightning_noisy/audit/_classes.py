@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._spelling import WHOLE_NUMBER, class_key, minus_one_is_class
+from lightning_noisy.audit._columns import match_names
+from lightning_noisy.audit._warn import warn
 
 # T is a dense matrix, and a few copies of it must fit in memory.
 MAX_CLASSES = 25_000
@@ -32,11 +35,11 @@ def number_classes(
             )
         num_classes = len(names)
     # Small whole numbers, the usual case, need no table of the distinct ones.
-    if values.dtype.kind in "iub" and not (names and any(name.lstrip("-").isdecimal() for name in names)):
+    if values.dtype.kind in "iub" and not (names and any(WHOLE_NUMBER.fullmatch(class_key(name)) for name in names)):
         size = num_classes or int(values.max()) + 1
         if size <= (num_classes or 1000) and values.max() < size and ((values >= 0) | (values == NO_LABEL)).all():
             return torch.from_numpy(values.astype(np.int32)), _check_count(size), names
-    distinct, codes = _distinct(values)
+    distinct, codes = distinct_labels(values)
     present = [value for value in distinct if value is not None]
     number_of = _class_numbers(present, num_classes, names)
     size = _check_count(num_classes or max(number_of.values(), default=-1) + 1)
@@ -51,29 +54,56 @@ def in_class_order(labels: Iterable[Any]) -> list[Any]:
     return sorted(labels, key=lambda label: (isinstance(label, str), label))
 
 
-def as_vector(labels: Any) -> np.ndarray:
+def without_minus_one(distinct: list[Any], num_classes: int | None, names: Sequence[str] | None) -> list[Any]:
+    """The different labels, with ``None`` for -1 where it means no label. The columns or the names may tell."""
+    keys = {class_key(str(label)) for label in distinct if label is not None}
+    if "-1" not in keys or (names is not None and match_names([-1], names, loosely=False)):
+        return distinct
+    is_class = minus_one_is_class(keys)
+    if len(keys) - 1 == num_classes:
+        is_class = False
+    elif names is None and (
+        (keys == {"-1", "0", "1"} and not num_classes) or (len(keys) == num_classes and not is_class)
+    ):
+        is_class = True
+        warn(f"Took -1 for a class. If it is one, list it in class_names=; if it means no label, write {NO_LABEL}.")
+    return [None if not is_class and class_key(str(label)) == "-1" else label for label in distinct]
+
+
+def as_array(labels: Any) -> np.ndarray:
     if isinstance(labels, Tensor):
         labels = labels.detach().cpu()
         labels = labels.double() if labels.is_floating_point() else labels
+    values = np.asarray(labels)
+    # NumPy would have turned a missing value among strings into the class "nan".
+    return np.asarray(labels, object) if values.dtype.kind == "U" and not isinstance(labels, np.ndarray) else values
+
+
+def as_vector(labels: Any) -> np.ndarray:
     try:
-        values = np.asarray(labels)
+        values = as_array(labels)
     except ValueError:
         values = np.empty((len(labels), 0))
-    if values.dtype.kind == "U" and not isinstance(labels, np.ndarray):
-        # NumPy would have turned a missing value among strings into the class "nan".
-        values = np.asarray(labels, object)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1 or not len(values):
         raise ValueError(
             f"labels must hold one label per example, got {labels!r:.60} of shape {values.shape}. Convert one-hot "
-            "rows with .argmax(1); for several labels per example, audit a MultiLabelNoisyClassifier."
+            "rows with .argmax(1). For several labels per example, give a 0 or 1 for each column of probs; for a "
+            "label per token or pixel, give probs for each."
         )
     return values
 
 
-def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
+def distinct_labels(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The different labels, with ``None`` for a missing one, and which of them each example has."""
+    if values.dtype.kind in "iu" and int(values.max()) - (least := int(values.min())) < MAX_CLASSES:
+        # Counting is many times as fast as sorting.
+        shifted = values.astype(np.intp) - least
+        occurs = np.bincount(shifted) > 0
+        return [normalise_label(least + value) for value in np.flatnonzero(occurs).tolist()], (occurs.cumsum() - 1)[
+            shifted
+        ]
     if values.dtype != object:
         found, codes = np.unique(values, return_inverse=True)
         return [normalise_label(value) for value in found.tolist()], codes
@@ -100,14 +130,15 @@ def normalise_label(value: Any) -> int | str | None:
 
 
 def _class_numbers(present: list[Any], num_classes: int | None, names: list[str] | None) -> dict[Any, int]:
-    by_name = {name: number for number, name in enumerate(names or ())}
-    if names is not None and all(str(value) in by_name for value in present):
-        return {value: by_name[str(value)] for value in present}
+    if names is not None and (found := match_names(present, names, loosely=False)):
+        return dict(zip(present, found[0], strict=True))
     limit = num_classes or max(1000, 2 * len(present))
     if all(isinstance(value, int) and 0 <= value < limit for value in present):
         return {value: value for value in present}
     if names is not None:
-        unknown = next(value for value in present if str(value) not in by_name)
+        if found := match_names(present, names):
+            return dict(zip(present, found[0], strict=True))
+        unknown = next((value for value in present if not match_names([value], names)), present[0])
         raise ValueError(f"The label {unknown!r} is not among class_names ({names!r:.80}). Add it, or correct it.")
     ordered = in_class_order(set(present))
     if num_classes not in (None, len(ordered)):

@@ -1,7 +1,6 @@
 """Reading the arguments of an audit with one class per example, so that bad ones are refused before the slow part."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._checked_input import number_checks, read_checks
-from lightning_noisy.audit._classes import as_vector, number_classes
+from lightning_noisy.audit._classes import as_vector
 from lightning_noisy.audit._indexes import as_names, ids_of, index_of, likelier, paired, readings
+from lightning_noisy.audit._pairing import pair_classes
 from lightning_noisy.estimation import as_matrix
 from lightning_noisy.posterior import Checked
 
@@ -54,11 +54,9 @@ def read_inputs(
 ) -> Inputs:
     """The arguments are those of ``find_label_issues``."""
     index, (probs, features, ids) = paired(index_of(labels), "labels", probs=probs, features=features, ids=ids)
-    columns = getattr(probs, "columns", None)
-    probs = None if probs is None else as_matrix(probs, "probs")
     features = None if features is None else as_matrix(features, "features")
     given = labels
-    labels, num_classes, names = _number(labels, None if probs is None else probs.shape[1], class_names, columns)
+    labels, num_classes, names, probs = pair_classes(labels, probs, class_names)
     ids = ids_of(index) if ids is None else as_names(ids)
     for name, values in (("probs", probs), ("features", features), ("ids", ids)):
         if values is not None and (size := getattr(values, "shape", None) or (len(values),))[0] != len(labels):
@@ -74,10 +72,3 @@ def read_inputs(
     if all(len(both) == 1 for both in checks.values()):
         inputs.checked(labels)
     return inputs
-
-
-def _number(labels: Any, width: int | None, names: Any, columns: Any) -> tuple[Tensor, int, list[str] | None]:
-    if names is None and columns is not None and list(columns) != list(range(len(columns))):
-        with suppress(ValueError):
-            return number_classes(labels, width, columns)
-    return number_classes(labels, width, names)

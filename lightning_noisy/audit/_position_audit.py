@@ -3,22 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.audit._audit import NOT_SAVED, QUEUE_SIZE, Audit, Show, Wording, about
+from lightning_noisy._tags import OUTSIDE
+from lightning_noisy.audit._audit import NOT_SAVED, QUEUE_SIZE, Audit, Show, Wording, highest
 from lightning_noisy.audit._mask_cards import mask_cards
 from lightning_noisy.audit._sentence_cards import sentence_cards
 from lightning_noisy.audit._snapshots import PositionView, Snapshots
-from lightning_noisy.audit.report import Cards, Matrix, Section
+from lightning_noisy.audit._tagset import Tagset
+from lightning_noisy.audit.report import Cards, Matrix, Section, percent
 from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.posterior import Checked
 
 # The largest share of the pictures that is flagged while the network confuses classes.
 _MOST_PICTURES = 0.25
+# The sentences from which the tagging scheme is told.
+_SCHEME_ROWS = 2000
 
 
 @dataclass(kw_only=True, eq=False)
@@ -63,11 +68,20 @@ class PositionAudit(Audit):
         """Where one example is disputed."""
         if not 0 <= (row := int(row)) < len(self.scores):
             raise IndexError(f"There is no example {row}: they are 0 to {len(self.scores) - 1}.")
-        return self.snapshots.view(row, bool(self.flagged[row]))
+        view = self.snapshots.view(row, bool(self.flagged[row]))
+        return view if self._tagset is None or not view.flagged.any() else self._tagset.mend(view)
 
     def metrics(self) -> dict[str, float]:
         """With ``missing_rate``, if there is one."""
         return super().metrics() | ({} if self.missing_rate is None else {"missing_rate": self.missing_rate})
+
+    @cached_property
+    def _tagset(self) -> Tagset | None:
+        """``None`` unless these are sentences, and their classes' names mark spans."""
+        names = list(map(str, self.class_names or ()))
+        if OUTSIDE not in names or self.snapshots.num_pictures:
+            return None
+        return Tagset(names, self.snapshots.labels[self.seen.nonzero()[:_SCHEME_ROWS, 0]].long() - 1)
 
     def _columns(self, entries: Tensor) -> dict[str, list[Any]]:
         flagged = self.flagged[entries].tolist()
@@ -82,14 +96,19 @@ class PositionAudit(Audit):
         shown = (show and show(row) for row in entries.tolist())
         if self.snapshots.num_pictures:
             return mask_cards(views, shown, names, self.background, self.snapshots.are_slices)
-        cards = sentence_cards(views, list(shown), names, self.background, self.snapshots)
+        cards = sentence_cards(views, list(shown), names, self.background, self._tagset)
         too_long = [row for row in self.sample(min(top, QUEUE_SIZE)) if self.positions(row).is_window]
         cards.template_values["too_long"] = self._identify(torch.tensor(too_long, dtype=torch.long))["id"]
         cards.template_values["has_words"] = show is not None
         return cards
 
     def _sections(self, suspects: list[int], show: Show) -> list[Section]:
-        return [Matrix.of(self.transition_matrix, self._name)]
+        sections: list[Section] = [Matrix.of(self.transition_matrix, self._name)] if self._has_measured_noise else []
+        if changes := list(map(_changes, map(self.positions, self.flagged.nonzero()[:, 0].tolist()))):
+            what = "sampled " * bool(self.snapshots.layouts[:, 2].max() > 1) + self.wording.labels
+            given, suggested = torch.cat(changes).T
+            sections.insert(0, Matrix.of_flags(given, suggested, self._name, len(self.transition_matrix), what))
+        return sections
 
     def _spot_check(self, size: int) -> list[int]:
         # A window lies around the most disputed word and gives no whole tags, so it cannot count in a random sample.
@@ -99,25 +118,30 @@ class PositionAudit(Audit):
         return f"labelled {self.wording.labels}"
 
     def _how_bad(self) -> str:
-        if self.missing_rate is None or self.background is None:
+        if not (self.num_verified and self.missing_rate) or self.background is None:
             return super()._how_bad()
-        verb = "was" if self.num_verified else "seems to be"
-        unmarked = f"{about(self.missing_rate)} {verb} left unmarked, as “{self._name(self.background)}”"
-        return f"{super()._how_bad()} Of what should be marked, {unmarked}."
+        unmarked = f"{percent(self.missing_rate)} of what should be marked was left as “{self._name(self.background)}”"
+        return f"{super()._how_bad()} In those checked, {unmarked}."
 
     def _describe(self, row: int) -> str:
         view = self.positions(row)
-        given, suggested = view.labels[view.flagged], view.suggested[view.flagged]
         if view.places is not None:
-            words = zip(
-                (view.flagged.nonzero()[:, 0] + view.offset).tolist(), given.tolist(), suggested.tolist(), strict=True
+            places = (view.flagged.nonzero()[:, 0] + view.offset).tolist()
+            given, suggested = (map(self._name, tags[view.flagged].tolist()) for tags in (view.labels, view.suggested))
+            return "; ".join(
+                f"word {place}: {old} {'is in doubt' if old == new else f'to {new}'}"
+                for place, old, new in zip(places, given, suggested, strict=True)
             )
-            return "; ".join(f"word {place}: {self._name(old)} to {self._name(new)}" for place, old, new in words)
-        pairs, counts = torch.stack([given, suggested], 1).unique(dim=0, return_counts=True)
+        pairs, counts = _changes(view).unique(dim=0, return_counts=True)
         return "; ".join(
             f"{self._name(int(pairs[i, 0]))} to {self._name(int(pairs[i, 1]))}: {counts[i] / view.labels.numel():.1%}"
             for i in counts.argsort(descending=True, stable=True)[:3]
         )
+
+
+def _changes(view: PositionView) -> Tensor:
+    """The given and the suggested class of each position where they differ, as two columns."""
+    return torch.stack([view.labels, view.suggested], -1)[view.labels != view.suggested]
 
 
 def audit_positions(
@@ -144,8 +168,7 @@ def audit_positions(
     if not is_sure and snapshots.num_pictures:
         count = min(count, math.ceil(_MOST_PICTURES * snapshots.num_pictures))
     count = max(count, int((verdicts == 2).sum()))
-    flagged = torch.zeros(len(scores), dtype=torch.bool)
-    flagged[scores.argsort(descending=True, stable=True)[:count]] = True
+    flagged = highest(scores.nan_to_num(torch.inf), count)
     verified = torch.zeros_like(flagged)
     verified[list(verified_rows)] = True
     rows = ((verdicts > 0) | verified).nonzero()[:, 0]

@@ -5,20 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_noisy._tags import OUTSIDE, Span
-from lightning_noisy.audit._snapshots import PositionView, Snapshots
+from lightning_noisy.audit._snapshots import PositionView
 from lightning_noisy.audit._tagset import Tagset
 from lightning_noisy.audit._words import Words, align
 from lightning_noisy.audit.report import Cards, colour
 
-# The sentences from which the tagging scheme is told.
-_SCHEME_ROWS = 2000
-
 
 def sentence_cards(
-    views: Sequence[PositionView], shown: Sequence[Any], names: list[str], background: int | None, snapshots: Snapshots
+    views: Sequence[PositionView], shown: Sequence[Any], names: list[str], background: int | None, tagset: Tagset | None
 ) -> Cards:
     """``shown`` has what ``show`` gave for each view, or ``None``."""
-    marker = _SpanMarker(names, background, snapshots)
+    marker = _SpanMarker(names, background, tagset)
     sentences = align(views, shown)
     cards = list(map(marker.card, views, sentences))
     return Cards(
@@ -35,11 +32,10 @@ def sentence_cards(
 class _SpanMarker:
     """If the class names do not mark spans, each word that is not background is a span of its own."""
 
-    def __init__(self, names: list[str], background: int | None, snapshots: Snapshots) -> None:
+    def __init__(self, names: list[str], background: int | None, tagset: Tagset | None) -> None:
         self.names = names
         self.background = background
-        sentences = snapshots.labels[snapshots.seen.nonzero()[:_SCHEME_ROWS, 0]].long() - 1
-        self.tagset = Tagset(names, sentences) if OUTSIDE in names else None
+        self.tagset = tagset
         kinds = self.tagset.kinds if self.tagset else [name for label, name in enumerate(names) if label != background]
         self.colours = {kind: colour(number) for number, kind in enumerate(kinds)}
 
@@ -56,15 +52,9 @@ class _SpanMarker:
     def card(self, view: PositionView, words: Words) -> tuple[dict[str, Any], dict[str, Any]]:
         """The values for the template, and those for the script."""
         given, suggested = view.labels.tolist(), view.suggested.tolist()
-        if self.tagset is not None and suggested != given:
-            suggested = self.tagset.write(self.tagset.spans(suggested), len(given))
-            # An entity may go on beyond the end of a window.
-            for place, is_cut in ((0, view.offset > 0), (-1, view.offset + len(given) < view.length)):
-                suggested[place] = int(view.suggested[place]) if is_cut else suggested[place]
         old, new = self._spans(given), self._spans(suggested)
-        doubted = [flag or a != b for flag, a, b in zip(view.flagged.tolist(), given, suggested, strict=True)]
         stretches = []
-        for start, end, is_disputed in _stretches(doubted, [*old, *new]):
+        for start, end, is_disputed in _stretches(view.flagged.tolist(), [*old, *new]):
             before, after = ([span for span in spans if start <= span.start < end] for spans in (old, new))
             pieces = [
                 {"places": range(a, b), "kind": kind, "colour": self.colours.get(kind)}

@@ -1,4 +1,4 @@
-"""The bounded record that a fit keeps of each sentence or picture, and the positions that are flagged in it."""
+"""The bounded record that an audit keeps of each sentence or picture, and the positions that are flagged in it."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,8 @@ class PositionView(NamedTuple):
         labels: The given labels; ``-100`` where a picture has none.
         scores: From 0 to 1; higher is more suspect.
         flagged: The positions worth a second look. In a picture, thin lines along outlines are left out.
-        suggested: The likeliest other class where flagged, and the given label elsewhere.
+        suggested: The likeliest other class where flagged, and the given label elsewhere. Tags that mark spans are
+            made valid in the dataset's scheme.
         places: Of a sentence: where each entry stood in its row of the batch, which counts unlabelled tokens too.
         picture: ``[channels, H, W]`` bytes, if the network's input was found.
         stride: The entries are of every so many pixels.
@@ -49,7 +50,7 @@ class PositionView(NamedTuple):
 
 
 class Snapshots(NamedTuple):
-    """The tables of ``parts/_snapshots.py``, with a row for each example."""
+    """Tables with a row for each example."""
 
     labels: Tensor
     others: Tensor

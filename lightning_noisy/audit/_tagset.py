@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._tags import CLOSING, OPENING, OUTSIDE, Span, find_spans, scheme_of, split_tag
+from lightning_noisy.audit._snapshots import PositionView
 
 
 class Tagset:
@@ -44,6 +45,15 @@ class Tagset:
             if adjoining is not None and (start, kind) in ends:
                 labels[start] = adjoining
         return labels
+
+    def mend(self, view: PositionView) -> PositionView:
+        """With a suggestion that is valid in this scheme, and with every word flagged that it changes."""
+        size = len(view.labels)
+        suggested = torch.tensor(self.write(self.spans(view.suggested.tolist()), size))
+        # An entity may go on beyond the end of a window.
+        for place, is_cut in ((0, view.offset > 0), (-1, view.offset + size < view.length)):
+            suggested[place] = view.suggested[place] if is_cut else suggested[place]
+        return view._replace(suggested=suggested, flagged=view.flagged | (suggested != view.labels))
 
     def for_script(self) -> dict[str, Any]:
         """The tables by which ``sentences.js`` does the same."""

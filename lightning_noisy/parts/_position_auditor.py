@@ -7,23 +7,15 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.audit import PositionAudit, audit_positions
+from lightning_noisy.audit._visits import most_positions, score_visit
 from lightning_noisy.core import ExampleTable, Part, Run, Step, first_visits
-from lightning_noisy.losses import as_distribution
 from lightning_noisy.parts._alignment import OrderCheck
 from lightning_noisy.parts._position_tracker import PositionTracker, Sample
-from lightning_noisy.parts._snapshots import SnapshotTables, Visit, find_picture, most_positions
-
-# A picture's disputed positions are counted as if it had this many.
-_PICTURE = 1024
+from lightning_noisy.parts._snapshots import SnapshotTables, find_picture
 
 
 class PositionAuditor(Part):
-    """Scores each visit of an example by itself, so that crops and flips do not matter, and averages the scores.
-
-    With ``p`` the probability of a position's label, once half of the labels' imbalance is taken out, a visit's score
-    is ``log(1 + Σ (1 - p)⁸)``: the power leaves out the mild doubt along every outline. A position's own doubt is the
-    chance of the likeliest other class, as against its label.
-    """
+    """Scores each visit of an example by itself, so that crops and flips do not matter, and averages the scores."""
 
     depends_on_labels = True
 
@@ -48,20 +40,12 @@ class PositionAuditor(Part):
         truth = tracker.record(step)
         most = most_positions(*self._sizes, positions.is_sequence)
         probs, labels, valid, stride = Sample.of(step, most)
-        probs = tracker.balanced(probs)
         verdicts = tracker.checks.verdicts
         checked = valid.new_zeros(len(valid)) if verdicts is None else verdicts > 0
-        if truth is not None:
-            # Where the true label is known, it takes the prediction's place.
-            true = positions.sample(truth + 1, stride) - 1
-            certain = as_distribution(true.clamp_min(0).flatten(), probs.flatten(0, -2)).view_as(probs)
-            probs = torch.where((true >= 0)[..., None], certain, probs)
-        label_probs = probs.gather(-1, labels[..., None])[..., 0]
-        counted = valid.flatten(1).sum(1)
-        disputed = ((1 - label_probs) * valid).square().square().square().flatten(1).sum(1)
-        score = (disputed if positions.is_sequence else disputed * _PICTURE / counted.clamp_min(1)).log1p()
+        truth = None if truth is None else positions.sample(truth + 1, stride) - 1
+        score, visit = score_visit(probs, labels, valid, tracker.shares, truth)
 
-        examples = Step(score, score, first_visits(positions.ids, counted > 0), positions.ids)
+        examples = Step(score, score, first_visits(positions.ids, valid.flatten(1).any(1)), positions.ids)
         visits = self._visits.read(examples) + 1
         self._order.record(examples, labels, valid)
         if verdicts is not None:
@@ -75,15 +59,10 @@ class PositionAuditor(Part):
         self._visits.write(scored, visits)
 
         shown = _where(examples, fresh) if tracker.settled else examples
-        rival, others = probs.scatter_(-1, labels[..., None], -1).max(-1)
         # Where the doubts can be averaged, later visits count for more.
         weight = (2 / visits).float().clamp_max(1).where(~checked, 1)
-        doubts = valid * rival / (rival + label_probs).clamp_min(1e-30)
-        visit = Visit(labels.where(valid, -1), others, doubts, weight)
-        if positions.is_sequence:
-            self.snapshots.write_sentences(shown, visit, most)
-        else:
-            self.snapshots.write_pictures(shown, visit, stride, find_picture(step.inputs, positions.shape))
+        picture = None if positions.is_sequence else find_picture(step.inputs, positions.shape)
+        self.snapshots.write(shown, visit.snapshots(most, stride, picture), weight)
 
     def result(self, class_names: Sequence[str] | None = None) -> PositionAudit | None:
         """The audit so far; ``None`` before the first epoch has ended."""

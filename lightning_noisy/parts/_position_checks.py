@@ -1,14 +1,17 @@
 """Checked sentences and masks: finding their positions in a step, and counting the given labels' mistakes."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._checks import NO_LABEL, worded
 from lightning_noisy.audit import number_position_checks
 from lightning_noisy.core import Part, Positions, Run, Step, Tally, saved
 from lightning_noisy.parts._alignment import best_flip, signature
 from lightning_noisy.posterior import clustered_interval
+from lightning_noisy.posterior._position_estimate import misnumbered
 
 # How the pictures move between visits, from least to most.
 _FIXED, _FLIPPED, _MOVED = range(3)
@@ -19,11 +22,7 @@ _CODES = 4093
 _CROPPED = (
     "The checked masks cannot be laid over what the network sees, which is cropped, shifted or of another size. They "
     "are not trained on, and only the classes' areas are compared. For more, give masks of the size that the network "
-    "sees, and augment those pictures by flips alone; or count the missing rate yourself, and pass missing_rate=."
-)
-_MISNUMBERED = (
-    "Most of what the verified examples call class {} is labelled {}. If that is not so, their classes are numbered or "
-    "named otherwise than the dataset's, and they mislead both the rates and the training."
+    "sees, and augment those pictures by flips alone; or count the missing rate yourself, and pass {}."
 )
 
 
@@ -53,6 +52,7 @@ class PositionChecks(Part):
         self._truth: Tensor | None = None
         self.verdicts: Tensor | None = None
         self.verified_rows: list[int] = []
+        self._names: Sequence[str] | None = None
 
     @property
     def count(self) -> int:
@@ -67,17 +67,7 @@ class PositionChecks(Part):
     @property
     def caveat(self) -> str | None:
         """A warning if the true labels seem to be numbered differently. Classes left unmarked do not suggest that."""
-        if self.joint is None:
-            return None
-        background = self.joint.sum(0).argmax()
-        joint = self.joint.clone()
-        # If the commonest label is mostly one other class, a mask has been inverted.
-        if 2 * joint[background, background] > joint[:, background].max():
-            joint[:, background] = 0
-            joint[background] = 0
-        most, labels = joint.max(1)
-        swapped = ((most >= 20) & (most > 4 * joint.diagonal())).nonzero()[:, 0].tolist()
-        return _MISNUMBERED.format(swapped[0], int(labels[swapped[0]])) if swapped else None
+        return None if self.joint is None else misnumbered(self.joint, self._names)
 
     def begin_steps(self, run: Run) -> None:
         given = run.options.verified, run.options.reviewed
@@ -85,6 +75,7 @@ class PositionChecks(Part):
         self._truth = None
         self.verdicts = None
         self._is_first = True
+        self._names = run.class_names
         self.verified_rows = [row for row, is_verified in zip(rows, verified, strict=True) if is_verified]
         if not rows:
             return
@@ -176,7 +167,7 @@ class PositionChecks(Part):
             movement = _MOVED
             self.joint = None
             self._errors = None
-            run.warn(_CROPPED)
+            run.warn(_CROPPED.format(worded("missing_rate=", "--missing-rate")))
         self._movement = max(movement, self._movement or _FIXED)
 
     def _check_lengths(self, run: Run, visited: Tensor, means: Tensor) -> None:

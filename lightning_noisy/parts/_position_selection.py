@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_noisy._checks import listed_classes
+from lightning_noisy._checks import listed_classes, worded
 from lightning_noisy.core import Part, Run, Step, Tally, saved
 from lightning_noisy.estimation import lost_classes
 
@@ -65,7 +65,5 @@ class SmallClassWatch(Part):
 
     def end_training(self, run: Run) -> None:
         if (lost := self._lost) and not run.fast_dev_run:
-            run.warn(
-                f"The model hardly ever predicts class {listed_classes(lost)}, so training is starving it. "
-                + self._remedy
-            )
+            listed, remedy = listed_classes(lost, run.class_names), worded(self._remedy, "Try --method auto.")
+            run.warn(f"The model hardly ever predicts class {listed}, so training is starving it. {remedy}")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from lightning_noisy._spelling import WHOLE_NUMBER, class_key
+from lightning_noisy._spelling import WHOLE_NUMBER, class_key, minus_one_is_class
 from lightning_noisy.app.formats import Table
 
 #: The separator of a column whose cells are lists.
@@ -123,11 +123,9 @@ def settle_minus_one(table: Table, label: str, others: Collection[str], splits: 
     keys = {class_key(cell) for cell in set(cells)} - {""}
     if "-1" not in keys:
         return
-    numbers = {int(key) for key in keys - {"-1"} if WHOLE_NUMBER.fullmatch(key)}
     in_splits = [{class_key(cells[row]) for row in rows} - {""} for rows in splits.values() if len(rows) >= 5]
-    # -1 is a class in a scale around 0, as of sentiment, unless it fills a split, whose labels are then withheld.
-    is_scale = bool(numbers) and (min(numbers) < 0 or max(numbers) < 2)
-    if len(keys) < 3 or (is_scale and {"-1"} not in in_splits):
+    # A split that -1 fills has had its labels withheld.
+    if minus_one_is_class(keys) and (len(keys) < 3 or {"-1"} not in in_splits):
         table.notes.append(f"Took -1 in {label} for a class. If it means no label, empty those cells.")
         return
     for name in [label, *others]:
