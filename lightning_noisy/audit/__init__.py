@@ -14,6 +14,7 @@ from lightning_noisy.audit._crowd_audit import (
     vetted,
 )
 from lightning_noisy.audit._find import find_label_issues
+from lightning_noisy.audit._headline import bound_headline, count_disputed, interval_headline
 from lightning_noisy.audit._indexes import as_names
 from lightning_noisy.audit._label_audit import LabelAudit, audit_from_predictions
 from lightning_noisy.audit._multi_label_audit import MultiLabelAudit, audit_pairs

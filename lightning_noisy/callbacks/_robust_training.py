@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lightning_noisy import ObjectiveCallback, Run, Step, saved
 from lightning_noisy._checks import check_range, listed_classes, worded
-from lightning_noisy.audit._headline import bound_headline, count_disputed, interval_headline
+from lightning_noisy.audit import bound_headline, count_disputed, interval_headline
 from lightning_noisy.core import IdSource, Unpack
 from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.losses import LossFunction

@@ -1,6 +1,7 @@
 """The noise estimate that the predictions of ordinary training steps support."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,6 +74,7 @@ class NoiseTracker(Buffered):
         self.visits = ExampleTable(dtype=torch.int32).saved_as("visits")
         self.probe = FeatureProbe().saved_as("probe") if features else None
         self._is_last_epoch = self._cannot_improve = False
+        self._class_names: Sequence[str] | None = None
         self._described: tuple[Any, NoiseEstimate | None] = (None, None)
 
     @property
@@ -114,7 +116,9 @@ class NoiseTracker(Buffered):
             return None
         if self.num_tags > 1 and _misses_rarer_answers(*self.trusted_predictions(), self.num_tags):
             return _RARER
-        return _ONE_EPOCH if len(self.disputed_shares) == 1 and not self._rests_on_inputs(noise) else caveat(noise)
+        if len(self.disputed_shares) == 1 and not self._rests_on_inputs(noise):
+            return _ONE_EPOCH
+        return caveat(noise, self._class_names)
 
     @property
     def calibration(self) -> float:
@@ -129,10 +133,12 @@ class NoiseTracker(Buffered):
 
     def prepare(self, run: Run) -> None:
         self.num_tags = run.num_tags
+        self._class_names = run.class_names
         if self.probe is not None:
             self.probe.tags = max(run.num_tags, 1)
 
     def begin_training(self, run: Run) -> None:
+        self._class_names = run.class_names
         if self.probe is not None:
             self.probe.resume(max(self.num_tags, 1), len(self.disputed_shares))
 
