@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 #: Of a run folder's layout and its ``run.json``.
-FOLDER_VERSION = 3
+FOLDER_VERSION = 4
 #: Of ``model.ckpt``. Raise it when an entry is added that a reader must not ignore.
 MODEL_VERSION = 3
 
@@ -23,9 +23,13 @@ def upgrade_run_record(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
     version = _checked_version(stored, FOLDER_VERSION, path)
     settings = stored["settings"] and {"labels": None, "fine_tune": None} | stored["settings"]
     options: dict[str, Any] = {}
+    if version < 4:
+        # The hold-out was drawn row by row.
+        options["data_arguments"] = {"group_copies": False}
     if version < 3 and not settings.get("labels"):
         # `auto` trained a network alone, and -1 or a folder called no_label was a class.
-        options = {"blend": False, "data_arguments": {"literal": True}}
+        options["blend"] = False
+        options["data_arguments"] |= {"literal": True}
     if version < 2:
         # Reviewed rows left the hold-out, each line of a table was an example, and a row with no id was known by its
         # position. The checkpoints lack what the present estimator needs to rank the rows as they were ranked then.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.posterior import Evidence
 
-STATE_FORMAT = 5
+STATE_FORMAT = 6
 
 State = dict[str, Any]
 
@@ -63,6 +63,9 @@ _CHANGES = {
         "LabelAuditCallback": _Change(added=("result",)),
         "CrowdCallback": _Change(added=("result",)),
     },
+    6: {
+        "FeatureProbe": _Change(added=("duplicates", "outliers", "prints")),
+    },
 }
 
 # By class, what format 1 called a key, where that is not the key itself or the key after an underscore.
@@ -109,7 +112,7 @@ def _from_format(version: int, state: Mapping[str, Any], layout: Layout) -> Stat
     for key, inner in held.items():
         if key in parts:
             parts[key] = _from_format(version, parts[key], inner)
-        elif _was_overlooked(inner):
+        elif version < 5 and _was_overlooked(inner):
             parts[key] = None
     if version < 4 and "CheckedTracker" in layout.classes and (shown := values.pop("before", None)):
         # Robust training kept the estimate that it showed apart from the one that it trained by.

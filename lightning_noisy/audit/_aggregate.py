@@ -12,7 +12,9 @@ from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, CrowdAudit, chec
 from lightning_noisy.audit._find import weigh
 from lightning_noisy.audit._indexes import ids_of, likelier, paired, readings
 from lightning_noisy.estimation import as_matrix, read_rows
-from lightning_noisy.posterior import METHODS, Crowd, Evidence, probe_of_rows, taught_posterior, taught_scores
+from lightning_noisy.posterior import METHODS, Crowd, Evidence, probe_of_rows, taught_posterior
+from lightning_noisy.posterior._copies import copies_and_strays
+from lightning_noisy.posterior._taught_copies import taught_without_copies
 
 
 def aggregate_labels(
@@ -78,26 +80,33 @@ def aggregate_labels(
     alone = Crowd.of(numbered, bool(rules), method=method)
     crowd = alone.taught(checked)
     lesson = None
+    duplicates = outliers = None
     if probs is not None or features is not None:
         labels, count = alone.consensus, numbered.num_classes
         seen = labels != NO_LABEL
         crowd_probe = crowd.probe if crowd.judges_itself else None
-        probe = None if features is None else probe_of_rows(features, labels, seen, count, crowd_probe)
+        probe = None
+        if features is not None:
+            duplicates, outliers = copies_and_strays(features, labels, count)
+            probe = probe_of_rows(features, labels, seen, count, crowd_probe, duplicates)
         # Beside this probe, the neighbours' votes would only add the mistakes that neighbours share.
         if probe is not None and crowd_probe is not None and probs is None:
             evidence = Evidence(probe, None, count)
             noise = evidence.fit(seen)
         else:
-            evidence, noise = weigh(labels, probs, None if probe and crowd_probe else features, probe, count, None)
+            voting = None if probe and crowd_probe else features
+            evidence, noise = weigh(labels, probs, voting, probe, count, None, duplicates)
         crowd = crowd.given(evidence, noise)
         if checked is not None:
             rows = seen.nonzero()[:, 0]
-            taught = probe and taught_scores(read_rows(features, rows).cpu(), rows, probe, checked, count)
+            taught = probe and taught_without_copies(
+                read_rows(features, rows).cpu(), rows, probe, checked, count, duplicates
+            )
             lesson = taught_posterior(
                 evidence, seen, noise, checked, taught, crowd.scores if crowd.judges_itself else None
             )
     audit = checked_crowd_audit(crowd, roster, lesson, checked)
-    audit = replace(audit, ids=audit.ids or ids_of(index), frame_index=index)
+    audit = replace(audit, ids=audit.ids or ids_of(index), frame_index=index, duplicates=duplicates, outliers=outliers)
     for warning in filter(None, [TAKEN_FOR_RULES * (crowd.rules and not rules), audit.checks_warning]):
         warnings.warn(warning, stacklevel=2)
     return audit

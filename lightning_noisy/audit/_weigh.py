@@ -17,6 +17,7 @@ from lightning_noisy.estimation import (
     read_rows,
     row_chunks,
 )
+from lightning_noisy.estimation._copies import first_of
 from lightning_noisy.posterior import (
     Evidence,
     NoiseModel,
@@ -26,25 +27,36 @@ from lightning_noisy.posterior import (
     sample_of,
     shown_without_anchors,
 )
+from lightning_noisy.posterior._copies import stand_ins
 
 _VOTES_WEIGHT = 0.35
 _SAMPLE_ROWS = 50_000
 
 
 def weigh(
-    labels: Tensor, probs: Any, features: Any, probe: TopPredictions | None, num_classes: int, neighbours: int | None
+    labels: Tensor,
+    probs: Any,
+    features: Any,
+    probe: TopPredictions | None,
+    num_classes: int,
+    neighbours: int | None,
+    duplicates: Tensor | None = None,
 ) -> tuple[Evidence, NoiseModel]:
-    """The predictions in compact form, and the noise of the labels under them."""
+    """The predictions in compact form, and the noise of the labels under them. Copies have one vote."""
     seen = labels != NO_LABEL
+    stand_in = None if duplicates is None or not (duplicates >= 0).any() else stand_ins(duplicates, labels)
+    distinct = seen if stand_in is None else seen & (stand_in == torch.arange(len(labels)))
     top = TopPredictions(*(torch.zeros(len(labels), WIDTH, dtype=dtype) for dtype in (torch.int16, torch.float32)))
-    for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours):
+    for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours, stand_in):
         likeliest = TopPredictions.from_dense(part, labels[rows].clamp_min(0).long())
         top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
     evidence = Evidence(top, probe, num_classes)
     sample = sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
     noise = evidence.fit(seen)
+    # Copies make the rate no surer.
+    noise = replace(noise, size=min(noise.size, int(distinct.count_nonzero())))
     if probs is None and probe is not None:
-        noise = replace(noise, support=certain_rate_of_probe(probe.rows(seen), num_classes))
+        noise = replace(noise, support=certain_rate_of_probe(probe.rows(distinct), num_classes))
     elif features is None and _rules_out_labels(top.rows(sample)):
         noise = replace(noise, support=0.0)
     else:
@@ -54,7 +66,13 @@ def weigh(
 
 
 def _predictions(
-    labels: Tensor, seen: Tensor, probs: Any, features: Any, num_classes: int, neighbours: int | None
+    labels: Tensor,
+    seen: Tensor,
+    probs: Any,
+    features: Any,
+    num_classes: int,
+    neighbours: int | None,
+    stand_in: Tensor | None,
 ) -> Iterator[tuple[Any, Tensor]]:
     """Yield positions and their ``[B, C]`` probabilities."""
     if probs is not None:
@@ -67,9 +85,25 @@ def _predictions(
             if features is None:
                 yield rows, part
     if features is not None:
-        for some in neighbours_of(features, labels, seen.nonzero()[:, 0], num_classes, neighbours):
-            votes = some.votes(labels, num_classes)
-            yield some.rows, votes if probs is None else read_rows(probs, some.rows).cpu().lerp(votes, _VOTES_WEIGHT)
+        for some, votes in _votes(features, labels, seen.nonzero()[:, 0], num_classes, neighbours, stand_in):
+            yield some, votes if probs is None else read_rows(probs, some).cpu().lerp(votes, _VOTES_WEIGHT)
+
+
+def _votes(
+    features: Any, labels: Tensor, rows: Tensor, num_classes: int, neighbours: int | None, stand_in: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Copies take the votes of the row that stands in for them."""
+    voters = rows if stand_in is None else stand_in[rows].unique()
+    if stand_in is None or len(voters) < 2:
+        for some in neighbours_of(features, labels, rows, num_classes, neighbours):
+            yield some.rows, some.votes(labels, num_classes)
+        return
+    sources, order = stand_in[rows].sort()
+    for some in neighbours_of(features, labels, voters, num_classes, neighbours):
+        starts, ends = (torch.searchsorted(sources, some.rows, right=right) for right in (False, True))
+        places = torch.repeat_interleave(ends - starts)
+        copies = order[starts[places] + torch.arange(len(places)) - first_of(places)]
+        yield rows[copies], some.votes(labels, num_classes)[places]
 
 
 def _rules_out_labels(top: TopPredictions) -> bool:

@@ -1,5 +1,6 @@
-"""Exact nearest neighbours by cosine similarity, a block at a time."""
+"""Nearest neighbours: exact ones by cosine similarity, and close ones by distance in time linear in the rows."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from lightning_noisy._checks import check_count
 from lightning_noisy.estimation._rows import as_matrix, check_finite, read_rows
 
 _BLOCK_VALUES = 1 << 22
+# The most rows that are compared with each other, and how often a larger set is dealt into such groups.
+_LEAF, _TREES = 1024, 3
 
 
 def nearest_neighbours(features: Any, k: int) -> tuple[Tensor, Tensor]:
@@ -41,6 +44,49 @@ def nearest_neighbours(features: Any, k: int) -> tuple[Tensor, Tensor]:
             keep_nearest(rows, products, columns.start)
             keep_nearest(columns, products.T.contiguous(), rows.start)
     return similarities, indices
+
+
+def close_neighbours(points: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """``[n, k]`` distances and positions of close rows, nearest first.
+
+    Past a few thousand rows, each is compared only with those that share its leaf in a random projection tree
+    (Dasgupta and Freund, 2008). Rows that are very close nearly always do.
+    """
+    size = len(points)
+    generator = torch.Generator().manual_seed(0)
+    everything = torch.arange(size)
+    is_small = size <= _LEAF * _TREES
+    trees = [iter([everything])] if is_small else [_leaves(points, everything, generator) for _ in range(_TREES)]
+    distances, nearest = points.new_full((size, k), torch.inf), torch.full((size, k), -1)
+    for leaves in trees:
+        for rows in leaves:
+            leaf = points[rows]
+            new = distances_between(leaf, leaf).fill_diagonal_(torch.inf).topk(k, largest=False, sorted=False)
+            found, earlier = rows[new.indices], nearest[rows]
+            values = new.values.masked_fill_((found[:, :, None] == earlier[:, None]).any(2), torch.inf)
+            best = torch.cat([distances[rows], values], 1).topk(k, largest=False)
+            distances[rows], nearest[rows] = best.values, torch.cat([earlier, found], 1).gather(1, best.indices)
+    return distances, nearest
+
+
+def distances_between(queries: Tensor, keys: Tensor) -> Tensor:
+    """Products are quick, but lose the digits of short distances, which in few dimensions are all that there are."""
+    centre = queries.mean(0)
+    mode = "use_mm_for_euclid_dist" if keys.shape[1] > 16 else "donot_use_mm_for_euclid_dist"
+    return torch.cdist(queries - centre, keys - centre, compute_mode=mode)
+
+
+def _leaves(points: Tensor, rows: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+    if len(rows) <= _LEAF:
+        yield rows
+        return
+    # Rows spread most along the leading directions of a sample, so a cut across those parts few close pairs.
+    sample = points[rows[torch.randint(len(rows), (64,), generator=generator)]]
+    sample = sample - sample.mean(0)
+    direction = (sample @ sample[0]) @ sample
+    along = torch.cat([points[some] @ direction for some in rows.split(_LEAF)])
+    for half in rows[along.argsort(stable=True)].tensor_split(2):
+        yield from _leaves(points, half, generator)
 
 
 def _unit_rows(features: Any, rows: slice) -> Any:

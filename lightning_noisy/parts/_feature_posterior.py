@@ -10,6 +10,8 @@ from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit import aggregate_labels, number_checks, weigh
 from lightning_noisy.core import Part, Run, Step, move_part, saved
 from lightning_noisy.estimation import TopPredictions, ramp
+from lightning_noisy.estimation._copies import find_copies
+from lightning_noisy.estimation._sketch import Sketch
 from lightning_noisy.parts._last_layer import fit_last_layer, read_features
 from lightning_noisy.parts._running_predictions import RunningPredictions
 from lightning_noisy.parts._teaching import checked_weight
@@ -23,8 +25,8 @@ from lightning_noisy.posterior import (
     sample_of,
     share_to_flag,
     taught_posterior,
-    taught_scores,
 )
+from lightning_noisy.posterior._taught_copies import taught_without_copies
 
 # How far a visit moves an example's prior to the network's prediction: at first if the noise is certain, and otherwise.
 _FIRST_RATE, _RATE = 0.9, 0.5
@@ -72,8 +74,9 @@ class FeaturePosterior(Part):
         run.task.check_labels(given, count := run.num_classes, "The training labels")
         seen = given != NO_LABEL
         labels = given.clamp_min(0)
-        probe = probe_of_rows(features, given, seen, count)
-        evidence, noise = weigh(given, None, features, probe, count, None)
+        duplicates = find_copies(Sketch.of(features), count)
+        probe = probe_of_rows(features, given, seen, count, duplicates=duplicates)
+        evidence, noise = weigh(given, None, features, probe, count, None, duplicates)
         self._start = prior = TopPredictions.cat(
             TopPredictions.from_dense(evidence.rows(rows).log_prior(noise).softmax(1), labels[rows])
             for rows in torch.arange(len(labels)).split(_CHUNK)
@@ -92,7 +95,7 @@ class FeaturePosterior(Part):
         self._certainty = certainty(noise)
         self._sharpening = max(self._certainty, 1 - ramp(noise.disagreement, *_FEW_DISPUTES))
         self._align(prior)
-        self._known = _known(run, features, given, evidence, noise)
+        self._known = _known(run, features, given, evidence, noise, duplicates)
         rows = sample_of(seen.nonzero()[:, 0], _HEAD_WORK // (features.shape[1] * count))
         fit_last_layer(
             run, layer, features[rows], self._posterior(prior.rows(rows).to_dense(count), labels[rows], rows)
@@ -143,7 +146,9 @@ class FeaturePosterior(Part):
             self._factors = rescaled(self._factors, least, mass, smoothing=0.1).clamp(1, 1e6)
 
 
-def _known(run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise: NoiseModel) -> list[Tensor] | None:
+def _known(
+    run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise: NoiseModel, duplicates: Tensor
+) -> list[Tensor] | None:
     count = run.num_classes
     seen = labels != NO_LABEL
     checked = None
@@ -160,7 +165,7 @@ def _known(run: Run, features: Tensor, labels: Tensor, evidence: Evidence, noise
     else:
         rows = seen.nonzero()[:, 0]
         probe = evidence.probe
-        taught = None if probe is None else taught_scores(features[rows], rows, probe, checked, count)
+        taught = probe and taught_without_copies(features[rows], rows, probe, checked, count, duplicates)
         revised = taught_posterior(evidence, seen, noise, checked, taught)
         top = TopPredictions(*map(Tensor.clone, evidence.network)) if revised is None else revised.posterior
         share = torch.full((len(labels),), 0.0 if revised is None else revised.trust)

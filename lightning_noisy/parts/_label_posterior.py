@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_noisy.core import Buffered, Run, Step, saved
 from lightning_noisy.estimation import TopPredictions, hashed_share
+from lightning_noisy.estimation._copies import first_rows
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 from lightning_noisy.parts._fit_posterior import FitPosterior
 from lightning_noisy.parts._running_predictions import RunningPredictions
@@ -157,7 +158,12 @@ class LabelPosterior(Buffered):
         return Predictions(self.tracker.evidence_of(network), self._power, max(self.tracker.num_tags, 1))
 
     def _withheld(self, rows: Tensor) -> Tensor:
-        return rows[hashed_share(rows + 1, self._withheld_share)]
+        """Copies are withheld together, or the network would have trained on the labels that it is tested by."""
+        ids = rows
+        if (probe := self.tracker.probe) is not None and probe.duplicates is not None:
+            first = first_rows(probe.duplicates).to(rows.device)
+            ids = first[rows // probe.tags] * probe.tags + rows % probe.tags
+        return rows[hashed_share(ids + 1, self._withheld_share)]
 
     def _lifts_of_lost_classes(self) -> Tensor:
         """The labels of a class that the probe hardly predicts are taken as right, or training would erase it."""

@@ -1,6 +1,5 @@
 """Each example's features at its first visit, before the network has trained on its label, and the probe of them."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -8,8 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.parameter import is_lazy
 
+from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core import ExampleTable, FeatureHook, ManagedPart, Ranks, Run, Step, linear_layers, saved
 from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.estimation._copies import find_copies
+from lightning_noisy.estimation._sketch import Sketch, folded
+from lightning_noisy.parts._prints import PRINT_WIDTH, prints_of
 from lightning_noisy.posterior import (
     MOST_FEATURES,
     Checked,
@@ -20,8 +23,9 @@ from lightning_noisy.posterior import (
     probe_any_size,
     probe_tags,
     rows_to_fit,
-    taught_scores,
 )
+from lightning_noisy.posterior._copies import find_strays, shared, stand_ins
+from lightning_noisy.posterior._taught_copies import taught_without_copies
 
 # The probe is fitted after these epochs, or an earlier last one, if examples have arrived since, as under a sampler.
 _EPOCHS = (1, 2, 4, 8)
@@ -60,9 +64,16 @@ class FeatureProbe(ManagedPart):
     taught: Tensor | None = saved("taught")
     #: The share of wrong labels that the probe alone puts beyond doubt.
     least_rate: float = saved("least_rate", 0.0)
+    #: Each example's group of copies, by its inputs; ``None`` if those could not be read.
+    duplicates: Tensor | None = saved("duplicates")
+    #: How unlike every class each example is; ``None`` if all it has are features that changed as they were read.
+    outliers: Tensor | None = saved("outliers")
 
     def __init__(self) -> None:
         self._table = _FirstVisits().saved_as("table")
+        # Where only features are kept: a print of each example's inputs, and then the step that it came in.
+        self._prints = _FirstVisits().saved_as("prints")
+        self._step = 0
         self._hook = FeatureHook(training_only=True)
         self._size = 0
         self._trained = False
@@ -104,6 +115,7 @@ class FeatureProbe(ManagedPart):
         self._first_layer_reads = next((tuple(matrix.shape[1:]) for matrix in matrices), ())
 
     def begin_step(self, run: Run) -> None:
+        self._step = run.global_step
         if not self._done and not self._trained and (self._widths is None or self._widths[1]):
             self._hook.attach(linear_layers(run.module))
 
@@ -122,8 +134,11 @@ class FeatureProbe(ManagedPart):
         used = [view for view, width in zip(views, self._widths, strict=True) if width and view.shape[1] == width]
         if used and sum(view.shape[1] for view in used) == sum(self._widths):
             stored = self._table.read(step)
-            values = torch.cat([_folded(view.float(), self._kept(view.shape[1])) for view in used], 1)
+            values = torch.cat([folded(view.float(), self._kept(view.shape[1])) for view in used], 1)
             self._table.write(step, values.where(stored.isnan(), stored))
+            if self._prints.allocated:
+                prints = pad(prints_of(step.inputs, len(values), values.device), (0, 1), value=self._step)
+                self._prints.write(step, prints.where(stored[:, :1].isnan(), self._prints.read(step)))
 
     def update(self, labels: Tensor, seen: Tensor, num_classes: int, checked: Checked | None, last: bool) -> bool:
         """At an epoch's end. Returns whether the predictions have changed."""
@@ -135,30 +150,61 @@ class FeatureProbe(ManagedPart):
         earlier = self.predictions
         rows = (seen & ~values[:, 0].isnan().repeat_interleave(self.tags)).nonzero()[:, 0]
         grown = len(rows) > (0 if earlier is None else int(earlier.present.sum()))
-        if changed := grown and rows_to_fit(len(rows) // self.tags, num_classes) > 0:
-            if self.tags > 1:
-                top = _of_tags(values.cpu(), rows.cpu(), labels.cpu())
-            else:
-                values = values if len(rows) == len(values) else values[rows]
-                top = self._probed(values, rows, labels[rows], num_classes)
+        top = None
+        if grown:
+            given = torch.full_like(labels, NO_LABEL).index_copy_(0, rows, labels[rows]).cpu()
+            self._find_copies_and_strays(values.cpu(), given, num_classes)
+            top = self._probed(values.cpu(), rows.cpu(), given, num_classes)
+        if top is not None:
             predictions = TopPredictions(top.classes.short(), top.probs).placed_at(rows, len(seen))
             self._predictions = list(predictions)
             self._verdict = ProbeVerdict.of(predictions, num_classes, self.tags)
             # The mistakes of a weak probe would pass for noise.
             is_reliable = self._verdict.is_sound and (self.reads_table or self._verdict.strength == 1)
             self.least_rate = certain_rate_of_probe(top, num_classes) if is_reliable else 0.0
-            if checked is not None and can_probe(len(rows), values.shape[1], num_classes):
+            if checked is not None and self.tags == 1 and can_probe(len(rows), values.shape[1], num_classes):
                 every = TopPredictions(*map(Tensor.cpu, predictions))
-                self.taught = taught_scores(values.cpu(), rows.cpu(), every, checked, num_classes)
+                features = values[rows].cpu()
+                self.taught = taught_without_copies(features, rows.cpu(), every, checked, num_classes, self.duplicates)
         # When nothing new arrives, the other examples have no label or are never drawn.
         if not grown or len(rows) == len(seen) or self._epochs == _EPOCHS[-1]:
-            self._done = True
-            self._table.reset()
-        return changed
+            self._close()
+        return top is not None
 
-    def _probed(self, values: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> TopPredictions:
-        views = values.cpu().split([self._kept(width) for width in self._widths or () if width], 1)
-        return probe_any_size(list(views), rows.cpu(), labels.cpu(), num_classes, self.other)
+    def _find_copies_and_strays(self, values: Tensor, labels: Tensor, num_classes: int) -> None:
+        """Features change from step to step, so only the inputs can show copies."""
+        views = self._views(values)
+        sketch = Sketch.of(views[0])
+        steps = None
+        if self.reads_inputs:
+            self.duplicates = find_copies(sketch, num_classes)
+        elif self._prints.allocated:
+            prints, steps = self._prints.values.cpu().split(PRINT_WIDTH, 1)
+            self.duplicates = find_copies(Sketch.of(prints), num_classes) if prints.nan_to_num().any() else None
+        met = ~values[:, 0].isnan()
+        # Tags divide the examples into no classes.
+        classes = labels if self.tags == 1 else torch.where(met, 0, NO_LABEL)
+        outliers = find_strays(sketch, classes, self.duplicates) * met
+        self.outliers = None if steps is not None and _follows_time(outliers[met], steps[met, 0]) else outliers
+
+    def _probed(self, values: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> TopPredictions | None:
+        """Of these ``rows``, which have labels. One of each group of copies is probed for all."""
+        if self.tags > 1:
+            return _of_tags(values, labels, self.duplicates)
+        probed, places = stand_ins(self.duplicates, labels)[rows].unique(return_inverse=True)
+        if not rows_to_fit(len(probed), num_classes):
+            return None
+        views = self._views(values if len(probed) == len(values) else values[probed])
+        top = probe_any_size(views, probed, labels[probed], num_classes, self.other)
+        return shared(top, places, labels[rows], num_classes)
+
+    def _views(self, values: Tensor) -> list[Tensor]:
+        return list(values.split([self._kept(width) for width in self._widths or () if width], 1))
+
+    def _close(self) -> None:
+        self._done = True
+        self._table.reset()
+        self._prints.reset()
 
     def _open(self, views: list[Tensor], step: Step) -> None:
         inputs, features = (view.shape[1] for view in views)
@@ -171,6 +217,8 @@ class FeatureProbe(ManagedPart):
         self._done = not any(self._widths)
         if not self._done:
             self._table.open(size, sum(map(self._kept, self._widths)), step.logits.device)
+            if not self.reads_inputs:
+                self._prints.open(size, PRINT_WIDTH + 1, step.logits.device)
 
     def _kept(self, width: int) -> int:
         """How many columns are stored of so many."""
@@ -188,8 +236,7 @@ class FeatureProbe(ManagedPart):
             most, least = ranks.max(torch.stack([widths, -widths]))
             if not torch.equal(most, -least):
                 self._widths = [0, 0]
-                self._done = True
-                self._table.reset()
+                self._close()
 
     def leave_step(self) -> None:
         self._hook.detach()
@@ -209,12 +256,23 @@ def _by_example(step: Step, tags: int) -> Step:
     return Step(step.logits[::tags], step.labels[::tags], valid, ids, inputs=step.inputs)
 
 
-def _of_tags(features: Tensor, rows: Tensor, labels: Tensor) -> TopPredictions:
-    """Of these ``rows`` among all pairs of an example and a tag."""
-    known = torch.zeros(len(labels), dtype=torch.bool).index_fill_(0, rows, True).view(len(features), -1)
+def _of_tags(features: Tensor, labels: Tensor, duplicates: Tensor | None) -> TopPredictions | None:
+    """Of the pairs of an example and a tag that have a label."""
+    labels = labels.view(len(features), -1)
+    known = labels != NO_LABEL
     met = known.any(1)
-    yes = probe_tags(features[met], labels.view(known.shape)[met], known[met])[known[met]]
-    return TopPredictions.from_dense(torch.stack([1 - yes, yes], 1), labels[rows])
+    probed, places = stand_ins(duplicates, met.long() - 1)[met].unique(return_inverse=True)
+    if not rows_to_fit(int(known[probed].sum()) // labels.shape[1], 2):
+        return None
+    yes = probe_tags(features[probed], labels[probed].clamp_min(0), known[probed])[places][known[met]]
+    return TopPredictions.from_dense(torch.stack([1 - yes, yes], 1), labels[known])
+
+
+def _follows_time(outliers: Tensor, steps: Tensor) -> bool:
+    """Whether the examples of the first or the last steps stand out, as they do while a network changes quickly."""
+    highest = outliers > min(float(outliers.kthvalue(-(-49 * len(outliers) // 50)).values), 0.5)
+    times = (steps - steps.mean()) / steps.std().clamp_min(1e-6)
+    return bool(times[highest].sum().abs() > 3 * highest.sum().sqrt())
 
 
 def _as_rows(values: Any, step: Step) -> Tensor:
@@ -223,16 +281,3 @@ def _as_rows(values: Any, step: Step) -> Tensor:
     if dense and values.is_floating_point() and values.ndim > 1 and len(values) == len(step.labels) > 0:
         return values.detach().flatten(1).to(step.logits.device)
     return step.logits.detach()[:, :0]
-
-
-def _folded(values: Tensor, width: int) -> Tensor:
-    """A random projection that needs no matrix: the columns get random signs, and are summed in turn."""
-    if values.shape[1] == width:
-        return values
-    signed = values * _signs(values.shape[1], values.device)
-    return pad(signed, (0, -values.shape[1] % width)).view(len(values), -1, width).sum(1)
-
-
-@cache
-def _signs(count: int, device: torch.device) -> Tensor:
-    return (2 * torch.randint(2, (count,), generator=torch.Generator().manual_seed(0)) - 1).to(device, torch.float32)

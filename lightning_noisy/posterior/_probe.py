@@ -14,6 +14,7 @@ from torch.nn.functional import one_hot
 
 from lightning_noisy.estimation import TopPredictions, read_rows, shuffled
 from lightning_noisy.posterior._candidates import FLOOR, Candidates, log_probabilities
+from lightning_noisy.posterior._copies import shared, stand_ins
 from lightning_noisy.posterior._evidence import NETWORK_ANCHORS, Evidence
 from lightning_noisy.posterior._posterior import fit_noise
 from lightning_noisy.posterior._votes import neighbours_of
@@ -90,16 +91,24 @@ def probe_any_size(
 
 
 def probe_of_rows(
-    features: Any, labels: Tensor, seen: Tensor, num_classes: int, other: OtherProbe | None = None
+    features: Any,
+    labels: Tensor,
+    seen: Tensor,
+    num_classes: int,
+    other: OtherProbe | None = None,
+    duplicates: Tensor | None = None,
 ) -> TopPredictions | None:
-    """Of the ``seen`` rows of any matrix, and all 0 for the others; ``None`` if there can be no probe."""
-    rows = seen.nonzero()[:, 0]
+    """Of the ``seen`` rows of any matrix, and all 0 for the others; ``None`` if there can be no probe.
+
+    One row of each group of ``duplicates`` is probed, and the others share its prediction.
+    """
+    rows, places = stand_ins(duplicates, labels.where(seen, -1))[seen].unique(return_inverse=True)
     if not can_probe(len(rows), features.shape[1], num_classes):
         return None
     views = [read_rows(features, rows).cpu()]
     given = labels[rows].long()
     top = probe(views, given, num_classes) if other is None else other(views, rows, given)
-    return top.placed_at(rows, len(seen))
+    return shared(top, places, labels[seen], num_classes).placed_at(seen.nonzero()[:, 0], len(seen))
 
 
 def gaussian_scores(points: Tensor, beliefs: Tensor) -> Iterator[Tensor]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.estimation import Subset, check_finite, nearest_neighbours, read_rows, row_chunks, shuffled
+from lightning_noisy.estimation._sketch import FEW_COLUMNS
 
 _GROUP = 100_000
-_FEW_COLUMNS = 32
 
 
 class Neighbours(NamedTuple):
@@ -51,7 +51,7 @@ def neighbours_of(
 
 def _for_cosine_search(features: Any) -> Any:
     """Few columns are measurements. Append a large constant, so that cosine ranking approximates Euclidean ranking."""
-    if features.shape[1] >= _FEW_COLUMNS:
+    if features.shape[1] >= FEW_COLUMNS:
         return features
     check_finite(features)
     points = read_rows(features, slice(None))

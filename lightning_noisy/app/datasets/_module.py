@@ -26,6 +26,9 @@ from lightning_noisy.app.datasets._unlabelled import read_unlabelled
 from lightning_noisy.app.formats import MAX_SIDE, Inputs, LazyInputs, Request, chunks, is_frame, read
 from lightning_noisy.app.models import PADDING, divisors, encoder_of, of_encoder_inputs, pinned_name
 from lightning_noisy.core import Task
+from lightning_noisy.estimation._copies import find_copies
+from lightning_noisy.estimation._sketch import Sketch
+from lightning_noisy.parts._prints import prints_of
 from lightning_noisy.tasks import BinaryTask, MulticlassTask, MultiLabelTask
 
 # The mean and deviation of the inputs come from a sample of about this many values.
@@ -57,6 +60,22 @@ def read_inputs(path: Any, preprocessing: Mapping[str, Any]) -> Tensor:
     inputs = read_unlabelled(path, preprocessing.get("features"), Request())[0]
     check_memory(8 * math.prod(inputs.shape), f"{len(inputs):,} inputs", "Read them in parts, or use workflow.label.")
     return preprocess(read(inputs), preprocessing)
+
+
+class _Stacked:
+    """The inputs of several parts as one matrix, whose rows are read only when they are asked for."""
+
+    def __init__(self, parts: list[Inputs]) -> None:
+        self.parts = parts
+        self.shape = (sum(map(len, parts)), math.prod(parts[0].shape[1:]))
+
+    def __getitem__(self, chosen: slice) -> Tensor:
+        rows, found = torch.arange(*chosen.indices(self.shape[0])), []
+        for part in self.parts:
+            if len(inside := rows[(rows >= 0) & (rows < len(part))]):
+                found.append(read(part, inside).flatten(1).float())
+            rows = rows - len(part)
+        return torch.cat(found)
 
 
 def as_list(names: Any) -> list[str]:
@@ -124,6 +143,7 @@ class FileDataModule(SourceDataModule):
         num_workers: Of each loader. Default: up to four where the inputs are read from disk, and otherwise none.
         literal: Take every label for a class as it is written, ``-1`` and a folder called ``no_label`` too, and a
             labelling tool's copies of a picture for separate examples.
+        group_copies: Hold out the copies and near copies of a row together, so that validation is on unseen rows.
     """
 
     def __init__(
@@ -152,13 +172,14 @@ class FileDataModule(SourceDataModule):
         fine_tune: bool = False,
         num_workers: int | None = None,
         literal: bool = False,
+        group_copies: bool = True,
     ) -> None:
         self._frame: Any = path if is_frame(path) else None
         if self._frame is None and not isinstance(path, str | os.PathLike | int):
             raise TypeError(f"path must be a path or a pandas DataFrame, got a {type(path).__name__}.")
         if fine_tune and not encoder:
             raise ValueError("fine_tune=True needs the name of a pretrained model in encoder=.")
-        super().__init__(str(path) if self._frame is None else "DataFrame", batch_size, seed)
+        super().__init__(str(path) if self._frame is None else "DataFrame", batch_size, seed, group_copies)
         self.num_workers = None if num_workers is None else check_count(num_workers, "num_workers", 0)
         self.keep_given_labels = keep_given_labels
         self._request = make_request(
@@ -287,6 +308,23 @@ class FileDataModule(SourceDataModule):
         if self.trainer is not None:
             request = replace(request, device=self.trainer.strategy.root_device, processes=self.trainer.num_devices)
         return read_source(self.path if self._frame is None else self._frame, request)
+
+    @property
+    def sketch(self) -> Sketch:
+        """A few numbers for each training row, by which copies and strays are found."""
+        return self._sketch.rows(slice(len(self.source.index)))
+
+    @cached_property
+    def _sketch(self) -> Sketch:
+        """With any test rows after them, so that inputs on disk are read once."""
+        parts = [rows.inputs for rows in (self.source.train, self.source.test) if rows]
+        if self.preprocessing["mean"] is None:
+            tokens = (some - PADDING for part in parts for some in chunks(part, 64))
+            parts = [torch.cat([prints_of(some, len(some), some.device) for some in tokens])]
+        return Sketch.of(_Stacked(parts), len(self.source.index))
+
+    def _find_copies(self, *parts: str) -> Tensor:
+        return find_copies(self._sketch if "test" in parts else self.sketch, len(self.class_names))
 
     def _describe(self, classes: str, rows: str) -> list[str]:
         lines, inputs = super()._describe(classes, rows), self.source.train.inputs

@@ -24,6 +24,10 @@ from lightning_noisy.app.datasets._source_module import SourceDataModule, take
 from lightning_noisy.app.formats import listed, load_pictures, open_picture
 from lightning_noisy.app.models import fit_words, word_inputs
 from lightning_noisy.audit import level_with_fitted
+from lightning_noisy.estimation._copies import find_copies, numbered
+from lightning_noisy.estimation._sketch import Sketch
+
+_COMPARED_SIDE = 16
 
 
 @dataclass(eq=False, repr=False)
@@ -69,6 +73,7 @@ class PositionDataModule(SourceDataModule):
         limit: Use at most this many training examples.
         batch_size: Summed over all devices.
         seed: Seeds the hold-out and the shuffling.
+        group_copies: Hold out the copies of an example together, so that validation is on unseen ones.
     """
 
     #: :class:`PositionDataCallback` sets these during a fit: whether the training batches include the held-out
@@ -92,8 +97,9 @@ class PositionDataModule(SourceDataModule):
         limit: int | None = None,
         batch_size: int = 16,
         seed: int = 0,
+        group_copies: bool = True,
     ) -> None:
-        super().__init__(str(path), batch_size, seed)
+        super().__init__(str(path), batch_size, seed, group_copies)
         self._background = background
         self._request = make_request(
             label=label,
@@ -185,6 +191,16 @@ class PositionDataModule(SourceDataModule):
 
     def _inputs_of(self, part: str) -> list[Tensor]:
         return self._inputs[part]
+
+    def _find_copies(self, *parts: str) -> Tensor:
+        """Sentences with the same words, or pictures that are the same or nearly so."""
+        if self.source.kind == MASKS:
+            pictures = [picture for part in parts for picture in self._inputs_of(part)]
+            small = [F.adaptive_avg_pool2d(picture.float(), _COMPARED_SIDE).flatten() for picture in pictures]
+            return find_copies(Sketch.of(torch.stack(small)), 1)
+        first: dict[tuple[str, ...], int] = {}
+        sentences = (tuple(words) for part in parts for words in getattr(self.source, part).inputs)
+        return numbered(torch.tensor([first.setdefault(words, row) for row, words in enumerate(sentences)]))
 
     def _describe(self, classes: str, rows: str) -> list[str]:
         if self.background is not None:

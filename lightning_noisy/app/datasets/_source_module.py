@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from lightning_noisy._checks import check_count
 from lightning_noisy.app.datasets._source import MIN_EXAMPLES, ROWS, Labels, Rows, Source
 from lightning_noisy.app.formats import listed
+from lightning_noisy.estimation._copies import first_of, first_rows, numbered
 
 _FOREIGN_LOADER = (
     "The training loader is not the data module's own, so the audit's index counts that loader's rows, not the file's."
@@ -36,13 +37,15 @@ class SourceDataModule(LightningDataModule):
         path: What the data is called in messages and in the report.
         batch_size: Summed over all devices, so that their number does not change the result.
         seed: Seeds the hold-out and the shuffling.
+        group_copies: Whether the copies of a row are held out together.
     """
 
-    def __init__(self, path: str, batch_size: int, seed: int) -> None:
+    def __init__(self, path: str, batch_size: int, seed: int, group_copies: bool = True) -> None:
         super().__init__()
         self.path = path
         self.batch_size = check_count(batch_size, "batch_size")
         self.seed = seed
+        self.group_copies = group_copies
 
     @cached_property
     def source(self) -> Source:
@@ -86,8 +89,29 @@ class SourceDataModule(LightningDataModule):
         eligible = self._may_hold_out(labelled)
         # Drawn over all rows, so that a review leaves the rest of the hold-out as it was.
         order = torch.randperm(len(labelled), generator=torch.Generator().manual_seed(self.seed))
-        held_out = order[eligible[order]][: self._num_held_out(int(eligible.sum()))]
-        return Split(labelled.index_fill(0, held_out, False).nonzero()[:, 0], held_out.sort().values)
+        count = self._num_held_out(int(eligible.sum()))
+        first = first_rows(self.duplicates) if self.group_copies and count else torch.arange(len(labelled))
+        sizes = first[eligible].bincount(minlength=len(first))
+        # A group is held out whole or not at all, and an unusually large one may not fill much of the hold-out.
+        largest = max(count // 4, int(sizes[sizes > 0].median())) if count else 0
+        sizes[first[labelled & ~eligible]] = 0
+        order = order[((sizes > 0) & (sizes <= largest))[order]]
+        sizes = sizes[order]
+        held_out = (torch.isin(first, order[sizes.cumsum(0) - sizes < count]) & eligible).nonzero()[:, 0]
+        return Split(labelled.index_fill(0, held_out, False).nonzero()[:, 0], held_out)
+
+    @cached_property
+    def duplicates(self) -> Tensor:
+        """The number of each training row's group of copies and near copies, or -1."""
+        return self._find_copies("train")
+
+    @cached_property
+    def shared_with_test(self) -> Tensor | None:
+        """If there are test rows, marks the training rows that have a copy among them."""
+        if self.source.test is None:
+            return None
+        groups, of_test = self._find_copies("train", "test").tensor_split([len(self.source.index)])
+        return torch.isin(groups, of_test[of_test >= 0])
 
     @cached_property
     def validation(self) -> Rows:
@@ -146,6 +170,9 @@ class SourceDataModule(LightningDataModule):
         if source.review is not None and source.review.lines:
             audit = replace(audit, decisions=list(source.review.lines.values()))
         audit = replace(audit, file_rows=source.index[rows], ids=audit.ids or (source.ids and take(source.ids, rows)))
+        shared = self.shared_with_test
+        audit = replace(audit, duplicates=numbered(first_of(first_rows(self.duplicates)[rows])))
+        audit = replace(audit, shared_with_test=None if shared is None else shared[rows])
         return self._locate(audit, rows), page | {"show": show}
 
     # For subclasses
@@ -159,6 +186,10 @@ class SourceDataModule(LightningDataModule):
 
     def _loader_options(self, rows: Rows) -> dict[str, Any]:
         """Such as ``collate_fn``."""
+        raise NotImplementedError
+
+    def _find_copies(self, *parts: str) -> Tensor:
+        """The groups of copies among the ``train`` rows, or among those and then the ``test`` rows."""
         raise NotImplementedError
 
     def _inputs_of(self, part: str) -> Any:

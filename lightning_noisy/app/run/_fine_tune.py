@@ -80,6 +80,9 @@ class FineTuning:
     def train(self, frozen: Fit, findings: Findings) -> Fit:
         """Add this stage to the ``findings`` of the ``frozen`` one, and return the fit that validates better."""
         features = frozen.kind.data.source.train.inputs
+        # Both stages hold out the same rows, and the encoder's features show copies best.
+        self._kind.data.split = frozen.kind.data.split
+        vars(self._kind.data).pop("validation", None)
 
         def cached_features(run: Run, network: Any) -> tuple[Tensor, Tensor, Any]:
             dataset = run.loader.dataset

@@ -73,7 +73,7 @@ class RunFolder:
 
     def claim(self, settings: Mapping[str, Any]) -> None:
         """Record which run the folder belongs to, and clear what a killed run had half written."""
-        for name in (*_OUTPUTS, "run.json", "*.ckpt"):
+        for name in (*_OUTPUTS, "run.json", "*.ckpt", "cleaned*"):
             clear_scratch(self.path, name)
         write_text(self._record_file, json.dumps(self._stored | {"settings": settings}, indent=2) + "\n")
 

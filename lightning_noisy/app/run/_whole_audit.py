@@ -15,6 +15,7 @@ from lightning_noisy.app.run._reviewed import checked_labels, settle, with_revie
 from lightning_noisy.audit import CrowdAudit, Roster, audit_crowd, audit_pairs, vetted
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.posterior import Crowd, Evidence, NoiseModel, probe_of_rows
+from lightning_noisy.posterior._copies import find_strays
 from lightning_noisy.selection import label_margin
 
 _NOT_FINITE = "Training gave no finite predictions. Lower --lr."
@@ -57,6 +58,9 @@ class _HeldOutAudit(WholeAudit):
     def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
         raise NotImplementedError
 
+    def _outliers(self, labels: Tensor) -> Tensor:
+        return find_strays(self._data.sketch, labels, self._data.duplicates)
+
     def _in_file_order(self, of_fitted: Tensor, of_held_out: Tensor | None) -> Tensor:
         """One tensor for all the training rows, with zeros for those that have no value."""
         fitted, held_out = self._data.split
@@ -72,6 +76,7 @@ class WholeMultiLabelAudit(_HeldOutAudit):
         source = self._data.source
         probs = self._in_file_order(self.auditor.probs.values, self._probs)
         audit = audit_pairs(source.train.labels, probs, *self.auditor.rates)
+        audit = replace(audit, outliers=self._outliers(source.train.labelled.long() - 1))
         return audit if source.review is None else settle(audit, source.review.corrected, audit.labels)
 
     def _record_held_out(self, logits: Tensor, labels: Tensor, epoch: int) -> None:
@@ -99,8 +104,9 @@ class WholeClassAudit(_HeldOutAudit):
         noise = tracker.noise_for(evidence, seen)
         crowd_scores = None
         if source.annotations is not None:
-            audit, crowd_scores = _audit_answers(source, evidence, noise, inputs)
+            audit, crowd_scores = _audit_answers(source, evidence, noise, inputs, data.duplicates)
         audit = replace(audit, class_names=source.class_names, curves=self.result.curves, held_out=held_out)
+        audit = replace(audit, duplicates=data.duplicates, outliers=self._outliers(source.train.labels))
         if source.review is None:
             return audit
         if not data.keep_given_labels:
@@ -123,13 +129,13 @@ class WholeClassAudit(_HeldOutAudit):
             return None
         second = None
         if inputs is not None and len(held_out):
-            second = probe_of_rows(inputs, labels, seen, self.tracker.num_classes)
+            second = probe_of_rows(inputs, labels, seen, self.tracker.num_classes, duplicates=self._data.duplicates)
         of_held_out = (None, None) if second is None else second.rows(held_out)
         return TopPredictions(*map(self._in_file_order, probe.predictions, of_held_out))
 
 
 def _audit_answers(
-    source: Source, evidence: Evidence, noise: NoiseModel, inputs: Tensor | None
+    source: Source, evidence: Evidence, noise: NoiseModel, inputs: Tensor | None, duplicates: Tensor
 ) -> tuple[CrowdAudit, Callable[[Tensor], Tensor] | None]:
     """The audit of several annotators' answers before any review is counted, and the scores for a review to teach."""
     assert source.annotations is not None
@@ -138,7 +144,7 @@ def _audit_answers(
     crowd = Crowd.of(answers, rules).taught(checked)
     if inputs is not None and crowd.judges_itself:
         labels = answers.majority
-        probe = probe_of_rows(inputs, labels, labels != NO_LABEL, answers.num_classes, crowd.probe)
+        probe = probe_of_rows(inputs, labels, labels != NO_LABEL, answers.num_classes, crowd.probe, duplicates)
         evidence = evidence._replace(probe=probe)
     crowd = crowd.given(evidence, noise.cpu(), most=1.0)
     audit = audit_crowd(crowd, Roster(workers, source.class_names), None, checked)

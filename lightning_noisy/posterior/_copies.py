@@ -1,0 +1,58 @@
+"""Copies and strays among the examples, and the one row of each group of copies that is evidence for the others."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.estimation._copies import find_copies, first_of, first_rows
+from lightning_noisy.estimation._sketch import Sketch
+from lightning_noisy.estimation._strays import stray_scores
+from lightning_noisy.posterior._candidates import log_probabilities
+
+_CHUNK = 4096
+
+
+class CopiesAndStrays(NamedTuple):
+    """The fields of an audit that have these names."""
+
+    duplicates: Tensor
+    outliers: Tensor
+
+
+def copies_and_strays(features: Any, labels: Tensor, num_classes: int) -> CopiesAndStrays:
+    """Of every row of a dense or sparse matrix, on the CPU. A label may be ``-100``."""
+    sketch = Sketch.of(features)
+    duplicates = find_copies(sketch, num_classes)
+    return CopiesAndStrays(duplicates, find_strays(sketch, labels, duplicates))
+
+
+def find_strays(sketch: Sketch, labels: Tensor, duplicates: Tensor | None) -> Tensor:
+    """Repeats count once, or a stray would resemble its own copies."""
+    same = first_of(sketch.hashes.sum(1))
+    labels = labels.cpu().long()
+    groups = same if duplicates is None else same[first_rows(duplicates)]
+    rows, places = stand_ins(groups, labels).unique(return_inverse=True)
+    points = sketch.points if len(rows) == len(labels) else sketch.points[rows]
+    return stray_scores(points, sketch.origin, labels[rows])[places]
+
+
+def stand_ins(duplicates: Tensor | None, labels: Tensor) -> Tensor:
+    """For each row, the first in its group of copies that has the group's commonest label; or itself."""
+    stand_in = torch.arange(len(labels))
+    if duplicates is None or not len(rows := (duplicates.cpu() >= 0).nonzero()[:, 0]):
+        return stand_in
+    groups, given = duplicates.cpu()[rows].long(), labels.cpu()[rows].long().clamp_min(-1)
+    _, pairs, counts = (groups * (int(given.max()) + 2) + given).unique(return_inverse=True, return_counts=True)
+    order = (counts[pairs] * (given >= 0)).argsort(descending=True, stable=True)
+    return stand_in.index_copy_(0, rows[order], rows[order][first_of(groups[order])])
+
+
+def shared(top: TopPredictions, sources: Tensor, labels: Tensor, num_classes: int) -> TopPredictions:
+    """The predictions of the rows ``sources``, as those of rows with these labels."""
+    top = top.rows(sources)
+    for rows in (top.labels != labels).nonzero()[:, 0].split(_CHUNK):
+        other = TopPredictions.from_dense(log_probabilities(top.rows(rows), num_classes).exp(), labels[rows].long())
+        top.classes[rows], top.probs[rows] = other.classes.to(top.classes), other.probs
+    return top
