@@ -27,11 +27,11 @@ from lightning_noisy.posterior import (
     Crowd,
     TaughtPosterior,
     caveat,
-    plausible_range,
     sampling_error,
     share_to_flag,
     suspicion,
 )
+from lightning_noisy.posterior._noise import sound_range
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -315,7 +315,9 @@ def _noise(
     """Of the majority's labels: the share that is wrong, its range, the share to flag, and a caveat."""
     answers = crowd.answers
     if (noise := crowd.noise) is not None:
-        return noise.rate, plausible_range(noise), share_to_flag(noise), caveat(noise, names)
+        assert crowd.evidence is not None
+        interval = sound_range(noise, crowd.evidence, answers.majority != NO_LABEL)
+        return noise.rate, interval, share_to_flag(noise), caveat(noise, names)
     if not crowd.judges_itself:
         return rate, (0.0, 1.0), 0.0, _ALONE.format(worded(_REMEDIES, "Have some items answered again."))
     disputed = float((consensus.numpy()[answers.rows].astype("int32")[answers.item] != answers.label).mean())

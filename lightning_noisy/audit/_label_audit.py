@@ -19,6 +19,7 @@ from lightning_noisy.posterior import (
     score_labels,
     share_to_flag,
 )
+from lightning_noisy.posterior._noise import sound_range
 
 _WORTH_REVIEWING = "worth reviewing"
 # Below this share of wrong labels, a review has little left to give.
@@ -224,8 +225,12 @@ def audit_from_predictions(
     *,
     margins: Tensor | None = None,
     class_names: Sequence[str] | None = None,
+    in_fit: bool = True,
 ) -> LabelAudit:
-    """Score every label and flag the top of the ranking. Rows outside ``seen`` score 0."""
+    """Score every label and flag the top of the ranking. Rows outside ``seen`` score 0.
+
+    A fit has tested the lower bound from epoch to epoch. Other predictions are tested here.
+    """
     scores, alternatives, doubts = score_labels(evidence, noise)
     unseen = ~seen.cpu()
     flagged = highest(scores.masked_fill_(unseen, 0), round(share_to_flag(noise) * int(seen.count_nonzero())))
@@ -237,7 +242,7 @@ def audit_from_predictions(
         suggested=torch.where(flagged, alternatives, labels),
         noise_rate=noise.rate,
         transition_matrix=noise.transition.cpu(),
-        noise_interval=plausible_range(noise),
+        noise_interval=plausible_range(noise) if in_fit else sound_range(noise, evidence, seen),
         class_names=class_names,
         margins=None if margins is None else margins.cpu().masked_fill(unseen, torch.nan),
         caveat=caveat(noise, class_names),

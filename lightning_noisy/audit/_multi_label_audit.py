@@ -12,10 +12,12 @@ from lightning_noisy._files import escape_formula
 from lightning_noisy.audit._audit import Audit, Show, Wording, highest
 from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.audit.report import COLUMNS, Cards, Cell, Section, Table, display
-from lightning_noisy.estimation import count_true_ones
-from lightning_noisy.posterior import chance_wrong, sampling_error
+from lightning_noisy.estimation import TopPredictions, count_true_ones
+from lightning_noisy.posterior import ProbeVerdict, chance_wrong, sample_of, sampling_error
 
 _LISTED_LABELS, _LISTED_TAGS = 1000, 20
+# These only bound the cost.
+_JUDGED_PAIRS, _JUDGED_EXAMPLES = 1 << 14, 100
 
 
 @dataclass(kw_only=True, eq=False)
@@ -171,13 +173,14 @@ def audit_pairs(
     flagged = highest(scores.flatten(), round(wrong)).view(scores.shape)
     size = max(int(observed.sum()), 1)
     disputed = int((ones & (log_odds < 0) | zeros & (log_odds > 0)).sum())
+    low, high = _plausible_range(wrong / size, disputed / size, max(int(observed.max()), 1))
     return MultiLabelAudit(
         labels=labels,
         scores=scores,
         flagged=flagged,
         suggested=torch.where(flagged, 1 - labels, labels),
         noise_rate=wrong / size,
-        noise_interval=_plausible_range(wrong / size, disputed / size, max(int(observed.max()), 1)),
+        noise_interval=(low if low and _shows_noise(labels, log_odds) else 0.0, high),
         positive_rate=positive_rate,
         negative_rate=negative_rate,
         class_names=class_names,
@@ -192,6 +195,16 @@ def _plausible_range(rate: float, disputed: float, num_examples: int) -> tuple[f
     """
     allowance = abs(disputed - rate) + sampling_error(rate, num_examples)
     return max(rate - allowance, 0.0), min(rate + allowance, 1.0)
+
+
+def _shows_noise(labels: Tensor, log_odds: Tensor) -> bool:
+    """Whether the disputes look like wrong labels. The flip rates also count the mistakes of a weak model."""
+    tags = labels.shape[1]
+    rows = sample_of((labels != NO_LABEL).any(1).nonzero()[:, 0], max(_JUDGED_PAIRS // tags, _JUDGED_EXAMPLES))
+    given, yes = labels[rows].flatten(), log_odds[rows].flatten().sigmoid()
+    # An unobserved pair has no prediction.
+    probs = torch.stack([1 - yes, yes], 1) * (given != NO_LABEL)[:, None]
+    return ProbeVerdict.of(TopPredictions.from_dense(probs, given.clamp_min(0)), 2, tags).is_sound
 
 
 def _scaled_to_sum(log_odds: Tensor, chosen: Tensor, totals: Tensor) -> Tensor:

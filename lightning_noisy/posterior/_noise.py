@@ -11,9 +11,10 @@ from torch import Tensor
 
 from lightning_noisy._checks import listed_classes
 from lightning_noisy.estimation import NoiseEstimate, TopPredictions, ramp
-from lightning_noisy.posterior._evidence import PROBE_ANCHORS, Evidence
+from lightning_noisy.posterior._evidence import PROBE_ANCHORS, Evidence, sample_of
 from lightning_noisy.posterior._intervals import sampling_error
 from lightning_noisy.posterior._posterior import NoiseModel
+from lightning_noisy.posterior._trust import ProbeVerdict
 
 #: The rate may be too high by this multiple of the model's mistakes over its agreement, and too low by this multiple
 #: of its mistakes.
@@ -22,6 +23,8 @@ TOO_HIGH, TOO_LOW = 0.49, 0.67
 WIDEST = 0.15
 #: The share of the model's apparent mistakes that is flagged too.
 FLAGGED = 0.4
+# This only bounds the cost.
+_JUDGED_ROWS = 1 << 14
 
 _WEAK = (
     "Many of the disputes look like the model's own mistakes. Such a model cannot tell the noise rate to within ten "
@@ -75,6 +78,18 @@ def certain_rate_of_probe(probe: TopPredictions, num_classes: int) -> float:
     evidence = Evidence(probe, None, num_classes)
     every = torch.ones(len(probe.probs), dtype=torch.bool)
     return shown_without_anchors(least_rate(evidence.fit(every, PROBE_ANCHORS)), evidence, every)
+
+
+def sound_range(noise: NoiseModel, evidence: Evidence, seen: Tensor) -> tuple[float, float]:
+    """The plausible range, from 0 unless the better model passes the test that a fit puts its probe to.
+
+    The mistakes of a model that has learned little are spread as evenly as wrong labels, and fit as well as noise.
+    """
+    low, high = plausible_range(noise)
+    better = evidence.probe if evidence.probe is not None and noise.by_probe else evidence.network
+    rows = seen.nonzero()[:, 0]
+    is_sound = low and ProbeVerdict.of(better.rows(sample_of(rows, _JUDGED_ROWS)), evidence.num_classes).is_sound
+    return low if is_sound else 0.0, high
 
 
 def certainty(noise: NoiseModel) -> float:
