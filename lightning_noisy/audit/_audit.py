@@ -27,7 +27,6 @@ from lightning_noisy.audit.report import (
     Figure,
     Section,
     Summary,
-    percent,
     write_page,
 )
 from lightning_noisy.posterior import Checked
@@ -425,11 +424,6 @@ def highest(scores: Tensor, count: int) -> Tensor:
     marked = scores > cut
     marked[(scores == cut).nonzero()[: count - int(marked.count_nonzero()), 0]] = True
     return marked
-
-
-def about(share: float) -> str:
-    """An estimated share in words."""
-    return "under 0.1%" if share < 0.001 else f"about {percent(share)}"
 
 
 def uniform(size: int, seed: int, stream: int) -> Tensor:
