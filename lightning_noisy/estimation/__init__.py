@@ -5,6 +5,7 @@ from lightning_noisy.estimation._anchors import anchor_transition, dual_t_from_a
 from lightning_noisy.estimation._confident import check_probabilities, confident_learning_transition
 from lightning_noisy.estimation._estimate import NoiseEstimate, ramp, smoothed
 from lightning_noisy.estimation._flip_rates import count_scores, count_true_ones, estimate_flip_rates
+from lightning_noisy.estimation._folding import folded
 from lightning_noisy.estimation._hoc import check_hoc_classes, hoc_transition
 from lightning_noisy.estimation._linear import fit_logistic, folds_of
 from lightning_noisy.estimation._neighbours import nearest_neighbours
