@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_noisy._lightning import NoisyClassifier, ObjectiveCallback
+    from lightning_noisy._lightning import NoisyClassifier, ObjectiveCallback, audit_model
     from lightning_noisy._loop import TrainingLoop
     from lightning_noisy.audit import (
         Audit,
@@ -55,7 +55,7 @@ __version__ = "0.1.0"
 
 # Each name is imported when it is first used, so that importing the package loads nothing heavy.
 _NAMES = {
-    "_lightning": ("NoisyClassifier ObjectiveCallback"),
+    "_lightning": ("NoisyClassifier ObjectiveCallback audit_model"),
     "_loop": ("TrainingLoop"),
     "audit": ("Audit CrowdAudit LabelAudit MultiLabelAudit PositionAudit aggregate_labels find_label_issues"),
     "callbacks": (

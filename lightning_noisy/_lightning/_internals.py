@@ -4,12 +4,15 @@ import signal
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from subprocess import Popen
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from lightning.fabric import is_wrapped
 from lightning.pytorch.core.mixins import hparams_mixin
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from lightning_noisy._lightning._workers import with_patient_workers
@@ -63,26 +66,60 @@ def _requeue_signal(trainer: Any) -> int | None:
     return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
 
 
-class Patches(ExitStack):
-    """What is changed on a Trainer for the length of one fit. Closing it undoes all of that.
+def unwrap_model(model: Any) -> Any:
+    """The module inside the wrappers of ``torch.compile``, Fabric and data parallelism."""
+    if isinstance(model, DataParallel | DistributedDataParallel) or is_wrapped(model):
+        return unwrap_model(model.module)
+    return unwrap_model(model._orig_mod) if has_class_named(model, "OptimizedModule") else model
+
+
+def set_trainer_aside(model: Any) -> None:
+    """Let a LightningModule's steps run with no Trainer, and reach no logger or optimiser. The caller undoes it."""
+
+    def ignore(*_: Any, **__: Any) -> None:
+        pass
+
+    for module in model.modules():
+        if has_class_named(module, "LightningModule"):
+            trainer = SimpleNamespace(
+                **dict.fromkeys(("training", "testing", "predicting", "sanity_checking"), False),
+                **{
+                    name: getattr(module, name)
+                    for name in ("current_epoch", "global_step", "global_rank", "local_rank")
+                },
+                validating=True,
+                logger=None,
+                loggers=[],
+                datamodule=getattr(module._trainer, "datamodule", None),
+            )
+            vars(module).update(
+                dict.fromkeys(("log", "log_dict", "print", "toggle_optimizer"), ignore), _trainer=trainer
+            )
+            vars(module).update(optimizers=lambda *_, **__: SimpleNamespace(zero_grad=ignore))
+
+
+def loaders_in_turn(trainer: Any) -> list[Any]:
+    """Those of the evaluation that is starting; none if each batch joins several."""
+    combined = trainer._active_loop._combined_loader
+    return combined.flattened if combined._mode == "sequential" or len(combined.flattened) == 1 else []
+
+
+class _TrainerPatches(ExitStack):
+    """What is changed on a Trainer for the length of one call. Closing it undoes all of that.
 
     Args:
         adapter: Goes first among the callbacks.
         parcel: Makes an object that a spawned worker returns to its parent.
     """
 
-    def __init__(self, trainer: Any, engine: Engine, adapter: Any, parcel: Callable[[], Any]) -> None:
+    def __init__(self, trainer: Any, adapter: Any, parcel: Callable[[], Any]) -> None:
         super().__init__()
         self._trainer = trainer
-        self._engine = engine
         self._adapter = adapter
         # A new list, since Lightning may be iterating over the old one.
         trainer.callbacks = [adapter, *trainer.callbacks]
         self.callback(lambda: setattr(trainer, "callbacks", [c for c in trainer.callbacks if c is not adapter]))
-        self._record_sampler()
-        if trainer.world_size > 1:
-            self._defer_signals()
-        # Lightning returns only weights and metrics from a worker. The worker ends with its fit, so this stays.
+        # Lightning returns only weights and metrics from a worker. The worker ends with its call, so this stays.
         launcher = trainer.strategy.launcher
         if (collect := getattr(launcher, "get_extra_results", None)) is not None:
             launcher.get_extra_results = lambda trainer: collect(trainer) | {f"lightning_noisy {id(self)}": parcel()}
@@ -93,6 +130,45 @@ class Patches(ExitStack):
         else:
             self.callback(delattr, owner, name)
         setattr(owner, name, replacement)
+
+
+class EvaluationPatches(_TrainerPatches):
+    """Those for reading evaluation steps.
+
+    Args:
+        record: Gives the loader to iterate instead of one that is not for training.
+        read: Runs a step, which it is given with its batch.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        adapter: Any,
+        parcel: Callable[[], Any],
+        record: Callable[[Any], Any],
+        read: Callable[..., Any],
+    ) -> None:
+        super().__init__(trainer, adapter, parcel)
+        strategy = trainer.strategy
+        process = strategy.process_dataloader
+        self._patch(strategy, "process_dataloader", lambda data: process(data if trainer.training else record(data)))
+
+        def reading(step: Callable[..., Any], batch: Any, *rest: Any) -> Any:
+            return read(partial(step, batch, *rest), batch)
+
+        for name in ("validation_step", "test_step", "predict_step"):
+            self._patch(strategy, name, partial(reading, getattr(strategy, name)))
+
+
+class Patches(_TrainerPatches):
+    """Those for training."""
+
+    def __init__(self, trainer: Any, engine: Engine, adapter: Any, parcel: Callable[[], Any]) -> None:
+        super().__init__(trainer, adapter, parcel)
+        self._engine = engine
+        self._record_sampler()
+        if trainer.world_size > 1:
+            self._defer_signals()
 
     def _record_sampler(self) -> None:
         """``process_dataloader`` sees the loader after Lightning has set its sampler, and before workers prefetch."""

@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from multiprocessing.context import get_spawning_popen
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -36,22 +37,29 @@ class Returnable(Method):
 
 
 class Parcel:
-    def __init__(self, methods: Sequence[Method]) -> None:
+    """Carries the methods' saved state; or, if one is named, an attribute of theirs that checkpoints do not hold."""
+
+    def __init__(self, methods: Sequence[Method], attribute: str | None = None) -> None:
         self._methods = methods
+        self._attribute = attribute
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through a file: the parent reads its queue only after the workers have ended, so the queue must not fill.
         handle, path = tempfile.mkstemp(".ckpt")
+        read: Any = save_method if self._attribute is None else attrgetter(self._attribute)
         with os.fdopen(handle, "wb") as file:
-            torch.save({vars(m).get("_parent_address", id(m)): save_method(m) for m in self._methods}, file)
-        return _deliver, (path,)
+            torch.save({vars(m).get("_parent_address", id(m)): read(m) for m in self._methods}, file)
+        return _deliver, (path, self._attribute)
 
 
-def _deliver(path: str) -> None:
+def _deliver(path: str, attribute: str | None) -> None:
     try:
-        states = torch.load(path, map_location="cpu", weights_only=True)
+        states = torch.load(path, map_location="cpu", weights_only=attribute is None)
     finally:
         os.unlink(path)
     # A method that was built in the worker, as by configure_callbacks, has no original.
     for address in states.keys() & _BY_ADDRESS.keys():
-        load_method(_BY_ADDRESS[address], states[address], strict=False)
+        if attribute is None:
+            load_method(_BY_ADDRESS[address], states[address], strict=False)
+        else:
+            setattr(_BY_ADDRESS[address], attribute, states[address])

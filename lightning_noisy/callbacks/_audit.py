@@ -3,13 +3,24 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from urllib.parse import quote
 
 from torch import Tensor
 
+from lightning_noisy._lightning import (
+    FIT_VALIDATION,
+    Evaluated,
+    follow_evaluations,
+    keep_hooks,
+    kept,
+    read_ids,
+    row_ids,
+    warning_instead,
+)
 from lightning_noisy.audit import Audit, LabelAudit, MultiLabelAudit, as_names, load_audit
 from lightning_noisy.callbacks._auditing import AuditingCallback
-from lightning_noisy.core import IdSource, Run, Step, Unpack, saved
+from lightning_noisy.core import IdSource, Run, Step, Unpack, bookkeeping, progress_of, saved
 from lightning_noisy.losses import LossFunction
 from lightning_noisy.parts import FitPosterior, PositionAuditor
 from lightning_noisy.tasks import AUDITORS, PairAuditor
@@ -33,11 +44,14 @@ class LabelAuditCallback(AuditingCallback):
     """Rank the labels to re-check, and estimate the noise. It only watches: training is unchanged.
 
     The answer rests on the predictions and margins from before the network began to memorise wrong labels, so
-    training for longer does not wear it away.
+    training for longer does not wear it away. Under ``validate``, ``test`` and ``predict`` it audits the labels of
+    those loaders, as :func:`audit_model` would; see :attr:`results`.
 
     Args:
         out: A folder for ``issues.csv``, ``report.html`` and ``metrics.json``, written when the fit ends. With this
             package's data modules they have the file's class names, ids and row numbers, and show the examples.
+            Each of :attr:`results` gets a folder inside it, of the same name.
+        validation: Whether a fit audits its validation labels too, by the epoch that predicted most of them.
         class_names: For the CSV file and the report.
         verified: True labels of rows drawn at random, as by ``result.sample``: ``{row: label}``, a Series indexed by
             row, or an array with -100 elsewhere. The rate then has a 95% confidence interval.
@@ -59,6 +73,7 @@ class LabelAuditCallback(AuditingCallback):
         self,
         *,
         out: str | Path | None = None,
+        validation: bool = False,
         class_names: Sequence[str] | None = None,
         verified: Any = None,
         reviewed: Any = None,
@@ -69,21 +84,24 @@ class LabelAuditCallback(AuditingCallback):
         ids: IdSource | Sequence[Any] | Any = None,
         num_examples: int | None = None,
     ) -> None:
-        source: Any = ids
-        self._names = None
-        if hasattr(source, "__len__") and not isinstance(source, str):
-            self._names = as_names(source)
-            source = None
+        source, self._names = read_ids(ids)
         super().__init__(
             unpack=unpack, logits=logits, classification_term=classification_term, ids=source, num_examples=num_examples
         )
         self._set_folder(out)
+        self.validation = validation
+        # By the Trainer's call, the latest last; and then by the audit's name.
+        self._evaluations: dict[str, dict[str, Evaluated]] = {}
         self.class_names = None if class_names is None else as_names(class_names)
         self.share_checked(verified, reviewed, self.class_names)
         self.share_missing(background)
         self._positions = PositionAuditor().saved_as("positions")
         #: What gathers the audit. The task chooses it.
         self.auditor: Any = FitPosterior().saved_as("tracker")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        keep_hooks(cls, LabelAuditCallback)
+        super().__init_subclass__(**kwargs)
 
     @property
     def tracker(self) -> FitPosterior:
@@ -92,11 +110,51 @@ class LabelAuditCallback(AuditingCallback):
 
     @property
     def result(self) -> LabelAudit:
-        """The audit so far, also after ``load_state_dict``.
+        """The fit's audit so far, also after ``load_state_dict``; with no fit, that of the latest evaluation.
 
         For tags it is a :class:`MultiLabelAudit`, and for labels per token or pixel a :class:`PositionAudit`.
         """
+        latest = next(reversed(self._evaluations.values()), None)
+        if latest and not self._has_fit:
+            return cast(LabelAudit, next(iter(latest.values())).audit())
         return super().result
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """The audits of the latest ``"validate"``, ``"test"`` and ``"predict"``, and the ``"fit_validation"``.
+
+        With several loaders each name ends in the loader's number or key, as in ``"test_0"``. Checkpoints do not hold
+        these, and a new fit forgets them.
+        """
+        return self._evaluated(*self._evaluations)
+
+    @kept
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self._evaluations = {}
+        if stage != "fit" or self.validation:
+            follow_evaluations(trainer, self)
+
+    def note_evaluation(self, trainer: Any, call: str, passes: dict[str, Evaluated]) -> None:
+        """Keep what a Trainer's ``call`` has read of each loader."""
+        earlier = self._evaluations.pop(call, {})
+        for name, evaluated in passes.items():
+            options = evaluated.options
+            options.class_names = options.class_names or getattr(trainer.datamodule, "class_names", None)
+            if call == FIT_VALIDATION:
+                passes[name] = max(evaluated, earlier.get(name, evaluated), key=Evaluated.agreement)
+            elif len(passes) == 1 and not self._has_fit:
+                # Otherwise these are about the training rows.
+                given = bookkeeping(self).options
+                options.verified, options.reviewed, evaluated.names = given.verified, given.reviewed, self._names
+        self._evaluations[call] = passes
+        if call != FIT_VALIDATION:
+            self._write_evaluation(trainer, call)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_fit_end(trainer, pl_module)
+        self._write_evaluation(trainer, FIT_VALIDATION)
 
     def setup_run(self, run: Run) -> None:
         if (auditor := run.task.auditor()) is None and not run.task.single_label:
@@ -142,6 +200,24 @@ class LabelAuditCallback(AuditingCallback):
             self.auditor.update()
         if (rates := self.tracker.rates) is not None:
             run.log("audit/noise_rate", rates[1])
+
+    @property
+    def _has_fit(self) -> bool:
+        return "begun" in progress_of(self)
+
+    def _evaluated(self, *calls: str) -> dict[str, Audit]:
+        audits = {}
+        for call in calls:
+            for name, evaluated in self._evaluations.get(call, {}).items():
+                with warning_instead(name):
+                    audits[name] = evaluated.audit()
+        return audits
+
+    def _write_evaluation(self, trainer: Any, call: str) -> None:
+        if self.out is not None and trainer.is_global_zero and not trainer.fast_dev_run:
+            for name, audit in self._evaluated(call).items():
+                with warning_instead(name):
+                    audit.write(self.out / quote(name, safe=" "))
 
     @property
     def _in_use(self) -> Any:
@@ -191,12 +267,4 @@ class LabelAuditCallback(AuditingCallback):
 
     def _ids(self, count: int) -> Sequence[Any] | None:
         """The user's names for the training rows; or, for a ``Subset``, its rows in the dataset beneath it."""
-        rows = None if self._source_rows is None or len(self._source_rows) != count else self._source_rows.tolist()
-        if self._names is None or (len(self._names) == count and (rows is None or max(rows) >= count)):
-            return self._names or rows
-        if rows is None or max(rows) >= len(self._names):
-            raise ValueError(
-                f"ids has {len(self._names):,} names, but the training dataset has {count:,} rows. Give one for "
-                "each of them, or for each row of the dataset that it is a Subset of."
-            )
-        return [self._names[row] for row in rows]
+        return row_ids(self._names, None if self._source_rows is None else self._source_rows.tolist(), count)

@@ -9,14 +9,22 @@ from lightning_noisy.core._batches import (
     to_device,
     try_split,
 )
-from lightning_noisy.core._bookkeeping import bookkeeping, progress_of
+from lightning_noisy.core._bookkeeping import Options, bookkeeping, progress_of
 from lightning_noisy.core._checkpoint import load_method, save_method
 from lightning_noisy.core._engine import Batch, Engine
 from lightning_noisy.core._features import FeatureHook, FeatureReader, linear_layers
 from lightning_noisy.core._graph import graph_nodes
-from lightning_noisy.core._ids import PASS_IDS, IdSource, Rows
+from lightning_noisy.core._ids import NEEDS_IDS, PASS_IDS, PER_RANK, ExampleIds, IdSource, Rows
 from lightning_noisy.core._layers import LayerReader
-from lightning_noisy.core._loaders import count_examples, set_sampler_epoch
+from lightning_noisy.core._loaders import (
+    Draw,
+    count_examples,
+    in_dataset_order,
+    recording,
+    set_sampler_epoch,
+    subset_rows,
+    take,
+)
 from lightning_noisy.core._method import DECISIONS, Method, ObjectiveMethod, decisions_of
 from lightning_noisy.core._network import (
     LayerHook,
@@ -32,6 +40,7 @@ from lightning_noisy.core._network import (
     load_weights,
     parameters_of,
     plain_precision,
+    untouched,
 )
 from lightning_noisy.core._part import ManagedPart, Part, move_part, saved
 from lightning_noisy.core._phases import Phase, phase_at

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, SubsetRandomSampler, default_collate
 
 from lightning_noisy.core._batches import ID_KEYS, split_batch, try_split
 
@@ -60,6 +60,38 @@ def take(loader: Any, reader: object) -> Draw | None:
     return queue.popleft() if queue else None
 
 
+def in_dataset_order(loader: Any) -> Any:
+    """A copy of a DataLoader that gives each row in turn, however it samples. A sampler's choice of rows is kept."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    loader = loader._original if isinstance(loader, _Recording) else loader
+    replaced: dict[str, Any] = {"_iterator": None, "persistent_workers": False, "generator": None, "in_order": True}
+    if count_examples(loader) and not isinstance(loader.dataset, IterableDataset):
+        # With batch_size=None, the sampler itself may give the batches.
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        replaced[name] = _in_order(getattr(loader, name), count_examples(loader), name == "batch_sampler")
+    return _instance(type(loader), vars(loader) | replaced)
+
+
+def _in_order(sampler: Any, count: int, may_repeat: bool) -> Any:
+    inner = getattr(sampler, "sampler", sampler)
+    rows = inner.indices if isinstance(inner, SubsetRandomSampler) else inner
+    is_choice = isinstance(rows, list | tuple | range | np.ndarray | torch.Tensor)
+    first: Any = next(iter(sampler), None) if is_choice or not isinstance(sampler, BatchSampler) else [0]
+    if not np.size(first) or np.asarray(first).dtype.kind not in "iu" or np.ndim(first) > 1:
+        # The dataset has keys of its own.
+        return sampler
+    rows = np.unique(np.hstack(list(rows))).tolist() if is_choice else range(count)
+    if not np.ndim(first):
+        return rows
+    length = getattr(sampler, "batch_size", None) or len(first)
+    batches = [list(rows[start : start + length]) for start in range(0, len(rows), length)]
+    # A model may be unable to take a lone row, or the short batch that its loader drops.
+    if may_repeat and (len(batches[-1]) == 1 or getattr(sampler, "drop_last", False)):
+        batches[-1] = list(rows[-length:])
+    return batches
+
+
 class _Sampler:
     """Queues each batch of indices. Workers draw ahead, and give their batches in the same order."""
 
@@ -74,6 +106,11 @@ class _Sampler:
 
     def __len__(self) -> int:
         return len(self.inner)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Lightning gives a prediction writer its indices only from a sampler of the class that it has put there.
+        return type(self.inner if hasattr(self.inner, "seen_batch_indices") else self)
 
     def __getattr__(self, name: str) -> Any:
         if name == "inner":

@@ -1,7 +1,7 @@
 """Calling a network, finding its layers, and copying or redrawing its weights."""
 
 import copy
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -89,6 +89,33 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for layer, mode in modes:
             layer.training = mode
+
+
+@contextmanager
+def untouched(module: nn.Module) -> Iterator[None]:
+    """Eval mode, on copies of the buffers and other attributes. The parameters are not copied."""
+    states = [(layer, layer.training, dict(vars(layer))) for layer in module.modules()]
+    try:
+        for layer, _, state in states:
+            vars(layer).update(_scratch_copy(state))
+            # Not eval(), which some layers override to change their weights.
+            layer.training = False
+        yield
+    finally:
+        for layer, mode, state in states:
+            layer.training = mode
+            vars(layer).clear()
+            vars(layer).update(state)
+
+
+def _scratch_copy(value: Any) -> Any:
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        return value.detach().clone()
+    if type(value) in (dict, OrderedDict, defaultdict):
+        value = copy.copy(value)
+        value.update({key: _scratch_copy(item) for key, item in value.items()})
+        return value
+    return copy.copy(value) if type(value) in (list, set, deque) else value
 
 
 def plain_precision(device: torch.device, default: torch.dtype) -> AbstractContextManager[None]:

@@ -41,6 +41,13 @@ class Ranks:
         everyone = self.gather(padded)
         return torch.cat([everyone[rank :: self.world][:length] for rank, length in enumerate(lengths)])
 
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Each rank's value, which is pickled."""
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def local(self, rows: Tensor) -> Tensor:
         """This rank's share of gathered rows."""
         return rows[self.rank :: self.world]

@@ -287,12 +287,46 @@ class LossCallRecorder(TorchFunctionMode):
         return result
 
     def _add(self, call: LossCall, result: Tensor) -> None:
+        call.chosen = call.chosen if call.chosen and call.chosen.indices else None
+        call.time = call.chosen.time if call.chosen else self.time
+        self._keep(call, result)
+
+    def _keep(self, call: LossCall, result: Tensor) -> None:
         if result.requires_grad and call.source.requires_grad:
             call.node = result.grad_fn
-            call.chosen = call.chosen if call.chosen and call.chosen.indices else None
-            call.time = call.chosen.time if call.chosen else self.time
             call.version = call.source._version
             self.calls.append(call)
+
+
+class StepScored(BaseException):
+    """Breaks off a step whose loss has been seen. A user's ``except Exception`` does not catch it."""
+
+
+class EvaluationRecorder(LossCallRecorder):
+    """For steps with no gradient.
+
+    Attributes:
+        limit: After so many calls it raises :class:`StepScored`.
+    """
+
+    limit: int | None = None
+
+    def is_from_labels(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._from_labels
+
+    def forget_views(self) -> None:
+        """Let go of the activations, which a step with no gradient would have freed."""
+        self._origins = {
+            key: (tensor, origin)
+            for key, (tensor, origin) in self._origins.items()
+            if origin.indices or origin.tensor is self.labels
+        }
+
+    def _keep(self, call: LossCall, result: Tensor) -> None:
+        if call.target is not None:
+            self.calls.append(call)
+        if len(self.calls) == self.limit:
+            raise StepScored
 
 
 def reaches(start: Any, node: Any) -> bool:

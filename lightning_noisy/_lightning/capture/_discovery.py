@@ -100,6 +100,18 @@ def rank(group: Group, batch: Any, labels: Any) -> int:
     return -1 if contrastive else int(target is not None)
 
 
+def of_one_kind(groups: list[Group], batch: Any, labels: Any) -> list[Group]:
+    """A loss over positions beside one that classifies the examples is an auxiliary term, as a reconstruction is."""
+    plain = [group for group in groups if not group[0].has_grid]
+    if any(rank(group, batch, labels) >= 2 for group in plain):
+        return plain
+    return [group for group in groups if not group[0].has_grid or _has_classes(group[0]) or not plain]
+
+
+def _has_classes(call: LossCall) -> bool:
+    return call.hard or (call.target is not None and bool(((call.target == 0) | (call.target == 1)).all()))
+
+
 def is_whole_loss_in_pieces(groups: Sequence[Group], labels: Tensor | None) -> bool:
     """Whether yes-or-no calls only build another loss: one for each column of tags, or one-hot rows of a class."""
     call = groups[0][0]

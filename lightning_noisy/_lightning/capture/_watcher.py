@@ -20,6 +20,7 @@ from lightning_noisy._lightning.capture._discovery import (
     is_mixture,
     is_sound,
     is_whole_loss_in_pieces,
+    of_one_kind,
     output_of,
     rank,
 )
@@ -122,7 +123,7 @@ class StepWatcher:
 
     def search(self, groups: list[Group], batch: Any, labels: Any, loss: Tensor | None) -> Group | None:
         """Choose the loss to follow, or else the output."""
-        groups = _of_one_kind(groups, batch, labels)
+        groups = of_one_kind(groups, batch, labels)
         ranks = [rank(group, batch, labels) for group in groups]
         group = groups[ranks.index(max(ranks))] if groups and max(ranks) >= 0 else None
         outputs = self._numbered_outputs()
@@ -201,15 +202,3 @@ class StepWatcher:
                 self._outputs.append((layer, tensor))
         if not compiling and layer is self.trigger:
             self.recorder.start()
-
-
-def _of_one_kind(groups: list[Group], batch: Any, labels: Any) -> list[Group]:
-    """A loss over positions beside one that classifies the examples is an auxiliary term, as a reconstruction is."""
-    plain = [group for group in groups if not group[0].has_grid]
-    if any(rank(group, batch, labels) >= 2 for group in plain):
-        return plain
-    return [group for group in groups if not group[0].has_grid or _has_classes(group[0]) or not plain]
-
-
-def _has_classes(call: LossCall) -> bool:
-    return call.hard or (call.target is not None and bool(((call.target == 0) | (call.target == 1)).all()))
