@@ -295,8 +295,8 @@ def test_the_callback_reads_our_modules_and_survives_an_overridden_setup():
         def setup(self, trainer, pl_module, stage):
             pass
 
-    module = ln.CoTeachingModule(network(), 3, noise_rate=0.1)
-    module.peer.load_state_dict(module.model.state_dict())
+    module = ln.CoTeachingModule(network(), network(), 3, noise_rate=0.1)
+    nn.init.zeros_(module.peer[3].weight)
     trainer(audit := Mine()).test(module, batches(), verbose=False)
     finds(audit.result)
 
@@ -351,7 +351,7 @@ def test_an_error_in_the_users_step_is_theirs_and_leaves_no_hook():
 
 def test_a_fit_audits_its_validation_labels_by_the_best_epoch_and_trains_as_before(tmp_path):
     def step(module, batch):
-        return F.cross_entropy(module.net(batch[0]).roll(module.current_epoch != 1, 1), batch[1])
+        return F.cross_entropy(module.net(batch[0]).roll(int(module.current_epoch != 1), 1), batch[1])
 
     def fit(**options):
         torch.manual_seed(0)

@@ -8,4 +8,4 @@ from lightning_noisy._lightning._evaluations import FIT_VALIDATION, Evaluated, f
 from lightning_noisy._lightning._hooks import keep_hooks, kept
 from lightning_noisy._lightning._internals import take_child_processes, unwrap_fabric_loader
 from lightning_noisy._lightning._module import NoisyClassifier
-from lightning_noisy._lightning._pass import read_ids, row_ids
+from lightning_noisy._lightning._pass_audit import read_ids, row_ids

@@ -18,7 +18,8 @@ from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
 from lightning_noisy._lightning._internals import has_class_named, set_trainer_aside, unwrap_fabric_loader, unwrap_model
-from lightning_noisy._lightning._pass import Pass, Scored, audit_pass, check_room, read_ids, row_ids
+from lightning_noisy._lightning._pass import Pass, Scored, check_room
+from lightning_noisy._lightning._pass_audit import audit_pass, read_ids, row_ids
 from lightning_noisy._memory import is_out_of_memory
 from lightning_noisy.core import (
     IdSource,

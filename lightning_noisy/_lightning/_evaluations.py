@@ -11,7 +11,8 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_noisy._lightning._internals import EvaluationPatches, loaders_in_turn
-from lightning_noisy._lightning._pass import Layout, Pass, Scored, agreement, audit_pass, check_room
+from lightning_noisy._lightning._pass import Layout, Pass, Scored, check_room
+from lightning_noisy._lightning._pass_audit import agreement, audit_pass
 from lightning_noisy._lightning._spawn import Parcel
 from lightning_noisy.audit import Audit
 from lightning_noisy.core import Method, Options, Ranks, bookkeeping, recording, take
@@ -97,7 +98,9 @@ class _Follower(Callback):
                 parts = ranks.gather_objects(None if reading.failed else reading.batches)
                 if None not in parts and (batches := [batch for part in parts for batch in part]):
                     options = Options(class_names=reading.options.class_names, background=reading.options.background)
-                    passes[reading.name] = Evaluated(batches, reading.steps.layout, options)
+                    passes[reading.name] = Evaluated(
+                        batches, replace(reading.steps.layout, is_gathered=ranks.world > 1), options
+                    )
             callback.note_evaluation(trainer, self._call, passes)
 
     on_test_end = on_predict_end = on_validation_end

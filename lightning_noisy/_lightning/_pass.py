@@ -1,6 +1,6 @@
-"""One pass of a trained model over a loader: what is kept of each batch, and the audit of all that was kept."""
+"""One pass of a trained model over a loader, and what is kept of each batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,14 +11,10 @@ from torch import Tensor, nn
 from lightning_noisy._checks import NO_LABEL, as_tensor
 from lightning_noisy._lightning.capture import OutputReader
 from lightning_noisy._memory import check_memory
-from lightning_noisy.audit import Audit, as_names, audit_trained, find_label_issues
 from lightning_noisy.core import (
     NEEDS_IDS,
-    PASS_IDS,
-    PER_RANK,
     Draw,
     ExampleIds,
-    IdSource,
     LayerReader,
     Options,
     TakesInputsWhole,
@@ -27,6 +23,7 @@ from lightning_noisy.core import (
     subset_rows,
     try_split,
 )
+from lightning_noisy.parts import find_picture
 
 _CPU = torch.device("cpu")
 
@@ -40,6 +37,7 @@ class Scored(NamedTuple):
         rows: Which of the batch's ``size`` rows were scored.
         drawn: Their positions in the dataset, if the sampler tells.
         carried: Their numbers, if the batch has any.
+        pictures: Those of masks, for the report.
     """
 
     scores: Tensor
@@ -49,6 +47,7 @@ class Scored(NamedTuple):
     rows: Tensor
     drawn: Tensor | None
     carried: Tensor | None
+    pictures: Tensor | None = None
 
 
 @dataclass
@@ -60,12 +59,14 @@ class Layout:
         source_rows: For a ``Subset``, the rows of the dataset beneath it.
         stated: Whether the user said where the batches hold ids.
         guessed: Whether nothing but their shape shows that the scores are logits.
+        is_gathered: Whether the rows come from several ranks.
     """
 
     count: int
     source_rows: Sequence[int] | None = field(repr=False)
     stated: bool
     guessed: bool = False
+    is_gathered: bool = False
 
 
 class Pass:
@@ -104,14 +105,14 @@ class Pass:
         return result
 
     def end(self) -> Scored | None:
-        batch, draw = self._batch, self._draw
+        batch, draw, inputs = self._batch, self._draw, self.inputs
         reading = self.outputs.read(batch, self.labels, self._size())
         self._batch = self._draw = self.inputs = self.labels = None
         if reading is None:
             return None
         scores, labels, size, rows = reading
         self.layout.guessed = self.outputs.guessed
-        if draw is not None and getattr(draw.collated.labels, "size", 0) == size and not _is_whole(labels):
+        if draw is not None and getattr(draw.collated.labels, "size", 0) == size and not is_whole(labels):
             raise ValueError(
                 "The collate function mixes the examples, so no row stands for one of them. Audit with a loader that "
                 "does not mix."
@@ -133,9 +134,16 @@ class Pass:
             changed = "order" if draw.collated.shuffled else "number"
             raise ValueError(NEEDS_IDS.format("The audit", f"the collate function changed the {changed} of the rows"))
         drawn, carried = (None if ids is None else ids.cpu()[rows] for ids in (drawn, carried))
-        # Only classes go by the activations.
-        layers = [layer[rows] for layer in self._taken if len(layer) == size and scores.ndim == 2]
-        return Scored(scores, labels, layers, size, rows, drawn, carried)
+        if scores.ndim == 2:
+            layers = [layer[rows] for layer in self._taken if len(layer) == size]
+            return Scored(scores, labels, layers, size, rows, drawn, carried)
+        # Tokens and pixels are audited by their scores alone.
+        self._layers = None
+        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        if mask is not None and mask.shape == labels.shape:
+            labels = labels.long().where(mask.cpu() != 0, NO_LABEL)
+        pictures = find_picture(inputs, tuple(labels.shape)) if labels.ndim > 2 else None
+        return Scored(scores, labels, [], size, rows, drawn, carried, None if pictures is None else pictures.cpu())
 
     def _size(self) -> int | None:
         if self._draw is not None and self.labels is not None and self.labels.ndim == 1:
@@ -166,139 +174,5 @@ def check_room(first: Scored, layout: Layout, copies: float, remedy: str) -> Non
     check_memory(copies * row * layout.count, f"The audit of {layout.count:,} examples", remedy)
 
 
-def agreement(batches: Iterable[Scored]) -> float:
-    """The share of the labels that were predicted."""
-    hits = []
-    for scores, labels, *_ in batches:
-        if labels.shape == scores.shape:
-            is_right = (_probabilities(scores[..., None])[..., 1] > 0.5) == (labels > 0.5)
-        else:
-            is_right = _probabilities(scores).argmax(-1) == labels
-        hits.append(is_right[labels >= 0])
-    return float(torch.cat(hits).float().mean())
-
-
-def read_ids(ids: Any) -> tuple[IdSource | None, Sequence[Any] | None]:
-    """The argument ``ids`` is either where a batch holds its rows' numbers, or the user's names for the rows."""
-    return (None, as_names(ids)) if hasattr(ids, "__len__") and not isinstance(ids, str) else (ids, None)
-
-
-def row_ids(names: Sequence[Any] | None, rows: Sequence[int] | None, count: int) -> Sequence[Any] | None:
-    """The user's names for a dataset's rows; or, for a ``Subset``, its ``rows`` in the dataset beneath it."""
-    rows = rows if rows is not None and len(rows) == count else None
-    if names is None or (len(names) == count and (rows is None or max(rows) >= count)):
-        return names or rows
-    if rows is None or max(rows) >= len(names):
-        raise ValueError(
-            f"ids has {len(names):,} names, but the dataset has {count:,} rows. Give one for each of them, or for "
-            "each row of the dataset that it is a Subset of."
-        )
-    return [names[row] for row in rows]
-
-
-def audit_pass(batches: Iterable[Scored], layout: Layout, options: Options, names: Sequence[Any] | None) -> Audit:
-    """The audit, in the dataset's order. A row that did not come has no label."""
-    batches = iter(batches)
-    if (first := next(batches, None)) is None:
-        raise ValueError("The loader gave no batch with labels.")
-    if first.scores.ndim > 2:
-        return _audit_positions(first, batches, layout, options, names)
-    batches = [first, *batches]
-    places, count, numbers = _places(batches, layout)
-
-    def assembled(parts: Iterable[Tensor], fill: float) -> Tensor:
-        """Of a row that came twice, the first visit counts."""
-        whole = None
-        for rows, part in reversed(list(zip(places, parts, strict=True))):
-            whole = part.new_full((count, *part.shape[1:]), fill) if whole is None else whole
-            whole[rows] = part
-        assert whole is not None
-        return whole
-
-    labels = assembled((batch.labels.float() for batch in batches), NO_LABEL)
-    if any(
-        (labels[rows].nan_to_num() != batch.labels.nan_to_num()).any()
-        for rows, batch in zip(places, batches, strict=True)
-    ):
-        raise ValueError(f"Rows with the same number came with different labels. {PER_RANK}")
-    labels = _as_labels(labels)
-    outputs = assembled((batch.scores for batch in batches), 1 / first.scores.shape[1])
-    has_layers = len({tuple(layer.shape[1] for layer in batch.layers) for batch in batches}) == 1
-    layers = (
-        [assembled(parts, 0) for parts in zip(*(batch.layers for batch in batches), strict=True)] if has_layers else []
-    )
-    del batches, first
-    ids = numbers if names is None and numbers else row_ids(names, layout.source_rows, count)
-    checks = {"verified": options.verified, "reviewed": options.reviewed, "ids": ids}
-    if labels.ndim == 2:
-        probs = outputs if _are_probabilities(outputs) else outputs.sigmoid()
-        return find_label_issues(labels, probs, class_names=options.class_names, **checks)
-    given = labels[labels != NO_LABEL]
-    if layout.guessed and outputs.shape[1] > 1 and not _predicts_labels(outputs[labels != NO_LABEL], given):
-        return find_label_issues(labels, features=outputs, class_names=options.class_names, **checks)
-    return audit_trained(labels, _probabilities(outputs), layers, class_names=options.class_names, **checks)
-
-
-def _audit_positions(
-    first: Scored, rest: Iterator[Scored], layout: Layout, options: Options, names: Sequence[Any] | None
-) -> Audit:
-    raise ValueError("Labels per token or pixel are audited only in a fit.")
-
-
-def _places(batches: list[Scored], layout: Layout) -> tuple[Sequence[Tensor], int, list[Any] | None]:
-    """Each batch's positions in the dataset; how many there are; and any numbers of the rows that are not those."""
-    lengths = [len(batch.rows) for batch in batches]
-    drawn, carried = (
-        None if any(ids is None for ids in column) else torch.cat(column)
-        for column in zip(*((batch.drawn, batch.carried) for batch in batches), strict=True)
-    )
-    starts = torch.tensor([0, *(batch.size for batch in batches)]).cumsum(0)
-    if carried is not None and (layout.stated or drawn is None):
-        distinct = len(carried.unique())
-        # Numbers that nobody named may be anything, such as those of groups.
-        count = layout.count or (int(starts[-1]) if layout.stated else distinct)
-        if carried.min() >= 0 and carried.max() < count and (layout.stated or distinct == len(carried)):
-            return carried.split(lengths), layout.count or int(carried.max()) + 1, None
-    if drawn is not None:
-        return drawn.split(lengths), layout.count, None
-    if any(batch.drawn is not None for batch in batches):
-        raise ValueError(f"The collate function changed the rows, and their ids are no positions. {PASS_IDS}")
-    places = [start + batch.rows for start, batch in zip(starts, batches, strict=False)]
-    return places, int(starts[-1]), carried.tolist() if carried is not None and len(carried) == starts[-1] else None
-
-
-def _is_whole(labels: Tensor) -> bool:
+def is_whole(labels: Tensor) -> bool:
     return not labels.is_floating_point() or not labels.frac().nan_to_num().any()
-
-
-def _as_labels(labels: Tensor) -> Tensor:
-    """Class numbers, or a 0 or 1 for each tag. A soft label counts as its likeliest class."""
-    labels = labels.nan_to_num(NO_LABEL)
-    if labels.ndim == 2:
-        known = (labels > 0).any(1)
-        # Soft labels in half precision sum to 1 only roughly.
-        if ((labels[known].sum(1) - 1).abs() < 0.02).all() and (known | (labels < 0).all(1)).all():
-            return labels.argmax(1).where(known, NO_LABEL)
-    if not _is_whole(labels) and labels[labels != NO_LABEL].clamp(0, 1).ne(labels[labels != NO_LABEL]).any():
-        raise ValueError("The labels are not class numbers but measurements, and an audit needs classes or tags.")
-    return labels.round().long().where(labels >= 0, NO_LABEL)
-
-
-def _are_probabilities(scores: Tensor) -> bool:
-    return bool(((scores >= 0) & (scores <= 1)).all())
-
-
-def _probabilities(scores: Tensor) -> Tensor:
-    """From logits, log-probabilities or probabilities, with the classes last. A single column is that of "yes"."""
-    if scores.shape[-1] == 1:
-        yes = scores if _are_probabilities(scores) else scores.sigmoid()
-        return torch.cat([1 - yes, yes], -1)
-    if not _are_probabilities(scores):
-        return scores.softmax(-1)
-    scores = scores.clamp_min(torch.finfo(scores.dtype).tiny)
-    return scores / scores.sum(-1, keepdim=True)
-
-
-def _predicts_labels(outputs: Tensor, labels: Tensor) -> bool:
-    """Whether the outputs can be class scores. The largest of an encoder's is mostly in a column that is no class."""
-    return bool(torch.isin(outputs.argmax(1), labels).float().mean() > 0.5)

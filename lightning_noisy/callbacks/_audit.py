@@ -52,7 +52,7 @@ class LabelAuditCallback(AuditingCallback):
             package's data modules they have the file's class names, ids and row numbers, and show the examples.
             Each of :attr:`results` gets a folder inside it, of the same name.
         validation: Whether a fit audits its validation labels too, by the epoch that predicted most of them.
-        class_names: For the CSV file and the report.
+        class_names: For messages, the CSV file and the report.
         verified: True labels of rows drawn at random, as by ``result.sample``: ``{row: label}``, a Series indexed by
             row, or an array with -100 elsewhere. The rate then has a 95% confidence interval.
         reviewed: True labels of rows chosen in any other way. They revise the ranking, and not the rate.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_noisy._checks import listed_classes
+from lightning_noisy._checks import listed_classes, worded
 from lightning_noisy.core._batches import PASS_UNPACK, split_batch
 from lightning_noisy.core._bookkeeping import Options, reported_name
 from lightning_noisy.core._ids import ExampleIds
@@ -157,15 +157,17 @@ class Run:
         if self.max_epochs is not None and needed > self.max_epochs and not self.fast_dev_run:
             self.warn(
                 f"{reported_name(method)} cannot finish its schedule: it needs {needed} epochs {purpose}, and "
-                f"this run has {self.max_epochs}. Raise max_epochs or max_steps, or shorten the schedule."
+                f"this run has {self.max_epochs}. "
+                + worded("Raise max_epochs or max_steps, or shorten the schedule.", "Raise --epochs.")
             )
 
     def warn_if_starving(self, method: object, kept: Tensor, seen: Tensor, remedy: str) -> None:
         """Warn about classes whose share of selected examples is under a fifth of the overall share."""
         if classes := lost_classes(kept, seen, 5 * seen.sum() / kept.sum()):
             self.warn(
-                f"{reported_name(method)} is starving class {listed_classes(classes)}: it selects almost no example "
-                f"with that label, so the model may never predict it. {remedy}"
+                f"{reported_name(method)} is starving class {listed_classes(classes, self.class_names)}: it selects "
+                "almost no example with that label, so the model may never predict it. "
+                + worded(remedy, "Try --method auto.")
             )
 
     def predict(

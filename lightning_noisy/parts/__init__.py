@@ -19,6 +19,7 @@ from lightning_noisy.parts._position_tracker import PositionTracker
 from lightning_noisy.parts._progressive import ProgressiveBlocks
 from lightning_noisy.parts._running_predictions import RunningPredictions
 from lightning_noisy.parts._selection_log import SelectionLog, aligned_labels
+from lightning_noisy.parts._snapshots import find_picture
 from lightning_noisy.parts._teaching import checked_weight
 from lightning_noisy.parts._tracking import NoiseTracker
 from lightning_noisy.parts._transition import TransitionEstimator

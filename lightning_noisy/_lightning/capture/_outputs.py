@@ -189,6 +189,8 @@ class OutputReader:
 
     def _of_call(self, call: LossCall, labels: Tensor | None, size: int | None) -> Reading | None:
         assert call.target is not None
+        if call.yes_no and call.source.ndim == call.input.ndim:
+            _refuse_several_masks(call.input)
         target = call.target.where(call.target != call.ignore_index, NO_LABEL) if call.hard else call.target
         # Several views of each example repeat its one label.
         has_one = labels is not None and labels.numel() == len(labels) and not call.has_grid
@@ -225,11 +227,20 @@ def _fits(scores: Tensor, labels: Tensor) -> bool:
 def _of_output(scores: Tensor, labels: Tensor) -> Reading:
     if fits_grid(scores, labels):
         labels = without_channel(labels)
-        axis = class_axis(scores.shape, tuple(labels.shape))
+        if (axis := class_axis(scores.shape, tuple(labels.shape))) is None:
+            _refuse_several_masks(scores)
         return _reading(scores[..., None] if axis is None else scores.movedim(axis, -1), labels)
     if not _fits(scores, labels):
         raise ValueError(f"The output has shape {tuple(scores.shape)}, and the labels {tuple(labels.shape)}.")
     return _reading(scores.reshape(len(labels), -1), labels)
+
+
+def _refuse_several_masks(scores: Tensor) -> None:
+    if scores.ndim > 3 and scores.shape[1] > 1:
+        raise ValueError(
+            f"Each picture has {scores.shape[1]} masks, and an audit needs one class for each pixel. If they never "
+            "overlap, give it their argmax over the channels, with a class for the background."
+        )
 
 
 def _reading(scores: Tensor, labels: Tensor) -> Reading:
