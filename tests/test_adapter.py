@@ -19,6 +19,7 @@ from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.utilities import CombinedLoader
 from stored_fits import CASES, SaveWithinEpoch, results_of
 
 import lightning_noisy as ln
@@ -39,6 +40,9 @@ NAMES = {
     "epoch_progress.current.processed": (lambda: trainer().fit_loop, _FitLoop.done.fget),
     "_accelerator_connector": (trainer, _SignalConnector.register_signal_handlers),
     "_signal_connector": (trainer, None),
+    "_active_loop": (trainer, None),
+    "_combined_loader": (lambda: trainer().test_loop, "lightning.pytorch.loops.prediction_loop"),
+    "_mode": (lambda: CombinedLoader([]), "lightning.pytorch.loops.evaluation_loop"),
     "_child_processes": (lambda: _ChildProcessObserver(0, []), _ChildProcessObserver._terminate_all),
     "_sigterm_notifier_fn": (lambda: trainer()._signal_connector, _SignalConnector.register_signal_handlers),
     "_slurm_sigusr_handler_fn": (lambda: trainer()._signal_connector, _SignalConnector.register_signal_handlers),

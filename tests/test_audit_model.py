@@ -295,8 +295,8 @@ def test_the_callback_reads_our_modules_and_survives_an_overridden_setup():
         def setup(self, trainer, pl_module, stage):
             pass
 
-    module = ln.CoTeachingModule(network(), network(), 3, noise_rate=0.1)
-    nn.init.zeros_(module.peer[3].weight)
+    nn.init.zeros_((peer := network())[3].weight)
+    module = ln.CoTeachingModule(network(), peer, 3, noise_rate=0.1)
     trainer(audit := Mine()).test(module, batches(), verbose=False)
     finds(audit.result)
 

@@ -21,13 +21,12 @@ def audit_pass(batches: Iterable[Scored], layout: Layout, options: Options, name
         raise ValueError("The loader gave no batch with labels.")
     batches = chain([first], batches)
     per_position = first.scores.ndim > 2
-    placed: Iterable[tuple[Any, Scored]]
-    if per_position and first.drawn is not None and not layout.stated:
-        # The pixels' scores need not fit in memory together.
-        placed, count, numbers = ((batch.drawn, batch) for batch in batches), layout.count, None
-    else:
-        places, count, numbers = _places(batches := list(batches), layout)
-        placed = zip(places, batches, strict=True)
+    # If the sampler tells the places, the pixels' scores need not fit in memory together.
+    placed: Iterable[Any] = ((batch.drawn, batch) for batch in batches)
+    count, numbers = layout.count, None
+    if not per_position or first.drawn is None or layout.stated:
+        places, count, numbers = _places(kept := list(batches), layout)
+        placed = zip(places, kept, strict=True)
     ids = numbers if names is None and numbers else row_ids(names, layout.source_rows, count)
     audit = (
         _of_positions(placed, count, options) if per_position else _of_examples(list(placed), count, layout, options)
