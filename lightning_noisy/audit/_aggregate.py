@@ -12,9 +12,15 @@ from lightning_noisy.audit._crowd_audit import TAKEN_FOR_RULES, CrowdAudit, chec
 from lightning_noisy.audit._find import weigh
 from lightning_noisy.audit._indexes import ids_of, likelier, paired, readings
 from lightning_noisy.estimation import as_matrix, read_rows
-from lightning_noisy.posterior import METHODS, Crowd, Evidence, probe_of_rows, taught_posterior
-from lightning_noisy.posterior._copies import copies_and_strays
-from lightning_noisy.posterior._taught_copies import taught_without_copies
+from lightning_noisy.posterior import (
+    METHODS,
+    Crowd,
+    Evidence,
+    copies_and_strays,
+    probe_of_rows,
+    taught_posterior,
+    taught_without_copies,
+)
 
 
 def aggregate_labels(

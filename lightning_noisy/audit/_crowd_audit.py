@@ -29,9 +29,9 @@ from lightning_noisy.posterior import (
     caveat,
     sampling_error,
     share_to_flag,
+    sound_range,
     suspicion,
 )
-from lightning_noisy.posterior._noise import sound_range
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -18,8 +18,8 @@ from lightning_noisy.posterior import (
     plausible_range,
     score_labels,
     share_to_flag,
+    sound_range,
 )
-from lightning_noisy.posterior._noise import sound_range
 
 _WORTH_REVIEWING = "worth reviewing"
 # Below this share of wrong labels, a review has little left to give.

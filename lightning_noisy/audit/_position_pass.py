@@ -17,12 +17,13 @@ from lightning_noisy.audit._snapshots import Snapshots
 from lightning_noisy.audit._visits import class_type, most_positions, score_visit
 from lightning_noisy.audit._warn import warn
 from lightning_noisy.estimation import read_rows
-from lightning_noisy.posterior import clustered_interval, from_counts
-from lightning_noisy.posterior._position_estimate import (
+from lightning_noisy.posterior import (
     MEMORISED,
     SUMMED_PIXELS,
     PositionEstimator,
     background_of,
+    clustered_interval,
+    from_counts,
     misnumbered,
     position_sums,
     read_sums,

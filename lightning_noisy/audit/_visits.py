@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_noisy.audit._snapshots import Snapshots
 from lightning_noisy.losses import as_distribution
-from lightning_noisy.posterior._position_estimate import balanced
+from lightning_noisy.posterior import balanced
 
 # All snapshots take about this much, unless that would leave an example fewer positions than the least.
 _BUDGET = 128 << 20

@@ -14,10 +14,10 @@ from lightning_noisy.estimation import (
     Agreement,
     TopPredictions,
     check_probabilities,
+    first_of,
     read_rows,
     row_chunks,
 )
-from lightning_noisy.estimation._copies import first_of
 from lightning_noisy.posterior import (
     Evidence,
     NoiseModel,
@@ -26,8 +26,8 @@ from lightning_noisy.posterior import (
     neighbours_of,
     sample_of,
     shown_without_anchors,
+    stand_ins,
 )
-from lightning_noisy.posterior._copies import stand_ins
 
 _VOTES_WEIGHT = 0.35
 _SAMPLE_ROWS = 50_000

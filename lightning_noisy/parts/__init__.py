@@ -16,6 +16,7 @@ from lightning_noisy.parts._position_auditor import PositionAuditor
 from lightning_noisy.parts._position_selection import SmallClassWatch, small_loss_by_label
 from lightning_noisy.parts._position_targets import PositionTargets
 from lightning_noisy.parts._position_tracker import PositionTracker
+from lightning_noisy.parts._prints import prints_of
 from lightning_noisy.parts._progressive import ProgressiveBlocks
 from lightning_noisy.parts._running_predictions import RunningPredictions
 from lightning_noisy.parts._selection_log import SelectionLog, aligned_labels

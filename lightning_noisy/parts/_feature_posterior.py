@@ -9,9 +9,7 @@ from torch.nn.functional import normalize, one_hot
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit import aggregate_labels, number_checks, weigh
 from lightning_noisy.core import Part, Run, Step, move_part, saved
-from lightning_noisy.estimation import TopPredictions, ramp
-from lightning_noisy.estimation._copies import find_copies
-from lightning_noisy.estimation._sketch import Sketch
+from lightning_noisy.estimation import Sketch, TopPredictions, find_copies, ramp
 from lightning_noisy.parts._last_layer import fit_last_layer, read_features
 from lightning_noisy.parts._running_predictions import RunningPredictions
 from lightning_noisy.parts._teaching import checked_weight
@@ -25,8 +23,8 @@ from lightning_noisy.posterior import (
     sample_of,
     share_to_flag,
     taught_posterior,
+    taught_without_copies,
 )
-from lightning_noisy.posterior._taught_copies import taught_without_copies
 
 # How far a visit moves an example's prior to the network's prediction: at first if the noise is certain, and otherwise.
 _FIRST_RATE, _RATE = 0.9, 0.5

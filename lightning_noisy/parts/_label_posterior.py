@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy.core import Buffered, Run, Step, saved
-from lightning_noisy.estimation import TopPredictions, hashed_share
-from lightning_noisy.estimation._copies import first_rows
+from lightning_noisy.estimation import TopPredictions, first_rows, hashed_share
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 from lightning_noisy.parts._fit_posterior import FitPosterior
 from lightning_noisy.parts._running_predictions import RunningPredictions

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_noisy.audit import PositionAudit, audit_positions
-from lightning_noisy.audit._visits import most_positions, score_visit
+from lightning_noisy.audit import PositionAudit, audit_positions, most_positions, score_visit
 from lightning_noisy.core import ExampleTable, Part, Run, Step, first_visits
 from lightning_noisy.parts._alignment import OrderCheck
 from lightning_noisy.parts._position_tracker import PositionTracker, Sample

@@ -10,8 +10,7 @@ from lightning_noisy._checks import NO_LABEL, worded
 from lightning_noisy.audit import number_position_checks
 from lightning_noisy.core import Part, Positions, Run, Step, Tally, saved
 from lightning_noisy.parts._alignment import best_flip, signature
-from lightning_noisy.posterior import clustered_interval
-from lightning_noisy.posterior._position_estimate import misnumbered
+from lightning_noisy.posterior import clustered_interval, misnumbered
 
 # How the pictures move between visits, from least to most.
 _FIXED, _FLIPPED, _MOVED = range(3)

@@ -12,28 +12,26 @@ from lightning_noisy.core import ManagedPart, Run, Step, saved
 from lightning_noisy.estimation import NoiseEstimate
 from lightning_noisy.parts._position_checks import PositionChecks
 from lightning_noisy.posterior import (
-    PositionNoise,
-    from_counts,
-    from_transition,
-    learned,
-    pooled_missing_rates,
-    separation,
-    with_missing_rates,
-    within_shares,
-    working_transition,
-)
-from lightning_noisy.posterior._position_estimate import (
     LEARNED,
     MEMORISED,
     SUMMED_PIXELS,
     PositionEstimator,
+    PositionNoise,
     background_of,
+    from_counts,
+    from_transition,
+    learned,
+    pooled_missing_rates,
     position_sums,
     read_sums,
+    separation,
     small_classes,
     stride_for,
     tells_apart,
     unlearned_classes,
+    with_missing_rates,
+    within_shares,
+    working_transition,
 )
 
 # The running confusion remembers this share of an epoch, within these numbers of steps.

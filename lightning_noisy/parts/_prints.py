@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_noisy.estimation._sketch import folded
+from lightning_noisy.estimation import folded
 
 PRINT_WIDTH = 64
 # Whole numbers below this are pixels, counts or categories, and larger ones are tokens.

@@ -9,9 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.core import ExampleTable, FeatureHook, ManagedPart, Ranks, Run, Step, linear_layers, saved
-from lightning_noisy.estimation import TopPredictions
-from lightning_noisy.estimation._copies import find_copies
-from lightning_noisy.estimation._sketch import Sketch, folded
+from lightning_noisy.estimation import Sketch, TopPredictions, find_copies, folded
 from lightning_noisy.parts._prints import PRINT_WIDTH, prints_of
 from lightning_noisy.posterior import (
     MOST_FEATURES,
@@ -20,12 +18,14 @@ from lightning_noisy.posterior import (
     ProbeVerdict,
     can_probe,
     certain_rate_of_probe,
+    find_strays,
     probe_any_size,
     probe_tags,
     rows_to_fit,
+    shared,
+    stand_ins,
+    taught_without_copies,
 )
-from lightning_noisy.posterior._copies import find_strays, shared, stand_ins
-from lightning_noisy.posterior._taught_copies import taught_without_copies
 
 # The probe is fitted after these epochs, or an earlier last one, if examples have arrived since, as under a sampler.
 _EPOCHS = (1, 2, 4, 8)

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_noisy.audit import Snapshots
-from lightning_noisy.audit._visits import class_type, most_positions
+from lightning_noisy.audit import Snapshots, class_type, most_positions
 from lightning_noisy.core import ExampleTable, ManagedPart, Ranks, Step, tensors_in
 
 

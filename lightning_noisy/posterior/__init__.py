@@ -2,6 +2,7 @@
 
 from lightning_noisy.posterior._answers import Answers
 from lightning_noisy.posterior._checked import Checked, verified_rate
+from lightning_noisy.posterior._copies import copies_and_strays, find_strays, shared, stand_ins
 from lightning_noisy.posterior._counts import counted_transition
 from lightning_noisy.posterior._crowd import METHODS, Crowd
 from lightning_noisy.posterior._disputes import Confusion
@@ -17,6 +18,22 @@ from lightning_noisy.posterior._noise import (
     plausible_range,
     share_to_flag,
     shown_without_anchors,
+    sound_range,
+)
+from lightning_noisy.posterior._position_estimate import (
+    LEARNED,
+    MEMORISED,
+    SUMMED_PIXELS,
+    PositionEstimator,
+    background_of,
+    balanced,
+    misnumbered,
+    position_sums,
+    read_sums,
+    small_classes,
+    stride_for,
+    tells_apart,
+    unlearned_classes,
 )
 from lightning_noisy.posterior._positions import (
     PositionNoise,
@@ -46,6 +63,7 @@ from lightning_noisy.posterior._shares import rescaled
 from lightning_noisy.posterior._skill import Skill, measure_skill
 from lightning_noisy.posterior._tag_probe import probe_tags
 from lightning_noisy.posterior._taught import TaughtPosterior, taught_posterior
+from lightning_noisy.posterior._taught_copies import taught_without_copies
 from lightning_noisy.posterior._taught_probe import taught_scores
 from lightning_noisy.posterior._trust import Predictions, Prior, ProbeVerdict
 from lightning_noisy.posterior._vetting import vet

@@ -5,10 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation import TopPredictions
-from lightning_noisy.estimation._copies import find_copies, first_of, first_rows
-from lightning_noisy.estimation._sketch import Sketch
-from lightning_noisy.estimation._strays import stray_scores
+from lightning_noisy.estimation import Sketch, TopPredictions, find_copies, first_of, first_rows, stray_scores
 from lightning_noisy.posterior._candidates import log_probabilities
 
 _CHUNK = 4096

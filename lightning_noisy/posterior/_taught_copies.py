@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation import TopPredictions
-from lightning_noisy.estimation._copies import first_of
+from lightning_noisy.estimation import TopPredictions, first_of
 from lightning_noisy.posterior._checked import Checked
 from lightning_noisy.posterior._copies import stand_ins
 from lightning_noisy.posterior._taught_probe import taught_scores

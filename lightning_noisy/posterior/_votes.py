@@ -7,8 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_noisy.estimation import Subset, check_finite, nearest_neighbours, read_rows, row_chunks, shuffled
-from lightning_noisy.estimation._sketch import FEW_COLUMNS
+from lightning_noisy.estimation import (
+    FEW_COLUMNS,
+    Subset,
+    check_finite,
+    nearest_neighbours,
+    read_rows,
+    row_chunks,
+    shuffled,
+)
 
 _GROUP = 100_000
 

@@ -26,9 +26,8 @@ from lightning_noisy.app.datasets._unlabelled import read_unlabelled
 from lightning_noisy.app.formats import MAX_SIDE, Inputs, LazyInputs, Request, chunks, is_frame, read
 from lightning_noisy.app.models import PADDING, divisors, encoder_of, of_encoder_inputs, pinned_name
 from lightning_noisy.core import Task
-from lightning_noisy.estimation._copies import find_copies
-from lightning_noisy.estimation._sketch import Sketch
-from lightning_noisy.parts._prints import prints_of
+from lightning_noisy.estimation import Sketch, find_copies
+from lightning_noisy.parts import prints_of
 from lightning_noisy.tasks import BinaryTask, MulticlassTask, MultiLabelTask
 
 # The mean and deviation of the inputs come from a sample of about this many values.

@@ -24,8 +24,7 @@ from lightning_noisy.app.datasets._source_module import SourceDataModule, take
 from lightning_noisy.app.formats import listed, load_pictures, open_picture
 from lightning_noisy.app.models import fit_words, word_inputs
 from lightning_noisy.audit import level_with_fitted
-from lightning_noisy.estimation._copies import find_copies, numbered
-from lightning_noisy.estimation._sketch import Sketch
+from lightning_noisy.estimation import Sketch, find_copies, numbered
 
 _COMPARED_SIDE = 16
 

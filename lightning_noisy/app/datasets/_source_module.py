@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from lightning_noisy._checks import check_count
 from lightning_noisy.app.datasets._source import MIN_EXAMPLES, ROWS, Labels, Rows, Source
 from lightning_noisy.app.formats import listed
-from lightning_noisy.estimation._copies import first_of, first_rows, numbered
+from lightning_noisy.estimation import first_of, first_rows, numbered
 
 _FOREIGN_LOADER = (
     "The training loader is not the data module's own, so the audit's index counts that loader's rows, not the file's."

@@ -14,8 +14,7 @@ from lightning_noisy.app.formats import read
 from lightning_noisy.app.run._reviewed import checked_labels, settle, with_review, with_unseen_review
 from lightning_noisy.audit import CrowdAudit, Roster, audit_crowd, audit_pairs, vetted
 from lightning_noisy.estimation import TopPredictions
-from lightning_noisy.posterior import Crowd, Evidence, NoiseModel, probe_of_rows
-from lightning_noisy.posterior._copies import find_strays
+from lightning_noisy.posterior import Crowd, Evidence, NoiseModel, find_strays, probe_of_rows
 from lightning_noisy.selection import label_margin
 
 _NOT_FINITE = "Training gave no finite predictions. Lower --lr."
