@@ -37,7 +37,7 @@ def bound_headline(low: float, population: str, disputed: str) -> Headline:
             f"at least {bound:.1%}; {NEEDS_SPOT_CHECK}",
         )
     return Headline(
-        f"How many of {population} are wrong is not known; {disputed}.",
+        f"The error rate of {population} is not known; {disputed}.",
         f"Judged by consistency alone, the lower bound is 0%: {NEEDS_SPOT_CHECK}. {unseen}, and a right label is "
         "disputed if its example is hard.",
         f"not known (lower bound 0%); {NEEDS_SPOT_CHECK}",

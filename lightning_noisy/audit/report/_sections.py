@@ -10,7 +10,7 @@ from lightning_noisy.audit.report._examples import display
 
 _MATRIX_CLASSES = 20
 # The pixels and the characters of an example in a table.
-_THUMBNAIL, _EXCERPT = 96, 200
+_THUMBNAIL, _EXCERPT = 96, 160
 
 
 def percent(share: float) -> str:
@@ -101,8 +101,8 @@ class Matrix(NamedTuple):
         values = counts.new_zeros(len(shown) + 1, len(shown) + 1)
         values = values.index_put_((places[rows], places[columns]), counts, accumulate=True)[:-1, :-1]
         introduction = (
-            f"The number of disputed {what} with each suggested class (a row) and given label (a column). Not all of "
-            "them are wrong, and not every wrong one is here."
+            f"The number of disputed {what} with each suggested class (a row) and given label (a column). Some may "
+            "be right, and some wrong ones may be missing."
         )
         names = list(map(name, shown))
         return cls("disputes", "What is disputed", introduction, names, values.tolist(), num_classes, True)
