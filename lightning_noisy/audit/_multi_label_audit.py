@@ -61,6 +61,8 @@ class MultiLabelAudit(Audit):
             negative_rate=spurious / (zeros - missing + spurious).clamp_min(1),
             class_names=audit.class_names,
             caveat=audit.caveat,
+            duplicates=audit.duplicates,
+            outliers=audit.outliers,
         )
 
     @property

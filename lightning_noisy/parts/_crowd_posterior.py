@@ -71,6 +71,9 @@ class CrowdPosterior(LabelPosterior):
             crowd = self._with_predictions()
             checked = tracker.checked
             audit = checked_crowd_audit(crowd, self._roster, tracker.taught_posterior(), checked)
+            if (probe := tracker.probe) is not None:
+                audit.duplicates = None if probe.duplicates is None else probe.duplicates.cpu()
+                audit.outliers = None if probe.outliers is None else probe.outliers.cpu()
             self._result = basis, audit
         return self._result[1]
 
@@ -80,7 +83,10 @@ class CrowdPosterior(LabelPosterior):
         answers = crowd.answers
         what, who = ("votes", "rules") if crowd.rules else ("answers", "annotators")
         left = f", and not on {none:,} rows with none" if (none := answers.size - len(answers.rows)) else ""
-        return f"trained on {len(answers.item):,} {what} from {answers.num_workers:,} {who}{left}. See its result."
+        trained = f"trained on {len(answers.item):,} {what} from {answers.num_workers:,} {who}{left}."
+        if (audit := self.result) is None:
+            return trained
+        return " ".join([trained, "Its result audits their majority.", *audit.summary()[:2]])
 
     def setup_run(self, run: Run) -> None:
         if not self._is_given:
