@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lightning_noisy._spelling import SPLITS, class_key
 from lightning_noisy.app.columns import (
+    ANSWER_NAMES,
     IN_LISTS,
     MAJORITY,
     Classes,
@@ -15,12 +16,13 @@ from lightning_noisy.app.columns import (
     find_class_columns,
     find_label_separator,
     parsed,
+    picture_folder,
     settle_minus_one,
     unwrap_lists,
     with_one_label_column,
 )
 from lightning_noisy.app.datasets._answer_tables import find_answers
-from lightning_noisy.app.datasets._source import Rows, Source, check_class_count, check_classes, limit_rows
+from lightning_noisy.app.datasets._source import Origin, Rows, Source, check_class_count, check_classes, limit_rows
 from lightning_noisy.app.exports import (
     Export,
     are_renamed,
@@ -32,6 +34,7 @@ from lightning_noisy.app.exports import (
 )
 from lightning_noisy.app.formats import Request, Table, kind_of, list_folder, listed, read_table, tables_in
 from lightning_noisy.app.models import fit_features, make_features, parse_inputs
+from lightning_noisy.audit._changes import REASON, record_columns
 
 
 def read_labelled_table(path: Path, request: Request) -> Source:
@@ -43,9 +46,42 @@ def read_labelled_table(path: Path, request: Request) -> Source:
 
 
 def source_of_table(table: Table, request: Request) -> Source:
-    table = with_choices_rejoined(table)
-    export = export_in_table(table, request)
-    return _of_export(export, request) if export else _of_plain_table(table, request)
+    names = list(table.columns)
+    table = _without_record(table, request)
+    rejoined = with_choices_rejoined(table)
+    if export := export_in_table(rejoined, request):
+        return _of_export(export, request)
+    source = _of_plain_table(rejoined, request)
+    origin = source.origin
+    if origin and rejoined is table and len(origin.table.lines) == len(table.lines):
+        origin.stored_in, origin.names = _label_columns(table, source, request), names
+        origin.table = replace(origin.table, columns={origin.label: origin.table.columns[origin.label]})
+    return source
+
+
+def _without_record(table: Table, request: Request) -> Table:
+    """A cleaned table's original labels and reasons are neither labels nor inputs, unless they are asked for."""
+    found = record_columns(table.columns)
+    if not any(name.startswith(REASON) for name in found):
+        return table
+    asked = [request.label or "", *request.truths.values(), *request.inputs, *request.ignore, *request.answers]
+    asked = table.find(*(part for name in asked for part in name.split(",")))
+    if unused := [name for name in found if name not in asked]:
+        table.notes.append(f"Not used: {listed(unused)} (the record of an earlier cleaning).")
+    return table.without(unused)
+
+
+def _label_columns(table: Table, source: Source, request: Request) -> list[str]:
+    """The labels' column, or that of each class. Several answers about a row leave none."""
+    assert source.origin is not None
+    if source.origin.label in table.columns:
+        return [source.origin.label]
+    used = [name for name in table.columns if name not in source.origin.table.columns]
+    if source.annotations is None:
+        return used
+    # Beside the column that says who answered, one holds each row's only answer.
+    answers = [name for name in table.find(request.label or "", *ANSWER_NAMES) if name in used]
+    return answers if len(used) == 2 and len(answers) == 1 and source.annotations.answers.counts.max() == 1 else []
 
 
 def _of_export(export: Export, request: Request) -> Source:
@@ -189,6 +225,7 @@ def _source(
             role: classes.encode(table.cells(name, train), f"Column {name!r}") for role, name in roles.checked.items()
         },
         annotations=annotations,
+        origin=Origin(table, label, separator, inputs.picture_column or "", picture_folder(table, request)),
         notes=[*roles.notes, *several, *table.notes, *classes.notes],
     )
 

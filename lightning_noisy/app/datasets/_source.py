@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.app.columns import OTHER_CLASS, Annotations
-from lightning_noisy.app.formats import read
+from lightning_noisy.app.formats import Table, read
 
 ROWS, SENTENCES, MASKS = "rows", "sentences", "masks"
 PARTS = ("train", "validation", "test")
@@ -74,6 +75,27 @@ class Review:
 
 
 @dataclass
+class Origin:
+    """The table that a source was read from, for writing a cleaned copy of it.
+
+    Attributes:
+        table: With a row for each example. Where the file can be copied, only its column ``label`` is kept.
+        separator: What joins several labels in a cell.
+        pictures: The column of their paths, if there is one. Those are relative to ``picture_folder``.
+        stored_in: If each row of the file is an example, the file's columns that hold the labels.
+        names: Then, all the columns of the file.
+    """
+
+    table: Table
+    label: str
+    separator: str | None
+    pictures: str
+    picture_folder: Path
+    stored_in: list[str] | None = None
+    names: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Source:
     """A dataset.
 
@@ -109,6 +131,7 @@ class Source:
     checked: dict[str, Labels] = field(default_factory=dict)
     review: Review | None = None
     annotations: Annotations | None = None
+    origin: Origin | None = None
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -44,24 +44,9 @@ def read_columns(
     path: Path, notes: list[str], encoding: str | None, most: int | None = None
 ) -> tuple[dict[str, list[Any]], set[str]]:
     """The columns, and which of them were a pandas index. With ``most``, only so many rows of the first shard."""
-    if path.is_dir() and is_saved_dataset(path):
-        saved = saved_shards(path)
-        shards = [
-            (name, split, shard) for name, split in choose_parts(path, [*saved], notes).items() for shard in saved[name]
-        ]
-    elif path.is_dir():
-        files = {file.relative_to(path).as_posix(): file for file in shard_files(path)}
-        if not (splits := choose_parts(path, [*files], notes)):
-            raise ValueError(f"{path} is a folder, and holds no Parquet files and no saved dataset. Give a file.")
-        for name in splits:
-            check_readable(files[name])
-            format_of(files[name])
-        if ".parq" not in (first := next(iter(splits)).lower()) and not first.endswith(".pq"):
-            return _read_lines(path, splits, notes, encoding), set()
-        shards = [(name, split, Shard(files[name])) for name, split in splits.items()]
-    else:
-        shards = [(path.name, "", Shard(path))]
-    shards = [(name, split, shard) for name, split, shard in shards if shard.size][: 1 if most else None]
+    if splits := json_shards(path, notes):
+        return _read_lines(path, splits, notes, encoding), set()
+    shards = shards_of(path, notes)[: 1 if most else None]
     plans = [_plan(shard) for _, _, shard in shards]
     if most is None:
         sizes = [shard.measure(plain) for (_, _, shard), (plain, _, _) in zip(shards, plans, strict=True)]
@@ -79,6 +64,36 @@ def read_columns(
     if unread := dict.fromkeys(".".join(field) for _, _, others in plans for field in others):
         notes.append(f"Not read: {listed(unread)} (bytes that are not one picture or text for each row).")
     return joined(path, parts, notes), {name for _, _, shard in shards for name in shard.index}
+
+
+def json_shards(path: Path, notes: list[str]) -> dict[str, str]:
+    """The split of each shard, if this is a folder of JSON Lines."""
+    files = shard_files(path) if path.is_dir() and not is_saved_dataset(path) else []
+    is_json = files and ".parq" not in files[0].name.lower() and files[0].suffix.lower() != ".pq"
+    return _chosen_files(path, files, notes) if is_json else {}
+
+
+def shards_of(path: Path, notes: list[str]) -> list[tuple[str, str, Shard]]:
+    """The name and the split of each shard that has rows, in the order in which they are read."""
+    if not path.is_dir():
+        shards = [(path.name, "", Shard(path))]
+    elif is_saved_dataset(path):
+        saved = saved_shards(path)
+        splits = choose_parts(path, [*saved], notes)
+        shards = [(name, split, shard) for name, split in splits.items() for shard in saved[name]]
+    else:
+        splits = _chosen_files(path, shard_files(path), notes)
+        shards = [(name, split, Shard(path / name)) for name, split in splits.items()]
+    return [(name, split, shard) for name, split, shard in shards if shard.size]
+
+
+def _chosen_files(path: Path, files: list[Path], notes: list[str]) -> dict[str, str]:
+    if not (splits := choose_parts(path, [file.relative_to(path).as_posix() for file in files], notes)):
+        raise ValueError(f"{path} is a folder, and holds no Parquet files and no saved dataset. Give a file.")
+    for name in splits:
+        check_readable(path / name)
+        format_of(path / name)
+    return splits
 
 
 def _read_lines(path: Path, splits: dict[str, str], notes: list[str], encoding: str | None) -> dict[str, list[Any]]:

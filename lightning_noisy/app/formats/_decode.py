@@ -21,6 +21,12 @@ _GUESSED = (
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     """The text of a file, gzipped or not, and a note if its encoding was a guess."""
+    text, _, guessed = decode(path, encoding)
+    return text, [_GUESSED] * guessed
+
+
+def decode(path: Path, encoding: str | None) -> tuple[str, str, bool]:
+    """The text, the codec that writes it as it was written, and whether that was a guess."""
     # Reading holds the bytes and two copies of the text. Small files are not checked, since a folder has many.
     if 1 << 24 < (size := path.stat().st_size) <= MAX_BYTES:
         check_memory(3 * size, f"The text of {path}", TOO_LARGE)
@@ -53,7 +59,8 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
             "Save it as UTF-8, or pass --encoding, such as cp1250 (Central European), cp1251 (Cyrillic), "
             "cp932 (Japanese) or gbk (Chinese)."
         ) from None
-    return text.rstrip("\x1a\0").replace("\0", "").replace("\ufeff", ""), [_GUESSED] * guessed
+    codec = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else encoding
+    return text.rstrip("\x1a\0").replace("\0", "").replace("\ufeff", ""), codec, guessed
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:

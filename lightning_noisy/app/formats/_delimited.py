@@ -63,7 +63,7 @@ def _is_single_column(path: Path, text: str, separator: str, asked: Collection[s
 
 def _rows(path: Path, text: str, separator: str) -> list[Row]:
     lines = io.StringIO(text, newline="")
-    quoting = _has_quoting(text, separator)
+    quoting = has_quoting(text, separator)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True, quotechar='"' * quoting or None)
     rows: list[Row] = []
     try:
@@ -80,7 +80,7 @@ def _rows(path: Path, text: str, separator: str) -> list[Row]:
     return rows
 
 
-def _has_quoting(text: str, separator: str) -> bool:
+def has_quoting(text: str, separator: str) -> bool:
     """Many tab-separated files have none: each line is a row, and a quotation mark is an ordinary character."""
     if separator not in ("\t", _NO_SEPARATOR) or '"' not in text:
         return True

@@ -49,6 +49,15 @@ def objects(path: Path, text: str) -> Iterator[tuple[int, Record, Record]]:
         raise ValueError(f"{path} is truncated: its list of records has no closing ]. Save or download it again.")
 
 
+def spans(text: str) -> Iterator[tuple[int, int, Record]]:
+    """Where each object starts and ends, and itself, in a text that :func:`objects` has read."""
+    decoder = json.JSONDecoder(strict=False)
+    end = 0
+    while (start := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        record, end = decoder.raw_decode(text, start)
+        yield start, end, record
+
+
 def read_json(path: Path, text: str, asked: Collection[str], notes: list[str]) -> Table:
     check_memory(2 * len(text) + 100 * text.count(","), f"The records of {path}", TOO_LARGE)
     lines, rows = [], []
@@ -56,7 +65,7 @@ def read_json(path: Path, text: str, asked: Collection[str], notes: list[str]) -
     for line, last, fields in objects(path, text):  # noqa: B007
         lines.append(line)
         rows.append(fields)
-    if len(rows) == 1 and not re.match(r"\s*\[", text) and (inner := _rows_within(path, last, asked)) is not None:
+    if len(rows) == 1 and not re.match(r"\s*\[", text) and (inner := rows_within(path, last, asked)) is not None:
         columns = columns_of_records(path, list(map(flattened, inner)))
         return table_of_values(path, columns.items(), list(range(1, len(inner) + 1)), notes, "record")
     unit = "line" if len(set(lines)) == len(lines) else "record"
@@ -64,7 +73,7 @@ def read_json(path: Path, text: str, asked: Collection[str], notes: list[str]) -
     return table_of_values(path, columns_of_records(path, rows).items(), lines, notes, unit)
 
 
-def _rows_within(path: Path, whole: Record, asked: Collection[str]) -> list[Record] | None:
+def rows_within(path: Path, whole: Record, asked: Collection[str]) -> list[Record] | None:
     """The rows of a file that is one object, unless that is itself the only row."""
     values = list(whole.values())
     names, data = whole.get("columns"), whole.get("data")

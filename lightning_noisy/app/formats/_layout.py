@@ -8,7 +8,8 @@ from pathlib import Path
 from lightning_noisy._spelling import name_key, tidy
 from lightning_noisy.app.formats._cells import LABEL_NAMES, PATH_NAMES, TEXT_NAMES, count_words, looks_like_picture
 from lightning_noisy.app.formats._numbers import is_missing, is_number
-from lightning_noisy.app.formats._table import Table, listed
+from lightning_noisy.app.formats._table import Layout, Table, listed
+from lightning_noisy.audit._changes import ORIGINAL
 
 #: A row's last line in the file, and its cells.
 Row = tuple[int, list[str]]
@@ -59,7 +60,7 @@ def _find_header(rows: Sequence[Row], asked: Collection[str]) -> tuple[list[str]
     votes = [[column.vote(cell) for column, cell in zip(columns, cells, strict=False)] for cells in top]
     after_gap = [i > 0 and rows[i][0] > rows[i - 1][0] + 1 + "".join(top[i]).count("\n") for i in range(len(top))]
     single_column = max(_filled(cells) for cells in top + body) == 1
-    expected = {name_key(name) for name in asked} | {"label", "labels"}
+    expected = {name_key(name) for name in asked} | {"label", "labels", name_key(ORIGINAL)}
 
     def known_names(i: int) -> int:
         known = expected | _USUAL_NAMES if sum(votes[i]) >= 0 else expected
@@ -109,6 +110,7 @@ def table_of_rows(
     header, start = _find_header(rows, asked)
     if skipped := [line for line, cells in rows[:start] if cells != header]:
         notes.append(f"Skipped titles or units above the data: {unit} {listed(map(str, skipped))}.")
+    header_lines = [line for line, cells in rows if cells == header]
     rows = _without_remarks([row for row in rows[start:] if row[1] != header], unterminated, notes, unit)
     if not rows:
         raise ValueError(f"{path} is empty: it has a header but no rows.")
@@ -125,6 +127,7 @@ def table_of_rows(
         notes.append(f"Too few cells on line {listed(map(str, short), 5)}; took the last ones as empty.")
     columns: dict[str, list[str]] = {}
     stored: set[str] = set()
+    positions: dict[str, int] = {}
     for i in range(width):
         name = tidy(header[i]) if i < len(header) else ""
         values = [cells[i] if i < len(cells) else "" for _, cells in rows]
@@ -132,11 +135,13 @@ def table_of_rows(
             raise ValueError(f"{path} has two columns named {name!r}. Rename one.")
         if name or any(values):
             columns[name := name or f"column{i + 1}"] = values
+            positions[name] = i
             if i in typed:
                 stored.add(name)
     if not header:
         notes.append("Found no header, so the columns are called column1, column2 and so on.")
-    return Table(path, columns, [line for line, _ in rows], notes, separator or ",", unit, stored)
+    layout = Layout(header_lines, [line for line, _ in rows], positions, width)
+    return Table(path, columns, layout.lines, notes, separator or ",", unit, stored, layouts=[layout])
 
 
 def _without_remarks(rows: list[Row], unterminated: int | None, notes: list[str], unit: str) -> list[Row]:

@@ -83,6 +83,11 @@ class Shard:
                     if (row := row + len(values)) > last:
                         break
 
+    def batches(self, names: list[str] | None) -> Iterator[Any]:
+        """Some or all of the columns, a group of rows at a time."""
+        with naming(self.path), self._open() as file:
+            yield from (file.read_row_group(group, names, use_threads=False) for group in range(file.num_row_groups))
+
     def _open(self) -> pq.ParquetFile:
         return pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
 
@@ -115,6 +120,9 @@ class SavedShard(Shard):
     def take(self, field: Field, rows: Sequence[int]) -> Iterator[tuple[int, Any]]:
         (values,) = self.read([field])
         return ((row, values[row].as_py()) for row in rows)
+
+    def batches(self, names: list[str] | None) -> Iterator[Any]:
+        yield from self._table().select(names or self.schema.names).to_batches()
 
     def _table(self) -> pa.Table:
         with naming(self.path), pa.memory_map(str(self.path)) as file:

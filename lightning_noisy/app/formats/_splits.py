@@ -76,10 +76,11 @@ def joined(path: Path, parts: Sequence[Part], notes: list[str], blank: Any = Non
     return columns
 
 
+def partition_of(name: str) -> dict[str, str | None]:
+    """The values that a partitioned table keeps in its folders' names, such as ``label=cat``."""
+    pairs = re.findall(r"([^/=]+)=([^/]*)/", name)
+    return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
+
+
 def _partition(part: Part) -> dict[str, list[Any]]:
-    """The columns that a partitioned table keeps in its folders' names, such as ``label=cat``."""
-    pairs = re.findall(r"([^/=]+)=([^/]*)/", part.name)
-    return {
-        unquote(key): [None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)] * part.size
-        for key, value in pairs
-    }
+    return {key: [value] * part.size for key, value in partition_of(part.name).items()}

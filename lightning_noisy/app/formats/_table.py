@@ -4,10 +4,21 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_noisy._spelling import name_key
 from lightning_noisy.app.formats._cells import LABEL_NAMES, StoredPicture, name_words, picture_files
 from lightning_noisy.app.formats._numbers import decimal_mark
+
+
+class Layout(NamedTuple):
+    """Where a table stands in a text or a sheet: the lines of its headers and rows, and the place of each column."""
+
+    header_lines: list[int]
+    lines: list[int]
+    positions: dict[str, int]
+    width: int
+    sheet: str = ""
 
 
 @dataclass
@@ -20,6 +31,7 @@ class Table:
         tags: The columns with a tag for each word, which must not pass for several labels of the row.
         uneven: The columns of lists of numbers that must not pass for texts or labels, and why.
         vectors: For each column of lists of numbers, the columns that it became.
+        layouts: That of a delimited text, or of each sheet that was read.
     """
 
     path: Path
@@ -32,6 +44,7 @@ class Table:
     tags: set[str] = field(default_factory=set)
     uneven: dict[str, str] = field(default_factory=dict)
     vectors: dict[str, list[str]] = field(default_factory=dict)
+    layouts: list[Layout] = field(default_factory=list)
 
     def find(self, *names: str) -> list[str]:
         """The columns that go by any of these names."""

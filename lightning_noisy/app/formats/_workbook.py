@@ -60,7 +60,8 @@ def read_workbook(path: Path, asked: Collection[str]) -> Table:
     notes += [f"{name}: {note}" for name in chosen for note in tables[name].notes]
     lines = [line for name in chosen for line in tables[name].lines]
     typed = {name for table in tables.values() for name in table.typed}
-    return Table(path, joined(path, parts, notes, ""), lines, notes, unit="a sheet's row", typed=typed)
+    layouts = [layout for name in chosen for layout in tables[name].layouts]
+    return Table(path, joined(path, parts, notes, ""), lines, notes, unit="a sheet's row", typed=typed, layouts=layouts)
 
 
 @contextmanager
@@ -166,4 +167,6 @@ def _table(path: Path, sheet: _Sheet, asked: Collection[str]) -> Table:
     check_cells(path, width * len(sheet.rows) // 10)
     notes = [f"Took errors such as #N/A for empty cells: {listed(sheet.errors, 5)}."] * bool(sheet.errors)
     rows = [(number, cells + [""] * (width - len(cells))) for number, cells in sheet.rows]
-    return table_of_rows(path, rows, asked, notes, typed=sheet.typed)
+    table = table_of_rows(path, rows, asked, notes, typed=sheet.typed)
+    table.layouts = [table.layouts[0]._replace(sheet=sheet.name)]
+    return table

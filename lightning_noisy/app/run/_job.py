@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from lightning_noisy.app.datasets._source import ROWS
 from lightning_noisy.app.process import is_first_process
 from lightning_noisy.app.recipes import PLAIN
+from lightning_noisy.app.run._cleaned import CleanedDataset, with_pictures_of_run
 from lightning_noisy.app.run._fine_tune import FineTuning, with_fine_tuning_defaults
 from lightning_noisy.app.run._fit import Fit
 from lightning_noisy.app.run._folder import RunFolder
@@ -34,6 +36,7 @@ class Job:
     def __init__(self, settings: Settings, say: Say) -> None:
         self._say = say if is_first_process() else lambda text: None
         self.folder = RunFolder(Path(settings.out).expanduser())
+        settings = with_pictures_of_run(settings)
         layout = find_layout(settings, self.folder, self._say)
         expected = KINDS[layout or "classes"]
         expected.check_settings(settings)
@@ -54,8 +57,11 @@ class Job:
         self.folder.check(record)
 
         self._plan_fits(reading if self.fine_tuning else settings)
+        source = self.kind.data.source
+        is_possible = CleanedDataset.is_possible(settings, source)
+        self._cleaned = CleanedDataset(settings, source, self.folder) if is_possible else None
         if is_first_process():
-            self.folder.claim(record)
+            self.folder.claim(record | (self._cleaned.record if self._cleaned else {}))
             (self.fine_tuning.fit if self.fine_tuning else self.fit).save_config()
 
     def run(self) -> Result | None:
@@ -68,7 +74,10 @@ class Job:
             torch.set_flush_denormal(flushed_before)
         if not self.fit.trainer.is_global_zero:
             return None
-        result = findings.write(self.folder.path, keep=self.folder.options.keep_results and self._was_finished)
+        keep = self.folder.options.keep_results and self._was_finished
+        if self._cleaned and not keep:
+            findings.cleaned = self._cleaned.write(findings.audit)
+        result = findings.write(self.folder.path, keep=keep)
         self._say("\n" + result.summary)
         return result
 
@@ -112,6 +121,8 @@ class Job:
         audit, page = self.kind.data.locate_audit(self._audit.of_all_rows())
         if not self.folder.options.hash_ids:
             audit = replace(audit, ids=self.kind.data.source.ids)
+        if (review := self.kind.data.source.review) and self.kind.data.source.kind == ROWS:
+            audit = replace(audit, given_labels=review.given.where(review.corrected, audit.labels))
         findings = Findings(self.kind, method, audit, page)
         if method == "early-stopping":
             findings.predictions["ce"] = fit.predictions()
