@@ -12,7 +12,7 @@ from lightning_noisy.audit._label_audit import LabelAudit, audit_from_prediction
 from lightning_noisy.audit._position_inputs import audit_given_positions, is_per_position
 from lightning_noisy.audit._tag_inputs import are_tags, audit_given_tags
 from lightning_noisy.audit._warn import warn
-from lightning_noisy.audit._weigh import weigh
+from lightning_noisy.audit._weigh import are_memorised, weigh
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.estimation import read_rows, row_chunks
 from lightning_noisy.posterior import Checked, Evidence, NoiseModel, probe_of_rows, taught_posterior, taught_scores
@@ -82,7 +82,11 @@ def _refuse(kind: str, **arguments: Any) -> None:
 def audit_inputs(inputs: Inputs, neighbours: int | None = None) -> LabelAudit:
     labels, features, num_classes = inputs.labels, inputs.features, inputs.num_classes
     probe = None if features is None else probe_of_rows(features, labels, inputs.seen, num_classes)
-    return finish(inputs, *weigh(labels, inputs.probs, features, probe, num_classes, neighbours))
+    memorised = inputs.probs is not None and are_memorised(inputs.probs, labels, probe, num_classes)
+    probs = None if memorised and features is not None else inputs.probs
+    evidence, noise = weigh(labels, probs, features, probe, num_classes, neighbours)
+    # A model's accuracy on rows that it has memorised says nothing of its accuracy on others.
+    return finish(replace(inputs, probs=None) if memorised else inputs, evidence, replace(noise, memorised=memorised))
 
 
 def finish(inputs: Inputs, evidence: Evidence, noise: NoiseModel) -> LabelAudit:

@@ -11,14 +11,8 @@ from lightning_noisy.audit._find import audit_inputs, finish
 from lightning_noisy.audit._inputs import read_inputs
 from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.audit._weigh import weigh
-from lightning_noisy.estimation import TopPredictions
-from lightning_noisy.posterior import (
-    joined,
-    layer_weights,
-    looks_memorised,
-    probe_any_size,
-    rows_to_fit,
-)
+from lightning_noisy.estimation import Sketch, find_copies
+from lightning_noisy.posterior import find_strays, prior_of_layers, stand_ins
 
 
 def audit_trained(
@@ -33,16 +27,18 @@ def audit_trained(
 ) -> LabelAudit:
     """``layers`` are ``[n, d]`` activations, from the first to the last. There may be none."""
     inputs = read_inputs(labels, probs, None, verified, reviewed, class_names, ids)
-    count, rows = inputs.num_classes, inputs.seen.nonzero()[:, 0]
-    layers = [layer for layer in layers if layer[rows].isfinite().all()]
-    if not layers or not rows_to_fit(len(rows), count):
-        return audit_inputs(replace(inputs, features=layers[0] if layers else None))
-    given = inputs.labels[rows].long()
-    network = TopPredictions.from_dense(probs[rows].float(), given)
-    probes = [probe_any_size([layer[rows]], rows, given, count) for layer in layers]
-    memorised = looks_memorised(network)
-    weights = layer_weights(probes, count, memorised)
-    prior = torch.full(probs.shape, 1 / count)
-    prior[rows] = joined(probes, weights, None if memorised else probs[rows].float(), count)
-    evidence, noise = weigh(inputs.labels, prior, None, None, count, None)
-    return finish(replace(inputs, probs=None if memorised else probs), evidence, noise)
+    labels, seen, count = inputs.labels.long(), inputs.seen, inputs.num_classes
+    if not (layers := [layer for layer in layers if layer.isfinite().all() and (layer != layer[0]).any()]):
+        return audit_inputs(inputs)
+    # The first layer may read only some of the inputs, so copies must agree in the last too.
+    ends = [layer / layer.var(0).sum().sqrt() for layer in (layers[0], layers[-1])]
+    duplicates = find_copies(Sketch.of(torch.cat(ends, 1) if len(layers) > 1 else layers[0]), count)
+    rows, places = stand_ins(duplicates, labels)[seen].unique(return_inverse=True)
+    found = prior_of_layers(layers, probs.float(), labels, rows)
+    prior = torch.full(probs.shape, 1 / count, dtype=torch.float32)
+    prior[seen] = found.probs[places]
+    features = layers[found.best_layer]
+    # A model's accuracy on rows that it has memorised says nothing of its accuracy on others.
+    inputs = replace(inputs, probs=None if found.memorised else probs, features=features)
+    audit = finish(inputs, *weigh(labels, prior, None, None, count, None, duplicates))
+    return replace(audit, duplicates=duplicates, outliers=find_strays(Sketch.of(features), labels, duplicates))

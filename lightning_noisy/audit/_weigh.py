@@ -23,6 +23,7 @@ from lightning_noisy.posterior import (
     NoiseModel,
     certain_rate_of_probe,
     least_rate,
+    looks_memorised,
     neighbours_of,
     sample_of,
     shown_without_anchors,
@@ -30,7 +31,8 @@ from lightning_noisy.posterior import (
 )
 
 _VOTES_WEIGHT = 0.35
-_SAMPLE_ROWS = 50_000
+# These only bound the cost.
+_SAMPLE_ROWS, _JUDGED_ROWS = 50_000, 4096
 
 
 def weigh(
@@ -63,6 +65,17 @@ def weigh(
         noise = replace(noise, support=shown_without_anchors(least_rate(noise), evidence, seen))
     _warn_if_at_chance(top.rows(sample), num_classes)
     return evidence, noise
+
+
+def are_memorised(probs: Any, labels: Tensor, probe: TopPredictions | None, num_classes: int) -> bool:
+    """Whether the probabilities look like those of a model that trained on the rows."""
+    rows = sample_of((labels != NO_LABEL).nonzero()[:, 0], _JUDGED_ROWS).sort().values
+    some = read_rows(probs, rows).cpu()
+    # Anything else is not set aside, but goes on to be refused.
+    if some.min() < 0 or not torch.allclose(some.sum(1), torch.ones(1), atol=0.02):
+        return False
+    top = TopPredictions.from_dense(some, labels[rows].long())
+    return looks_memorised(top, 0.0 if probe is None else certain_rate_of_probe(probe.rows(rows), num_classes))
 
 
 def _predictions(

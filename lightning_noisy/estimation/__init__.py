@@ -6,14 +6,13 @@ from lightning_noisy.estimation._confident import check_probabilities, confident
 from lightning_noisy.estimation._copies import find_copies, first_of, first_rows, numbered
 from lightning_noisy.estimation._estimate import NoiseEstimate, ramp, smoothed
 from lightning_noisy.estimation._flip_rates import count_scores, count_true_ones, estimate_flip_rates
-from lightning_noisy.estimation._folding import folded
 from lightning_noisy.estimation._hoc import check_hoc_classes, hoc_transition
 from lightning_noisy.estimation._linear import fit_logistic, folds_of
 from lightning_noisy.estimation._neighbours import nearest_neighbours
 from lightning_noisy.estimation._parts import fit_part_matrices, fit_parts, mixture_weights, part_products
 from lightning_noisy.estimation._rows import Subset, as_matrix, check_finite, read_rows, row_chunks
 from lightning_noisy.estimation._sampling import hashed_share, shuffled
-from lightning_noisy.estimation._sketch import FEW_COLUMNS, Sketch
+from lightning_noisy.estimation._sketch import FEW_COLUMNS, Sketch, folded
 from lightning_noisy.estimation._strays import stray_scores
 from lightning_noisy.estimation._top_predictions import WIDTH, TopPredictions
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from lightning_noisy.posterior import (
     ProbeVerdict,
     caveat,
     describe,
+    dispute_margin,
     least_rate,
+    looks_memorised,
     plausible_range,
     shown_without_anchors,
 )
@@ -116,7 +119,7 @@ class NoiseTracker(Buffered):
             return None
         if self.num_tags > 1 and _misses_rarer_answers(*self.trusted_predictions(), self.num_tags):
             return _RARER
-        if len(self.disputed_shares) == 1 and not self._rests_on_inputs(noise):
+        if len(self.disputed_shares) == 1 and not (noise.memorised or self._rests_on_inputs(noise)):
             return _ONE_EPOCH
         return caveat(noise, self._class_names)
 
@@ -170,6 +173,7 @@ class NoiseTracker(Buffered):
         )
         if not seen.any() or (self._complete and not probed):
             return
+        is_first = self.noise_model is None
         if probed and (earlier := self.noise_model) is not None:
             self._refit(earlier, running, seen)
         if not self.settled:
@@ -177,22 +181,34 @@ class NoiseTracker(Buffered):
             if len(self.disputed_shares) >= _GROWTH * self._assessed_after or self._is_last_epoch:
                 self._assess(running, seen, learning)
         self._add_newcomers(running, seen)
+        if is_first and self.num_tags <= 1 and looks_memorised(running.rows(seen), self._certain_by_probe):
+            self._set_network_aside(seen)
         self._complete = self.settled and bool(seen.all())
 
     def _refit(self, earlier: NoiseModel, running: TopPredictions, seen: Tensor) -> None:
         """With a new probe. The rows that a sampler draws first are not typical, so the latecomers count too."""
-        assert self.probe is not None
         self._add_newcomers(running, seen)
         noise = self.evidence.fit(seen)
         if (noise if self.standing_estimate is None else earlier).rate < self._certain_by_probe:
             # The stored predictions hide noise that the probe is sure of, so it takes their place.
-            probe, network = self.probe.predictions, self.trusted_predictions()[0]
-            assert probe is not None
+            noise = self._fit_probe_alone(seen)
+        support = earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0)
+        self._store(replace(noise, memorised=earlier.memorised), support)
+
+    def _set_network_aside(self, seen: Tensor) -> None:
+        """It had memorised the labels before the fit began, as a checkpoint may have, and no later epoch is better."""
+        reads_table = self.probe is not None and self.probe.reads_table
+        self._store(replace(self._fit_probe_alone(seen), memorised=not reads_table), 0.0)
+        self.settled = True
+
+    def _fit_probe_alone(self, seen: Tensor) -> NoiseModel:
+        """Its predictions, where it has any, replace the network's."""
+        network, probe, _ = self.evidence
+        if probe is not None:
             probed = probe.present[:, None]
             self.standing_estimate = None
             self._predictions = [new.to(old).where(probed, old) for new, old in zip(probe, network, strict=True)]
-            noise = self.evidence.fit(seen)
-        self._store(noise, earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0))
+        return self.evidence.fit(seen)
 
     def _add_newcomers(self, running: TopPredictions, seen: Tensor) -> None:
         """Examples met for the first time since the trusted epoch cannot have been memorised yet."""
@@ -226,7 +242,7 @@ class NoiseTracker(Buffered):
         disputed = self.disputed_shares[-1]
         trusted = self.noise_model
         earlier = self._dispute_margins
-        margin = float((running.confidence - running.probs[:, 0]).sum() / seen.sum()) * (1 - disputed)
+        margin = dispute_margin(running.rows(seen))
         learning = measured
         if learning is None or trusted is None:
             learning = trusted is None or self._was_underfitted(trusted) or margin > max(earlier[-1], max(earlier) / 2)

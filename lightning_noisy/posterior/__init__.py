@@ -8,7 +8,8 @@ from lightning_noisy.posterior._crowd import METHODS, Crowd
 from lightning_noisy.posterior._disputes import Confusion
 from lightning_noisy.posterior._evidence import Evidence, sample_of
 from lightning_noisy.posterior._intervals import Share, clustered_interval, estimate_share, sampling_error
-from lightning_noisy.posterior._memorised import dispute_margin, joined, layer_weights, looks_memorised
+from lightning_noisy.posterior._layers import prior_of_layers
+from lightning_noisy.posterior._memorised import dispute_margin, looks_memorised
 from lightning_noisy.posterior._noise import (
     caveat,
     certain_rate_of_probe,

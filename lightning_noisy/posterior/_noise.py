@@ -35,6 +35,11 @@ _AMBIGUOUS = (
     "as mistakes that it has partly learned, so the true share may be far from the share that is disputed. Checking a "
     "random sample will show which it is."
 )
+_MEMORISED = (
+    "The predictions agree with nearly every label, as those of a model do once it has trained on the rows, whether "
+    "the labels are right or wrong. So the audit goes by the features, if there are any, but the same model's last "
+    "layer hides wrong labels too. If that is the case here, use audit_model, which reads the earlier layers."
+)
 _UNLEARNED = (
     "The model hardly ever predicts class {}, so those labels all look wrong to it, and the rate may be too high."
 )
@@ -101,6 +106,8 @@ def plausible_range(noise: NoiseModel) -> tuple[float, float]:
     # Wrong labels that depend on the inputs never count as certain noise, and the model learns about half of them.
     # So with no certain noise, the range reaches twice the unexplained disputes.
     high = max(noise.rate + TOO_LOW * noise.model_mistakes, (2 - 2 * certainty(noise)) * noise.model_mistakes)
+    if noise.memorised and not least_rate(noise):
+        high = max(high, 1 - 1 / len(noise.bias))
     return least_rate(noise), min(high + sampling_error(noise.rate, noise.size), 1.0)
 
 
@@ -114,7 +121,9 @@ def caveat(noise: NoiseModel, class_names: Sequence[str] | None = None) -> str |
     lost = noise.lost_classes
     reasons = []
     low, high = plausible_range(noise)
-    if noise.rate - low > WIDEST:
+    if noise.memorised:
+        reasons.append(_MEMORISED)
+    elif noise.rate - low > WIDEST:
         reasons.append(_WEAK)
     elif high - noise.rate > WIDEST:
         reasons.append(_AMBIGUOUS if certainty(noise) < 1 else _WEAK)

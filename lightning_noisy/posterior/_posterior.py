@@ -47,6 +47,7 @@ class NoiseModel:
         size: The number of labels fitted.
         by_probe: Whether a probe of the features was the better model.
         support: The share of wrong labels that is beyond doubt; ``None`` if this fit is all there is to go by.
+        memorised: Whether the model had trained on the rows, and any features may be that model's too.
     """
 
     weights: Tensor
@@ -64,6 +65,7 @@ class NoiseModel:
     size: int
     by_probe: bool = False
     support: float | None = None
+    memorised: bool = False
 
     def likelihoods(self, labels: Tensor) -> Tensor:
         """``[B, C]``: the chance of each label under each true class."""
