@@ -61,7 +61,7 @@ class Sketch(NamedTuple):
 
 def folded(values: Tensor, width: int) -> Tensor:
     """A random projection that needs no matrix: the columns get random signs, and are summed in turn."""
-    if values.shape[1] == width:
+    if values.shape[1] <= width:
         return values
     signed = values * _signs(values.shape[1], values.device)
     return pad(signed, (0, -values.shape[1] % width)).view(len(values), -1, width).sum(1)

@@ -2,8 +2,10 @@
 
 from lightning_noisy.estimation import TopPredictions
 
-# A memorised model still disputes a few labels, such as those of copies that conflict: this many, and this share.
-_STUBBORN_ROWS, _STUBBORN_SHARE = 3, 0.001
+# A memorised model still disputes a few labels, such as those of copies that conflict.
+_STUBBORN_SHARE = 0.002
+# With fewer rows, a model that errs on a tenth of them may well dispute none: 0.9 ** 30 is about 5%.
+_FEWEST_ROWS = 30
 
 
 def looks_memorised(top: TopPredictions, certain_rate: float = 0.0) -> bool:
@@ -18,8 +20,8 @@ def looks_memorised(top: TopPredictions, certain_rate: float = 0.0) -> bool:
     doubts = second / (first + second)
     # Label smoothing adds a doubt to every row, which foretells no mistake.
     expected = float((doubts - doubts.median()).clamp_min(0).sum())
-    too_few = max(expected / 2 + _STUBBORN_ROWS + _STUBBORN_SHARE * len(doubts), certain_rate * len(doubts))
-    return int(top.disagrees.sum()) <= too_few
+    too_few = max(expected / 2 + _STUBBORN_SHARE * len(doubts), certain_rate * len(doubts))
+    return len(doubts) >= _FEWEST_ROWS and int(top.disagrees.sum()) <= too_few
 
 
 def dispute_margin(top: TopPredictions) -> float:
