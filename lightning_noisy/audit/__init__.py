@@ -3,6 +3,7 @@
 from lightning_noisy.audit._aggregate import aggregate_labels
 from lightning_noisy.audit._answers_input import GivenAnswers, read_answers
 from lightning_noisy.audit._audit import Audit, highest
+from lightning_noisy.audit._changes import ORIGINAL, REASON, Changes, changes_of, record_columns, record_names
 from lightning_noisy.audit._checked_input import number_checks, number_position_checks, read_checks
 from lightning_noisy.audit._crowd_audit import (
     TAKEN_FOR_RULES,
@@ -17,6 +18,7 @@ from lightning_noisy.audit._find import find_label_issues
 from lightning_noisy.audit._headline import bound_headline, count_disputed, interval_headline
 from lightning_noisy.audit._indexes import as_names
 from lightning_noisy.audit._label_audit import LabelAudit, audit_from_predictions
+from lightning_noisy.audit._label_column import mapped, of_tag, relabelled
 from lightning_noisy.audit._multi_label_audit import MultiLabelAudit, audit_pairs
 from lightning_noisy.audit._position_audit import PositionAudit, audit_positions, level_with_fitted
 from lightning_noisy.audit._saved import load_audit, save_audit

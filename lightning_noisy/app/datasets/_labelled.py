@@ -34,7 +34,7 @@ from lightning_noisy.app.exports import (
 )
 from lightning_noisy.app.formats import Request, Table, kind_of, list_folder, listed, read_table, tables_in
 from lightning_noisy.app.models import fit_features, make_features, parse_inputs
-from lightning_noisy.audit._changes import REASON, record_columns
+from lightning_noisy.audit import REASON, record_columns
 
 
 def read_labelled_table(path: Path, request: Request) -> Source:

@@ -42,6 +42,8 @@ from lightning_noisy.app.formats._pictures import (
 )
 from lightning_noisy.app.formats._read import read_table
 from lightning_noisy.app.formats._request import Request
+from lightning_noisy.app.formats._revision import NotRewritable, Revision
+from lightning_noisy.app.formats._rewrite import rewrite_npz, rewrite_table, write_listing
 from lightning_noisy.app.formats._sentence_files import (
     holds_sentences,
     is_stored,

@@ -9,7 +9,7 @@ from lightning_noisy._spelling import name_key, tidy
 from lightning_noisy.app.formats._cells import LABEL_NAMES, PATH_NAMES, TEXT_NAMES, count_words, looks_like_picture
 from lightning_noisy.app.formats._numbers import is_missing, is_number
 from lightning_noisy.app.formats._table import Layout, Table, listed
-from lightning_noisy.audit._changes import ORIGINAL
+from lightning_noisy.audit import ORIGINAL
 
 #: A row's last line in the file, and its cells.
 Row = tuple[int, list[str]]

@@ -13,7 +13,7 @@ from lightning_noisy._spelling import tidy
 from lightning_noisy.app.formats._arrow import shards_of
 from lightning_noisy.app.formats._revision import NotRewritable, Revision
 from lightning_noisy.app.formats._splits import partition_of
-from lightning_noisy.audit._label_column import mapped
+from lightning_noisy.audit import mapped
 
 
 class _Part(NamedTuple):

@@ -14,15 +14,20 @@ import numpy as np
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._spelling import class_key
 from lightning_noisy.app.columns import MAJORITY, Locator
-from lightning_noisy.app.datasets import DEMOS, Source, as_list
-from lightning_noisy.app.datasets._source import ROWS
-from lightning_noisy.app.formats import is_frame, read_table, table_of_frame
-from lightning_noisy.app.formats._revision import NotRewritable, Revision
-from lightning_noisy.app.formats._rewrite import rewrite_npz, rewrite_table, write_listing
+from lightning_noisy.app.datasets import DEMOS, ROWS, Source, as_list
+from lightning_noisy.app.formats import (
+    NotRewritable,
+    Revision,
+    is_frame,
+    read_table,
+    rewrite_npz,
+    rewrite_table,
+    table_of_frame,
+    write_listing,
+)
 from lightning_noisy.app.run._folder import RunFolder
 from lightning_noisy.app.run._settings import Settings, is_file_or_folder
-from lightning_noisy.audit._changes import Changes, changes_of, record_names
-from lightning_noisy.audit._label_column import of_tag, relabelled
+from lightning_noisy.audit import Changes, changes_of, of_tag, record_names, relabelled
 
 _STEM = "cleaned"
 

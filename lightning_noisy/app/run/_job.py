@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_noisy.app.datasets._source import ROWS
+from lightning_noisy.app.datasets import ROWS
 from lightning_noisy.app.process import is_first_process
 from lightning_noisy.app.recipes import PLAIN
 from lightning_noisy.app.run._cleaned import CleanedDataset, with_pictures_of_run
