@@ -1,6 +1,7 @@
 """Metrics that involve a transition matrix."""
 
 import math
+import warnings
 from statistics import NormalDist
 from typing import Any
 
@@ -24,19 +25,24 @@ def transition_error(estimate: Any, transition: Any) -> float:
 
 
 class CleanAccuracy(Metric):
-    """Accuracy on the true labels, estimated from noisy labels and T.
+    """Accuracy on the true labels, estimated from noisy labels and a known T.
 
     A prediction of class ``k`` against the label ``y`` scores ``inverse(T)[y, k]``, whose mean is unbiased if the
     noise depends only on the class and the examples were not trained on. So it can fall outside 0 to 1. Log it, and
     ``EarlyStopping`` and ``ModelCheckpoint`` can monitor it with ``mode="max"``.
 
+    An estimated T, such as an audit's, takes some of a model's mistakes for noise, and misses the noise that the model
+    has learned. The result can then be tens of points off, however many rows there are. Use ``compare_models``.
+
     Args:
         transition: ``T[i, j] = P(noisy = j | clean = i)``, invertible.
         confidence: Of :meth:`interval`.
+        exact: Whether T is known exactly, as when you made the noise. Only then is :meth:`interval` narrower than 0
+            to 1. Left out, T counts as an estimate, with a warning.
         mixing: Invert ``(1 - mixing) * T + mixing * I`` instead, which trades bias for variance.
         **kwargs: See ``torchmetrics.Metric``.
 
-    >>> metric = CleanAccuracy([[0.75, 0.25], [0.0, 1.0]])
+    >>> metric = CleanAccuracy([[0.75, 0.25], [0.0, 1.0]], exact=True)
     >>> metric(torch.tensor([0, 0, 0, 0, 1]), torch.tensor([0, 0, 0, 1, 1]))
     tensor(1.)
     """
@@ -46,13 +52,29 @@ class CleanAccuracy(Metric):
     higher_is_better = True
     counts: Tensor
 
-    def __init__(self, transition: Any, confidence: float = 0.95, *, mixing: float = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        transition: Any,
+        confidence: float = 0.95,
+        *,
+        exact: bool | None = None,
+        mixing: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.confidence = check_range(check_rate(confidence, "confidence"), "confidence", 0.5, 1)
         # Not a buffer, which a module in half precision would round.
         self._scores = invert_transition(transition, mixing)
         # The last cell counts values out of range, for compute to report without a device sync in update.
         self.add_state("counts", torch.zeros(self._scores.numel() + 1, dtype=torch.long), dist_reduce_fx="sum")
+        self.exact = bool(exact)
+        if exact is None:
+            warnings.warn(
+                "CleanAccuracy takes this T for an estimate, so its value may be tens of points off, may prefer the "
+                "worse of two models, and has the interval 0 to 1. For a true accuracy, check some labels and call "
+                "lightning_noisy.compare_models. Pass exact=True if T is known exactly, and otherwise exact=False.",
+                stacklevel=2,
+            )
 
     def update(self, predictions: Tensor, labels: Tensor) -> None:
         """Add ``[B, C]`` clean-class logits or probabilities, or ``[B]`` predicted classes, and the noisy labels."""
@@ -74,14 +96,14 @@ class CleanAccuracy(Metric):
         return ((counts * self._scores).sum() / counts.sum().clamp_min(1)).float().to(self.counts.device)
 
     def interval(self) -> tuple[float, float]:
-        """The normal confidence interval, within 0 to 1. It covers sampling error, not an error in T.
+        """With ``exact=True``, the normal confidence interval. Otherwise 0 to 1: no noisy label bounds the error in T.
 
         Call it on every rank, before the metric is reset.
         """
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
             counts = self._table()
         size = float(counts.sum())
-        if size < 2:
+        if size < 2 or not self.exact:
             return 0.0, 1.0
         z = NormalDist().inv_cdf((1 + self.confidence) / 2)
         mean = float((counts * self._scores).sum()) / size

@@ -50,10 +50,24 @@ def estimate_share(
             value += slope * (mean_guess - float(guesses.double().mean()))
     least, most = found / population, 1 - (size - found) / population
     value = min(max(value, least), most)
-    spread = cost * _Z**2 * min(unexplained, 1.0) * (1 - size / population) / size
-    centre, half = value + spread / 2, math.sqrt(spread * value * (1 - value) + spread**2 / 4)
-    low, high = (centre - half) / (1 + spread), (centre + half) / (1 + spread)
+    low, high = wilson(value, cost * _Z**2 * min(unexplained, 1.0) * (1 - size / population) / size)
+    # Wilson's bounds are too tight where one outcome came up to three times (Brown, Cai and DasGupta, 2001).
+    if min(found, size - found) <= 3:
+        low, high = min(low, _exact_low(found, size)), max(high, 1 - _exact_low(size - found, size))
     return Share(value, (min(max(low, least), value), max(min(high, most), value)))
+
+
+def wilson(value: float, spread: float) -> tuple[float, float]:
+    """The interval about a share. ``spread`` is the square of the normal quantile, over the sample's size."""
+    centre, half = value + spread / 2, math.sqrt(spread * value * (1 - value) + spread**2 / 4)
+    return (centre - half) / (1 + spread), (centre + half) / (1 + spread)
+
+
+def _exact_low(found: int, size: int) -> float:
+    """The share under which so many would be found in one sample of twenty."""
+    from scipy.special import betaincinv
+
+    return float(betaincinv(found, size - found + 1, 0.05)) if found else 0.0
 
 
 def clustered_interval(wrong: Tensor, sizes: Tensor) -> tuple[float, float]:

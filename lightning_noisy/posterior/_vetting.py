@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_noisy.estimation import shuffled
 from lightning_noisy.posterior._checked import Checked
 
 _FEWEST = 10
+_CHECKED_PER_GAP = 4
 # The odds at which labels count as unrelated to their rows, and the bound on the chance of so lopsided a sample.
 _ODDS, _CHANCE = 20.0, 0.005
 #: A review that keeps under this share of its labels was not drawn at random, or is misnumbered.
@@ -66,6 +68,34 @@ def vet(checked: Checked, labels: Tensor, chances: Tensor, others: Tensor, seen:
             verified[:] = False
     checked = checked._replace(verified=verified)
     return Vetted(checked, checked.where(teaches), " ".join(warnings) or None)
+
+
+def random_part(is_checked: Tensor, chances: Tensor) -> Tensor:
+    """Marks the checked rows that pass as a random sample of some rows, which come in the order of a random queue.
+
+    Those at the head of the queue are one. The others are too, unless they crowd towards the head, as rows from the
+    queue of a wider or narrower group do, or towards either end of the ``chances`` that the labels are wrong.
+    """
+    # The head may have gaps, where a reviewer could not decide.
+    lead, last = torch.where(is_checked, 1, -_CHECKED_PER_GAP).cumsum(0).max(0)
+    length = int(last) + 1 if lead > 0 else 0
+    rest = is_checked[length:]
+    if rest.any():
+        # Equal chances are put in an order that has nothing to do with the queue's.
+        order = shuffled(len(rest))
+        by_chance = rest[order[chances[length:][order].argsort(stable=True)]]
+        if min(map(_chance_of_crowding, (rest, by_chance, by_chance.flip(0)))) < _CHANCE / 3:
+            return is_checked & (torch.arange(len(is_checked)) < length)
+    return is_checked
+
+
+def _chance_of_crowding(is_checked: Tensor) -> float:
+    """That a random sample would lie so near the start: the one-sided test of Kolmogorov and Smirnov."""
+    from scipy.special import smirnov
+
+    places = (is_checked.nonzero()[:, 0] + 1) / len(is_checked)
+    lead = torch.arange(1, len(places) + 1) / len(places) - places
+    return float(smirnov(len(places), max(float(lead.max()), 0.0)))
 
 
 def _are_unrelated(truth: Tensor, given: Tensor, chances: Tensor, others: Tensor, labels: Tensor) -> bool:
