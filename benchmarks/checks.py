@@ -16,7 +16,6 @@ import numpy as np
 import pandas as pd
 import sources
 import torch
-from markdown_tables import table
 from scipy.stats import binom
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression

@@ -1,5 +1,7 @@
 """The plain functions and metrics built on T."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -161,7 +163,7 @@ def test_transition_error():
 
 
 def test_clean_accuracy_is_unbiased_and_its_interval_covers_the_truth():
-    metric, estimates, covered = CleanAccuracy(T, 0.9), [], 0
+    metric, estimates, covered = CleanAccuracy(T, 0.9, exact=True), [], 0
     for seed in range(300):
         clean = torch.multinomial(torch.tensor([0.6, 0.3, 0.1]), 400, replacement=True)
         predicted = torch.where(torch.rand(400) < 0.7, clean, (clean + 1) % 3)
@@ -175,8 +177,19 @@ def test_clean_accuracy_is_unbiased_and_its_interval_covers_the_truth():
     assert 0.86 < covered / 300 < 0.96
 
 
+def test_clean_accuracy_claims_no_interval_unless_t_is_exact():
+    with pytest.warns(UserWarning, match="compare_models"):
+        default = CleanAccuracy(T)
+    with warnings.catch_warnings(action="error"):
+        estimated, exact = CleanAccuracy(T, exact=False), CleanAccuracy(T, exact=True)
+    for metric in (default, estimated, exact):
+        metric.update(torch.arange(900) % 3, torch.arange(900) % 2)
+    assert default.interval() == estimated.interval() == (0, 1)
+    assert default.compute() == exact.compute() and exact.interval()[1] - exact.interval()[0] < 0.2
+
+
 def test_clean_accuracy_skips_missing_labels_and_reports_bad_ones():
-    metric = CleanAccuracy(pair_flip_transition(3, 0))
+    metric = CleanAccuracy(pair_flip_transition(3, 0), exact=True)
     assert metric.interval() == (0, 1)
     metric.update(torch.eye(3)[[0, 1, 2]], torch.tensor([0, 1, -100]))
     assert metric.compute() == 1 and metric.interval()[0] < 0.6

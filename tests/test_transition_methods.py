@@ -369,7 +369,7 @@ def test_clean_accuracy_steers_early_stopping_and_checkpoints():
 
         def __init__(self):
             super().__init__()
-            self.clean_accuracy = CleanAccuracy(OUTVOTED)
+            self.clean_accuracy = CleanAccuracy(OUTVOTED, exact=True)
 
         def validation_step(self, batch, batch_idx):
             predicted = torch.tensor([[2, 2, 2], [0, 1, 2], [1, 1, 2]])[min(self.current_epoch, 2), batch[0].argmax(1)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._spelling import class_key
 from lightning_noisy.audit._classes import normalise_label
 from lightning_noisy.posterior import Checked
 
@@ -110,13 +111,20 @@ def number_checks(
 ) -> Checked | None:
     """Both arguments for a dataset of ``size`` rows; ``None`` if no label is checked."""
     by_name = _numbers_by_name(names)
+    by_key = {class_key(name): number for name, number in by_name.items()}
     found: dict[int, tuple[int, bool]] = {}
     for name, row, label in _entries(verified, reviewed, size):
         if isinstance(label, Marks) and label.shape == (1,):
             label = label.values[0] if isinstance(label.values, tuple) else int(np.frombuffer(label.values, "i4")[0])
         if isinstance(label, Marks):
             raise TypeError(f"{name} must hold one class for each row, as {_FORMS}; row {row} has {label.shape}.")
-        number = by_name.get(str(label)) if isinstance(label, str) or numbers_are_names else label
+        if str(label) == "-1" and "-1" not in by_name:
+            continue
+        number: int | None
+        if isinstance(label, str) or numbers_are_names:
+            number = by_name.get(str(label), by_key.get(class_key(str(label))) if len(by_key) == len(by_name) else None)
+        else:
+            number = label
         if number is None:
             known = f"is not one of {list(by_name)!r:.80}" if by_name else "is not a class number"
             raise ValueError(f"{name} gives row {row} the label {label!r}, which {known}. List it in class_names=.")

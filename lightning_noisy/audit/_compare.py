@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL, check_choice, check_count, check_range
 from lightning_noisy.audit._audit import QUEUE_SIZE, uniform
 from lightning_noisy.audit._predictions_input import read_predictions
+from lightning_noisy.audit._warn import warn
 from lightning_noisy.posterior._strata import Accuracies, Estimate, Stratum, sequential_quantile
 from lightning_noisy.posterior._vetting import random_part
 
@@ -100,11 +100,10 @@ def _sample(truth: Tensor, doubts: Tensor, where: str) -> Tensor:
         return truth
     kept = random_part(is_checked, doubts)
     if unused := int((is_checked & ~kept).sum()):
-        warnings.warn(
+        warn(
             f"{unused:,} of the {int(is_checked.sum()):,} verified rows {where} are not a random sample of such rows, "
             "so they were not used. They may have been picked by hand or for other models, or be only the mistakes. "
             'Check the rows in attrs["to_check"], in order, and list the labels that were right too.',
-            stacklevel=3,
         )
     return truth.where(kept, NO_LABEL)
 
@@ -124,10 +123,9 @@ def _measure(strata: list[Stratum], reference: int | None) -> dict[str, list[Any
     )
     if not all(estimate.measured for estimate in alone + gaps):
         where = " or ".join(where for where, size in zip(_STRATA, sizes, strict=True) if not size)
-        warnings.warn(
+        warn(
             f"There is no random sample of the rows {where}, so the estimates that need one are NaN, and their "
             'intervals allow for anything there. Check the rows in attrs["to_check"].',
-            stacklevel=3,
         )
     return {
         **_columns(alone, "accuracy", "low", "high"),

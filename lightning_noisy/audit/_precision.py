@@ -1,11 +1,10 @@
 """Flags at a stated precision, from verified rows."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
 from lightning_noisy._checks import check_rate
+from lightning_noisy.audit._warn import warn
 from lightning_noisy.posterior import Checked
 
 
@@ -35,9 +34,8 @@ def flag_at_precision(
     if len(passing):
         return flagged | (unchecked & (scores >= passing[-1]))
     if len(candidates):
-        warnings.warn(
+        warn(
             f"The {verified:,} verified rows cannot vouch for a precision of {precision:g}, so only labels that were "
             "found wrong are marked. Verify more rows, or ask for a lower precision.",
-            stacklevel=3,
         )
     return flagged

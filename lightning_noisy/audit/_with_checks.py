@@ -13,6 +13,7 @@ from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.noise import normalise_rows
 from lightning_noisy.posterior import (
     Checked,
+    Share,
     TaughtPosterior,
     chance_wrong,
     estimate_share,
@@ -24,6 +25,8 @@ from lightning_noisy.posterior import (
 _View = TypeVar("_View", bound=LabelAudit)
 # The verified rows set the number of flags as well as judge them, which widens the precision's interval.
 _PRECISION_VARIANCE_FACTOR = 1.6
+# The audit without checked labels counts for as much as this many of them.
+_PRIOR_ROWS = 10
 
 
 def with_checks(audit: _View, seen: Tensor, checked: Checked, lesson: TaughtPosterior | None) -> _View:
@@ -40,10 +43,15 @@ def with_checks(audit: _View, seen: Tensor, checked: Checked, lesson: TaughtPost
     audit = replace(audit, checked=checked, num_verified=int(verified.sum()), checks_warning=warning)
     wrong = truth != labels[rows]
     num_labelled, num_seen, num_wrong = int(audit.seen.sum()), int(seen.sum()), int(wrong.sum())
-    if (rate := verified_rate(checked, labels, chances, seen)) is not None:
+    num_flags, weight = int(audit.flagged.sum()), len(rows) / (len(rows) + _PRIOR_ROWS)
+    if (
+        rate := verified_rate(checked, labels, chances, seen, Share(audit.noise_rate, audit.noise_interval))
+    ) is not None:
         audit.noise_rate, audit.noise_interval = rate
         audit.caveat = None
-        num_flags = round(rate.value * num_labelled)
+        # Unchecked, an audit flags more than its rate, since that may be too low. The surplus shrinks as its error does.
+        surplus = max(num_flags / num_labelled - rate.value, 0) / (1 + audit.num_verified / _PRIOR_ROWS) ** 0.5
+        num_flags = round(min(rate.value + surplus, rate.interval[1]) * num_labelled)
     else:
         # The estimate and the flags so far leave out any checked rows that have no score.
         unscored = int((wrong & ~seen[rows]).sum())
@@ -52,14 +60,18 @@ def with_checks(audit: _View, seen: Tensor, checked: Checked, lesson: TaughtPost
             for share in (audit.noise_rate, *audit.noise_interval)
         )
         audit.noise_rate, audit.noise_interval = estimate, (low, high)
-        num_flags = int(audit.flagged.sum()) + unscored
+        num_flags += unscored
     audit.caveat = " ".join(filter(None, [warning, audit.caveat])) or None
     if lesson is not None:
-        scores = suspicion(lesson.odds).masked_fill_(~seen, 0)
+        scores = scores.lerp_(suspicion(lesson.odds), weight).masked_fill_(~seen, 0)
         alternatives = lesson.posterior.classes[:, 1].to(alternatives, copy=True)
         audit.doubts = 1 - lesson.posterior.confidence
-        if rate is not None:
-            audit.transition_matrix = transition_of(lesson.posterior, seen, len(audit.transition_matrix), rate.value)
+    if rate is not None:
+        joint = joint_of(audit)
+        if lesson is not None:
+            joint.lerp_(_expected_joint(lesson.posterior, seen, len(joint)), weight)
+        audit.transition_matrix = at_rate(joint, rate.value)
+        audit.calibration_scores = scores[rows[verified & ~wrong]]
     # The verified rows that would have been flagged had they not been checked are a random sample of the flags.
     judged = highest(scores, min(num_flags, num_seen))[rows] & verified
     if judged.any() and seen[rows[verified]].all():
@@ -89,9 +101,23 @@ def with_accuracy(audit: _View, rows: Tensor, predicted: Tensor) -> _View:
 
 def transition_of(posterior: TopPredictions, seen: Tensor, count: int, rate: float) -> Tensor:
     """From the expected joint counts, with their mistakes scaled to the rate."""
+    return at_rate(_expected_joint(posterior, seen, count), rate)
+
+
+def _expected_joint(posterior: TopPredictions, seen: Tensor, count: int) -> Tensor:
     classes, probs = posterior.rows(seen)
     pairs = classes.long() * count + classes[:, :1]
-    joint = torch.zeros(count * count).index_add_(0, pairs.flatten(), probs.flatten()).view(count, count)
+    return torch.zeros(count * count).index_add_(0, pairs.flatten(), probs.flatten()).view(count, count)
+
+
+def joint_of(audit: LabelAudit) -> Tensor:
+    """The counts of each true class and given label that its T implies."""
+    sizes = audit.suggested[audit.seen & (audit.suggested >= 0)].bincount(minlength=len(audit.transition_matrix))
+    return audit.transition_matrix.float() * sizes[:, None]
+
+
+def at_rate(joint: Tensor, rate: float) -> Tensor:
+    """T from joint counts, which this overwrites, with their mistakes scaled to the rate."""
     kept = joint.diagonal().clone()
     joint.fill_diagonal_(0)
     joint *= rate / joint.sum().clamp_min(1e-30)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -90,7 +90,9 @@ class CheckedTracker(NoiseTracker):
             scores, others, _ = score_labels(self.evidence, noise)
             labels = self._labels
             checked, _, warning = vet(checked, labels, chances := chance_wrong(scores), others, seen)
-            self._measured = self._fitted, int(seen.sum()), (verified_rate(checked, labels, chances, seen), warning)
+            low, rate, high = cast(tuple[float, float, float], super().rates)
+            measured = verified_rate(checked, labels, chances, seen, Share(rate, (low, high)))
+            self._measured = self._fitted, int(seen.sum()), (measured, warning)
         return self._measured[2]
 
     def taught_posterior(self) -> TaughtPosterior | None:

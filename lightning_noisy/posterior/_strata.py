@@ -104,7 +104,10 @@ class _Sample(NamedTuple):
             share = (centre / size - floor) / (1 - floor)
             squares = float(guesses.var()) * count / (1 - floor) ** 2 if count > 1 else 0.0
             unexplained = (squares + 1) / (count * share * (1 - share) + 1)
-            ends = wilson(share, z**2 * unexplained * left / size / count)
+            spread = z**2 * unexplained * left / size / count
+            # The correction for continuity: half of what one answer can change.
+            step = left / size / count / (1 - floor) / 2
+            ends = wilson(max(share - step, 0), spread)[0], wilson(min(share + step, 1), spread)[1]
             low, high = (min(max(size * (floor + (1 - floor) * end), least), most) for end in ends)
         return (least, most), value, torch.tensor([centre - low, high - centre], dtype=torch.float64).clamp_min(0)
 

@@ -11,7 +11,8 @@ from lightning_noisy.estimation import shuffled
 from lightning_noisy.posterior._checked import Checked
 
 _FEWEST = 10
-_CHECKED_PER_GAP = 4
+# The head of a queue may have one gap for so many checked rows; and the chance of refusing a random sample.
+_CHECKED_PER_GAP, _CROWDED = 4, 0.001
 # The odds at which labels count as unrelated to their rows, and the bound on the chance of so lopsided a sample.
 _ODDS, _CHANCE = 20.0, 0.005
 #: A review that keeps under this share of its labels was not drawn at random, or is misnumbered.
@@ -84,7 +85,7 @@ def random_part(is_checked: Tensor, chances: Tensor) -> Tensor:
         # Equal chances are put in an order that has nothing to do with the queue's.
         order = shuffled(len(rest))
         by_chance = rest[order[chances[length:][order].argsort(stable=True)]]
-        if min(map(_chance_of_crowding, (rest, by_chance, by_chance.flip(0)))) < _CHANCE / 3:
+        if min(map(_chance_of_crowding, (rest, by_chance, by_chance.flip(0)))) < _CROWDED / 3:
             return is_checked & (torch.arange(len(is_checked)) < length)
     return is_checked
 

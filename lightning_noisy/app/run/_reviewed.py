@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.app.datasets import Review, Source
 from lightning_noisy.audit import LabelAudit, MultiLabelAudit, highest, percent, with_checks
+from lightning_noisy.audit._with_checks import at_rate, joint_of
 from lightning_noisy.posterior import (
     Checked,
     Evidence,
@@ -58,7 +59,8 @@ def with_review(
     rate_before, high_before = audit.noise_rate, audit.noise_interval[1]
     chances = chance_wrong(audit.scores) * seen
     audit = with_checks(audit, seen, checked, taught_posterior(evidence, seen, noise, checked, taught, crowd))
-    corrected = int((review.corrected & (labels != NO_LABEL) & (review.truth != labels)).sum())
+    changed = review.corrected & (labels != NO_LABEL) & (review.truth != labels)
+    corrected = int(changed.sum())
     mended = corrected / int((labels != NO_LABEL).sum())
     rate, low, high = (max(value - mended, 0.0) for value in (audit.noise_rate, *audit.noise_interval))
     audit = settle(audit, review.corrected, review.truth)
@@ -70,6 +72,10 @@ def with_review(
         audit.flagged = audit.flagged | more
         assert audit.alternatives is not None
         audit.suggested = audit.alternatives.long().where(more, audit.suggested)
+    if corrected:
+        joint, truth, ones = joint_of(audit), review.truth[changed], torch.ones(corrected)
+        joint.index_put_((truth, labels[changed]), -ones, accumulate=True).clamp_min_(0)
+        audit.transition_matrix = at_rate(joint.index_put_((truth, truth), ones, accumulate=True), rate)
     return replace(audit, noise_rate=rate, noise_interval=(low, high), num_corrected=corrected)
 
 
@@ -114,8 +120,8 @@ def beside_true_labels(audit: Audit, truth: Tensor | None) -> Audit:
         return audit
     remark = f"{audit.caveat} " if audit.caveat else ""
     remark += (
-        f"The estimate of {percent(audit.noise_rate)} is contradicted by the true labels: {percent(counted.value)} of "
-        f"the {size:,} labels that have one are wrong."
+        f"The audit's own estimate, {percent(audit.noise_rate)}, is contradicted by the true labels: "
+        f"{percent(counted.value)} of the {size:,} labels that have one are wrong."
     )
     if not isinstance(audit, LabelAudit) or size == total or audit.num_verified:
         return replace(audit, caveat=remark)
