@@ -10,11 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import close, loader, trainer, weights
-from scipy.stats import binomtest
+from scipy.stats import binom, binomtest, false_discovery_control
 from scripts import clusters, planted, play, predicting
 from torch.utils.data import TensorDataset
 
 import lightning_noisy as ln
+from lightning_noisy.audit._precision import flag_at_precision
 from lightning_noisy.networks import MLP
 from lightning_noisy.noise import pair_flip_transition
 from lightning_noisy.posterior._checked import Checked, estimate_share
@@ -369,3 +370,56 @@ def test_two_callbacks_must_agree_about_them():
 def test_the_contract_holds_with_checked_labels(row):
     checked = {"verified": dict.fromkeys(range(0, 32, 2), 1), "reviewed": {1: 0, 3: 1}}
     CHECKS[row](Subject(ln.RobustTrainingCallback, checked))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 10, 20])
+def test_the_interval_of_a_tiny_sample_holds_at_every_rate(size):
+    low, high = np.array([estimate_share(torch.arange(size) < found).interval for found in range(size + 1)]).T
+    rates = np.linspace(0.005, 0.995, 199)[:, None]
+    held = (binom.pmf(np.arange(size + 1), size, rates) * ((low <= rates) & (rates <= high))).sum(1)
+    assert held.min() > 0.92 and held.mean() > 0.95
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.3])
+@pytest.mark.parametrize("kept", [(1, 0), (0, 1), (3, 0), (1, 2), (5, 0)])
+def test_a_few_verified_rows_leave_a_good_audit_as_good(rate, kept):
+    truth, wrong = torch.arange(1500) % 3, torch.rand(1500) < rate
+    given, probs = (truth + wrong) % 3, out_of_sample(truth, 0.01)
+    rows = torch.cat([group.nonzero()[:count, 0] for group, count in zip((~wrong, wrong), kept, strict=True)])
+    blind, audit = (ln.find_label_issues(given, probs, verified=v) for v in (None, {r: truth[r] for r in rows}))
+    assert audit.noise_rate == pytest.approx(blind.noise_rate, abs=0.02)
+    assert audit.noise_interval[0] <= audit.noise_rate <= audit.noise_interval[1]
+    assert audit.noise_interval[1] - audit.noise_interval[0] > 0.4
+    assert (audit.flagged != blind.flagged).float().mean() < 0.02
+    close(audit.transition_matrix, blind.transition_matrix.float(), 0.04)
+    play([robust := ln.RobustTrainingCallback(verified={r: truth[r] for r in rows})], [probs] * 4, given)
+    assert robust.estimate.rate == pytest.approx(rate, abs=0.04)
+
+
+@pytest.mark.slow
+def test_a_rate_that_is_far_off_yields_to_more_and_more_verified_rows():
+    _, given, truth = by_a_rule()
+    probs = predicting(given, 0.95)
+    rates = [
+        [ln.find_label_issues(given, probs, verified=at_random(truth, size, seed)).noise_rate for seed in range(12)]
+        for size in (0, 10, 30, 100, 900)
+    ]
+    errors = (torch.tensor(rates) - 1 / 6).abs().mean(1)
+    assert (errors.diff() < 0).all() and errors[3] < 0.04 and errors[4] < 1e-6
+
+
+def test_flags_at_a_precision_are_benjamini_hochbergs():
+    scores, rows = torch.rand(1000) * 0.99, torch.arange(100)
+    scores[:100] = (rows < 40).float()
+    checked, right = Checked(rows, rows * 0, torch.ones(100, dtype=torch.bool)), torch.rand(60) * 0.8
+    p_values = (1 + (right >= scores[100:, None]).sum(1)) / 101
+    for precision in (0.52, 0.71, 0.88):
+        flagged = flag_at_precision(scores, scores >= 0, checked, right, precision)
+        assert flagged[100:].tolist() == (false_discovery_control(p_values) <= 1 - precision).tolist()
+        assert flagged[100:].any() and torch.equal(flagged[:100], rows < 40)
+    with pytest.warns(UserWarning, match="100 verified rows cannot vouch"):
+        assert flag_at_precision(scores, scores >= 0, checked, right, 0.999).sum() == 40
+    with pytest.raises(ValueError, match="verified="):
+        flag_at_precision(scores, scores >= 0, None, None, 0.9)
+    with pytest.raises(ValueError, match="pass 0.9"):
+        flag_at_precision(scores, scores >= 0, checked, right, 90)

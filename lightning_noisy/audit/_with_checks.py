@@ -44,12 +44,11 @@ def with_checks(audit: _View, seen: Tensor, checked: Checked, lesson: TaughtPost
     wrong = truth != labels[rows]
     num_labelled, num_seen, num_wrong = int(audit.seen.sum()), int(seen.sum()), int(wrong.sum())
     num_flags, weight = int(audit.flagged.sum()), len(rows) / (len(rows) + _PRIOR_ROWS)
-    if (
-        rate := verified_rate(checked, labels, chances, seen, Share(audit.noise_rate, audit.noise_interval))
-    ) is not None:
+    rate = verified_rate(checked, labels, chances, seen, Share(audit.noise_rate, audit.noise_interval))
+    if rate is not None:
         audit.noise_rate, audit.noise_interval = rate
         audit.caveat = None
-        # Unchecked, an audit flags more than its rate, since that may be too low. The surplus shrinks as its error does.
+        # Unchecked, an audit flags more than its rate, since that may be too low. The surplus shrinks with the error.
         surplus = max(num_flags / num_labelled - rate.value, 0) / (1 + audit.num_verified / _PRIOR_ROWS) ** 0.5
         num_flags = round(min(rate.value + surplus, rate.interval[1]) * num_labelled)
     else:

@@ -64,10 +64,10 @@ def wilson(value: float, spread: float) -> tuple[float, float]:
 
 
 def _exact_low(found: int, size: int) -> float:
-    """The share under which so many would be found in one sample of twenty."""
+    """The exact binomial bound. If all were found, the other bound is 1 and needs none of the 5%."""
     from scipy.special import betaincinv
 
-    return float(betaincinv(found, size - found + 1, 0.05)) if found else 0.0
+    return float(betaincinv(found, size - found + 1, 0.05 if found == size else 0.025)) if found else 0.0
 
 
 def clustered_interval(wrong: Tensor, sizes: Tensor) -> tuple[float, float]:

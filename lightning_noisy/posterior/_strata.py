@@ -59,8 +59,9 @@ class Accuracies:
                 unknown += spread
         value = min(max(value, least), most)
         below, above = (sampled.sqrt() + unknown).tolist()
-        ends = value, max(value - below, least), min(value + above, most)
-        return Estimate(*(end / self._size for end in ends), bool(unknown.sum() <= sampled.sqrt().sum()))
+        low, high = max(value - below, least), min(value + above, most)
+        measured = bool(unknown.sum() <= sampled.sqrt().sum())
+        return Estimate(value / self._size, low / self._size, high / self._size, measured)
 
 
 class _Sample(NamedTuple):
@@ -100,10 +101,11 @@ class _Sample(NamedTuple):
         centre = min(max(value, least), most)
         low, high = least, most
         if count:
-            # On a scale from 0 to 1, and as if one more guess had missed by all of it.
+            # On a scale from 0 to 1, and as if two more guesses had missed, or one had named the wrong winner.
             share = (centre / size - floor) / (1 - floor)
             squares = float(guesses.var()) * count / (1 - floor) ** 2 if count > 1 else 0.0
-            unexplained = (squares + 1) / (count * share * (1 - share) + 1)
+            misses = 2 / (1 - floor)
+            unexplained = (squares + misses) / (count * share * (1 - share) + misses)
             spread = z**2 * unexplained * left / size / count
             # The correction for continuity: half of what one answer can change.
             step = left / size / count / (1 - floor) / 2
