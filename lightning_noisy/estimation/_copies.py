@@ -10,7 +10,7 @@ from lightning_noisy.estimation._sampling import shuffled
 from lightning_noisy.estimation._sketch import Sketch
 
 #: Near copies are at most this part as far from each other as from any other row, and as rows usually are.
-NEARNESS = 0.5
+NEARNESS = 0.45
 # The chance of finding near copies where there are none; and if there are some, the share that may be false
 # (Benjamini and Hochberg, 1995).
 _ANY_BY_CHANCE, _FALSE_SHARE = 0.001, 0.05

@@ -12,6 +12,8 @@ from lightning_noisy.estimation._sampling import shuffled
 NEAREST_SHARE = 0.3
 #: How many standard deviations beyond the usual a stray is: in its direction, or in its place, which has longer tails.
 BY_ANGLE, BY_DISTANCE = 2.9, 4.0
+# One row in a hundred is beyond this by chance.
+_LOWEST_CUT = 2.33
 # The quantiles that give that deviation; the least one, of a logarithm; and the fewest rows that can show it.
 _QUANTILES, _LEAST_DEVIATION, _LEAST_ROWS = (0.35, 0.8), 0.005, 20
 # These only bound the cost: the rows that stand for the classes, in all and at least for each; and a chunk's distances.
@@ -27,8 +29,18 @@ def stray_scores(points: Tensor, origin: Tensor | None, labels: Tensor) -> Tenso
         return points.new_zeros(len(points))
     excess = _deviations(points, labels) - BY_DISTANCE
     if origin is not None:
-        excess = excess.maximum(_deviations(normalize(points - origin), labels) - BY_ANGLE)
+        excess = excess.maximum(_beyond_cut(_deviations(normalize(points - origin), labels)))
     return excess.sigmoid()
+
+
+def _beyond_cut(deviations: Tensor) -> Tensor:
+    """Where the tail is clearly overfull, the cut comes down to where half of the rows are too many."""
+    ordered = deviations.sort(descending=True).values
+    expected = len(ordered) * torch.special.ndtr(-ordered)
+    gains = torch.arange(1, len(ordered) + 1) - 2 * expected
+    best = int(gains.argmax())
+    cut = float(ordered[best : best + 2].mean()) if gains[best] > 2 * expected[best].sqrt() + 1 else BY_ANGLE
+    return deviations - min(max(cut, _LOWEST_CUT), BY_ANGLE)
 
 
 def _deviations(points: Tensor, labels: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class ClassAuditor(CheckedTracker):
             if self.probe is not None:
                 found = {name: getattr(self.probe, name) for name in ("duplicates", "outliers")}
                 audit = replace(audit, **{name: values.cpu() for name, values in found.items() if values is not None})
-            caption = f"Share of labels disputed; the audit is of epoch {self.trusted_epoch + 1}"
+            caption = f"Share of labels that the network contradicts; the audit is of epoch {self.trusted_epoch + 1}"
             self._cached = seen, replace(audit, curves={caption: self.disputed_shares})
         return self._cached[1]
 

@@ -22,6 +22,7 @@ from lightning_noisy.posterior import (
     rescaled,
     sample_of,
     share_to_flag,
+    stand_ins,
     taught_posterior,
     taught_without_copies,
 )
@@ -94,7 +95,7 @@ class FeaturePosterior(Part):
         self._sharpening = max(self._certainty, 1 - ramp(noise.disagreement, *_FEW_DISPUTES))
         self._align(prior)
         self._known = _known(run, features, given, evidence, noise, duplicates)
-        rows = sample_of(seen.nonzero()[:, 0], _HEAD_WORK // (features.shape[1] * count))
+        rows = sample_of(stand_ins(duplicates, given)[seen].unique(), _HEAD_WORK // (features.shape[1] * count))
         fit_last_layer(
             run, layer, features[rows], self._posterior(prior.rows(rows).to_dense(count), labels[rows], rows)
         )

@@ -17,7 +17,7 @@ from lightning_noisy.app.datasets._source import Rows
 from lightning_noisy.app.formats import read
 from lightning_noisy.app.models import MEMBERS, BlendedMLP, Examples, fit_blend
 from lightning_noisy.core import evaluating
-from lightning_noisy.posterior import sample_of
+from lightning_noisy.posterior import sample_of, stand_ins
 
 # These bound the cost: of the rows in memory, of those times the classes, and of a discriminant for each label.
 _MOST_VALUES, _MOST_WORK, _MOST_SOLVING = 1 << 24, 1 << 29, 1 << 35
@@ -53,7 +53,12 @@ def add_blend(module: Any, data: FileDataModule, callbacks: Sequence[Any]) -> st
     network.blend = None
     features = math.prod(data.preprocessing["shape"])
     most = min(_MOST_VALUES // features, _MOST_WORK // (features * classes))
-    fitted, held_out = sample_of(data.split.fitted, most), data.validation
+    fitted, held_out = data.split.fitted, data.validation
+    if data.group_copies:
+        # The members are judged by cross-validation, which copies would turn into a test of memory.
+        labels = source.train.labels[fitted]
+        fitted = fitted[stand_ins(data.duplicates[fitted], 0 * fitted if source.multi_label else labels).unique()]
+    fitted = sample_of(fitted, most)
     solving = features**3 * (classes if source.multi_label else 1)
     if len(fitted) < _FEWEST_PER_CLASS * classes or solving > _MOST_SOLVING:
         return "the network alone, since there are too many features or classes for the others"
