@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -184,7 +185,7 @@ def main() -> None:
         f"{name}/{kind}/{seed}": partial(finding, name, kind, seed, arguments.data)
         for name in SETS
         for seed in SEEDS
-        for kind in ("none", *sum(kinds_of(name), []))
+        for kind in ("none", *chain(*kinds_of(name)))
     }
     cases |= {
         f"five/{name}/{repeats}/{seed}": partial(fivefold, name, repeats, seed, arguments.data)
