@@ -37,7 +37,7 @@ def _has_rows(values: Any, size: int) -> bool:
 
 
 def _print(values: Tensor) -> Tensor:
-    numbers = folded(values.float(), PRINT_WIDTH)
+    numbers = folded(pad(values.float(), (0, -values.shape[1] % PRINT_WIDTH)), PRINT_WIDTH)
     if values.is_floating_point() or values.dtype.itemsize == 1:
         return numbers
     # Each pair of neighbouring tokens adds its own random signs, so an edited text stays near its original.
