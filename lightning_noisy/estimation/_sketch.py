@@ -1,12 +1,13 @@
 """A narrow, dense stand-in for any matrix, and a hash of each of its rows, from one pass."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from lightning_noisy.estimation._folding import folded
 from lightning_noisy.estimation._rows import read_rows, row_chunks
 
 #: Columns are measurements, and no embedding, if they are fewer than this or their scales are this uneven.
@@ -58,13 +59,26 @@ class Sketch(NamedTuple):
         return self._replace(points=self.points[index], hashes=self.hashes[index])
 
 
+def folded(values: Tensor, width: int) -> Tensor:
+    """A random projection that needs no matrix: the columns get random signs, and are summed in turn."""
+    if values.shape[1] <= width:
+        return values
+    signed = values * _signs(values.shape[1], values.device)
+    return pad(signed, (0, -values.shape[1] % width)).view(len(values), -1, width).sum(1)
+
+
+@lru_cache(16)
+def _signs(count: int, device: torch.device) -> Tensor:
+    return (2 * torch.randint(2, (count,), generator=torch.Generator().manual_seed(0)) - 1).to(device, torch.float32)
+
+
 def _of_sparse(matrix: Any, width: int, factors: Tensor) -> tuple[Tensor, Tensor]:
     size, count = matrix.shape
     entries = matrix.tocoo()
     rows, columns = (torch.from_numpy(index.astype(np.int64)) for index in (entries.row, entries.col))
     values = torch.from_numpy(entries.data.astype(np.float32))
     mean, square = (columns.bincount(values.double().nan_to_num(0, 0, 0) ** power, count) / size for power in (1, 2))
-    weights = (2 * (factors >> 32 & 1) - 1) / _scales((square - mean**2).clamp_min(0).sqrt().float())
+    weights = _signs(count, values.device) / _scales((square - mean**2).clamp_min(0).sqrt().float())
     points = values.new_zeros(size, width).index_put_((rows, columns % width), values * weights[columns], True)
     halves = (2 * columns >= count).long()
     hashes = rows.new_zeros(size, 2).index_put_((rows, halves), _bits(values) * factors[columns], True)
