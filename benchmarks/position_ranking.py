@@ -139,6 +139,7 @@ def report(path: Path) -> str:
         if results := [result for result in stored(path) if result["dataset"] == name]:
             values = [[result[key] for result in results] for key in list(results[0])[2:]]
             means, seconds = list(map(cell, values[:9])), [f"{fmean(times):.2f}" for times in values[9:]]
+            means[:3] = [""] * 3 if name in CLEAN else means[:3]
             rows.append([name, len(results), *means[:6], "{} ({} to {})".format(*means[6:]), *seconds])
     return table(columns + ["cleanlab, s", "Audit, s"] * (path == FROM_PROBS), rows)
 
@@ -150,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--probs", action="store_true")
-    parser.add_argument("--datasets", nargs="*", default=DATASETS)
+    parser.add_argument("--datasets", nargs="*", default=DATASETS, choices=DATASETS + CLEAN)
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     logging.disable(logging.INFO)

@@ -184,6 +184,21 @@ def test_a_column_may_have_no_label_and_class_names_may_rename_columns_that_name
     close(find_label_issues(NAMES[noisy], frame, class_names=frame.columns).scores, audit.scores)
 
 
+@pytest.mark.parametrize(
+    ("labels", "columns", "names", "wanted"),
+    [
+        (["0", "2", "10"], list(map(str, range(11))), None, [0, 2, 10]),
+        (["b", "a", "b"], ["0", "1"], None, [1, 0, 1]),
+        ([True, False, True], ["p_True", "p_False"], None, [1, 0, 1]),
+        ([0, 1, -100], ["true", "false"], ["true", "false"], [0, 1, -100]),
+        ([1, 0, -1], ["p1", "p0"], None, [1, 0, -100]),
+    ],
+)
+def test_numbers_as_text_and_truth_values_find_their_classes(labels, columns, names, wanted):
+    probs = pd.DataFrame(np.full((3, len(columns)), 1 / len(columns)), columns=columns)
+    assert find_label_issues(labels, probs, class_names=names).labels.tolist() == wanted
+
+
 def test_numbers_are_taken_for_named_columns_only_with_a_warning():
     _, probs, _, noisy = problem(90)
     with pytest.warns(UserWarning, match="0 was taken for 'NA'") as said:

@@ -57,7 +57,7 @@ def in_class_order(labels: Iterable[Any]) -> list[Any]:
 def without_minus_one(distinct: list[Any], num_classes: int | None, names: Sequence[str] | None) -> list[Any]:
     """The different labels, with ``None`` for -1 where it means no label. The columns or the names may tell."""
     keys = {class_key(str(label)) for label in distinct if label is not None}
-    if "-1" not in keys or (names is not None and match_names([-1], names, loosely=False)):
+    if "-1" not in keys or (names is not None and "-1" in map(class_key, names)):
         return distinct
     is_class = minus_one_is_class(keys)
     if len(keys) - 1 == num_classes:
@@ -90,7 +90,7 @@ def as_vector(labels: Any) -> np.ndarray:
         raise ValueError(
             f"labels must hold one label per example, got {labels!r:.60} of shape {values.shape}. Convert one-hot "
             "rows with .argmax(1). For several labels per example, give a 0 or 1 for each column of probs; for a "
-            "label per token or pixel, give probs for each."
+            "label per token or pixel, give each a probability of every class."
         )
     return values
 
@@ -130,15 +130,15 @@ def normalise_label(value: Any) -> int | str | None:
 
 
 def _class_numbers(present: list[Any], num_classes: int | None, names: list[str] | None) -> dict[Any, int]:
-    if names is not None and (found := match_names(present, names, loosely=False)):
-        return dict(zip(present, found[0], strict=True))
+    if names is not None and -1 not in (places := match_names(present, names, loosely=False)[0]):
+        return dict(zip(present, places, strict=True))
     limit = num_classes or max(1000, 2 * len(present))
     if all(isinstance(value, int) and 0 <= value < limit for value in present):
         return {value: value for value in present}
     if names is not None:
-        if found := match_names(present, names):
-            return dict(zip(present, found[0], strict=True))
-        unknown = next((value for value in present if not match_names([value], names)), present[0])
+        if -1 not in (places := match_names(present, names)[0]):
+            return dict(zip(present, places, strict=True))
+        unknown = present[places.index(-1)]
         raise ValueError(f"The label {unknown!r} is not among class_names ({names!r:.80}). Add it, or correct it.")
     ordered = in_class_order(set(present))
     if num_classes not in (None, len(ordered)):

@@ -14,55 +14,53 @@ def column_names(table: Any) -> list[str] | None:
     columns = getattr(table, "column_names", getattr(table, "columns", table if isinstance(table, Mapping) else None))
     if columns is None:
         return None
+    counted = list(range(len(columns)))
     # Of a header with several levels, the last names the class.
     names = [str(column[-1] if isinstance(column, tuple) else column) for column in columns]
-    is_counted = any(names == [f"{prefix}{place}" for place in range(len(names))] for prefix in ("", "column_"))
-    return None if is_counted else names
+    return None if list(columns) == counted or names == [f"column_{place}" for place in counted] else names
 
 
-def match_names(
-    labels: Sequence[Any], names: Sequence[str], *, loosely: bool = True
-) -> tuple[list[int], list[str]] | None:
-    """Each label's place among the names, and the names without their common affixes; ``None`` if that is not clear.
+def match_names(labels: Sequence[Any], names: Sequence[str], *, loosely: bool = True) -> tuple[list[int], list[str]]:
+    """Each label's place among the names, or -1 if it has no clear one; and the names without their common affixes.
 
     Case, spaces and a number's type do not matter, unless they tell two names apart. ``loosely``, nor do a prefix and
-    a suffix that all the names have.
+    a suffix that all the names have, and ``True`` is 1.
 
-    >>> match_names(["cow", "cat"], ["P(Cat)", "P(Cow)", "P(Crab)"])
-    ([1, 0], ['Cat', 'Cow', 'Crab'])
+    >>> match_names(["cow", "cat", "fox"], ["P(Cat)", "P(Cow)", "P(Crab)"])
+    ([1, 0, -1], ['Cat', 'Cow', 'Crab'])
     """
     found = []
-    for bare in _without_affixes(names) if loosely else [list(names)]:
-        for key in (str, _key):
+    for number, bare in enumerate(_without_affixes(names) if loosely else [list(names)]):
+        for key in (str, _loose_key if loosely else _key):
             place_of = {key(name): place for place, name in enumerate(bare)}
-            if len(place_of) == len(names) and all(key(str(label)) in place_of for label in labels):
-                found.append(([place_of[key(str(label))] for label in labels], bare))
-                break
-        if found and found[0][1] == list(names):
-            break
-    return found[0] if found and all(places == found[0][0] for places, _ in found) else None
+            if len(place_of) == len(names):
+                found.append(([place_of.get(key(str(label)), -1) for label in labels], bare))
+                if not number and -1 not in found[-1][0]:
+                    return found[-1]
+    fewest = min((places.count(-1) for places, _ in found), default=0)
+    best = [(places, bare) for places, bare in found if places.count(-1) == fewest]
+    return best[0] if len({tuple(places) for places, _ in best}) == 1 else ([-1] * len(labels), list(names))
 
 
 def in_order_of(names: Sequence[str], columns: Sequence[str] | None, may_rename: bool) -> list[int]:
-    """The column of each class. If none has a class's name, the classes ``may_rename`` them as they stand."""
+    """The column of each class. If none stands under another class's name, the classes ``may_rename`` the columns."""
     in_place = list(range(len(names)))
     if columns is None or len(columns) != len(names):
         return in_place
-    if (found := match_names(names, columns)) and len(set(found[0])) == len(names):
-        return found[0]
-    places = [match_names([name], columns) for name in names]
-    if may_rename and all(found is None or found[0] == [place] for place, found in enumerate(places)):
+    places, _ = match_names(names, columns)
+    if sorted(places) == in_place:
+        return places
+    if may_rename and all(found in (-1, place) for place, found in enumerate(places)):
         numbers = as_numbers(columns) or in_place
         return sorted(in_place, key=numbers.__getitem__) if sorted(numbers) == in_place else in_place
-    raise no_column(names, columns)
+    raise no_column(names, places, columns)
 
 
-def no_column(labels: Sequence[Any], columns: Sequence[str]) -> ValueError:
-    unmatched = next((label for label in labels if not match_names([label], columns)), labels[0])
+def no_column(labels: Sequence[Any], places: list[int], columns: Sequence[str]) -> ValueError:
     return ValueError(
-        f"No one column among {list(columns)!r:.120} is named for the class {unmatched!r}. Name each column of probs "
-        "for its class, and add one of zeros for a class that the model lacks; or pass np.asarray(probs), and list the "
-        "classes in the columns' order as class_names=."
+        f"No one column among {list(columns)!r:.120} is named for the class {labels[places.index(min(places))]!r}. "
+        "Name each column of probs for its class, and add one of zeros for a class that the model lacks; or pass "
+        "np.asarray(probs), and list the classes in the columns' order as class_names=."
     )
 
 
@@ -89,4 +87,8 @@ def _without_affixes(names: Sequence[str]) -> Iterator[list[str]]:
 
 def _key(name: str) -> str:
     key = class_key(name)
-    return key if WHOLE_NUMBER.fullmatch(key) else _TRUTH_VALUES.get(key) or name_key(key)
+    return key if WHOLE_NUMBER.fullmatch(key) else name_key(key)
+
+
+def _loose_key(name: str) -> str:
+    return _TRUTH_VALUES.get(key := _key(name), key)

@@ -39,7 +39,11 @@ def pair_classes(labels: Any, probs: Any, class_names: Any) -> tuple[Tensor, int
     distinct, codes = distinct_labels(values)
     listed = names
     if names is None and columns is not None:
-        listed = ["-1"] if match_names([label for label in distinct if label is not None], columns) else []
+        are_named = -1 not in match_names([label for label in distinct if label is not None], columns)[0]
+        listed = ["-1"] * are_named
+        # A file keeps the default numbers of columns as text.
+        if not are_named and _are_counted(columns):
+            columns, listed = None, None
     distinct = without_minus_one(distinct, width, listed)
     present = [label for label in distinct if label is not None]
     if columns is not None:
@@ -47,24 +51,29 @@ def pair_classes(labels: Any, probs: Any, class_names: Any) -> tuple[Tensor, int
         probs = probs if order == sorted(order) else probs[:, order]
     elif names is None and categories is not None and len(categories) == width and len(codes) == probs.shape[0]:
         names = _by_categories(list(map(normalise_label, categories)), distinct, codes, probs)
-    if class_names is None and names == list(map(str, range(len(names or ())))):
-        names = None
     numbers, size, names = number_classes(np.array(distinct, object), width, names)
+    if class_names is None and _are_counted(names or []) and not any(isinstance(label, str) for label in present):
+        names = None
     return torch.from_numpy(numbers.numpy()[codes]), size, names, probs
+
+
+def _are_counted(names: list[str]) -> bool:
+    return names == as_names(range(len(names)))
 
 
 def _by_name(labels: list[Any], columns: list[str]) -> tuple[list[str], list[int]]:
     """The classes, spelt as the labels are, and the column of each. Numbers come in their own order."""
     order = list(range(len(columns)))
-    if found := match_names(labels, columns):
-        spelt = dict(zip(found[0], map(str, labels), strict=True))
-        names = [spelt.get(place, name.strip(" _")) for place, name in enumerate(found[1])]
+    places, bare = match_names(labels, columns)
+    if -1 not in places:
+        spelt = dict(zip(places, map(str, labels), strict=True))
+        names = [spelt.get(place, name.strip(" _")) for place, name in enumerate(bare)]
         if (numbers := as_numbers(names, loosely=False)) is None:
             return names, order
         return list(map(str, sorted(numbers))), sorted(order, key=numbers.__getitem__)
     are_places = all(isinstance(label, int) and 0 <= label < len(columns) for label in labels)
-    if not are_places or as_numbers(columns) or any(match_names([label], columns) for label in labels):
-        raise no_column(labels, columns)
+    if not are_places or as_numbers(columns) or max(places) >= 0:
+        raise no_column(labels, places, columns)
     warn(
         f"The labels are numbers and the columns of probs have names, so 0 was taken for {columns[0]!r}, and so on in "
         "the columns' order. To confirm or change that, list the names of classes 0, 1 and so on as class_names=."

@@ -121,7 +121,9 @@ class _Examples:
             labels, probs = list(map(_example_labels, labels)), list(map(_example_probs, probs))
         if len(labels) != len(probs):
             raise ValueError(
-                f"There are {len(labels):,} examples in labels and {len(probs):,} in probs. Give both for each."
+                f"There are {len(labels):,} examples in labels and {len(probs):,} in probs, which is taken to be per "
+                "token or pixel. Give both for each sentence or picture. If probs has an array for each tag, give "
+                "np.stack(probs, 1)[..., 1]."
             )
         self._labels, self._probs, self.size = labels, probs, len(labels)
         rows = [
