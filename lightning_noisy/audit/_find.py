@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_noisy._checks import check_count
 from lightning_noisy.audit._inputs import Inputs, read_inputs
@@ -15,7 +16,9 @@ from lightning_noisy.audit._warn import warn
 from lightning_noisy.audit._weigh import are_memorised, weigh
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.estimation import read_rows, row_chunks
-from lightning_noisy.posterior import Checked, Evidence, NoiseModel, probe_of_rows, taught_posterior, taught_scores
+from lightning_noisy.posterior import Checked, Evidence, NoiseModel, probe_of_rows, taught_posterior
+from lightning_noisy.posterior._copies import copies_and_strays
+from lightning_noisy.posterior._taught_copies import taught_without_copies
 
 
 def find_label_issues(
@@ -81,18 +84,28 @@ def _refuse(kind: str, **arguments: Any) -> None:
 
 def audit_inputs(inputs: Inputs, neighbours: int | None = None) -> LabelAudit:
     labels, features, num_classes = inputs.labels, inputs.features, inputs.num_classes
-    probe = None if features is None else probe_of_rows(features, labels, inputs.seen, num_classes)
+    duplicates = outliers = probe = None
+    if features is not None:
+        duplicates, outliers = copies_and_strays(features, labels, num_classes)
+        probe = probe_of_rows(features, labels, inputs.seen, num_classes, duplicates=duplicates)
     memorised = inputs.probs is not None and are_memorised(inputs.probs, labels, probe, num_classes)
     probs = None if memorised and features is not None else inputs.probs
-    evidence, noise = weigh(labels, probs, features, probe, num_classes, neighbours)
+    evidence, noise = weigh(labels, probs, features, probe, num_classes, neighbours, duplicates)
     # A model's accuracy on rows that it has memorised says nothing of its accuracy on others.
-    return finish(replace(inputs, probs=None) if memorised else inputs, evidence, replace(noise, memorised=memorised))
+    inputs = replace(inputs, probs=None) if memorised else inputs
+    return finish(inputs, evidence, replace(noise, memorised=memorised), duplicates, outliers)
 
 
-def finish(inputs: Inputs, evidence: Evidence, noise: NoiseModel) -> LabelAudit:
+def finish(
+    inputs: Inputs,
+    evidence: Evidence,
+    noise: NoiseModel,
+    duplicates: Tensor | None = None,
+    outliers: Tensor | None = None,
+) -> LabelAudit:
     """The audit from weighed evidence, with the inputs' names and ids, and revised by their checked labels."""
-    audit = audit_from_predictions(evidence, inputs.seen, noise, class_names=inputs.names)
-    audit = replace(audit, ids=inputs.ids, frame_index=inputs.index)
+    audit = audit_from_predictions(evidence, inputs.seen, noise, class_names=inputs.names, in_fit=False)
+    audit = replace(audit, ids=inputs.ids, frame_index=inputs.index, duplicates=duplicates, outliers=outliers)
     checked = inputs.checked(audit.suggested)
     return audit if checked is None else _revise(audit, evidence, noise, checked, inputs.probs, inputs.features)
 
@@ -104,7 +117,8 @@ def _revise(
     rows = seen.nonzero()[:, 0]
     taught = None
     if evidence.probe is not None:
-        taught = taught_scores(read_rows(features, rows).cpu(), rows, evidence.probe, checked, evidence.num_classes)
+        points = read_rows(features, rows).cpu()
+        taught = taught_without_copies(points, rows, evidence.probe, checked, evidence.num_classes, audit.duplicates)
     audit = with_checks(audit, seen, checked, taught_posterior(evidence, seen, noise, checked, taught))
     if audit.checks_warning:
         warn(audit.checks_warning)
