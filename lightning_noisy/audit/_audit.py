@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
 from lightning_noisy._files import write_csv, write_text
+from lightning_noisy.audit._apply import apply_audit
 from lightning_noisy.audit._headline import Headline, bound_headline, count_disputed, interval_headline
 from lightning_noisy.audit._indexes import as_names
 from lightning_noisy.audit._other_issues import OtherIssues
@@ -190,6 +191,22 @@ class Audit(ABC):
         # pandas refuses to sort or merge by a name that is both a column's and the index's.
         names = [None if name in table else name for name in self.frame_index.names]
         return pd.DataFrame(table, self.frame_index[self._rows_of(entries).numpy()].set_names(names))
+
+    def apply(self, table: Any, *, label: Any = None, policy: str = "auto") -> Any:
+        """A cleaned copy of the audited DataFrame or Hugging Face dataset, with every row in its place.
+
+        The labels' column holds the cleaned label; ``original_label`` and ``label_change`` are added. A table with
+        other rows, or in another order, is refused, and so are labels per token or pixel.
+
+        Args:
+            table: It is not changed.
+            label: The labels' column, if they do not identify it; for tags, perhaps a list with a column for each. For
+                a crowd it may name a new column.
+            policy: Checked labels always win. Besides, ``"auto"`` takes the suggestions that the evidence supports, or
+                a crowd's consensus; ``"relabel"`` takes every suggestion, ``"drop"`` empties every flagged label, and
+                ``"checked"`` changes nothing else.
+        """
+        return apply_audit(self, table, label, policy)
 
     def to_csv(self, path: str | os.PathLike[str], *, ids: Sequence[Any] | None = None) -> None:
         """Write the ranking, most suspect first: ``index``, ``id``, and the columns that the kind of label has.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.audit._audit import QUEUE_SIZE, Audit, Show, highest, uniform
+from lightning_noisy.audit._precision import flag_at_precision
 from lightning_noisy.audit.report import SPOT_CHECK, SUSPECTS, Cards, Cell, Figure, Matrix, Section, Table, display
 from lightning_noisy.posterior import (
     Evidence,
@@ -70,6 +71,13 @@ class LabelAudit(Audit):
     def seen(self) -> Tensor:
         """Marks the examples that have a label and a score."""
         return self.labels != NO_LABEL
+
+    def flag(self, precision: float = 0.9) -> Tensor:
+        """Mark the labels found wrong, and as many unchecked ones as keep this precision on average.
+
+        It needs verified rows.
+        """
+        return flag_at_precision(self.scores, self.seen, self.checked, self.calibration_scores, precision)
 
     def _columns(self, entries: Tensor) -> dict[str, list[Any]]:
         given = self.labels if self.given_labels is None else self.given_labels
