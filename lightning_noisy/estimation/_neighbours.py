@@ -11,8 +11,8 @@ from lightning_noisy._checks import check_count
 from lightning_noisy.estimation._rows import as_matrix, check_finite, read_rows
 
 _BLOCK_VALUES = 1 << 22
-# The most rows that are compared with each other, and how often a larger set is dealt into such groups.
-_LEAF, _TREES = 1024, 3
+# The most rows that are all compared with each other. More are dealt into leaves of at most this size, several times.
+_ALL_PAIRS, _LEAF, _TREES = 2500, 256, 3
 
 
 def nearest_neighbours(features: Any, k: int) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ def close_neighbours(points: Tensor, k: int) -> tuple[Tensor, Tensor]:
     size = len(points)
     generator = torch.Generator().manual_seed(0)
     everything = torch.arange(size)
-    is_small = size <= _LEAF * _TREES
+    is_small = size <= _ALL_PAIRS
     trees = [iter([everything])] if is_small else [_leaves(points, everything, generator) for _ in range(_TREES)]
     distances, nearest = points.new_full((size, k), torch.inf), torch.full((size, k), -1)
     for leaves in trees:
@@ -84,7 +84,7 @@ def _leaves(points: Tensor, rows: Tensor, generator: torch.Generator) -> Iterato
     sample = points[rows[torch.randint(len(rows), (64,), generator=generator)]]
     sample = sample - sample.mean(0)
     direction = (sample @ sample[0]) @ sample
-    along = torch.cat([points[some] @ direction for some in rows.split(_LEAF)])
+    along = torch.cat([points[some] @ direction for some in rows.split(_ALL_PAIRS)])
     for half in rows[along.argsort(stable=True)].tensor_split(2):
         yield from _leaves(points, half, generator)
 

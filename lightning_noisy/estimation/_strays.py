@@ -16,8 +16,9 @@ BY_ANGLE, BY_DISTANCE = 2.9, 4.0
 _LOWEST_CUT = 2.33
 # The quantiles that give that deviation; the least one, of a logarithm; and the fewest rows that can show it.
 _QUANTILES, _LEAST_DEVIATION, _LEAST_ROWS = (0.35, 0.8), 0.005, 20
-# These only bound the cost: the rows that stand for the classes, in all and at least for each; and a chunk's distances.
-_REFERENCES, _PER_CLASS, _CHUNK_VALUES = 1024, 8, 1 << 21
+# These only bound the cost: the rows that stand for the classes, in all and at least for each; and the distances that
+# are taken, in all and at a time.
+_REFERENCES, _PER_CLASS, _ALL_VALUES, _CHUNK_VALUES = (256, 1024), 8, 1 << 22, 1 << 20
 
 
 def stray_scores(points: Tensor, origin: Tensor | None, labels: Tensor) -> Tensor:
@@ -67,7 +68,8 @@ def _references(labels: Tensor, rows: Tensor) -> Tensor:
     rows = rows[labels[rows] >= 0]
     rows = rows[labels[rows].argsort(stable=True)]
     counts = labels[rows].unique(return_counts=True)[1].tolist()
-    most = max(_REFERENCES // len(counts), _PER_CLASS)
+    total = min(max(_ALL_VALUES // len(labels), _REFERENCES[0]), _REFERENCES[1])
+    most = max(total // len(counts), _PER_CLASS)
     return pad_sequence([some[:most] for some in rows.split(counts)], batch_first=True, padding_value=-1)
 
 

@@ -269,10 +269,9 @@ def _of_tags(features: Tensor, labels: Tensor, duplicates: Tensor | None) -> Top
 
 
 def _follows_time(outliers: Tensor, steps: Tensor) -> bool:
-    """Whether the examples of the first or the last steps stand out, as they do while a network changes quickly."""
-    highest = outliers > min(float(outliers.kthvalue(-(-49 * len(outliers) // 50)).values), 0.5)
-    times = (steps - steps.mean()) / steps.std().clamp_min(1e-6)
-    return bool(times[highest].sum().abs() > 3 * highest.sum().sqrt())
+    """Whether the strays gather in the first or the last steps, as they do while a network changes quickly."""
+    times = ((steps - steps.mean()) / steps.std().clamp_min(1e-6))[outliers > 0.5]
+    return bool(times.sum().abs() > 3 * len(times) ** 0.5)
 
 
 def _as_rows(values: Any, step: Step) -> Tensor:
