@@ -13,6 +13,7 @@ from helpers import close, trainer, weights
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import CombinedLoader
+from public import SHAPES
 from torch import nn
 from torch.utils.data import (
     BatchSampler,
@@ -167,6 +168,7 @@ def test_a_single_output_is_the_score_of_yes(squash):
     labels = (CLEAN == 0) ^ WRONG
     model = nn.Sequential(Function(lambda net, x: 2 * net(x) - 4, network(1)), squash)
     finds(ln.audit_model(model, batches(TensorDataset(X, labels.float()))), labels.long())
+    finds(ln.audit_model(model, batches(TensorDataset(X, 2 * labels - 1))), labels.long())
 
 
 def test_dict_batches_string_labels_and_checked_rows():
@@ -176,6 +178,12 @@ def test_dict_batches_string_labels_and_checked_rows():
     audit = ln.audit_model(model, batches(rows), {i: names[CLEAN[i]] for i in range(30)}, class_names=names)
     finds(audit)
     assert (list(audit.class_names), audit.num_verified) == (names, 30)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_a_scripted_model_keeps_its_mode():
+    finds(ln.audit_model(model := torch.jit.script(network()), batches()))
+    assert all(layer.training for layer in model.modules())
 
 
 def test_an_encoders_output_is_taken_for_features():
@@ -199,6 +207,41 @@ def test_logits_chooses_a_head():
     module = Steps(step)
     module.other = network()
     finds(ln.audit_model(module, batches(TensorDataset(X, CLEAN, Y)), logits="net"))
+
+
+def test_tags_that_a_model_has_memorised_are_audited_by_its_features():
+    true = F.one_hot(CLEAN).float()
+    true[:, 2] = 1 - true[:, 0]
+    tags = (true - WRONG[:, None] * torch.eye(3)[0]).abs()
+    known = Function(lambda net, x: 0 * net(x) + 20 * tags[torch.cdist(x, X).argmin(1)] - 10)
+    audit = ln.audit_model(known, batches(TensorDataset(X, tags), shuffle=True))
+    assert isinstance(audit, ln.MultiLabelAudit)
+    finds(audit, tags.long(), tags != true)
+
+
+def positions(grid):
+    """Inputs with the classes last, and labels that are wrong in a part of every tenth example."""
+    true = torch.randint(3, (SIZE, *grid), generator=torch.Generator().manual_seed(0))
+    labels = true.clone()
+    labels[WRONG, :3] = (true[WRONG, :3] + 1) % 3
+    labels[:, -1] = -100
+    return batches(TensorDataset(4 * F.one_hot(true, 6).float(), labels), shuffle=True, drop_last=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*shuffling")
+@pytest.mark.parametrize("grid", [(8,), (8, 5)])
+def test_labels_per_token_or_pixel_give_their_own_audit(grid):
+    def step(module, batch):
+        known = batch[1] >= 0
+        return F.cross_entropy(module.net(batch[0])[known], batch[1][known])
+
+    module = Steps(step)
+    module.net = network()[3]
+    trainer(callback := ln.LabelAuditCallback()).test(module, batches(positions(grid).dataset), verbose=False)
+    classes_first = Function(lambda net, x: net(x).movedim(-1, 1), module.net)
+    for audit in (callback.result, *(ln.audit_model(m, positions(grid)) for m in (module, module.net, classes_first))):
+        assert isinstance(audit, ln.PositionAudit) and audit.seen.all()
+        assert audit.scores[WRONG].min() > audit.scores[~WRONG].max()
 
 
 class Manual(Trained):
@@ -259,6 +302,8 @@ def mixing(rows):
         (network(1), batches(TensorDataset(X, X[:, 0])), "measurements"),
         (network(), batches(collate_fn=sorting), "changed the order"),
         (network(), batches(collate_fn=mixing), "collate function mixes"),
+        (nn.Identity(), [(torch.rand(4, 2, 5, 5), torch.ones(4, 2, 5, 5))], "2 masks"),
+        (network(), batches(TensorDataset(X, Y + 1)), "holds 3.*from 0 to 2"),
         (Mixing(), batches(), "mixes the examples"),
         (Trained(), batches(), "no forward"),
     ],
@@ -357,7 +402,7 @@ def test_a_fit_audits_its_validation_labels_by_the_best_epoch_and_trains_as_befo
         torch.manual_seed(0)
         audit, module = ln.LabelAuditCallback(**options), Steps(step)
         runner = trainer(audit, ln.RobustTrainingCallback(), max_epochs=3, num_sanity_val_steps=2)
-        runner.fit(module, batches(shuffle=True), batches(TensorDataset(X[10:], Y[10:])))
+        runner.fit(module, batches(shuffle=True), batches(TensorDataset(X[10:], Y[10:]), num_workers=1))
         return audit, weights(module)
 
     (audit, trained), (plain, plainly_trained) = fit(validation=True, out=tmp_path), fit()
@@ -369,10 +414,52 @@ def test_a_fit_audits_its_validation_labels_by_the_best_epoch_and_trains_as_befo
     assert (tmp_path / "fit_validation" / "report.html").exists()
 
 
+class Stream:
+    def __iter__(self):
+        return iter(batches())
+
+
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*sync_dist")
 def test_two_processes_give_the_audit_of_one(expected, tmp_path):
     audit = ln.LabelAuditCallback(out=tmp_path)
-    trainer(audit, devices=2, strategy="ddp_spawn").validate(Steps(), batches(), verbose=False)
-    finds(audit.result)
-    close(audit.result.scores, expected.scores, 1e-3)
-    assert len((tmp_path / "validate" / "issues.csv").read_text().splitlines()) == SIZE + 1
+    loaders = [batches(), Stream()]
+    trainer(audit, devices=2, strategy="ddp_spawn").validate(Steps(), loaders, verbose=False)
+    assert len(audit.results) == 2
+    for found in audit.results.values():
+        finds(found)
+        close(found.scores, expected.scores, 1e-3)
+    assert len((tmp_path / "validate_0" / "issues.csv").read_text().splitlines()) == SIZE + 1
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_with_a_tokenisers_batches():
+    from public.shapes_text import bert
+    from transformers import BatchEncoding
+
+    def collate(rows):
+        return BatchEncoding(default_collate(rows))
+
+    rows = [{"input_ids": torch.tensor([1, 2 + c, 0]), "attention_mask": torch.tensor([1, 1, 0])} for c in CLEAN]
+    data = batches([row | {"labels": y} for row, y in zip(rows, Y, strict=True)], shuffle=True, collate_fn=collate)
+    torch.manual_seed(0)
+    model = bert(3)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for batch in [*data] * 8:
+        model(**batch).loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+    finds(ln.audit_model(model, data))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", sorted(SHAPES))
+def test_the_stand_ins_for_public_modules(name):
+    shape = SHAPES[name](0.25)
+    flags = dict(shape.flags)
+    trainer(*flags.pop("callbacks", ()), max_epochs=6, **flags).fit(shape.module, **shape.fit)
+    data = shape.fit.get("train_dataloaders") or shape.fit["datamodule"].train_dataloader()
+    # One dataset ignores its index.
+    audit = ln.audit_model(shape.module, data, ids="video_index" if name == "pytorchvideo" else None)
+    wrong = shape.wrong.flatten()
+    assert wrong[audit.scores.flatten().topk(int(wrong.sum())).indices].float().mean() > 0.75

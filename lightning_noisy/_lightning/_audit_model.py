@@ -21,6 +21,7 @@ from lightning_noisy._lightning._internals import has_class_named, set_trainer_a
 from lightning_noisy._lightning._pass import Pass, Scored, check_room
 from lightning_noisy._lightning._pass_audit import audit_pass, read_ids, row_ids
 from lightning_noisy._memory import is_out_of_memory
+from lightning_noisy.audit import as_names
 from lightning_noisy.core import (
     IdSource,
     Options,
@@ -37,11 +38,10 @@ from lightning_noisy.core import (
     untouched,
 )
 
-# The ways to run a model on a batch, in the order in which they are tried. A step comes before forward, which may give
-# features or decisions; and training_step last, since it may alter its inputs.
-_STEPS = ("validation_step", "test_step")
+# The ways to run a model on a batch, in the order in which they are tried. A forward may give features or decisions,
+# a test_step may write files, and a training_step may alter its inputs.
 _CALLS = ("forward(**inputs)", "forward(inputs)", "forward(*inputs)", "forward(batch)")
-_LAST = ("predict_step", "training_step")
+_WAYS = ("validation_step", *_CALLS, "test_step", "predict_step", "training_step")
 
 
 def audit_model(
@@ -54,6 +54,7 @@ def audit_model(
     ids: IdSource | Sequence[Any] | Any = None,
     unpack: Unpack | None = None,
     logits: str | None = None,
+    background: int | str | None = None,
 ) -> Any:
     """Rank the labels to re-check, from one pass of a trained model. It may have trained on these rows or not.
 
@@ -61,8 +62,8 @@ def audit_model(
     :class:`LabelAudit`; for tags a :class:`MultiLabelAudit`, and for tokens or pixels a :class:`PositionAudit`.
 
     Args:
-        model: Any ``nn.Module``. A LightningModule is read through its ``validation_step`` or ``test_step``, or else
-            its ``forward``, ``predict_step`` or ``training_step``.
+        model: Any ``nn.Module``. A LightningModule is read through its ``validation_step``, or else its ``forward``
+            or another of its steps.
         loader: A DataLoader, whose rows are scored once each and in the dataset's order, however it samples them; or
             any other iterable of batches, whose rows are in the order in which they come.
         verified: True labels of rows drawn at random, as for :func:`find_label_issues`.
@@ -71,6 +72,7 @@ def audit_model(
         ids: Your own name for each row; or where a batch holds each row's position, as a key, a position or a function.
         unpack: From an unusual batch to ``(inputs, labels)``.
         logits: The name of the submodule whose output is the logits, if there are several heads.
+        background: With labels per token or pixel, the class of what is not marked. Default: that of most positions.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -82,7 +84,16 @@ def audit_model(
     if logits is not None:
         find_submodule(model, logits, "logits")
     source, names = read_ids(ids)
-    options = Options(unpack, logits, ids=source, verified=verified, reviewed=reviewed, class_names=class_names)
+    names_of_classes = None if class_names is None else as_names(class_names)
+    options = Options(
+        unpack,
+        logits,
+        ids=source,
+        verified=verified,
+        reviewed=reviewed,
+        class_names=names_of_classes,
+        background=background,
+    )
     if isinstance(model, TakesInputsWhole):
         options = replace(options, unpack=unpack or bookkeeping(model).options.unpack)
     with ExitStack() as stack:
@@ -154,7 +165,7 @@ class _Scoring:
                 yield scored
 
     def _ways(self) -> list[str]:
-        ways: Sequence[str] = _CALLS if isinstance(self._model, TakesInputsWhole) else (*_STEPS, *_CALLS, *_LAST)
+        ways: Sequence[str] = _CALLS if isinstance(self._model, TakesInputsWhole) else _WAYS
         # Of a single graph, each step scores nodes of its own.
         ways = ("training_step", *ways) if count_examples(self._loader) == 1 else ways
         return [way for way in dict.fromkeys(ways) if _defines(self._model, way.partition("(")[0])]
@@ -179,7 +190,11 @@ class _Scoring:
                 return partial(model, batch)
             case way if way not in _CALLS:
                 step = getattr(model, way)
-                return partial(step, *(batch, number, 0)[: len(signature(step).parameters)])
+                needed = [
+                    p for p in signature(step).parameters.values() if p.default is p.empty and p.kind != p.VAR_KEYWORD
+                ]
+                takes_any = any(p.kind == p.VAR_POSITIONAL for p in needed)
+                return partial(step, *(batch, number, 0)[: 2 if takes_any else len(needed)])
         raise _NotApplicable
 
     def _transfer(self, batch: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ class _Follower(Callback):
             for reading in each:
                 # One collective, whatever became of this rank's steps.
                 parts = ranks.gather_objects(None if reading.failed else reading.batches)
-                if None not in parts and (batches := [batch for part in parts for batch in part]):
+                if None not in parts and (batches := _joined(parts)):
                     options = Options(class_names=reading.options.class_names, background=reading.options.background)
                     passes[reading.name] = Evaluated(
                         batches, replace(reading.steps.layout, is_gathered=ranks.world > 1), options
@@ -175,3 +176,17 @@ def _options(trainer: Any, callback: Any) -> Options:
             names = (name for name in ("unpack", "logits", "ids", "class_names") if getattr(options, name) is None)
             options = replace(options, **{name: getattr(other, name) for name in names})
     return options
+
+
+def _joined(parts: list[list[Scored]]) -> list[Scored]:
+    """The ranks' batches in turn. Data that no sampler deals out, such as a list, may come whole to each."""
+
+    def is_same(one: Scored | None, other: Scored | None) -> bool:
+        if one is None or other is None or one.drawn is not None or not torch.equal(one.labels, other.labels):
+            return False
+        return torch.allclose(one.scores, other.scores, rtol=1e-2, atol=1e-3)
+
+    turns = list(zip_longest(*parts))
+    if all(is_same(first, other) for first, *others in turns for other in others):
+        return parts[0]
+    return [batch for turn in turns for batch in turn if batch is not None]

@@ -13,6 +13,7 @@ from lightning_noisy._lightning.capture import OutputReader
 from lightning_noisy._memory import check_memory
 from lightning_noisy.core import (
     NEEDS_IDS,
+    PASS_UNPACK,
     Draw,
     ExampleIds,
     LayerReader,
@@ -91,7 +92,7 @@ class Pass:
         self._is_graph = count == 1
         rows = subset_rows(getattr(loader, "dataset", None))[1]
         self.layout = Layout(count * (count > 1), None if rows is None else rows.tolist(), options.ids is not None)
-        self._layers: LayerReader | None = LayerReader(module)
+        self._layers: LayerReader | None = LayerReader(module, self.layout.count)
 
     def begin(self, batch: Any, draw: Draw | None) -> None:
         self._batch, self._draw = batch, None if self._is_graph else draw
@@ -112,7 +113,7 @@ class Pass:
             return None
         scores, labels, size, rows = reading
         self.layout.guessed = self.outputs.guessed
-        if draw is not None and getattr(draw.collated.labels, "size", 0) == size and not is_whole(labels):
+        if draw is not None and getattr(draw.collated.labels, "size", 0) == size and not _is_whole(labels):
             raise ValueError(
                 "The collate function mixes the examples, so no row stands for one of them. Audit with a loader that "
                 "does not mix."
@@ -135,6 +136,7 @@ class Pass:
             raise ValueError(NEEDS_IDS.format("The audit", f"the collate function changed the {changed} of the rows"))
         drawn, carried = (None if ids is None else ids.cpu()[rows] for ids in (drawn, carried))
         if scores.ndim == 2:
+            _check_labels(labels, scores.shape[1])
             layers = [layer[rows] for layer in self._taken if len(layer) == size]
             return Scored(scores, labels, layers, size, rows, drawn, carried)
         # Tokens and pixels are audited by their scores alone.
@@ -174,5 +176,16 @@ def check_room(first: Scored, layout: Layout, copies: float, remedy: str) -> Non
     check_memory(copies * row * layout.count, f"The audit of {layout.count:,} examples", remedy)
 
 
-def is_whole(labels: Tensor) -> bool:
+def _is_whole(labels: Tensor) -> bool:
     return not labels.is_floating_point() or not labels.frac().nan_to_num().any()
+
+
+def _check_labels(labels: Tensor, width: int) -> None:
+    if not _is_whole(labels) and ((labels < 0) | (labels > 1))[labels != NO_LABEL].any():
+        raise ValueError("The labels are not class numbers but measurements, and an audit needs classes or tags.")
+    if (labels >= (limit := max(width, 2) if labels.ndim == 1 else 2)).any():
+        raise ValueError(
+            f"What was taken for the labels holds {int(labels[labels >= limit][0])}, and the outputs are for "
+            f"labels from 0 to {limit - 1}. Number the classes from 0, with {NO_LABEL} for none. {PASS_UNPACK[:-1]}, "
+            "if the labels are elsewhere."
+        )

@@ -1,6 +1,6 @@
 """The audit of a pass: its batches put in the dataset's order, and their labels and outputs interpreted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -9,9 +9,18 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._lightning._pass import Layout, Scored, is_whole
-from lightning_noisy.audit import Audit, as_names, audit_trained, find_label_issues
+from lightning_noisy._lightning._pass import Layout, Scored
+from lightning_noisy.audit import (
+    Audit,
+    PositionBatch,
+    as_names,
+    audit_position_batches,
+    audit_trained,
+    find_label_issues,
+)
 from lightning_noisy.core import PASS_IDS, PER_RANK, IdSource, Options
+from lightning_noisy.estimation import TopPredictions
+from lightning_noisy.posterior import looks_memorised, prior_of_layers
 
 
 def audit_pass(batches: Iterable[Scored], layout: Layout, options: Options, names: Sequence[Any] | None) -> Audit:
@@ -80,19 +89,47 @@ def _of_examples(placed: list[tuple[Tensor, Scored]], count: int, layout: Layout
     labels = _as_labels(labels)
     outputs = assembled([batch.scores for batch in batches], 1 / max(batches[0].scores.shape[1], 2))
     arguments = {"verified": options.verified, "reviewed": options.reviewed, "class_names": options.class_names}
-    if labels.ndim == 2:
-        return find_label_issues(labels, _probabilities(outputs[..., None])[..., 1], **arguments)
-    seen = labels != NO_LABEL
-    if layout.guessed and outputs.shape[1] > 1 and not _predicts_labels(outputs[seen], labels[seen]):
-        return find_label_issues(labels, features=outputs, **arguments)
     layers = []
     if len({tuple(layer.shape[1] for layer in batch.layers) for batch in batches}) == 1:
         layers = [assembled(parts, 0) for parts in zip(*(batch.layers for batch in batches), strict=True)]
+    if labels.ndim == 2:
+        return find_label_issues(labels, _tag_probabilities(labels, outputs, layers), **arguments)
+    seen = labels != NO_LABEL
+    if layout.guessed and outputs.shape[1] > 1 and not _predicts_labels(outputs[seen], labels[seen]):
+        return find_label_issues(labels, features=outputs, **arguments)
     return audit_trained(labels, _probabilities(outputs), layers, **arguments)
 
 
+def _tag_probabilities(labels: Tensor, outputs: Tensor, layers: list[Tensor]) -> Tensor:
+    """The model's own; but for a tag that it has memorised, those of probes of its layers."""
+    probs = _probabilities(outputs[..., None])
+    for tag, column in enumerate(labels.T if layers else ()):
+        rows = (column != NO_LABEL).nonzero()[:, 0]
+        given = column[rows]
+        if 0 < given.sum() < len(given) and looks_memorised(TopPredictions.from_dense(probs[rows, tag], given)):
+            probs[rows, tag] = prior_of_layers(layers, probs[:, tag], column, rows).probs
+    return probs[..., 1]
+
+
 def _of_positions(placed: Iterable[tuple[Tensor, Scored]], count: int, options: Options) -> Audit:
-    raise ValueError("Labels per token or pixel are audited only in a fit.")
+    def batches() -> Iterator[PositionBatch]:
+        came = torch.zeros(count, dtype=torch.bool)
+        for rows, batch in placed:
+            new, came[rows] = ~came[rows], True
+            probs, labels = _probabilities(batch.scores[new]), batch.labels[new].round().long()
+            # These are the usual marks for a position with no label.
+            labels = labels.where((labels >= 0) & ((labels != 255) | (probs.shape[-1] > 255)), NO_LABEL)
+            if new.any():
+                yield PositionBatch(rows[new], labels, probs, None if batch.pictures is None else batch.pictures[new])
+
+    return audit_position_batches(
+        batches(),
+        count,
+        class_names=options.class_names,
+        verified=options.verified,
+        reviewed=options.reviewed,
+        background=options.background,
+    )
 
 
 def _places(batches: list[Scored], layout: Layout) -> tuple[Sequence[Tensor], int, list[Any] | None]:
@@ -119,13 +156,13 @@ def _places(batches: list[Scored], layout: Layout) -> tuple[Sequence[Tensor], in
 
 def _as_labels(labels: Tensor) -> Tensor:
     """Class numbers, or a 0 or 1 for each tag. A soft label counts as its likeliest class."""
+    if (labels[labels != NO_LABEL].abs() == 1).all():
+        labels = labels.where(labels != -1, 0)
     if labels.ndim == 2:
         known = (labels > 0).any(1)
         # Soft labels in half precision sum to 1 only roughly.
         if ((labels[known].sum(1) - 1).abs() < 0.02).all() and (known | (labels < 0).all(1)).all():
             return labels.argmax(1).where(known, NO_LABEL)
-    if not is_whole(labels) and labels[labels != NO_LABEL].clamp(0, 1).ne(labels[labels != NO_LABEL]).any():
-        raise ValueError("The labels are not class numbers but measurements, and an audit needs classes or tags.")
     return labels.round().long().where(labels >= 0, NO_LABEL)
 
 

@@ -21,6 +21,7 @@ from lightning_noisy.audit._label_audit import LabelAudit, audit_from_prediction
 from lightning_noisy.audit._label_column import mapped, of_tag, relabelled
 from lightning_noisy.audit._multi_label_audit import MultiLabelAudit, audit_pairs
 from lightning_noisy.audit._position_audit import PositionAudit, audit_positions, level_with_fitted
+from lightning_noisy.audit._position_pass import PositionBatch, audit_position_batches
 from lightning_noisy.audit._saved import load_audit, save_audit
 from lightning_noisy.audit._snapshots import PositionView, Snapshots
 from lightning_noisy.audit._trained import audit_trained

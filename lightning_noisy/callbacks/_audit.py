@@ -217,6 +217,7 @@ class LabelAuditCallback(AuditingCallback):
         if self.out is not None and trainer.is_global_zero and not trainer.fast_dev_run:
             for name, audit in self._evaluated(call).items():
                 with warning_instead(name):
+                    self._check_folder(self.out, trainer.callbacks)
                     audit.write(self.out / quote(name, safe=" "))
 
     @property
@@ -245,6 +246,8 @@ class LabelAuditCallback(AuditingCallback):
         return self._named(load_audit(state, **supplied))
 
     def _why_no_audit(self) -> str:
+        if self._evaluations and not self._has_fit:
+            return "There is no audit: the last evaluation could not be read, and its warning says why."
         if self._mixed_share:
             return "There is no audit: every row was too mixed to stand for its example."
         return "There is no audit yet: fit for at least one epoch first."

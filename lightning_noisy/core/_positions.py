@@ -41,14 +41,6 @@ class Positions:
         """A value for each example, as one for each row."""
         return self.rows(values.view(-1, *[1] * (len(self.shape) - 1)).expand(self.shape))
 
-    def stride(self, most: int) -> int:
-        """The least step down and across that leaves at most so many pixels of a picture, or of a volume's slice."""
-        sizes = self.shape[-2:]
-        stride = 1
-        while not self.is_sequence and math.prod(-(-size // stride) for size in sizes) > most:
-            stride += 1
-        return stride
-
     def sample(self, values: Tensor, stride: int) -> Tensor:
         """:meth:`grid`, at every ``stride``-th pixel down and across."""
         return self.grid(values)[(*[slice(None)] * (len(self.shape) - 2), *[slice(None, None, stride)] * 2)]
