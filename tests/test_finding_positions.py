@@ -158,7 +158,7 @@ def test_verified_sentences_are_counted_and_reviewed_ones_are_not():
 def test_predictions_that_repeat_wrong_labels_do_not_call_them_clean():
     _, given, _ = sentences()
     audit = find_label_issues(given, [(12.0 * F.one_hot(tags, 3)).softmax(1) for tags in given])
-    assert audit.noise_interval[0] == 0 and audit.noise_interval[1] > 12 / 450
+    assert audit.noise_interval == (0, 1)
     assert "repeat the labels" in audit.caveat and "is not known" in audit.summary()[0]
 
 

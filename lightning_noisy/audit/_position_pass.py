@@ -182,7 +182,7 @@ class _Record:
             if estimate.caveat:
                 warn(estimate.caveat)
         elif confidence >= MEMORISED:
-            estimate = replace(estimate, caveat=f"{_REPEATED}{estimate.caveat}")
+            estimate = replace(estimate, interval=(0.0, 1.0), caveat=f"{_REPEATED}{estimate.caveat}")
         snapshots, is_sure = Snapshots(*self.tables), tells_apart(confusions)
         background = background_of(shares) if self.background is None else self.background
         return replace(
