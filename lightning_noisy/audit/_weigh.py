@@ -75,7 +75,7 @@ def are_memorised(probs: Any, labels: Tensor, probe: TopPredictions | None, num_
     if some.min() < 0 or not torch.allclose(some.sum(1), torch.ones(1), atol=0.02):
         return False
     top = TopPredictions.from_dense(some, labels[rows].long())
-    return looks_memorised(top, 0.0 if probe is None else certain_rate_of_probe(probe.rows(rows), num_classes))
+    return looks_memorised(top, probe and probe.rows(rows), num_classes)
 
 
 def _predictions(

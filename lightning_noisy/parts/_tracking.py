@@ -24,6 +24,7 @@ from lightning_noisy.posterior import (
     least_rate,
     looks_memorised,
     plausible_range,
+    sample_of,
     shown_without_anchors,
 )
 
@@ -31,6 +32,8 @@ from lightning_noisy.posterior import (
 _GROWTH = 1.3
 # Confidence over accuracy, both above chance. It is about 1 once a network has fitted its labels.
 _UNDERFITTED, _FITTED = 0.5, 0.8
+# This only bounds the cost.
+_JUDGED_ROWS = 8192
 _RARER = "The network hardly ever gives the rarer answers, so their labels all look wrong to it."
 _ONE_EPOCH = "One epoch's predictions are largely those of an untrained network, so the noise rate may be too high."
 
@@ -181,7 +184,7 @@ class NoiseTracker(Buffered):
             if len(self.disputed_shares) >= _GROWTH * self._assessed_after or self._is_last_epoch:
                 self._assess(running, seen, learning)
         self._add_newcomers(running, seen)
-        if is_first and self.num_tags <= 1 and looks_memorised(running.rows(seen), self._certain_by_probe):
+        if is_first and self.num_tags <= 1 and self._began_memorised(running, seen):
             self._set_network_aside(seen)
         self._complete = self.settled and bool(seen.all())
 
@@ -194,6 +197,12 @@ class NoiseTracker(Buffered):
             noise = self._fit_probe_alone(seen)
         support = earlier.support and max(earlier.support - max(earlier.rate - noise.rate, 0.0), 0.0)
         self._store(replace(noise, memorised=earlier.memorised), support)
+
+    def _began_memorised(self, running: TopPredictions, seen: Tensor) -> bool:
+        """Only a table's probe is a match for a network, and so can show what that hides."""
+        probe = None if self.table_verdict is None else self.evidence.probe
+        rows = sample_of((seen if probe is None else seen & probe.present).nonzero()[:, 0], _JUDGED_ROWS)
+        return looks_memorised(running.rows(rows), probe and probe.rows(rows), self.num_classes)
 
     def _set_network_aside(self, seen: Tensor) -> None:
         """It had memorised the labels before the fit began, as a checkpoint may have, and no later epoch is better."""

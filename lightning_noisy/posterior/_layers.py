@@ -10,7 +10,6 @@ from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.posterior._candidates import log_probabilities
 from lightning_noisy.posterior._evidence import sample_of
 from lightning_noisy.posterior._memorised import dispute_margin, looks_memorised
-from lightning_noisy.posterior._noise import certain_rate_of_probe
 from lightning_noisy.posterior._probe import probe_any_size, rows_to_fit
 from lightning_noisy.posterior._votes import neighbours_of
 
@@ -35,7 +34,7 @@ def prior_of_layers(layers: Sequence[Tensor], probs: Tensor, labels: Tensor, row
     probes = {place: _probe(layer, labels, sample, count) for place, layer in enumerate(layers)}
     margins = torch.tensor([dispute_margin(probe) for probe in probes.values()])
     network = TopPredictions.from_dense(probs[sample], labels[sample])
-    memorised = looks_memorised(network, certain_rate_of_probe(probes[int(margins.argmax())], count))
+    memorised = looks_memorised(network, probes[int(margins.argmax())], count)
     weights = torch.tensor([_odds_of_agreement(probe, count) for probe in probes.values()])
     if memorised:
         # As with the epochs of a fit, the layers are trusted until their margin has fallen to half its peak.
@@ -48,8 +47,10 @@ def prior_of_layers(layers: Sequence[Tensor], probs: Tensor, labels: Tensor, row
     scores = torch.zeros(len(rows), count, dtype=torch.float32)
     for place, probe in probes.items():
         scores.add_(log_probabilities(probe, count), alpha=float(weights[place] / weights[list(probes)].sum()))
-    if not memorised:
-        scores.lerp_((probs[rows] + _LEAST_PROBABILITY).log(), 0.5)
+    probs = probs[rows]
+    # Memorising only ever favours the label, so a dispute counts in either case.
+    counts = (probs.argmax(1) != labels[rows]) | (not memorised)
+    scores.lerp_((probs + _LEAST_PROBABILITY).log(), counts[:, None] / 2)
     return LayersPrior(scores.softmax(1), int(weights.argmax()), memorised)
 
 
