@@ -147,6 +147,10 @@ if __name__ == "__main__":
         "jocor_table",
         "ablation",
         "consensus",
+        "trained",
+        "checks",
+        "copies",
+        "lower_bound",
     ):
         TABLES |= importlib.import_module(script).TABLES
     TABLES |= verdict.TABLES

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         MultiLabelAudit,
         PositionAudit,
         aggregate_labels,
+        compare_models,
         find_label_issues,
     )
     from lightning_noisy.callbacks import (
@@ -57,7 +58,9 @@ __version__ = "0.1.0"
 _NAMES = {
     "_lightning": ("NoisyClassifier ObjectiveCallback audit_model"),
     "_loop": ("TrainingLoop"),
-    "audit": ("Audit CrowdAudit LabelAudit MultiLabelAudit PositionAudit aggregate_labels find_label_issues"),
+    "audit": (
+        "Audit CrowdAudit LabelAudit MultiLabelAudit PositionAudit aggregate_labels compare_models find_label_issues"
+    ),
     "callbacks": (
         "CrowdCallback DualTCallback ELRCallback JointOptimizationCallback LabelAuditCallback "
         "LossCorrectionCallback PESCallback RobustLossCallback RobustTrainingCallback SELFIECallback "

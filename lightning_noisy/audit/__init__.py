@@ -5,6 +5,7 @@ from lightning_noisy.audit._answers_input import GivenAnswers, read_answers
 from lightning_noisy.audit._audit import Audit, highest
 from lightning_noisy.audit._changes import ORIGINAL, REASON, Changes, changes_of, record_columns, record_names
 from lightning_noisy.audit._checked_input import number_checks, number_position_checks, read_checks
+from lightning_noisy.audit._compare import compare_models
 from lightning_noisy.audit._crowd_audit import (
     TAKEN_FOR_RULES,
     UNRELATED,
@@ -38,5 +39,6 @@ __all__ = [
     "PositionAudit",
     "PositionView",
     "aggregate_labels",
+    "compare_models",
     "find_label_issues",
 ]

@@ -13,7 +13,7 @@ from lightning_noisy.audit._label_audit import LabelAudit, audit_from_prediction
 from lightning_noisy.audit._position_inputs import audit_given_positions, is_per_position
 from lightning_noisy.audit._tag_inputs import are_tags, audit_given_tags
 from lightning_noisy.audit._warn import warn
-from lightning_noisy.audit._weigh import are_memorised, weigh
+from lightning_noisy.audit._weigh import are_memorised, may_hide_noise, weigh
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.estimation import read_rows, row_chunks
 from lightning_noisy.posterior import Checked, Evidence, NoiseModel, probe_of_rows, taught_posterior
@@ -45,7 +45,8 @@ def find_label_issues(
     Args:
         labels: A string or whole number per example. ``None``, NaN, an empty string and ``-100`` mean no label. So
             does ``-1``, except as one of two classes or on a scale around 0, and ``255`` in a mask.
-        probs: ``[n, C]`` probabilities from a model that did not train on the row, as from cross-validation. Per
+        probs: ``[n, C]`` probabilities from a model that did not train on the row, as from cross-validation.
+            Those of a model that did are set aside for the ``features``. Per
             token or pixel, the classes come second or last.
         features: ``[n, d]`` embeddings or measurements, dense or sparse. Each example's neighbours vote on it.
         verified: True labels of rows drawn at random, as by ``sample``: ``{row: label}``, a Series indexed as
@@ -91,9 +92,11 @@ def audit_inputs(inputs: Inputs, neighbours: int | None = None) -> LabelAudit:
     memorised = inputs.probs is not None and are_memorised(inputs.probs, labels, probe, num_classes)
     probs = None if memorised and features is not None else inputs.probs
     evidence, noise = weigh(labels, probs, features, probe, num_classes, neighbours, duplicates)
-    # A model's accuracy on rows that it has memorised says nothing of its accuracy on others.
-    inputs = replace(inputs, probs=None) if memorised else inputs
-    return finish(inputs, evidence, replace(noise, memorised=memorised), duplicates, outliers)
+    if memorised:
+        noise = replace(noise, memorised=features is None or may_hide_noise(evidence.rows(inputs.seen), noise))
+        # A model's accuracy on rows that it has memorised says nothing of its accuracy on others.
+        inputs = replace(inputs, probs=None)
+    return finish(inputs, evidence, noise, duplicates, outliers)
 
 
 def finish(

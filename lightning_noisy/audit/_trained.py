@@ -40,5 +40,5 @@ def audit_trained(
     features = layers[found.best_layer]
     # A model's accuracy on rows that it has memorised says nothing of its accuracy on others.
     inputs = replace(inputs, probs=None if found.memorised else probs, features=features)
-    audit = finish(inputs, *weigh(labels, prior, None, None, count, None, duplicates))
-    return replace(audit, duplicates=duplicates, outliers=find_strays(Sketch.of(features), labels, duplicates))
+    outliers = find_strays(Sketch.of(features), labels, duplicates)
+    return finish(inputs, *weigh(labels, prior, None, None, count, None, duplicates), duplicates, outliers)

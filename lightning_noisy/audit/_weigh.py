@@ -31,6 +31,7 @@ from lightning_noisy.posterior import (
 )
 
 _VOTES_WEIGHT = 0.35
+_FEW = 0.1
 # These only bound the cost.
 _SAMPLE_ROWS, _JUDGED_ROWS = 50_000, 4096
 
@@ -76,6 +77,11 @@ def are_memorised(probs: Any, labels: Tensor, probe: TopPredictions | None, num_
         return False
     top = TopPredictions.from_dense(some, labels[rows].long())
     return looks_memorised(top, probe and probe.rows(rows), num_classes)
+
+
+def may_hide_noise(by_features: Evidence, noise: NoiseModel) -> bool:
+    """Whether the features look like a memorised model's own: they dispute few labels, but leave some in doubt."""
+    return noise.disagreement < _FEW and bool(by_features.network.probs[:, 0].min() < 1 - _FEW)
 
 
 def _predictions(

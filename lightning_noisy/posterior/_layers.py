@@ -35,14 +35,11 @@ def prior_of_layers(layers: Sequence[Tensor], probs: Tensor, labels: Tensor, row
     margins = torch.tensor([dispute_margin(probe) for probe in probes.values()])
     network = TopPredictions.from_dense(probs[sample], labels[sample])
     memorised = looks_memorised(network, probes[int(margins.argmax())], count)
-    weights = torch.tensor([_odds_of_agreement(probe, count) for probe in probes.values()])
-    if memorised:
-        # As with the epochs of a fit, the layers are trusted until their margin has fallen to half its peak.
-        weights[int((margins >= margins.max() / 2).nonzero()[-1]) + 1 :] = 0
-    else:
-        weights.square_()
+    # Where the labels were memorised, agreeing with them is no merit. A layer with half the peak margin counts 1/16.
+    odds = torch.tensor([_odds_of_agreement(probe, count) for probe in probes.values()])
+    weights = (margins + 1 / len(sample)) ** 4 if memorised else odds**2
     if len(sample) < len(rows):
-        best = weights.topk(min(_MOST_LAYERS, int(weights.count_nonzero()))).indices.tolist()
+        best = weights.topk(min(_MOST_LAYERS, len(weights))).indices.tolist()
         probes = {place: _probe(layers[place], labels, rows, count) for place in best}
     scores = torch.zeros(len(rows), count, dtype=torch.float32)
     for place, probe in probes.items():

@@ -55,5 +55,6 @@ def _is_bunched(top: TopPredictions, hard: Tensor) -> bool:
         return False
     label, other = top.probs[:, :2].double().clamp_min(1e-30).log().T
     levels = torch.tensor([0.5, 0.9], dtype=torch.float64, device=hard.device)
-    of_hard, of_others = ((label - other)[rows].quantile(levels).diff() for rows in (hard, ~hard))
-    return bool(of_hard < _BUNCHED * of_others)
+    of_hard, of_others = ((label - other)[rows].quantile(levels) for rows in (hard, ~hard))
+    # Rows that are hard because they lie near a boundary bunch too, but at a margin of 0.
+    return bool(of_hard.diff() < torch.minimum(_BUNCHED * of_others.diff(), of_hard[0]))

@@ -36,9 +36,9 @@ _AMBIGUOUS = (
     "random sample will show which it is."
 )
 _MEMORISED = (
-    "The predictions agree with nearly every label, as those of a model do once it has trained on the rows, whether "
-    "the labels are right or wrong. So the audit goes by the features, if there are any, but the same model's last "
-    "layer hides wrong labels too. If that is the case here, use audit_model, which reads the earlier layers."
+    "The predictions agree with nearly every label. Either the labels are right, or the model has trained on these "
+    "rows and memorised the wrong ones, which its last layer then hides too. If it trained on them, use audit_model, "
+    "which reads its earlier layers."
 )
 _UNLEARNED = (
     "The model hardly ever predicts class {}, so those labels all look wrong to it, and the rate may be too high."
