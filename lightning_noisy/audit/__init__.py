@@ -28,7 +28,7 @@ from lightning_noisy.audit._snapshots import PositionView, Snapshots
 from lightning_noisy.audit._trained import audit_trained
 from lightning_noisy.audit._visits import class_type, most_positions, score_visit
 from lightning_noisy.audit._weigh import weigh
-from lightning_noisy.audit._with_checks import with_accuracy, with_checks
+from lightning_noisy.audit._with_checks import at_rate, joint_of, with_accuracy, with_checks
 from lightning_noisy.audit.report import COLUMNS, SPOT_CHECK, percent
 
 __all__ = [

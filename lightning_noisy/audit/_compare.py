@@ -14,8 +14,7 @@ from lightning_noisy._checks import NO_LABEL, check_choice, check_count, check_r
 from lightning_noisy.audit._audit import QUEUE_SIZE, uniform
 from lightning_noisy.audit._predictions_input import read_predictions
 from lightning_noisy.audit._warn import warn
-from lightning_noisy.posterior._strata import Accuracies, Estimate, Stratum, sequential_quantile
-from lightning_noisy.posterior._vetting import random_part
+from lightning_noisy.posterior import Accuracies, Estimate, Stratum, random_part, sequential_quantile
 
 if TYPE_CHECKING:
     import pandas as pd

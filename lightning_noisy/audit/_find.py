@@ -16,9 +16,15 @@ from lightning_noisy.audit._warn import warn
 from lightning_noisy.audit._weigh import are_memorised, may_hide_noise, weigh
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
 from lightning_noisy.estimation import read_rows, row_chunks
-from lightning_noisy.posterior import Checked, Evidence, NoiseModel, probe_of_rows, taught_posterior
-from lightning_noisy.posterior._copies import copies_and_strays
-from lightning_noisy.posterior._taught_copies import taught_without_copies
+from lightning_noisy.posterior import (
+    Checked,
+    Evidence,
+    NoiseModel,
+    copies_and_strays,
+    probe_of_rows,
+    taught_posterior,
+    taught_without_copies,
+)
 
 
 def find_label_issues(

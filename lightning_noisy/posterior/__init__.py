@@ -62,10 +62,11 @@ from lightning_noisy.posterior._probe import (
 from lightning_noisy.posterior._scores import chance_wrong, score_labels, suspicion
 from lightning_noisy.posterior._shares import rescaled
 from lightning_noisy.posterior._skill import Skill, measure_skill
+from lightning_noisy.posterior._strata import Accuracies, Estimate, Stratum, sequential_quantile
 from lightning_noisy.posterior._tag_probe import probe_tags
 from lightning_noisy.posterior._taught import TaughtPosterior, taught_posterior
 from lightning_noisy.posterior._taught_copies import taught_without_copies
 from lightning_noisy.posterior._taught_probe import taught_scores
 from lightning_noisy.posterior._trust import Predictions, Prior, ProbeVerdict
-from lightning_noisy.posterior._vetting import vet
+from lightning_noisy.posterior._vetting import random_part, vet
 from lightning_noisy.posterior._votes import neighbours_of

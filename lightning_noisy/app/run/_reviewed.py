@@ -9,8 +9,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.app.datasets import Review, Source
-from lightning_noisy.audit import LabelAudit, MultiLabelAudit, highest, percent, with_checks
-from lightning_noisy.audit._with_checks import at_rate, joint_of
+from lightning_noisy.audit import LabelAudit, MultiLabelAudit, at_rate, highest, joint_of, percent, with_checks
 from lightning_noisy.posterior import (
     Checked,
     Evidence,
