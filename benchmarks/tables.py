@@ -148,6 +148,7 @@ if __name__ == "__main__":
         "ablation",
         "consensus",
         "trained",
+        "passes",
         "checks",
         "copies",
         "lower_bound",

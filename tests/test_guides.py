@@ -72,3 +72,12 @@ def test_check():
     low, high = names["audit"].noise_interval
     assert names["first"].noise_rate < (wrong := (names["labels"] != names["truth"]).mean()) / 2
     assert low < wrong < high
+
+
+def test_trained():
+    names = follow("trained")
+    wrong, flagged = names["labels"] != names["truth"], names["audit"].flagged
+    assert (names["model"](names["x"]).argmax(1) != names["labels"]).sum() < 10
+    assert (flagged & wrong).sum() > 0.9 * max(flagged.sum(), wrong.sum())
+    assert names["callback"].results["test"].flagged[wrong[2::3]].float().mean() > 0.8
+    assert Path("audit/fit_validation/issues.csv").exists()

@@ -1,5 +1,6 @@
 """Predictions that have memorised the labels give way to the features, wherever they are given."""
 
+import weakref
 from functools import cache
 
 import pytest
@@ -147,3 +148,19 @@ def test_many_rows_get_narrower_layers():
         with reader.attached(), torch.no_grad():
             network(torch.randn(2, 300))
             assert [view.shape[1] for view in reader.take(2)] == shapes
+
+
+def test_a_deep_network_is_read_evenly_and_its_activations_are_not_all_held():
+    network = nn.Sequential(*(nn.Linear(1, 1) for _ in range(101)))
+    alive = weakref.WeakSet()
+    for layer in network:
+        nn.init.ones_(layer.weight)
+        nn.init.ones_(layer.bias)
+        layer.register_forward_hook(lambda layer, inputs, output: alive.add(output))
+    reader = LayerReader(network)
+    with reader.attached(), torch.no_grad():
+        network(torch.zeros(1, 1))
+        assert len(alive) < 15
+        depths = torch.cat(reader.take(1)).flatten()
+    assert (depths[0], depths[-1]) == (0, 100)
+    assert depths.diff().max() < 35

@@ -33,6 +33,8 @@ class LayerReader:
         self._inputs: dict[nn.Module, Tensor] = {}
         self._room = _VALUES // max(num_rows, 1)
         self._width = 0
+        # The order in which the first batch called the layers.
+        self._turns: dict[nn.Module, int] = {}
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -62,8 +64,7 @@ class LayerReader:
         return [folded(view, self._width).to("cpu", copy=True) for view in views]
 
     def _choose(self, seen: dict[nn.Module, Tensor], batch_size: int) -> None:
-        # Layers that share an input, as an attention's three do, count once.
-        layers = list({id(values): layer for layer, values in seen.items() if batch_size in values.shape[:2]}.values())
+        layers = [layer for layer, values in seen.items() if batch_size in values.shape[:2]]
         depths = min(max(self._room // (2 * _WIDTHS[0]), _DEPTHS[0]), _DEPTHS[1], len(layers))
         self._layers = [layers[round(place)] for place in torch.linspace(0, len(layers) - 1, depths).tolist()]
         self._width = min(max(self._room // max(depths, 1), _WIDTHS[0]), _WIDTHS[1])
@@ -73,7 +74,19 @@ class LayerReader:
         values = next(iter(inputs), None)
         is_dense = isinstance(values, Tensor) and values.layout == torch.strided and not values.is_nested
         if values is not None and is_dense and values.is_floating_point() and values.ndim > 1:
+            if not self._width:
+                self._make_room(layer, values)
             self._inputs[layer] = values
+
+    def _make_room(self, called: nn.Module, values: Tensor) -> None:
+        """While choosing, hold only a few activations, evenly spaced: all of them would take training's memory."""
+        # Layers that share an input, as an attention's three do, count once.
+        self._inputs = {layer: held for layer, held in self._inputs.items() if held is not values}
+        self._turns.setdefault(called, len(self._turns))
+        if len(layers := list(self._inputs)) > 2 * _DEPTHS[1]:
+            turns = [self._turns[layer] for layer in layers]
+            crowded = min(range(1, len(layers) - 1), key=lambda place: turns[place + 1] - turns[place - 1])
+            del self._inputs[layers[crowded]]
 
 
 def _has_matrix(layer: nn.Module) -> bool:
