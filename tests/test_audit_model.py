@@ -109,6 +109,7 @@ LOADERS = {
     "workers": lambda: batches(shuffle=True, num_workers=1, persistent_workers=True),
     "sorting collate": lambda: batches(TensorDataset(X, Y, torch.arange(SIZE)), shuffle=True, collate_fn=sorting),
     "list": lambda: list(batches()),
+    "arrays": lambda: [(X.numpy(), Y.numpy())],
     "generator": lambda: iter(batches()),
     "numbered stream": lambda: ({"x": X[r], "y": Y[r], "index": r} for r in torch.randperm(SIZE).split(16)),
     "one-hot": lambda: batches(TensorDataset(X, F.one_hot(Y).float())),
@@ -304,6 +305,7 @@ def mixing(rows):
         (network(), batches(collate_fn=mixing), "collate function mixes"),
         (nn.Identity(), [(torch.rand(4, 2, 5, 5), torch.ones(4, 2, 5, 5))], "2 masks"),
         (network(), batches(TensorDataset(X, Y + 1)), "holds 3.*from 0 to 2"),
+        (network(), [(X * torch.nan, Y)], "hold NaN"),
         (Mixing(), batches(), "mixes the examples"),
         (Trained(), batches(), "no forward"),
     ],
@@ -384,6 +386,30 @@ def test_predict_says_at_its_first_batch_that_there_are_no_labels_and_a_writer_k
         warnings.simplefilter("always")
         trainer(ln.LabelAuditCallback(), Writer()).predict(Steps(), batches(TensorDataset(X), 50))
     assert seen == [(0, 1), (50, 1)]
+
+
+def test_a_step_that_squeezes_a_lone_last_row():
+    module = Steps(lambda module, batch: F.cross_entropy(module.net(batch[0]).squeeze(), batch[1].squeeze()))
+    trainer(audit := ln.LabelAuditCallback()).test(module, batches(size=10), verbose=False)
+    finds(audit.result)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested")
+def test_the_metrics_are_those_without_the_callback_also_on_a_transformers_fast_path():
+    def encode(net, x):
+        return net[1](net[0](x[:, None].expand(-1, 3, -1), src_key_padding_mask=padding.expand(len(x), -1)).mean(1))
+
+    padding, module = torch.tensor([False, False, True]), Steps()
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 1)
+    module.net = Function(encode, nn.Sequential(encoder, network()))
+    plain, watched = (trainer(*c).test(module, batches(), verbose=False) for c in ([], [ln.LabelAuditCallback()]))
+    close(watched[0]["loss"], plain[0]["loss"])
+
+
+def test_an_evaluation_too_large_to_keep_goes_on_without_an_audit(monkeypatch):
+    monkeypatch.setattr("lightning_noisy._memory.free_memory", lambda: 1000)
+    with pytest.warns(UserWarning, match="no audit of 'test'.*memory"):
+        assert trainer(ln.LabelAuditCallback()).test(Steps(), batches(), verbose=False)[0]["loss"] > 0
 
 
 def test_an_error_in_the_users_step_is_theirs_and_leaves_no_hook():

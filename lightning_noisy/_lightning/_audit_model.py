@@ -9,12 +9,13 @@ from inspect import signature
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, default_convert
 from tqdm.auto import tqdm
 
 from lightning_noisy._lightning._internals import has_class_named, set_trainer_aside, unwrap_fabric_loader, unwrap_model
@@ -200,7 +201,8 @@ class _Scoring:
     def _transfer(self, batch: Any) -> Any:
         """As a Trainer would. The containers are new, so a step that changes them leaves the user's as they were."""
         like = self._like
-        batch = tree_map_only(Tensor, lambda t: t.to(like.dtype) if t.is_floating_point() else t, copy(batch))
+        batch = tree_map_only(np.ndarray, default_convert, copy(batch))
+        batch = tree_map_only(Tensor, lambda t: t.to(like.dtype) if t.is_floating_point() else t, batch)
         if not has_class_named(self._model, "LightningModule"):
             return move_data_to_device(batch, like.device)
         batch = self._model.on_before_batch_transfer(batch, 0)

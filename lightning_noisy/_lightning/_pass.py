@@ -137,6 +137,8 @@ class Pass:
         drawn, carried = (None if ids is None else ids.cpu()[rows] for ids in (drawn, carried))
         if scores.ndim == 2:
             _check_labels(labels, scores.shape[1])
+            if scores[labels >= 0].isnan().any():
+                raise ValueError("The model's outputs hold NaN. Check its weights and inputs, or use full precision.")
             layers = [layer[rows] for layer in self._taken if len(layer) == size]
             return Scored(scores, labels, layers, size, rows, drawn, carried)
         # Tokens and pixels are audited by their scores alone.

@@ -148,7 +148,7 @@ class LabelAuditCallback(AuditingCallback):
                 # Otherwise these are about the training rows.
                 given = bookkeeping(self).options
                 options.verified, options.reviewed, evaluated.names = given.verified, given.reviewed, self._names
-        self._evaluations[call] = passes
+        self._evaluations[call] = earlier | passes if call == FIT_VALIDATION else passes
         if call != FIT_VALIDATION:
             self._write_evaluation(trainer, call)
 

@@ -322,6 +322,12 @@ class EvaluationRecorder(LossCallRecorder):
             if origin.indices or origin.tensor is self.labels
         }
 
+    def _loss(self, func: Callable[..., Any], given: dict[str, Any]) -> Any:
+        if given["target"].ndim or given.get("reduction") == "none":
+            return super()._loss(func, given)
+        # squeeze() has left a batch of one with no dimension for its rows.
+        return super()._loss(func, given | {name: given[name][None] for name in ("input", "target")})
+
     def _keep(self, call: LossCall, result: Tensor) -> None:
         if call.target is not None:
             self.calls.append(call)

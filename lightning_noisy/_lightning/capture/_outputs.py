@@ -68,6 +68,7 @@ class OutputReader:
         self._found = self.mixes = self.guessed = False
         self._call: int | None = None
         self._trigger: nn.Module | None = None
+        self._paused: nn.Module | None = None
         # The submodule that gives the logits, or None for the step's own result; and their place in its output.
         self._place: tuple[nn.Module | None, int] | None = None
         self._returned: list[nn.Module] = []
@@ -82,6 +83,9 @@ class OutputReader:
         recorder.checks = not self._found
         layers = {self._trigger, self._place and self._place[0], *self._heads}
         self._hook.attach([layer for layer in layers if layer is not None] if self._found else self._module.modules())
+        # Under the recorder these would leave their fast path, whose outputs at the padding are different.
+        encoders = [] if self._found else [m for m in self._module.modules() if isinstance(m, nn.TransformerEncoder)]
+        pauses = [encoder.register_forward_pre_hook(self._pause) for encoder in encoders]
         result = None
         try:
             if self._reads_losses and (not self._found or (self._call is not None and self._trigger is None)):
@@ -96,6 +100,8 @@ class OutputReader:
         finally:
             recorder.stop()
             self._hook.detach()
+            for pause in pauses:
+                pause.remove()
         # A bare tensor from a step may be anything, such as each row's loss.
         if is_forward or not self._outputs or (not isinstance(result, Tensor) and find_logits(result) is not None):
             self._outputs.append((None, result))
@@ -122,6 +128,9 @@ class OutputReader:
         self._returned, self._features = [], []
         self._outputs.clear()
 
+    def _pause(self, layer: nn.Module, inputs: Any) -> None:
+        self._paused = layer if self._recorder.stop() else self._paused
+
     def _on_output(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if not self._found:
             self._returned.append(layer)
@@ -131,7 +140,7 @@ class OutputReader:
                 self._features.append(inputs[0])
         if layer in self._heads or (not self._heads and any(tensor.ndim for tensor in _scores_in(output))):
             self._outputs.append((layer, output))
-        if layer is self._trigger:
+        if layer is self._trigger or (layer is self._paused and not self._found):
             self._recorder.start()
 
     def _search(self, batch: Any, labels: Tensor | None, size: int | None) -> None:
@@ -212,7 +221,8 @@ class OutputReader:
 
 def _scores_in(output: Any) -> list[Tensor]:
     logits = find_logits(output)
-    return [tensor for tensor in (tensors_in(output) if logits is None else [logits]) if tensor.is_floating_point()]
+    tensors = tensors_in(output) if logits is None else [logits]
+    return [tensor for tensor in tensors if tensor.is_floating_point() and not tensor.is_nested]
 
 
 def _fits(scores: Tensor, labels: Tensor) -> bool:
