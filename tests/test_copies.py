@@ -164,6 +164,18 @@ def test_a_fit_finds_copies_and_withholds_them_together():
     assert torch.equal(read.result.outliers, audit.result.outliers)
 
 
+@pytest.mark.parametrize("way", ["fit", "probs"])
+def test_a_model_that_has_learned_the_copied_rows_does_not_hide_their_wrong_labels(way):
+    inputs, given, true = digits(600)
+    rows = torch.cat([torch.arange(600), torch.arange(60).repeat(4)])
+    learned = given.where(torch.arange(600) < 60, true)
+    probs = (8 * one_hot(learned) + torch.randn(600, 10)).softmax(1)[rows]
+    if way == "fit":
+        play(callback := ln.LabelAuditCallback(), [probs] * 2, given[rows], inputs[rows])
+    audit = callback.result if way == "fit" else ln.find_label_issues(given[rows], probs, inputs[rows])
+    assert f1(audit.flagged[:60], (given != true)[:60]) > 0.9
+
+
 class Drifting(UserModule):
     """Reads tokens, and its features in the first step are unlike all later ones."""
 

@@ -29,6 +29,7 @@ from lightning_noisy.posterior import (
     shown_without_anchors,
     stand_ins,
 )
+from lightning_noisy.posterior._copies import without_memory
 
 _VOTES_WEIGHT = 0.35
 _FEW = 0.1
@@ -53,6 +54,11 @@ def weigh(
     for rows, part in _predictions(labels, seen, probs, features, num_classes, neighbours, stand_in):
         likeliest = TopPredictions.from_dense(part, labels[rows].clamp_min(0).long())
         top.classes[rows], top.probs[rows] = likeliest.classes.short(), likeliest.probs
+    if probs is not None and probe is not None and duplicates is not None:
+        copied = seen & (duplicates >= 0)
+        # Cross-validation that parted the copies has trained on their labels, and disputes far fewer of them.
+        if 2 * top.disagrees[copied].sum() < probe.disagrees[copied].sum():
+            top = without_memory(top, probe, copied, num_classes)
     evidence = Evidence(top, probe, num_classes)
     sample = sample_of(seen.nonzero()[:, 0], _SAMPLE_ROWS)
     noise = evidence.fit(seen)

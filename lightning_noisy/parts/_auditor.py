@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lightning_noisy.audit import LabelAudit, audit_from_predictions, with_checks
 from lightning_noisy.core import ExampleTable, Run, Step, first_visits, saved
+from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.parts._checked_tracker import CheckedTracker
 from lightning_noisy.posterior import Evidence, NoiseModel
+from lightning_noisy.posterior._copies import without_memory
 
 
 class ClassAuditor(CheckedTracker):
@@ -36,6 +38,14 @@ class ClassAuditor(CheckedTracker):
         elif seen_earlier is not None and self.margins is not None:
             # Examples first met after the trusted epoch cannot have been memorised yet, so their margins count.
             self.margins = torch.where(seen_earlier, self.margins, running)
+
+    def evidence_of(self, network: TopPredictions) -> Evidence:
+        evidence, probe = super().evidence_of(network), self.probe
+        # Only a table's probe is a match for the network.
+        if probe is None or not probe.reads_table or probe.duplicates is None or evidence.probe is None:
+            return evidence
+        copied = (probe.duplicates >= 0).to(network.probs.device).repeat_interleave(probe.tags)
+        return evidence._replace(network=without_memory(network, evidence.probe, copied, self.num_classes))
 
     def result(self, class_names: Sequence[str] | None = None) -> LabelAudit | None:
         """The audit so far; ``None`` before the first epoch has ended."""

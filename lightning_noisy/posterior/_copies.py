@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_noisy.estimation import Sketch, TopPredictions, find_copies, first_of, first_rows, stray_scores
 from lightning_noisy.posterior._candidates import log_probabilities
+from lightning_noisy.posterior._evidence import sample_of
 
 _CHUNK = 4096
 
@@ -44,6 +45,22 @@ def stand_ins(duplicates: Tensor | None, labels: Tensor) -> Tensor:
     _, pairs, counts = (groups * (int(given.max()) + 2) + given).unique(return_inverse=True, return_counts=True)
     order = (counts[pairs] * (given >= 0)).argsort(descending=True, stable=True)
     return stand_in.index_copy_(0, rows[order], rows[order][first_of(groups[order])])
+
+
+def without_memory(network: TopPredictions, probe: TopPredictions, copied: Tensor, num_classes: int) -> TopPredictions:
+    """A network has trained on a row's copies, so the probe speaks for the ``copied`` rows, and just as confidently."""
+    both = network.present & probe.present
+    if not len(rows := (copied & both).nonzero()[:, 0]):
+        return network
+    sample = sample_of(both.nonzero()[:, 0], _CHUNK)
+    logs = (log_probabilities(top.rows(sample), num_classes) for top in (network, probe))
+    wanted, found = ((values.amax(1) - values.mean(1)).mean().clamp_min(1e-6) for values in logs)
+    network = TopPredictions(*map(Tensor.clone, network))
+    for some in rows.split(_CHUNK):
+        probs = (log_probabilities(probe.rows(some), num_classes) * (wanted / found)).softmax(1)
+        top = TopPredictions.from_dense(probs, network.labels[some])
+        network.classes[some], network.probs[some] = top.classes.to(network.classes), top.probs.to(network.probs)
+    return network
 
 
 def shared(top: TopPredictions, sources: Tensor, labels: Tensor, num_classes: int) -> TopPredictions:

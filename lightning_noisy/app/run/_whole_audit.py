@@ -93,7 +93,7 @@ class WholeClassAudit(_HeldOutAudit):
         source, held_out = data.source, data.split.held_out
         if tracker.noise_model is None or tracker.margins is None:
             raise FloatingPointError(_NOT_FINITE)
-        top, seen = tracker.trusted_predictions()
+        top, seen = tracker.evidence.network, tracker.trusted_predictions()[1]
         top = TopPredictions(*map(self._in_file_order, top, self._predictions or (None, None)))
         seen = self._in_file_order(seen, data.given_labels[held_out] != NO_LABEL)
         margins = self._in_file_order(tracker.margins, self._margins)
