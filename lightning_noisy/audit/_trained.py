@@ -12,7 +12,7 @@ from lightning_noisy.audit._inputs import read_inputs
 from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.audit._weigh import weigh
 from lightning_noisy.estimation import Sketch, find_copies
-from lightning_noisy.posterior import certain_rate_of_probe, find_strays, prior_of_layers, stand_ins
+from lightning_noisy.posterior import find_strays, prior_of_layers, stand_ins
 
 
 def audit_trained(
@@ -42,5 +42,5 @@ def audit_trained(
     inputs = replace(inputs, probs=None if found.memorised else probs, features=features)
     outliers = find_strays(Sketch.of(features), labels, duplicates)
     evidence, noise = weigh(labels, prior, None, None, count, None, duplicates)
-    noise = replace(noise, support=certain_rate_of_probe(evidence.network.rows(rows), count))
+    noise = replace(noise, support=found.certain_rate)
     return finish(inputs, evidence, noise, duplicates, outliers)

@@ -10,6 +10,7 @@ from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.posterior._candidates import log_probabilities
 from lightning_noisy.posterior._evidence import sample_of
 from lightning_noisy.posterior._memorised import dispute_margin, looks_memorised
+from lightning_noisy.posterior._noise import certain_rate_of_probe
 from lightning_noisy.posterior._probe import probe_any_size, rows_to_fit
 from lightning_noisy.posterior._votes import neighbours_of
 
@@ -20,11 +21,19 @@ _SAMPLE, _PER_CLASS, _MOST_LAYERS = 5000, 20, 3
 
 
 class LayersPrior(NamedTuple):
-    """``[n, C]`` probabilities, the layer that counts most in them, and whether the network's own were left out."""
+    """What a trained network says of its rows' classes.
+
+    Attributes:
+        probs: ``[n, C]``.
+        best_layer: The one that counts most in them.
+        memorised: Whether the network's agreement with a label was left out.
+        certain_rate: The share of wrong labels that is beyond doubt.
+    """
 
     probs: Tensor
     best_layer: int
     memorised: bool
+    certain_rate: float
 
 
 def prior_of_layers(layers: Sequence[Tensor], probs: Tensor, labels: Tensor, rows: Tensor) -> LayersPrior:
@@ -39,16 +48,20 @@ def prior_of_layers(layers: Sequence[Tensor], probs: Tensor, labels: Tensor, row
     odds = torch.tensor([_odds_of_agreement(probe, count) for probe in probes.values()])
     weights = (margins + 1 / len(sample)) ** 4 if memorised else odds**2
     if len(sample) < len(rows):
-        best = weights.topk(min(_MOST_LAYERS, len(weights))).indices.tolist()
-        probes = {place: _probe(layers[place], labels, rows, count) for place in best}
+        chosen = weights.topk(min(_MOST_LAYERS, len(weights))).indices.tolist()
+        probes = {place: _probe(layers[place], labels, rows, count) for place in chosen}
     scores = torch.zeros(len(rows), count, dtype=torch.float32)
     for place, probe in probes.items():
         scores.add_(log_probabilities(probe, count), alpha=float(weights[place] / weights[list(probes)].sum()))
-    probs = probs[rows]
-    # Memorising only ever favours the label, so a dispute counts in either case.
-    counts = (probs.argmax(1) != labels[rows]) | (not memorised)
-    scores.lerp_((probs + _LEAST_PROBABILITY).log(), counts[:, None] / 2)
-    return LayersPrior(scores.softmax(1), int(weights.argmax()), memorised)
+    given, by_network = labels[rows], (probs[rows] + _LEAST_PROBABILITY).log()
+    best = int(weights.argmax())
+    if memorised:
+        # Memorising only ever favours the label, so the network's disputes still count, but prove no noise.
+        scores.addcmul_(by_network, (by_network.argmax(1) != given)[:, None], value=0.5)
+        witness = probes[best]
+    else:
+        witness = TopPredictions.from_dense(scores.lerp_(by_network, 0.5).softmax(1), given)
+    return LayersPrior(scores.softmax(1), best, memorised, certain_rate_of_probe(witness, count))
 
 
 def _probe(layer: Tensor, labels: Tensor, rows: Tensor, num_classes: int) -> TopPredictions:
