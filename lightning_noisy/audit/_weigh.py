@@ -28,8 +28,8 @@ from lightning_noisy.posterior import (
     sample_of,
     shown_without_anchors,
     stand_ins,
+    without_memory,
 )
-from lightning_noisy.posterior._copies import without_memory
 
 _VOTES_WEIGHT = 0.35
 _FEW = 0.1

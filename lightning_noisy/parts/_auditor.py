@@ -10,8 +10,7 @@ from lightning_noisy.audit import LabelAudit, audit_from_predictions, with_check
 from lightning_noisy.core import ExampleTable, Run, Step, first_visits, saved
 from lightning_noisy.estimation import TopPredictions
 from lightning_noisy.parts._checked_tracker import CheckedTracker
-from lightning_noisy.posterior import Evidence, NoiseModel
-from lightning_noisy.posterior._copies import without_memory
+from lightning_noisy.posterior import Evidence, NoiseModel, without_memory
 
 
 class ClassAuditor(CheckedTracker):

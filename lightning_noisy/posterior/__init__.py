@@ -2,7 +2,7 @@
 
 from lightning_noisy.posterior._answers import Answers
 from lightning_noisy.posterior._checked import Checked, verified_rate
-from lightning_noisy.posterior._copies import copies_and_strays, find_strays, shared, stand_ins
+from lightning_noisy.posterior._copies import copies_and_strays, find_strays, shared, stand_ins, without_memory
 from lightning_noisy.posterior._counts import counted_transition
 from lightning_noisy.posterior._crowd import METHODS, Crowd
 from lightning_noisy.posterior._disputes import Confusion
