@@ -73,10 +73,13 @@ def test_the_state_is_at_most_80_bytes_an_example_and_30_for_the_probe(probed, m
     monkeypatch.setattr("lightning_noisy.posterior._probe._MOST_ROWS", probed << 16)
     audit = ln.LabelAuditCallback()
     trainer(audit).fit(UserModule(), loader(dataset(3000), 500))
-    sizes = []
+    sizes, copies_and_strays = [], []
     for state in walk(audit):
-        apply_to_collection(vars(state), torch.Tensor, lambda tensor: sizes.append(tensor.nbytes))
+        for name, value in vars(state).items():
+            kept = copies_and_strays if name in ("duplicates", "outliers") else sizes
+            apply_to_collection(value, torch.Tensor, lambda tensor, kept=kept: kept.append(tensor.nbytes))
     assert most - 20 < sum(sizes) / 3000 <= most
+    assert sum(copies_and_strays) / 3000 <= 12
 
 
 def test_the_matrix_has_true_classes_as_rows():
@@ -169,7 +172,7 @@ def test_html_is_offline_and_text_stays_text(result, tmp_path):
     assert not {"iframe", "object", "link"} & {tag for tag, _ in tags}
     assert [attributes["src"][:15] for _, attributes in tags if "src" in attributes] == ["data:image/png;"]
     assert {"<script>x</script>", "<iframe>"} <= {part.strip() for part in text}
-    assert "about 30% of the 3 labels" in "".join(text)
+    assert "At least 20.0% of the 3 labels" in "".join(text)
     assert [tag for tag, _ in tags].count("script") == 2
 
 
