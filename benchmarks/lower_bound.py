@@ -22,7 +22,7 @@ from lightning_noisy._files import write_text
 
 RESULTS = Path(__file__).with_suffix(".json")
 ROWS = 3000
-GENERATED = ("overlapping", "product", "checkerboard", "unrelated", "rare")
+GENERATED = ("overlapping", "product", "checkerboard", "unrelated", "rare", "apart, noisy")
 # Each archive, and the labels to audit.
 REAL = {
     "german": ("binary_german", "y_train"),
@@ -47,6 +47,9 @@ def load(name: str, folder: Path, seed: int) -> tuple[np.ndarray, np.ndarray, np
         rows = rng.permutation(len(arrays["x_train"]))[:ROWS]
         return arrays["x_train"][rows].astype("float32"), arrays[REAL[name][1]][rows], arrays["y_train"][rows]
     x, y = rng.normal(size=(ROWS, 20)).astype("float32"), rng.integers(3, size=ROWS)
+    if name == "apart, noisy":
+        x[np.arange(ROWS), y] += 4
+        return x, np.where(rng.random(ROWS) < 0.3, (y + rng.integers(1, 3, ROWS)) % 3, y), y
     if name == "product":
         y = (x[:, :3].prod(1) > 0).astype(int)
     elif name == "checkerboard":

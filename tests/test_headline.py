@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from bs4 import BeautifulSoup
 from helpers import UserModule, loader, trainer
-from test_audit_kinds import CLASSES, VERIFIED, each_kind, fitted
+from test_audit_kinds import CLASSES, KINDS, VERIFIED, each_kind, fitted
 from test_report import NAMES, audit  # noqa: F401
 from torch.utils.data import TensorDataset
 
@@ -96,16 +96,28 @@ def test_of_many_classes_the_matrix_keeps_the_commonest_pairs():
     assert matrix.values[matrix.names.index("40")][matrix.names.index("900")] == 3
 
 
+@pytest.fixture
+def log(caplog):
+    """Lightning's logger passes nothing on to pytest's."""
+    logger = logging.getLogger("lightning.pytorch")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, logger.name):
+        yield caplog
+    logger.removeHandler(caplog.handler)
+
+
 @pytest.mark.parametrize("verified", [None, VERIFIED])
-def test_the_log_opens_as_the_report_does(verified, caplog):
+def test_the_log_opens_as_the_report_does(verified, log):
     callbacks = ln.RobustTrainingCallback(verified=verified), ln.LabelAuditCallback()
-    logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
-    try:
-        with caplog.at_level(logging.INFO, "lightning.pytorch"):
-            trainer(*callbacks, max_epochs=4).fit(UserModule(), loader(CLASSES, 30))
-    finally:
-        logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
-    assert f"RobustTrainingCallback: {' '.join(callbacks[1].result.summary()[:2])}" in caplog.text
+    trainer(*callbacks, max_epochs=4).fit(UserModule(), loader(CLASSES, 30))
+    assert f"RobustTrainingCallback: {' '.join(callbacks[1].result.summary()[:2])}" in log.text
+
+
+@pytest.mark.parametrize("kind", ["crowd", "sentences"])
+def test_the_log_of_other_kinds_asks_for_a_spot_check_too(kind, log):
+    make, fit = KINDS[kind]
+    fit(make() if kind == "crowd" else ln.RobustTrainingCallback())
+    assert SPOT_CHECK in log.text and re.search(r"(none|[\d.%]+) (is|are) disputed", log.text)
 
 
 def checkerboard(seed):

@@ -249,8 +249,8 @@ def test_tags_get_decisions_too(page):
     main([*command, "--out", "second", "--corrections", "corrections.csv"])
     before, after = (pd.read_csv(f"{out}/issues.csv", index_col=["index", "label"]) for out in ("first", "second"))
     accepted, kept, dropped = before.index[:3]
-    assert after.given_label[accepted] == 1 - before.given_label[accepted]
-    assert after.given_label[kept] == before.given_label[kept]
+    assert 1 - after.suggested_label[accepted] == after.given_label[accepted] == before.given_label[accepted]
+    assert after.suggested_label[kept] == after.given_label[kept] == before.given_label[kept]
     assert not after.flagged[[accepted, kept]].any()
     assert dropped not in after.index
     press(enter(page, "second/report.html"), "a")
