@@ -122,7 +122,7 @@ class MultiLabelAudit(Audit):
             "For each label, how often it is disputed where it is given, and where it is not. A label that is rare or "
             "hard to predict is disputed more, also when it is right."
         )
-        columns = ["Label", "Given to", "Flagged spurious", "Flagged missing", "Share of the given"]
+        columns = ["Label", "Given to", "Flagged spurious", "Flagged missing", "Share flagged spurious"]
         return [Table("health", "Labels", introduction, columns, rows)]
 
     def _labels_to_compare(self) -> Tensor:
