@@ -52,6 +52,9 @@ nav:
       - guides/positions.md
       - guides/annotators.md
       - guides/check.md
+      - guides/trained.md
+      - guides/test-set.md
+      - guides/cleaned.md
       - guides/cluster.md
   - Using it:
       - which-method.md
@@ -104,6 +107,10 @@ nav:
       - Conclusions: benchmarks.md
       - benchmarks/training.md
       - benchmarks/audit.md
+      - benchmarks/passes.md
+      - benchmarks/checks.md
+      - benchmarks/copies.md
+      - benchmarks/cleaning.md
       - benchmarks/crowds.md
       - benchmarks/positions.md
       - benchmarks/run.md
