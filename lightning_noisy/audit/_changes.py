@@ -15,7 +15,7 @@ POLICIES = ("auto", "checked", "relabel", "drop")
 #: The columns that a cleaned table gains.
 ORIGINAL, REASON = "original_label", "label_change"
 #: The chance of being wrong from which a label is changed although no noise is certain.
-SURE = 0.9
+SURE = 0.95
 #: A class with fewer upheld labels than this, and than half of the average class, keeps all its rows.
 SMALL_CLASS = 30
 
