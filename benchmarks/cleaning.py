@@ -1,6 +1,6 @@
 """Training on a cleaned dataset, against training on the original.
 
-OMP_NUM_THREADS=1 python benchmarks/cleaning.py DATA [choice] [classes] [crowds] [tags] [cnn]
+OMP_NUM_THREADS=1 python benchmarks/cleaning.py DATA [choice] [classes] [hard] [crowds] [tags] [cnn]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import lower_bound
 import numpy as np
 import sources
 import torch
@@ -23,6 +24,9 @@ from crowd_data import load_crowd
 from lightning.pytorch import LightningModule, Trainer
 from markdown_tables import cell, table
 from protocol import QUIET, Rows
+from sklearn.model_selection import cross_val_predict
+from sklearn.naive_bayes import GaussianNB
+from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -43,9 +47,11 @@ CLEAN = [f"{name} true" for name in dict.fromkeys(case.split()[0] for case in NO
 RARE = [f"{case} rare" for case in ("cifar random1", "fashion-h one", "cifar true", "banking true", "news true")]
 CROWDS = ["labelme", "music", "cifar", "youtube", "semeval"]
 TAGS = [f"{name} {noise}" for name in ("scene", "yeast", "emotions") for noise in ("planted", "true")]
+# Clean labels that a model can hardly predict.
+HARD = [*lower_bound.GENERATED, "german", "diabetes", "music"]
 CNN = ["cifar worst", "cifar true"]
 # The policy was chosen on the first, and is reported on the second.
-CHOICE_SEEDS, SEEDS = (0, 1), (100, 101, 102)
+CHOICE_SEEDS, SEEDS = (0,), (100, 101, 102)
 ROWS, TEST_ROWS, HIDDEN, EPOCHS, STEPS = 3000, 4000, 96, 16, 24
 Figures = dict[str, list[float]]
 
@@ -133,7 +139,7 @@ def cleaned(audit: Any, policy: str = "auto", **constants: float) -> Tensor:
 def choice(folder: Path, case: str, seed: int) -> Figures:
     x, given, truth, *test = drawn(sources.table(case.split()[0], folder), case, seed)
     audit = ln.find_label_issues(given, features=x)
-    versions = {"given": given} | {f"Sure at {sure}": cleaned(audit, SURE=sure) for sure in (0.5, 0.8, 0.9, 0.95, 0.99)}
+    versions = {"given": given} | {f"Sure at {sure}": cleaned(audit, SURE=sure) for sure in (0.5, 0.9, 0.95, 0.99, 1)}
     versions["Small classes too"] = cleaned(audit, SMALL_CLASS=0)
     versions["Dropped, not relabelled"] = given.masked_fill(cleaned(audit) != given, -100)
     versions |= {"Every flag relabelled": cleaned(audit, "relabel"), "Every flag dropped": cleaned(audit, "drop")}
@@ -144,11 +150,23 @@ def classes(folder: Path, case: str, seed: int) -> Figures:
     source = sources.table(case.split()[0], folder)
     x, given, truth, *test = drawn(source, case, seed)
     audit = ln.find_label_issues(given, features=x)
-    fitted = audited_fit(Plain(mlp([x.shape[1], HIDDEN, source.num_classes])), x, given, 10)
-    checked = ln.find_label_issues(given, features=x, verified={row: truth[row] for row in audit.sample(100, seed)})
-    versions = {"given": given, "auto": cleaned(audit), "fit": cleaned(fitted), "checked": cleaned(checked)}
-    versions |= {policy: cleaned(audit, policy) for policy in ("relabel", "drop")}
+    versions = {"given": given} | {policy: cleaned(audit, policy) for policy in ("auto", "relabel", "drop")}
+    if seed == SEEDS[0]:
+        versions["fit"] = cleaned(audited_fit(Plain(mlp([x.shape[1], HIDDEN, source.num_classes])), x, given, 10))
+        verified = {row: truth[row] for row in audit.sample(100, seed)}
+        versions["checked"] = cleaned(ln.find_label_issues(given, features=x, verified=verified))
     return train_each(x, versions, truth, *test, seed)
+
+
+def hard(folder: Path, case: str, seed: int) -> Figures:
+    """The share of the labels that is changed, for each way to audit them."""
+    x, labels, _ = lower_bound.load(case, folder, seed)
+    audits = {title: lower_bound.audit_by(way, x, labels, seed) for way, title in lower_bound.WAYS.items()}
+    for title, model in (("Naive Bayes", GaussianNB()), ("One tree", DecisionTreeClassifier(random_state=seed))):
+        audits[title] = ln.find_label_issues(labels, cross_val_predict(model, x, labels, method="predict_proba"))
+    verified = {row: labels[row] for row in audits["`features`"].sample(10, seed)}
+    audits["10 checks"] = ln.find_label_issues(labels, features=(x - x.mean(0)) / (x.std(0) + 1e-6), verified=verified)
+    return {title: [100 * float((cleaned(audit) != audit.labels).float().mean())] for title, audit in audits.items()}
 
 
 def crowds(folder: Path, case: str, seed: int) -> Figures:
@@ -180,7 +198,7 @@ def convolutional(folder: Path, case: str, seed: int) -> Figures:
     figures = {}
     for version in ("given", "auto"):
         torch.manual_seed(seed)
-        module = Plain(cnn(3, 16, 10), ImageAugmentation())
+        module = Plain(cnn(3, 16, 10), ImageAugmentation(flip=True))
         audit = audited_fit(module, x, labels, 25, version == "given")
         with torch.no_grad():
             accuracy = 100 * float((module.network.eval()(x_test).argmax(1) == y_test).float().mean())
@@ -192,9 +210,10 @@ def convolutional(folder: Path, case: str, seed: int) -> Figures:
 PARTS: dict[str, tuple[Callable[[Path, str, int], Figures], list[str], tuple[int, ...]]] = {
     "choice": (choice, NOISY + CLEAN + RARE, CHOICE_SEEDS),
     "classes": (classes, NOISY + CLEAN + RARE, SEEDS),
+    "hard": (hard, HARD, SEEDS[:1]),
     "crowds": (crowds, CROWDS, SEEDS),
     "tags": (tags, TAGS, SEEDS),
-    "cnn": (convolutional, CNN, SEEDS),
+    "cnn": (convolutional, CNN, SEEDS[:2]),
 }
 WRONG, LAST, BEST = range(3)
 
@@ -203,12 +222,16 @@ def saved() -> dict[str, Figures]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
+def runs(part: str, case: str, version: str) -> list[Figures]:
+    return [run for key, run in saved().items() if key.startswith(f"{part}/{case}/") and version in run]
+
+
 def values(part: str, case: str, version: str, figure: int) -> list[float]:
-    return [run[version][figure] for key, run in saved().items() if key.startswith(f"{part}/{case}/")]
+    return [run[version][figure] for run in runs(part, case, version)]
 
 
 def gains(part: str, case: str, version: str, figure: int = LAST) -> list[float]:
-    return list(np.subtract(values(part, case, version, figure), values(part, case, "given", figure)))
+    return [run[version][figure] - run["given"][figure] for run in runs(part, case, version)]
 
 
 def signed(differences: list[float], error: bool = False) -> str:
@@ -221,8 +244,9 @@ def choice_table() -> str:
     rows = []
     for version in list(saved()[f"choice/{NOISY[0]}/0"])[1:]:
         groups = [[statistics.mean(gains("choice", case, version)) for case in cases] for cases in (NOISY, CLEAN, RARE)]
-        rows.append([version, *(f"{signed(group)} ({signed([min(group)])})" for group in groups)])
-    return table(["Policy", "Noisy sets", "Clean sets", "With rare classes"], rows)
+        spoiled = cell([max(max(values("choice", case, version, WRONG)) for case in CLEAN)])
+        rows.append([version, *(f"{signed(group)} ({signed([min(group)])})" for group in groups), spoiled])
+    return table(["Policy", "Noisy sets", "Clean sets", "With rare classes", "Most clean labels spoiled"], rows)
 
 
 def accuracy_table() -> str:
@@ -255,6 +279,11 @@ def wrong_table() -> str:
     return table(["Data", "Original", "`auto`", "from a fit", "after 100 checks", "`relabel`", "`drop`"], rows)
 
 
+def hard_table() -> str:
+    ways = list(saved()[f"hard/{HARD[0]}/{SEEDS[0]}"])
+    return table(["Data", *ways], [[case, *(cell(values("hard", case, way, WRONG)) for way in ways)] for case in HARD])
+
+
 def others_table() -> str:
     rows = [
         [
@@ -273,6 +302,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "cleaning-choice": choice_table,
     "cleaning-accuracy": accuracy_table,
     "cleaning-wrong": wrong_table,
+    "cleaning-hard": hard_table,
     "cleaning-others": others_table,
 }
 

@@ -8,16 +8,21 @@ import pytest
 import torch
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Sequence, Value
 from pandas.testing import assert_frame_equal, assert_series_equal
+from sklearn.datasets import load_digits
 
 from lightning_noisy import aggregate_labels, find_label_issues
 from lightning_noisy.audit import audit_pairs
-from lightning_noisy.audit._apply import apply_audit
 
 NAMES = np.array(["cat", "dog", "emu"])
 TRUTH = np.arange(300) % 3
 WRONG = np.arange(300) % 10 == 4
 GIVEN = np.where(WRONG, (TRUTH + 1 + np.arange(300) // 10 % 2) % 3, TRUTH)
-PROBS = np.eye(3)[TRUTH] * 0.997 + 0.001
+PROBS = np.eye(3)[TRUTH] * 0.91 + 0.03
+
+
+def audit_of(labels, probs=PROBS, **options):
+    """With the noise taken as certain, so that what changes does not depend on the bound."""
+    return replace(find_label_issues(labels, probs, **options), noise_interval=(0.1, 0.1))
 
 
 def frame(labels=NAMES[GIVEN]):
@@ -41,7 +46,7 @@ def frame(labels=NAMES[GIVEN]):
 def test_a_frame_keeps_all_but_its_wrong_labels(classes, dtype):
     table = frame(pd.Series(classes[GIVEN]).astype(dtype))
     before = table.copy()
-    cleaned = apply_audit(find_label_issues(table.kind, PROBS), table)
+    cleaned = audit_of(table.kind).apply(table)
     assert_frame_equal(table, before)
     assert_frame_equal(cleaned[table.columns], frame(pd.Series(classes[TRUTH]).astype(dtype)))
     assert_series_equal(cleaned.original_label, table.kind, check_names=False)
@@ -50,13 +55,13 @@ def test_a_frame_keeps_all_but_its_wrong_labels(classes, dtype):
 
 def test_labels_that_were_audited_in_another_code():
     table = frame(NAMES[::-1][GIVEN])
-    assert apply_audit(find_label_issues(GIVEN, PROBS), table).kind.tolist() == NAMES[::-1][TRUTH].tolist()
+    assert audit_of(GIVEN).apply(table).kind.tolist() == NAMES[::-1][TRUTH].tolist()
 
 
 def test_rows_with_no_label_stay_so():
     table = frame()
     table.iloc[:5, 1] = None
-    cleaned = apply_audit(find_label_issues(table.kind, PROBS), table)
+    cleaned = audit_of(table.kind).apply(table)
     assert cleaned.kind[:5].isna().all()
     assert cleaned.kind[5:].tolist() == NAMES[TRUTH[5:]].tolist()
 
@@ -65,9 +70,9 @@ def test_rows_with_no_label_stay_so():
 def test_checked_labels_win(policy):
     table = frame()
     # Against the probabilities, row 4 is right and row 0 is wrong.
-    checked = find_label_issues(table.kind, PROBS, reviewed={4: NAMES[GIVEN[4]], 0: "emu"}).checked
-    audit = replace(find_label_issues(table.kind, PROBS), checked=checked)
-    cleaned = apply_audit(audit, table, policy=policy)
+    checked = audit_of(table.kind, PROBS, reviewed={4: NAMES[GIVEN[4]], 0: "emu"}).checked
+    audit = replace(audit_of(table.kind), checked=checked)
+    cleaned = audit.apply(table, policy=policy)
     assert cleaned.iloc[[0, 4]][["kind", "label_change"]].to_numpy().tolist() == [["emu", "checked"], ["emu", ""]]
     expected = {"auto": "suggested", "checked": "", "relabel": "suggested", "drop": "dropped as flagged"}[policy]
     assert cleaned.label_change.iloc[14] == expected
@@ -75,10 +80,19 @@ def test_checked_labels_win(policy):
 
 def test_dropped_rows_keep_their_record_and_lose_their_label():
     table = frame(GIVEN)
-    audit = find_label_issues(GIVEN, PROBS)
-    cleaned = apply_audit(audit, table, policy="drop")
+    audit = audit_of(GIVEN)
+    cleaned = audit.apply(table, policy="drop")
     assert cleaned.kind.isna().tolist() == audit.flagged.tolist()
     assert (cleaned.kind.dtype, cleaned.original_label.tolist()) == ("Int64", GIVEN.tolist())
+
+
+@pytest.mark.slow
+def test_most_planted_mistakes_are_mended_and_clean_labels_are_left():
+    x, truth = load_digits(return_X_y=True)
+    labels = truth.copy()
+    assert (find_label_issues(labels, features=x).apply(pd.DataFrame({"y": labels})).y != truth).sum() <= 2
+    labels[::10] = labels[::-10]
+    assert (find_label_issues(labels, features=x).apply(pd.DataFrame({"y": labels})).y != truth).sum() < 20
 
 
 def test_flags_on_clean_labels_are_not_acted_on():
@@ -86,29 +100,45 @@ def test_flags_on_clean_labels_are_not_acted_on():
     labels = np.arange(2000) % 2
     probs = torch.tensor(2 * (2 * labels - 1 + random.normal(size=2000))).sigmoid()
     audit = find_label_issues(labels, torch.stack([1 - probs, probs], 1))
-    cleaned = apply_audit(audit, pd.DataFrame({"label": labels}))
+    cleaned = audit.apply(pd.DataFrame({"label": labels}))
     assert audit.flagged.float().mean() > 0.05
     assert (cleaned.label != labels).mean() < 0.01
+
+
+@pytest.mark.parametrize("checks", [0, 100])
+def test_a_weak_model_that_is_sure_of_its_mistakes_changes_nothing(checks):
+    x = np.random.default_rng(0).normal(size=(1000, 20))
+    labels = np.floor(x[:, :2]).sum(1).astype(int) % 3
+    first = find_label_issues(labels, features=x)
+    audit = find_label_issues(labels, features=x, verified={row: labels[row] for row in first.sample(checks)} or None)
+    assert first.flagged.float().mean() > 0.3
+    assert (audit.apply(pd.DataFrame({"label": labels})).label != labels).mean() < 0.002
+
+
+def test_flags_that_a_spot_check_finds_false_are_not_acted_on():
+    audit = audit_of(GIVEN)
+    assert replace(audit, precision=0.4).apply(frame(GIVEN)).kind.tolist() == GIVEN.tolist()
+    assert replace(audit, precision=0.9).apply(frame(GIVEN)).kind.tolist() == TRUTH.tolist()
 
 
 def test_a_rare_class_that_the_model_has_not_learned_keeps_its_rows():
     labels = GIVEN.copy()
     labels[[0, 1, 2, 3, 5, 6]] = 3
     probs = np.c_[PROBS * 0.9999, np.full(300, 0.0001)]
-    audit = find_label_issues(labels, probs)
+    audit = audit_of(labels, probs)
     assert audit.flagged[labels == 3].all()
-    assert apply_audit(audit, frame(labels)).kind.tolist() == np.where(labels == 3, 3, TRUTH).tolist()
+    assert audit.apply(frame(labels)).kind.tolist() == np.where(labels == 3, 3, TRUTH).tolist()
 
 
 def test_a_checked_class_that_no_row_has():
     table = frame(pd.Categorical(NAMES[GIVEN]))
-    audit = find_label_issues(table.kind, np.c_[PROBS, np.zeros(300)], reviewed={0: "yak"}, class_names=[*NAMES, "yak"])
-    assert apply_audit(audit, table).kind.iloc[0] == "yak"
+    audit = audit_of(table.kind, np.c_[PROBS, np.zeros(300)], reviewed={0: "yak"}, class_names=[*NAMES, "yak"])
+    assert audit.apply(table).kind.iloc[0] == "yak"
 
 
 def test_a_second_cleaning_keeps_the_first_record():
-    first = apply_audit(find_label_issues(frame().kind, PROBS), frame())
-    second = apply_audit(find_label_issues(first.kind, PROBS, reviewed={0: "dog"}), first)
+    first = audit_of(frame().kind).apply(frame())
+    second = audit_of(first.kind, PROBS, reviewed={0: "dog"}).apply(first)
     assert_frame_equal(second[first.columns].iloc[1:], first.iloc[1:])
     assert second.iloc[0][["kind", "original_label_2", "label_change_2"]].tolist() == ["dog", "cat", "checked"]
 
@@ -128,20 +158,20 @@ def test_a_second_cleaning_keeps_the_first_record():
 )
 def test_another_table_is_refused(other, message):
     with pytest.raises(ValueError, match=message):
-        apply_audit(find_label_issues(frame().kind, PROBS), other(frame()))
+        audit_of(frame().kind).apply(other(frame()))
 
 
 def test_label_chooses_among_columns():
-    audit, table = find_label_issues(GIVEN, PROBS), frame().assign(label=GIVEN)
+    audit, table = audit_of(GIVEN), frame().assign(label=GIVEN)
     with pytest.warns(UserWarning, match="'kind'.* still hold the given labels"):
-        assert apply_audit(audit, table).label.tolist() == TRUTH.tolist()
-    assert apply_audit(audit, table, "kind").kind.tolist() == NAMES[TRUTH].tolist()
+        assert audit.apply(table).label.tolist() == TRUTH.tolist()
+    assert audit.apply(table, label="kind").kind.tolist() == NAMES[TRUTH].tolist()
     with pytest.raises(ValueError, match="'code' does not hold"):
-        apply_audit(audit, table, "code")
+        audit.apply(table, label="code")
     with pytest.raises(ValueError, match="no column 'y'"):
-        apply_audit(audit, table, "y")
+        audit.apply(table, label="y")
     with pytest.raises(ValueError, match="policy must be one of"):
-        apply_audit(audit, table, policy="all")
+        audit.apply(table, policy="all")
 
 
 @pytest.mark.parametrize("by", ["numbers", "names"])
@@ -151,18 +181,18 @@ def test_a_dataset_keeps_its_features_and_format(by):
     stored = Dataset.from_dict({"label": (GIVEN + 2) % 3, "row": range(300)}, features)
     table = stored.select(order).with_format("torch")
     if by == "names":
-        audit = find_label_issues(NAMES[GIVEN[order]], PROBS[order])
+        audit = audit_of(NAMES[GIVEN[order]], PROBS[order])
     else:
-        audit = find_label_issues(table[:]["label"], PROBS[order][:, [1, 2, 0]])
-    cleaned = apply_audit(audit, table)
+        audit = audit_of(table[:]["label"], PROBS[order][:, [1, 2, 0]])
+    cleaned = audit.apply(table)
     assert cleaned.column_names == ["label", "row", "original_label", "label_change"]
     assert cleaned.features["label"] == cleaned.features["original_label"] == features["label"]
     assert cleaned[:]["label"].tolist() == ((TRUTH[order] + 2) % 3).tolist()
     assert cleaned[:]["original_label"].equal(table[:]["label"])
     assert (cleaned[:]["row"].tolist(), table.column_names) == (order.tolist(), ["label", "row"])
-    assert (apply_audit(audit, table, policy="drop")[:]["label"] == -1).equal(audit.flagged)
+    assert (audit.apply(table, policy="drop")[:]["label"] == -1).equal(audit.flagged)
     with pytest.raises(TypeError, match=r'table\["train"\]'):
-        apply_audit(audit, DatasetDict(train=table))
+        audit.apply(DatasetDict(train=table))
 
 
 def answers():
@@ -179,17 +209,17 @@ SKILLS = (("ann", 0.95), ("bob", 0.9), ("cy", 0.2), ("di", 0.2), ("ed", 0.3))
 def test_a_crowd_gives_its_consensus():
     table = answers()
     audit = aggregate_labels(table)
-    cleaned = apply_audit(audit, table)
+    cleaned = audit.apply(table)
     assert_frame_equal(cleaned[table.columns], table)
     assert cleaned.label.tolist() == NAMES[audit.consensus].tolist()
     assert cleaned.original_label.tolist() == NAMES[audit.labels].tolist()
     assert set(cleaned.label_change[cleaned.label != cleaned.original_label]) == {"consensus"}
-    assert apply_audit(audit, Dataset.from_pandas(table))["label"] == cleaned.label.tolist()
-    assert apply_audit(audit, table.assign(label=cleaned.original_label)).label.tolist() == cleaned.label.tolist()
+    assert audit.apply(Dataset.from_pandas(table))["label"] == cleaned.label.tolist()
+    assert audit.apply(table.assign(label=cleaned.original_label)).label.tolist() == cleaned.label.tolist()
     with pytest.raises(ValueError, match="does not hold the answers"):
-        apply_audit(audit, table[::-1].reset_index(drop=True))
+        audit.apply(table[::-1].reset_index(drop=True))
     with pytest.raises(ValueError, match="not the majority"):
-        apply_audit(audit, table.assign(label=table.cy))
+        audit.apply(table.assign(label=table.cy))
 
 
 TAGS = np.random.default_rng(0).random((300, 3)) < 0.5
@@ -198,7 +228,9 @@ GIVEN_TAGS = TAGS & ~(WRONG[:, None] & [False, True, False])
 
 def tags_audit():
     rates = torch.tensor([0, 1 - GIVEN_TAGS[:, 1].sum() / TAGS[:, 1].sum(), 0]), torch.zeros(3)
-    return audit_pairs(torch.tensor(GIVEN_TAGS), torch.tensor(TAGS * 0.998 + 0.001), *rates, class_names=list(NAMES))
+    audit = audit_pairs(torch.tensor(GIVEN_TAGS), torch.tensor(TAGS * 0.998 + 0.001), *rates, class_names=list(NAMES))
+    # As if there were examples enough to be sure of the rate.
+    return replace(audit, noise_interval=(audit.noise_rate, audit.noise_rate))
 
 
 @pytest.mark.parametrize(
@@ -211,20 +243,20 @@ def tags_audit():
     ],
 )
 def test_tags_are_written_as_the_column_writes_them(written):
-    cleaned = apply_audit(tags_audit(), frame(list(map(written, GIVEN_TAGS))))
+    cleaned = tags_audit().apply(frame(list(map(written, GIVEN_TAGS))))
     assert cleaned.kind.tolist() == list(map(written, TAGS))
     assert (cleaned.label_change == "suggested").tolist() == (TAGS != GIVEN_TAGS).any(1).tolist()
 
 
 def test_tags_in_a_column_each_and_in_a_dataset():
-    cleaned = apply_audit(tags_audit(), pd.DataFrame(GIVEN_TAGS, columns=NAMES))
+    cleaned = tags_audit().apply(pd.DataFrame(GIVEN_TAGS, columns=NAMES))
     assert_frame_equal(cleaned[NAMES], pd.DataFrame(TAGS, columns=NAMES))
     assert cleaned.original_label.tolist() == [NAMES[tags].tolist() for tags in GIVEN_TAGS]
     features = Features({"tags": Sequence(ClassLabel(names=NAMES[::-1].tolist()))})
     table = Dataset.from_dict({"tags": [NAMES[tags].tolist() for tags in GIVEN_TAGS]}, features)
-    assert apply_audit(tags_audit(), table)["tags"] == [(2 - tags.nonzero()[0]).tolist() for tags in TAGS]
+    assert tags_audit().apply(table)["tags"] == [(2 - tags.nonzero()[0]).tolist() for tags in TAGS]
 
 
 def test_an_audit_of_part_of_a_table():
-    audit = replace(find_label_issues(NAMES[GIVEN[100:]], PROBS[100:]), file_rows=torch.arange(100, 300))
-    assert apply_audit(audit, frame()).kind.tolist() == NAMES[np.r_[GIVEN[:100], TRUTH[100:]]].tolist()
+    audit = replace(audit_of(NAMES[GIVEN[100:]], PROBS[100:]), file_rows=torch.arange(100, 300))
+    assert audit.apply(frame()).kind.tolist() == NAMES[np.r_[GIVEN[:100], TRUTH[100:]]].tolist()

@@ -13,7 +13,6 @@ from datasets import ClassLabel, Dataset, DatasetDict
 from pandas.testing import assert_frame_equal
 from PIL import Image
 
-from lightning_noisy.audit._apply import apply_audit
 from lightning_noisy.data import FileDataModule
 from lightning_noisy.workflow import Settings, run
 
@@ -89,7 +88,7 @@ def test_suggestions_are_taken_for_training_rows_alone():
 def test_issues_csv_and_apply_show_the_label_that_was_given():
     result = clean(table(), corrections=review())
     assert pd.read_csv("out/issues.csv", index_col="index").given_label.loc[[4, 1]].tolist() == ["é, u", "dog"]
-    assert_frame_equal(apply_audit(result.audit, table()), expected())
+    assert_frame_equal(result.audit.apply(table()), expected())
     assert_frame_equal(pd.read_parquet("out/cleaned.parquet"), expected())
 
 

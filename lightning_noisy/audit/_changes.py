@@ -14,7 +14,7 @@ from lightning_noisy.posterior import chance_wrong
 POLICIES = ("auto", "checked", "relabel", "drop")
 #: The columns that a cleaned table gains.
 ORIGINAL, REASON = "original_label", "label_change"
-#: The chance of being wrong from which a label is changed although no noise is certain.
+#: The chance of being wrong from which a label is changed although little noise is certain.
 SURE = 0.95
 #: A class with fewer upheld labels than this, and than half of the average class, keeps all its rows.
 SMALL_CLASS = 30
@@ -73,24 +73,38 @@ def record_columns(columns: Iterable[str]) -> list[str]:
 
 
 def _supported(audit: Any) -> Tensor:
-    """The flagged labels that are nearly sure to be wrong, or likely to be and within the noise that is certain."""
+    """The flagged labels that the evidence is enough to change."""
     labels = audit.labels.long()
-    seen = labels != NO_LABEL
     chances = chance_wrong(audit.scores) if labels.ndim == 1 else audit.scores
-    likely = (audit.flagged & (chances > 0.5)).flatten()
-    candidates = likely.nonzero()[:, 0]
+    size = int((labels != NO_LABEL).sum())
+    least, most = audit.noise_interval
+    found = 0 if audit.checked is None else int(audit.flagged[audit.checked.rows].sum())
+    certain, estimated = least * size - found, audit.noise_rate * size - found
+    likely = audit.flagged & (chances > 0.5)
+    # The chances rest on the estimated rate, so they hold as they are if half of that is certain.
+    chosen = likely.clone() if certain >= max(estimated / 2, 1) else likely & (chances > SURE)
+    # A weak model passes its mistakes off as noise, and is sure of them. One that admits them has a range that reaches
+    # far above the rate, which the interval of a spot check no longer shows.
+    if certain < 1 and (most < 2 * audit.noise_rate or audit.num_verified):
+        chosen[:] = False
+    candidates = likely.flatten().nonzero()[:, 0]
     ranked = candidates[audit.scores.flatten()[candidates].argsort(descending=True, stable=True)]
-    chosen = likely & (chances > SURE).flatten()
-    chosen[ranked[: int(audit.noise_interval[0] * int(seen.sum()))]] = True
-    # A model that has not learned a class is sure that all its labels are wrong.
+    chosen.view(-1)[ranked[: int(least * size)]] = True
+    # Where a spot check finds most flags false, changing them would add wrong labels.
+    if (precision := getattr(audit, "precision", None)) is not None and precision < 0.5:
+        chosen[:] = False
+    return chosen & ~_of_small_classes(labels, chances)
+
+
+def _of_small_classes(labels: Tensor, chances: Tensor) -> Tensor:
+    """Marks their labels. A model that has not learned a class is sure that all of those are wrong."""
+    seen = labels != NO_LABEL
     upheld = seen & (chances <= 0.5)
-    if labels.ndim == 1:
-        sizes = labels[upheld].bincount(minlength=len(audit.transition_matrix))
-        is_small = (sizes < min(SMALL_CLASS, float(sizes.sum()) / len(labels[seen].unique()) / 2))[labels.clamp_min(0)]
-    else:
+    if labels.ndim == 2:
         sizes = (upheld & (labels == 1)).sum(0)
-        is_small = (sizes < min(SMALL_CLASS, float(sizes.float().mean()) / 2)) & (labels == 1)
-    return chosen.view_as(labels) & ~is_small
+        return (sizes < min(SMALL_CLASS, float(sizes.float().mean()) / 2)) & (labels == 1)
+    sizes = labels[upheld].bincount(minlength=int(labels.max()) + 1)
+    return (sizes < min(SMALL_CLASS, int(sizes.sum()) / len(labels[seen].unique()) / 2))[labels.clamp_min(0)]
 
 
 def _rows_with(marked: Tensor) -> list[int]:
