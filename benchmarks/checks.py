@@ -1,10 +1,11 @@
 """What a few checked labels give: true accuracies, a choice between models, and flags. A reviewer is simulated.
 
-OMP_NUM_THREADS=1 python benchmarks/checks.py DATA [--parts coverage power stopping few precision] [--seed 1]
+OMP_NUM_THREADS=1 python benchmarks/checks.py DATA [--parts coverage power stopping few precision training] [--seed 1]
 """
 
 import argparse
 import json
+import logging
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable
@@ -16,16 +17,22 @@ import numpy as np
 import pandas as pd
 import sources
 import torch
+from data import FASHION
+from data import load as load_for_training
+from markdown_tables import table
+from review import fit
 from scipy.stats import binom
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, f1_score
 
+from lightning_noisy import RobustTrainingCallback
 from lightning_noisy._files import write_text
-from lightning_noisy.audit import find_label_issues
+from lightning_noisy.audit import find_label_issues, with_checks
 from lightning_noisy.audit._compare import compare_models
 from lightning_noisy.metrics import transition_error
 from lightning_noisy.noise import count_transition
+from lightning_noisy.posterior import Checked
 
 RESULTS = Path(__file__).with_suffix(".json")
 SETS = {
@@ -36,6 +43,7 @@ SETS = {
     "banking/llm": "Banking77",
     "trec/rules": "TREC",
 }
+TRAINED = {"CIFAR-10N worst": "cifar-worst-3000", "News": "news-crowd-3000", "News, clean": "news-clean-3000"}
 # Each is compared with "logistic".
 RIVALS = {"close": ["lda"], "far": ["small"], "clean": ["clean"], "all four": ["lda", "small", "clean"]}
 ROWS, DRAWS = 4000, 200
@@ -44,7 +52,6 @@ BUDGETS = sorted({round(6 * 1.12**step) for step in range(58)})
 
 
 class TestSet(NamedTuple):
-    x: np.ndarray
     labels: np.ndarray
     truth: np.ndarray
     probs: dict[str, np.ndarray]
@@ -69,7 +76,7 @@ def load(name: str, folder: Path, seed: int) -> TestSet:
         "small": probs(logistic(), train[: len(train) // 8], labels),
         "clean": probs(logistic(), train, truth),
     }
-    return TestSet(x[test], labels[test], truth[test], models)
+    return TestSet(labels[test], truth[test], models)
 
 
 def classes_of(data: TestSet, rivals: list[str]) -> dict[str, np.ndarray]:
@@ -150,7 +157,7 @@ def power(data: TestSet, seed: int) -> dict[str, Any]:
 
 
 def stopping(data: TestSet, seed: int) -> dict[str, Any]:
-    """Two models made exactly as good, by swapping some predictions, and a look after every 10 of 300 checks."""
+    """Two models made exactly as good, by swapping some predictions, and a look after every 20 of 300 checks."""
     first, second = classes_of(data, RIVALS["clean"]).values()
     lead = (second == data.truth).astype(int) - (first == data.truth)
     rows = np.flatnonzero(lead == np.sign(lead.sum()))[: abs(lead.sum())]
@@ -158,27 +165,36 @@ def stopping(data: TestSet, seed: int) -> dict[str, Any]:
     found = []
     for draw in range(DRAWS):
         after = compared(data, {"first": first, "second": second}, "queue", seed * DRAWS + draw)
-        looks = pd.concat([after(count) for count in range(10, 301, 10)])
+        looks = pd.concat([after(count) for count in range(20, 301, 20)])
         found.append([(looks.difference_high < 0).any(), looks.settled.any()])
     return dict(zip(("interval", "settled"), np.mean(found, 0), strict=True))
 
 
-def audited(data: TestSet, count: int, draw: int, features: bool = False) -> tuple[Any, np.ndarray]:
+def audited(data: TestSet, count: int, draw: int) -> tuple[Any, np.ndarray]:
     rows = np.random.default_rng([4, draw]).permutation(len(data.labels))[:count]
     verified = dict(zip(rows, data.truth[rows], strict=True))
-    return find_label_issues(data.labels, data.probs["logistic"], data.x if features else None, verified), rows
+    return find_label_issues(data.labels, data.probs["logistic"], verified=verified), rows
 
 
 def few(data: TestSet, seed: int, draws: int = 20) -> dict[str, Any]:
-    """The mean over the draws, and the worst F1."""
+    """The mean over the draws, and the worst F1. The rate's interval needs no new audit, so it gets all 200 draws."""
     wrong, results = data.labels != data.truth, {}
     classes = data.probs["logistic"].shape[1]
     true = count_transition(torch.tensor(data.truth), torch.tensor(data.labels), classes)
+    blind = audited(data, 0, 0)[0]
+
+    def holds(count: int, draw: int) -> bool:
+        rows = torch.tensor(sorted(blind.sample(count, seed * DRAWS + draw)))
+        checked = Checked(rows, torch.tensor(data.truth)[rows], torch.ones(count, dtype=torch.bool))
+        low, high = with_checks(blind, blind.seen, checked, None).noise_interval
+        return low <= wrong.mean() <= high
+
     for count in FEW:
         audits = [audited(data, count, seed * DRAWS + draw)[0] for draw in range(draws if count else 1)]
         f1 = [f1_score(wrong, audit.flagged) for audit in audits]
         results[count] = {
             "f1": np.mean(f1),
+            "held": np.mean([holds(count, draw) for draw in range(DRAWS)]) if count else None,
             "worst f1": min(f1),
             "ap": np.mean([average_precision_score(wrong, audit.scores) for audit in audits]),
             "rate": np.mean([abs(audit.noise_rate - wrong.mean()) for audit in audits]),
@@ -187,7 +203,7 @@ def few(data: TestSet, seed: int, draws: int = 20) -> dict[str, Any]:
     return results
 
 
-def precision(data: TestSet, seed: int, draws: int = 50) -> dict[str, Any]:
+def precision(data: TestSet, seed: int, draws: int = 100) -> dict[str, Any]:
     """Of the unchecked rows alone. A draw with no flag has no false one, and counts as a precision of 1."""
     results = {}
     for count in CHECKS[1:]:
@@ -207,11 +223,96 @@ def precision(data: TestSet, seed: int, draws: int = 50) -> dict[str, Any]:
     return results
 
 
-PARTS = {part.__name__: part for part in (coverage, power, stopping, few, precision)}
+def training(name: str, folder: Path, seed: int, draws: int = 4) -> dict[str, Any]:
+    """Test accuracy of robust training on 2,700 rows. The network's seed is the same in every draw."""
+    data, results = load_for_training(TRAINED[name], seed, folder, FASHION), {}
+    for count in FEW:
+        samples = (np.random.default_rng([5, seed, draw]).permutation(len(data.y))[:count] for draw in range(draws))
+        checks = [{int(row): int(data.true[row]) for row in rows} for rows in samples][: draws if count else 1]
+        scores = [fit(data, seed, [RobustTrainingCallback(verified=v)], data.x, data.y, epochs=20) for v in checks]
+        results[count] = {"mean": np.mean(scores), "worst": min(scores)}
+    return results
+
+
+PARTS: dict[str, Any] = {part.__name__: part for part in (coverage, power, stopping, few, precision, training)}
 
 
 def saved(path: Path = RESULTS) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
+
+
+def results_of(part: str) -> list[tuple[str, Any]]:
+    found = {key.removeprefix(f"{part}/"): value for key, value in saved().items() if key.startswith(f"{part}/")}
+    return [(SETS.get(name, name), value) for name, value in found.items()]
+
+
+def percent(*shares: float | None, digits: int = 1) -> str:
+    return " / ".join("-" if share is None else f"{100 * share:.{digits}f}" for share in shares)
+
+
+def coverage_table() -> str:
+    rows = []
+    for title, result in results_of("coverage"):
+        for way, caption in (("queue", "`to_check`"), ("random", "Random")):
+            cells = [result[f"{group}/{way}/{count}"] for group in RIVALS for count in CHECKS]
+            held = [[cell[key] for cell in cells] for key in ("held", "gap held")]
+            widths = [[result[f"close/{way}/{count}"][key] for count in CHECKS] for key in ("width", "gap width")]
+            rows.append([title, caption, *(percent(np.mean(v), min(v)) for v in held), *(percent(*v) for v in widths)])
+    header = ["Accuracy held, mean / least", "Difference held", "Accuracy's width at 20 / 100 / 300", "Difference's"]
+    return table(["Data", "Rows", *header], rows)
+
+
+def power_table() -> str:
+    rows = [
+        [title, group, percent(*r["accuracies"]), percent(*r["agreements"]), percent(r["differ"], digits=0)]
+        + [r[way] or "never" for way in ("mcnemar", "random", "queue")]
+        for title, result in results_of("power")
+        for group, r in result.items()
+    ]
+    header = ["True accuracies", "Agreements", "Differ", "Random rows, McNemar", "Random rows", "`to_check`"]
+    return table(["Data", "Pair", *header], rows)
+
+
+def stopping_table() -> str:
+    rows = [[title, percent(r["interval"]), percent(r["settled"])] for title, r in results_of("stopping")]
+    return table(["Data", "The interval ever excludes 0", "Ever `settled`"], rows)
+
+
+def few_table() -> str:
+    figures = {"f1": "F1", "worst f1": "F1, worst draw", "ap": "Average precision", "rate": "Error of the rate"}
+    figures |= {"matrix": "Error of T", "held": "Rate's interval holds"}
+    rows = [
+        [title * (key == "f1"), caption, *(percent(result[str(count)][key]) for count in FEW)]
+        for title, result in results_of("few")
+        for key, caption in figures.items()
+    ]
+    return table(["Data", "Verified rows", *map(str, FEW)], rows)
+
+
+def training_table() -> str:
+    rows = [
+        [title, *(percent(*result[str(count)].values()) for count in FEW)] for title, result in results_of("training")
+    ]
+    return table(["Mean / worst draw", *map(str, FEW)], rows)
+
+
+def precision_table() -> str:
+    rows = [
+        [title, count, *(percent(*result[f"{count}/{level}"].values(), digits=0) for level in PRECISIONS)]
+        for title, result in results_of("precision")
+        for count in CHECKS[1:]
+    ]
+    return table(["Data", "Verified rows", *(f"`flag({level})`" for level in PRECISIONS)], rows)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "checks-coverage": coverage_table,
+    "checks-power": power_table,
+    "checks-stopping": stopping_table,
+    "checks-few": few_table,
+    "checks-training": training_table,
+    "checks-precision": precision_table,
+}
 
 
 def main() -> None:
@@ -223,11 +324,14 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    torch.set_flush_denormal(True)
     results = saved(options.results)
     for part in options.parts:
-        for name in options.sets:
+        for name in TRAINED if part == "training" else options.sets:
             if (key := f"{part}/{name}") not in results:
-                result = PARTS[part](load(name, options.data, options.seed), options.seed)
+                inputs = (name, options.data) if part == "training" else (load(name, options.data, options.seed),)
+                result = PARTS[part](*inputs, options.seed)
                 results[key] = json.loads(json.dumps(result), parse_float=lambda text: round(float(text), 4))
                 lines = ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in results.items())
                 write_text(options.results, f"{{\n{lines}\n}}\n")

@@ -423,3 +423,29 @@ def test_flags_at_a_precision_are_benjamini_hochbergs():
         flag_at_precision(scores, scores >= 0, None, None, 0.9)
     with pytest.raises(ValueError, match="pass 0.9"):
         flag_at_precision(scores, scores >= 0, checked, right, 90)
+
+
+@pytest.mark.slow
+def test_flags_keep_a_stated_precision_on_average():
+    truth, given = planted(pair_flip_transition(3, 0.3), 1500)
+    probs, wrong, draws = out_of_sample(truth, 0.1), given != truth, []
+    for seed in range(40):
+        audit = ln.find_label_issues(given, probs, verified=(chosen := at_random(truth, 150, seed)))
+        flagged = audit.flag(0.8).index_fill(0, torch.tensor(list(chosen)), False)
+        draws.append([(flagged & ~wrong).sum() / flagged.sum().clamp_min(1), flagged[wrong].float().mean()])
+    false, recall = torch.tensor(draws).mean(0)
+    assert false < 0.21 and recall > 0.7
+
+
+def test_a_checkpoints_audit_flags_at_a_stated_precision():
+    truth, given = planted(pair_flip_transition(3, 0.3))
+    play([audit := ln.LabelAuditCallback(verified=at_random(truth, 100))], [predicting(truth, 0.9)] * 2, given)
+    (loaded := ln.LabelAuditCallback()).load_state_dict(copy.deepcopy(audit.state_dict()))
+    assert torch.equal(loaded.result.flag(0.9), audit.result.flag(0.9))
+    assert torch.equal(loaded.result.flag(0.9), given != truth)
+
+
+def test_a_checked_label_of_minus_one_is_none_and_another_spelling_is_its_class():
+    _, given, truth = by_a_rule()
+    audit = ln.find_label_issues(NAMES[given], out_of_sample(truth), verified={0: "Ash", 1: -1, 2: "-1"})
+    assert (audit.checked.rows.tolist(), audit.checked.labels.tolist()) == ([0], [0])

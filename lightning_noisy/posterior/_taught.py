@@ -163,6 +163,8 @@ def taught_posterior(
             rivals[0].lerp(_Model(taught, True, False).held_out(taught, truth).softmax(1), taught.reviewed[:, None])
         )
     trust = min(_lead(held_out.softmax(1), rival, truth) for rival in rivals)
+    # A standard error from a handful of rows is itself unsure.
+    trust *= ramp(len(truth), 0, _FEWEST_VERIFIED)
     # A crowd's posterior already uses the checked labels, and the mean of the two varies less than this one alone.
     trust *= 1 if crowd is None else 0.5
 

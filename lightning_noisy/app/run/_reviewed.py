@@ -17,7 +17,7 @@ from lightning_noisy.posterior import (
     chance_wrong,
     estimate_share,
     taught_posterior,
-    taught_scores,
+    taught_without_copies,
 )
 
 Audit = TypeVar("Audit", LabelAudit, MultiLabelAudit)
@@ -52,7 +52,9 @@ def with_review(
     taught = None
     if inputs is not None and evidence.probe is not None:
         probed = (seen & (evidence.probe.confidence > 0)).nonzero()[:, 0]
-        taught = taught_scores(inputs[probed], probed, evidence.probe, checked, evidence.num_classes)
+        taught = taught_without_copies(
+            inputs[probed], probed, evidence.probe, checked, evidence.num_classes, audit.duplicates
+        )
     noise = noise.cpu()
     audit = replace(audit, labels=labels, scores=audit.scores * seen, flagged=audit.flagged & seen)
     rate_before, high_before = audit.noise_rate, audit.noise_interval[1]
