@@ -43,7 +43,7 @@ SETS = {
     "banking/llm": "Banking77",
     "trec/rules": "TREC",
 }
-TRAINED = {"CIFAR-10N worst": "cifar-worst-3000", "News": "news-crowd-3000", "News, clean": "news-clean-3000"}
+TRAINED = {"CIFAR-10N worst": "cifar-worst-2000", "News": "news-crowd-2000", "Music genre": "music-crowd"}
 # Each is compared with "logistic".
 RIVALS = {"close": ["lda"], "far": ["small"], "clean": ["clean"], "all four": ["lda", "small", "clean"]}
 ROWS, DRAWS = 4000, 200
@@ -203,7 +203,7 @@ def few(data: TestSet, seed: int, draws: int = 20) -> dict[str, Any]:
     return results
 
 
-def precision(data: TestSet, seed: int, draws: int = 100) -> dict[str, Any]:
+def precision(data: TestSet, seed: int, draws: int = 50) -> dict[str, Any]:
     """Of the unchecked rows alone. A draw with no flag has no false one, and counts as a precision of 1."""
     results = {}
     for count in CHECKS[1:]:
@@ -223,8 +223,8 @@ def precision(data: TestSet, seed: int, draws: int = 100) -> dict[str, Any]:
     return results
 
 
-def training(name: str, folder: Path, seed: int, draws: int = 4) -> dict[str, Any]:
-    """Test accuracy of robust training on 2,700 rows. The network's seed is the same in every draw."""
+def training(name: str, folder: Path, seed: int, draws: int = 3) -> dict[str, Any]:
+    """Test accuracy of robust training on up to 1,800 rows. The network's seed is the same in every draw."""
     data, results = load_for_training(TRAINED[name], seed, folder, FASHION), {}
     for count in FEW:
         samples = (np.random.default_rng([5, seed, draw]).permutation(len(data.y))[:count] for draw in range(draws))

@@ -1,7 +1,9 @@
 """compare_models: reading its inputs, the rows that it asks for, and what it makes of the answers."""
 
+import re
 import warnings
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -165,6 +167,8 @@ def test_a_missing_label_leaves_its_row_out_and_a_missing_prediction_is_a_mistak
     table = compare_models(["x", "y", None, "x", "y"], models)
     assert table.agreement.tolist() == [0.5, 0.5]
     assert sorted(table.attrs["to_check"]) == [0, 1, 3, 4]
+    assert compare_models([0, 1, -1, 0, 1], {"a": [0, 1, 0, -1, 2]}).agreement["a"] == 0.5
+    assert compare_models([-1, 1, -1, 1], {"a": [-1, 1, 1, 1]}).agreement["a"] == 0.75
     assert compare_models(["x", "y", None, "x", "y"], models, list("xyxxz")).accuracy.tolist() == [0.75, 0.5]
 
 
@@ -187,3 +191,11 @@ def test_a_missing_label_leaves_its_row_out_and_a_missing_prediction_is_a_mistak
 def test_bad_input_is_named(predictions, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compare_models(["x", "y", "x"], predictions, **options)
+
+
+@pytest.mark.slow
+def test_the_guide_prints_what_it_shows(capsys):
+    page = (Path(__file__).parents[1] / "docs" / "guides" / "test-set.md").read_text(encoding="utf-8")
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), names := {})
+    assert capsys.readouterr().out.split() == "".join(re.findall(r"```text\n(.*?)```", page, re.S)).split()
+    assert names["first"].agreement.idxmax() == "old" and names["table"].settled["old"]

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_noisy.audit._classes import as_vector, number_classes
+from lightning_noisy.audit._classes import as_vector
 from lightning_noisy.audit._indexes import index_of, paired
 from lightning_noisy.audit._inputs import Inputs, read_inputs
+from lightning_noisy.audit._pairing import pair_classes
 from lightning_noisy.estimation import row_chunks
 
 
@@ -36,7 +37,7 @@ def read_predictions(labels: Any, predictions: Any, verified: Any, class_names: 
         raise TypeError(f'predictions must be {{"name": classes or probabilities, ...}}; got {predictions!r:.60}.')
     named = {f"predictions[{name!r}]": values for name, values in predictions.items()}
     index, models = paired(index_of(labels), "labels", **named)
-    labels = as_vector(labels)
+    given, labels = labels, as_vector(labels)
     matrices, vectors = {}, {}
     for name, values in zip(named, models, strict=True):
         if not (shape := np.shape(values)) or shape[0] != len(labels):
@@ -51,9 +52,10 @@ def read_predictions(labels: Any, predictions: Any, verified: Any, class_names: 
         # A model may predict a class that no label has.
         columns = [labels, *vectors.values()]
         kind = None if all(column.dtype.kind in "iub" for column in columns) else object
-        _, count, names = number_classes(np.concatenate(columns, dtype=kind), None, None)
+        _, count, names, _ = pair_classes(np.concatenate(columns, dtype=kind), None, None)
         class_names = names or range(count)
-    given = labels if index is None else pd.Series(labels, index)
+    if index is not None:
+        given = pd.Series(labels, index) if index_of(given) is None else given.set_axis(index)
 
     readings = {}
     for name, matrix in matrices.items():
@@ -67,7 +69,7 @@ def read_predictions(labels: Any, predictions: Any, verified: Any, class_names: 
                 values, chances = _likeliest(readings[name])
             else:
                 values, chances = vectors[name], None
-            classes.append(number_classes(values, inputs.num_classes, inputs.names)[0])
+            classes.append(pair_classes(values, None, inputs.names or range(inputs.num_classes))[0])
         if not torch.isin(classes[-1], inputs.labels[inputs.seen]).any():
             raise ValueError(
                 f"{name} has none of the labels' classes. Write them as the labels are written, or give class numbers "
