@@ -28,8 +28,7 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from lightning_noisy import RobustTrainingCallback
 from lightning_noisy._files import write_text
-from lightning_noisy.audit import find_label_issues, with_checks
-from lightning_noisy.audit._compare import compare_models
+from lightning_noisy.audit import compare_models, find_label_issues, with_checks
 from lightning_noisy.metrics import transition_error
 from lightning_noisy.noise import count_transition
 from lightning_noisy.posterior import Checked

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_noisy.audit._compare import compare_models
+from lightning_noisy import compare_models
 
 NAMES = np.array(["ash", "beech", "cedar"])
 
