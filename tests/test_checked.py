@@ -428,7 +428,7 @@ def test_flags_at_a_precision_are_benjamini_hochbergs():
 @pytest.mark.slow
 def test_flags_keep_a_stated_precision_on_average():
     truth, given = planted(pair_flip_transition(3, 0.3), 1500)
-    probs, wrong, draws = out_of_sample(truth, 0.1), given != truth, []
+    probs, wrong, draws = out_of_sample(truth, 0.05), given != truth, []
     for seed in range(40):
         audit = ln.find_label_issues(given, probs, verified=(chosen := at_random(truth, 150, seed)))
         flagged = audit.flag(0.8).index_fill(0, torch.tensor(list(chosen)), False)

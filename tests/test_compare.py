@@ -167,7 +167,7 @@ def test_a_missing_label_leaves_its_row_out_and_a_missing_prediction_is_a_mistak
     table = compare_models(["x", "y", None, "x", "y"], models)
     assert table.agreement.tolist() == [0.5, 0.5]
     assert sorted(table.attrs["to_check"]) == [0, 1, 3, 4]
-    assert compare_models([0, 1, -1, 0, 1], {"a": [0, 1, 0, -1, 2]}).agreement["a"] == 0.5
+    assert compare_models([0, 1, -1, 2, 1], {"a": [0, 1, 0, -1, 2]}).agreement["a"] == 0.5
     assert compare_models([-1, 1, -1, 1], {"a": [-1, 1, 1, 1]}).agreement["a"] == 0.75
     assert compare_models(["x", "y", None, "x", "y"], models, list("xyxxz")).accuracy.tolist() == [0.75, 0.5]
 
