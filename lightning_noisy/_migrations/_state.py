@@ -64,7 +64,7 @@ _CHANGES = {
         "CrowdCallback": _Change(added=("result",)),
     },
     6: {
-        "FeatureProbe": _Change(added=("duplicates", "outliers", "prints")),
+        "FeatureProbe": _Change(added=("duplicates", "outliers", "examples", "prints")),
     },
 }
 

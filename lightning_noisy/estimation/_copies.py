@@ -87,13 +87,12 @@ def _first_near(points: Tensor) -> Tensor:
         return torch.arange(size)
     usual, dimension = _spacing(points[_joined(nearest, gaps) == torch.arange(size)])
     ratios = inner / outer.clamp(1e-30, usual)
-    # Among rows that are spread over so many dimensions, this is the chance of a gap as wide.
-    chances = ratios.double().pow(dimension).masked_fill_(ratios >= NEARNESS, 1)
-    ranked = chances.amin(1).sort().values
-    false_shares = ranked * size / torch.arange(1, size + 1)
+    ranked = ratios.amin(1).sort().values
+    # Among rows that are spread over so many dimensions, the power is the chance of a gap as wide.
+    false_shares = (ranked.double() ** dimension).where(ranked < NEARNESS, 1) * size / torch.arange(1, size + 1)
     if false_shares.min() > _ANY_BY_CHANCE:
         return torch.arange(size)
-    return _joined(nearest, chances <= ranked[false_shares <= _FALSE_SHARE][-1])
+    return _joined(nearest, ratios <= ranked[false_shares <= _FALSE_SHARE][-1])
 
 
 def _spacing(points: Tensor) -> tuple[float, float]:
@@ -114,7 +113,7 @@ def _spacing(points: Tensor) -> tuple[float, float]:
 
 def _joined(nearest: Tensor, gaps: Tensor) -> Tensor:
     """The first row of each one's group, where rows join the neighbours before their last gap."""
-    before = gaps.flip(1).cumsum(1).flip(1) > 0
+    before = gaps.flip(1).cumsum(1, dtype=torch.uint8).flip(1) > 0
     rows, places = before.nonzero().T
     rows, others = torch.cat([rows, nearest[rows, places]]), torch.cat([nearest[rows, places], rows])
     first = torch.arange(len(nearest))

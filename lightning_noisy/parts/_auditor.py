@@ -41,9 +41,9 @@ class ClassAuditor(CheckedTracker):
     def evidence_of(self, network: TopPredictions) -> Evidence:
         evidence, probe = super().evidence_of(network), self.probe
         # Only a table's probe is a match for the network.
-        if probe is None or not probe.reads_table or probe.duplicates is None or evidence.probe is None:
+        if probe is None or not probe.reads_table or evidence.probe is None or (duplicates := probe.duplicates) is None:
             return evidence
-        copied = (probe.duplicates >= 0).to(network.probs.device).repeat_interleave(probe.tags)
+        copied = (duplicates >= 0).to(network.probs.device).repeat_interleave(probe.tags)
         return evidence._replace(network=without_memory(network, evidence.probe, copied, self.num_classes))
 
     def result(self, class_names: Sequence[str] | None = None) -> LabelAudit | None:
@@ -56,8 +56,7 @@ class ClassAuditor(CheckedTracker):
             if (checked := self.checked) is not None:
                 audit = with_checks(audit, seen, checked, self.taught_posterior())
             if self.probe is not None:
-                found = {name: getattr(self.probe, name) for name in ("duplicates", "outliers")}
-                audit = replace(audit, **{name: values.cpu() for name, values in found.items() if values is not None})
+                audit = replace(audit, duplicates=self.probe.duplicates, outliers=self.probe.outliers)
             caption = f"Share of labels that the network contradicts; the audit is of epoch {self.trusted_epoch + 1}"
             self._cached = seen, replace(audit, curves={caption: self.disputed_shares})
         return self._cached[1]

@@ -12,6 +12,8 @@ from lightning_noisy.estimation import folded
 PRINT_WIDTH = 64
 # Whole numbers below this are pixels, counts or categories, and larger ones are tokens.
 _LEAST_TOKEN = 256
+# A longer row of whole numbers is a recording or a picture.
+_MOST_TOKENS = 4096
 # Odd, and with no pattern in their bits (SplitMix64).
 _MIXERS = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
 
@@ -38,12 +40,13 @@ def _has_rows(values: Any, size: int) -> bool:
 
 def _print(values: Tensor) -> Tensor:
     numbers = folded(pad(values.float(), (0, -values.shape[1] % PRINT_WIDTH)), PRINT_WIDTH)
-    if values.is_floating_point() or values.dtype.itemsize == 1:
+    if values.is_floating_point() or values.dtype.itemsize == 1 or values.shape[1] > _MOST_TOKENS:
         return numbers
     # Each pair of neighbouring tokens adds its own random signs, so an edited text stays near its original.
     mixed = values.long() * _MIXERS[0] + pad(values.long()[:, 1:], (0, 1))
     for mixer in _MIXERS[1:]:
         mixed = (mixed ^ (mixed >> 30)) * mixer
-    bits = (mixed[..., None] >> torch.arange(PRINT_WIDTH, device=values.device)) & 1
-    signs = (2 * bits.sum(1) - (mixed != 0).sum(1, keepdim=True)).float()
+    octets = mixed.contiguous().view(torch.uint8).view(*mixed.shape, 8)
+    ones = torch.cat([(octets >> bit & 1).sum(1, dtype=torch.int16) for bit in range(8)], 1)
+    signs = (2 * ones - (mixed != 0).sum(1, keepdim=True)).float()
     return signs.where(values.amax(1, keepdim=True) >= _LEAST_TOKEN, numbers)

@@ -64,10 +64,10 @@ class FeatureProbe(ManagedPart):
     taught: Tensor | None = saved("taught")
     #: The share of wrong labels that the probe alone puts beyond doubt.
     least_rate: float = saved("least_rate", 0.0)
-    #: Each example's group of copies, by its inputs; ``None`` if those could not be read.
-    duplicates: Tensor | None = saved("duplicates")
-    #: How unlike every class each example is; ``None`` if all it has are features that changed as they were read.
-    outliers: Tensor | None = saved("outliers")
+    # The examples that have copies, and their groups.
+    _copies: Tensor | None = saved("duplicates")
+    _outliers: Tensor | None = saved("outliers")
+    _examples: int = saved("examples", 0)
 
     def __init__(self) -> None:
         self._table = _FirstVisits().saved_as("table")
@@ -88,6 +88,18 @@ class FeatureProbe(ManagedPart):
     def predictions(self) -> TopPredictions | None:
         """All 0 for an example that has none."""
         return None if self._predictions is None else TopPredictions(*self._predictions)
+
+    @property
+    def duplicates(self) -> Tensor | None:
+        """On the CPU, each example's group of copies, by its inputs; ``None`` if those could not be read."""
+        if self._copies is None:
+            return None
+        return torch.full((self._examples,), -1).index_copy_(0, *self._copies.cpu().long())
+
+    @property
+    def outliers(self) -> Tensor | None:
+        """On the CPU, how unlike every class each example is; ``None`` if its features changed as they were read."""
+        return None if self._outliers is None else self._outliers.cpu().float()
 
     def verdict(self, num_classes: int) -> ProbeVerdict | None:
         """What its predictions alone say about the labels."""
@@ -175,17 +187,21 @@ class FeatureProbe(ManagedPart):
         """Features change from step to step, so only the inputs can show copies."""
         views = self._views(values)
         sketch = Sketch.of(views[0])
-        steps = None
+        steps = duplicates = None
         if self.reads_inputs:
-            self.duplicates = find_copies(sketch, num_classes)
+            duplicates = find_copies(sketch, num_classes)
         elif self._prints.allocated:
             prints, steps = self._prints.values.cpu().split(PRINT_WIDTH, 1)
-            self.duplicates = find_copies(Sketch.of(prints), num_classes) if prints.nan_to_num().any() else None
+            duplicates = find_copies(Sketch.of(prints), num_classes) if prints.nan_to_num().any() else None
+        if duplicates is not None:
+            rows = (duplicates >= 0).nonzero()[:, 0]
+            self._copies = torch.stack([rows, duplicates[rows]]).int()
+            self._examples = len(duplicates)
         met = ~values[:, 0].isnan()
         # Tags divide the examples into no classes.
         classes = labels if self.tags == 1 else torch.where(met, 0, NO_LABEL)
-        outliers = find_strays(sketch, classes, self.duplicates) * met
-        self.outliers = None if steps is not None and _follows_time(outliers[met], steps[met, 0]) else outliers
+        outliers = find_strays(sketch, classes, duplicates) * met
+        self._outliers = None if steps is not None and _follows_time(outliers[met], steps[met, 0]) else outliers.half()
 
     def _probed(self, values: Tensor, rows: Tensor, labels: Tensor, num_classes: int) -> TopPredictions | None:
         """Of these ``rows``, which have labels. One of each group of copies is probed for all."""

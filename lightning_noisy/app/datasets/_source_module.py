@@ -90,14 +90,10 @@ class SourceDataModule(LightningDataModule):
         # Drawn over all rows, so that a review leaves the rest of the hold-out as it was.
         order = torch.randperm(len(labelled), generator=torch.Generator().manual_seed(self.seed))
         count = self._num_held_out(int(eligible.sum()))
-        first = first_rows(self.duplicates) if self.group_copies and count else torch.arange(len(labelled))
-        sizes = first[eligible].bincount(minlength=len(first))
-        # A group is held out whole or not at all, and an unusually large one may not fill much of the hold-out.
-        largest = max(count // 4, int(sizes[sizes > 0].median())) if count else 0
-        sizes[first[labelled & ~eligible]] = 0
-        order = order[((sizes > 0) & (sizes <= largest))[order]]
-        sizes = sizes[order]
-        held_out = (torch.isin(first, order[sizes.cumsum(0) - sizes < count]) & eligible).nonzero()[:, 0]
+        held_out = order[eligible[order]][:count].sort().values
+        if self.group_copies and count:
+            groups = _whole_groups(first_rows(self.duplicates), order, eligible, labelled, count)
+            held_out = groups if len(groups) else held_out
         return Split(labelled.index_fill(0, held_out, False).nonzero()[:, 0], held_out)
 
     @cached_property
@@ -235,6 +231,17 @@ class SourceDataModule(LightningDataModule):
         # With the global generator, a loader would draw from it at another moment in a resumed fit.
         options: dict[str, Any] = {"generator": torch.Generator()} | self._loader_options(rows)
         return DataLoader(dataset, batch_size=max(1, round(self.batch_size / world)), sampler=sampler, **options)
+
+
+def _whole_groups(first: Tensor, order: Tensor, eligible: Tensor, labelled: Tensor, count: int) -> Tensor:
+    """About ``count`` eligible rows: the groups whose ``first`` rows come soonest in the ``order``."""
+    sizes = first[eligible].bincount(minlength=len(first))
+    # An unusually large group may not fill much of the hold-out, and one with a row that is trained on stays out of it.
+    largest = max(count // 4, int(sizes[sizes > 0].median()))
+    sizes[first[labelled & ~eligible]] = 0
+    order = order[((sizes > 0) & (sizes <= largest))[order]]
+    sizes = sizes[order]
+    return (torch.isin(first, order[sizes.cumsum(0) - sizes < count]) & eligible).nonzero()[:, 0]
 
 
 def take(values: Any, rows: Tensor) -> Any:
