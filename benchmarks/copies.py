@@ -38,7 +38,7 @@ from lightning_noisy.posterior import copies_and_strays
 RESULTS = Path(__file__).with_suffix(".json")
 # The thresholds were chosen on seed 0.
 SEEDS = (1, 2, 3)
-FIVEFOLD_SETS, FIVEFOLD_SEEDS, FIVEFOLD_ROWS = ("news", "cifar", "fashion", "labelme", "music"), (1, 2), 700
+FIVEFOLD_SETS, FIVEFOLD_SEEDS, FIVEFOLD_ROWS = ("news", "cifar", "fashion", "labelme", "music"), (2, 3), 700
 REPEATS = {"once": (1, 0.0), "exact": (5, 0.0), "jittered": (5, 0.05)}
 WAYS = ("features", "fit", "run")
 SIZES = (10_000, 50_000, 250_000)

@@ -20,6 +20,7 @@ from lightning_noisy import workflow
 from lightning_noisy.app.run import Job
 from lightning_noisy.data import FileDataModule, PositionDataModule
 from lightning_noisy.estimation import Sketch, find_copies
+from lightning_noisy.networks import MLP
 from lightning_noisy.parts import prints_of
 from lightning_noisy.posterior import Checked, copies_and_strays, probe_of_rows, stand_ins, taught_without_copies
 
@@ -240,6 +241,15 @@ def test_copies_are_held_out_together():
     fitted, held_out = FileDataModule(table()).split
     assert (len(fitted), len(held_out)) == (900, 100)
     assert not torch.isin(held_out % 200, fitted % 200).any()
+
+
+def test_a_fit_goes_by_the_copies_that_its_data_module_found_before_standardising():
+    # Standardised, the jitter in the idle columns would be most of each row.
+    inputs = pad(torch.randn(150, 40), (0, 30)).repeat(2, 1) + 0.02 * torch.randn(300, 70)
+    np.savez("rows.npz", x_train=inputs, y_train=(inputs[:150, 0] > 0).long().repeat(2))
+    audit = ln.LabelAuditCallback()
+    trainer(audit, max_epochs=1).fit(ln.NoisyClassifier(MLP(70, 2), 2), FileDataModule("rows.npz"))
+    assert audit.result.duplicates.bincount().tolist() == [2] * 135
 
 
 def test_without_copies_the_hold_out_is_drawn_row_by_row():

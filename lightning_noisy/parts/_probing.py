@@ -74,6 +74,7 @@ class FeatureProbe(ManagedPart):
         # Where only features are kept: a print of each example's inputs, and then the step that it came in.
         self._prints = _FirstVisits().saved_as("prints")
         self._step = 0
+        self._known_copies: Tensor | None = None
         self._hook = FeatureHook(training_only=True)
         self._size = 0
         self._trained = False
@@ -123,6 +124,8 @@ class FeatureProbe(ManagedPart):
         self._trained |= epochs > 0 and not self._epochs
 
     def prepare(self, run: Run) -> None:
+        # A data module of this package has compared the inputs before they were standardised or augmented.
+        self._known_copies = getattr(getattr(run.trainer, "datamodule", None), "duplicates_in_loader", None)
         matrices = (weight for weight in run.module.parameters() if not is_lazy(weight) and weight.ndim > 1)
         self._first_layer_reads = next((tuple(matrix.shape[1:]) for matrix in matrices), ())
 
@@ -187,12 +190,14 @@ class FeatureProbe(ManagedPart):
         """Features change from step to step, so only the inputs can show copies."""
         views = self._views(values)
         sketch = Sketch.of(views[0])
-        steps = duplicates = None
-        if self.reads_inputs:
+        prints, steps = self._prints.values.cpu().split(PRINT_WIDTH, 1) if self._prints.allocated else (None, None)
+        duplicates = None
+        if self._known_copies is not None and len(self._known_copies) == len(values):
+            duplicates = self._known_copies
+        elif self.reads_inputs:
             duplicates = find_copies(sketch, num_classes)
-        elif self._prints.allocated:
-            prints, steps = self._prints.values.cpu().split(PRINT_WIDTH, 1)
-            duplicates = find_copies(Sketch.of(prints), num_classes) if prints.nan_to_num().any() else None
+        elif prints is not None and prints.nan_to_num().any():
+            duplicates = find_copies(Sketch.of(prints), num_classes)
         if duplicates is not None:
             rows = (duplicates >= 0).nonzero()[:, 0]
             self._copies = torch.stack([rows, duplicates[rows]]).int()

@@ -101,6 +101,11 @@ class SourceDataModule(LightningDataModule):
         """The number of each training row's group of copies and near copies, or -1."""
         return self._find_copies("train")
 
+    @property
+    def duplicates_in_loader(self) -> Tensor | None:
+        """Those of the training loader's rows, unless a subclass has a loader of its own."""
+        return self._duplicates_among(self._training_rows()) if self._has_our_loader else None
+
     @cached_property
     def shared_with_test(self) -> Tensor | None:
         """If there are test rows, marks the training rows that have a copy among them."""
@@ -151,8 +156,7 @@ class SourceDataModule(LightningDataModule):
         audit = replace(audit, class_names=audit.class_names or self.class_names)
         page: dict[str, Any] = {"title": f"Label audit: {Path(self.path).name}", "notes": notes}
         rows = torch.arange(len(source.index)) if len(audit.scores) == len(source.index) else self.split.fitted
-        has_our_loader = getattr(self.train_dataloader, "__func__", None) is SourceDataModule.train_dataloader
-        if len(rows) != len(audit.scores) or not has_our_loader:
+        if len(rows) != len(audit.scores) or not self._has_our_loader:
             warnings.warn(_FOREIGN_LOADER, stacklevel=2)
             return audit, page | {"notes": [*notes, _FOREIGN_LOADER]}
 
@@ -167,9 +171,16 @@ class SourceDataModule(LightningDataModule):
             audit = replace(audit, decisions=list(source.review.lines.values()))
         audit = replace(audit, file_rows=source.index[rows], ids=audit.ids or (source.ids and take(source.ids, rows)))
         shared = self.shared_with_test
-        audit = replace(audit, duplicates=numbered(first_of(first_rows(self.duplicates)[rows])))
+        audit = replace(audit, duplicates=self._duplicates_among(rows))
         audit = replace(audit, shared_with_test=None if shared is None else shared[rows])
         return self._locate(audit, rows), page | {"show": show}
+
+    @property
+    def _has_our_loader(self) -> bool:
+        return getattr(self.train_dataloader, "__func__", None) is SourceDataModule.train_dataloader
+
+    def _duplicates_among(self, rows: Tensor) -> Tensor:
+        return numbered(first_of(first_rows(self.duplicates)[rows]))
 
     # For subclasses
 
