@@ -123,9 +123,11 @@ class FeatureProbe(ManagedPart):
         self.tags = tags
         self._trained |= epochs > 0 and not self._epochs
 
-    def prepare(self, run: Run) -> None:
+    def begin_training(self, run: Run) -> None:
         # A data module of this package has compared the inputs before they were standardised or augmented.
         self._known_copies = getattr(getattr(run.trainer, "datamodule", None), "duplicates_in_loader", None)
+
+    def prepare(self, run: Run) -> None:
         matrices = (weight for weight in run.module.parameters() if not is_lazy(weight) and weight.ndim > 1)
         self._first_layer_reads = next((tuple(matrix.shape[1:]) for matrix in matrices), ())
 
