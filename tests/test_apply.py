@@ -100,7 +100,8 @@ def test_flags_on_clean_labels_are_not_acted_on():
     labels = np.arange(2000) % 2
     probs = torch.tensor(2 * (2 * labels - 1 + random.normal(size=2000))).sigmoid()
     audit = find_label_issues(labels, torch.stack([1 - probs, probs], 1))
-    cleaned = audit.apply(pd.DataFrame({"label": labels}))
+    with pytest.warns(UserWarning, match=r"disputed and may be right.*sample\(100\)"):
+        cleaned = audit.apply(pd.DataFrame({"label": labels}))
     assert audit.flagged.float().mean() > 0.05
     assert (cleaned.label != labels).mean() < 0.01
 

@@ -70,7 +70,7 @@ def test_delimited_text_is_kept_byte_for_byte(name, style):
     out = Path("out", name.replace("a", "cleaned", 1))
     ours, theirs = (gzip.decompress(b) if ".gz" in name else b for b in (out.read_bytes(), Path(wanted).read_bytes()))
     assert (ours.replace(b'""', b"") if style.get("sep") == " " else ours) == theirs
-    assert f"{out} (labels changed: 13 checked, 1 dropped in review)" in result.summary
+    assert f"{out} (labels changed: 13 checked, 1 dropped in review" in result.summary
     assert_feeds_back(out)
 
 

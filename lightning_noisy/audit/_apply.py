@@ -109,6 +109,12 @@ def apply_audit(audit: Any, table: Any, label: Any = None, policy: str = "auto")
     count = len(audit.transition_matrix) if changes.given.ndim == 1 else changes.given.shape[1]
     names = list(map(str, audit.class_names or range(count)))
     columns = _label_columns(audit, data, rows, changes, names, label)
+    if policy == "auto" and (left := changes.left_alone(audit)):
+        warnings.warn(
+            f"Changed {len(changes.reasons):,} labels, and left {left:,} that are disputed and may be right. To mend "
+            "more, check the rows of audit.sample(100), and audit again with verified=.",
+            stacklevel=3,
+        )
 
     def spread(values: Sequence[Any], blank: Any = None) -> list[Any]:
         placed = dict(zip(rows, values, strict=True))

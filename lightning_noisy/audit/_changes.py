@@ -36,6 +36,12 @@ class Changes(NamedTuple):
         reasons |= dict.fromkeys(_rows_with(changed & checked & (truth < 0)), "dropped in review")
         return Changes(self.given, cleaned, reasons)
 
+    def left_alone(self, audit: Any) -> int:
+        """How many flagged labels stay as they were, if that is most of them and a spot check could tell more."""
+        left = int((audit.flagged & (self.cleaned == self.given)).sum())
+        can_check = self.given.ndim == 1 and not audit.num_verified and not hasattr(audit, "consensus")
+        return left if can_check and 2 * left > int(audit.flagged.sum()) else 0
+
 
 def changes_of(audit: Any, policy: str = "auto") -> Changes:
     """For an audit of one class, or of several tags, per example. Checked labels win under every policy."""

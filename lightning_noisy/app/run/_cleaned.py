@@ -75,7 +75,8 @@ class CleanedDataset:
         out = self._write(changes)
         counts = Counter(changes.reasons.values())
         changed = ", ".join(f"{number:,} {reason}" for reason, number in counts.most_common())
-        return f"{out} (labels changed: {changed or 'none'})"
+        advice = f"; {left:,} disputed ones await a spot check" if (left := changes.left_alone(audit)) else ""
+        return f"{out} (labels changed: {changed or 'none'}{advice})"
 
     def _changes(self, audit: Any) -> Changes:
         source, review = self._source, self._source.review
