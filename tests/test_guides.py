@@ -22,8 +22,8 @@ def follow(guide, *replacements):
 
 
 def test_every_guide_is_followed():
-    # The cluster's files are run in test_cluster.
-    tested = {name.removeprefix("test_") for name in globals()} | {"cluster"}
+    # The cluster's files are run in test_cluster, and the test set's guide in test_compare.
+    tested = {name.removeprefix("test_") for name in globals()} | {"cluster", "test-set"}
     assert {path.stem for path in GUIDES.glob("*.md")} <= tested
 
 
@@ -81,3 +81,11 @@ def test_trained():
     assert (flagged & wrong).sum() > 0.9 * max(flagged.sum(), wrong.sum())
     assert names["callback"].results["test"].flagged[wrong[2::3]].float().mean() > 0.8
     assert Path("audit/fit_validation/issues.csv").exists()
+
+
+def test_cleaned():
+    names = follow("cleaned")
+    cleaned, truth = names["cleaned"], names["digits"].target
+    assert cleaned.original_label.equals(names["table"].target)
+    assert cleaned.label_change[10] == "checked"
+    assert (cleaned.target != truth).sum() < (cleaned.original_label != truth).sum() / 5

@@ -163,7 +163,7 @@ def test_transition_error():
 
 
 def test_clean_accuracy_is_unbiased_and_its_interval_covers_the_truth():
-    metric, estimates, covered = CleanAccuracy(T, 0.9, exact=True), [], 0
+    metric, estimates, covered = CleanAccuracy(T, 0.9), [], 0
     for seed in range(300):
         clean = torch.multinomial(torch.tensor([0.6, 0.3, 0.1]), 400, replacement=True)
         predicted = torch.where(torch.rand(400) < 0.7, clean, (clean + 1) % 3)
@@ -178,10 +178,13 @@ def test_clean_accuracy_is_unbiased_and_its_interval_covers_the_truth():
 
 
 def test_clean_accuracy_claims_no_interval_unless_t_is_exact():
+    estimate = torch.as_tensor(T).lerp(torch.eye(3, dtype=torch.as_tensor(T).dtype), 0.1234)
     with pytest.warns(UserWarning, match="compare_models"):
-        default = CleanAccuracy(T)
+        default = CleanAccuracy(estimate.tolist())
+    with pytest.warns(UserWarning, match="compare_models"):
+        assert not CleanAccuracy(torch.eye(3)).exact
     with warnings.catch_warnings(action="error"):
-        estimated, exact = CleanAccuracy(T, exact=False), CleanAccuracy(T, exact=True)
+        estimated, exact = CleanAccuracy(T, exact=False), CleanAccuracy(estimate, exact=True)
     for metric in (default, estimated, exact):
         metric.update(torch.arange(900) % 3, torch.arange(900) % 2)
     assert default.interval() == estimated.interval() == (0, 1)

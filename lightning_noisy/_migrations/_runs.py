@@ -7,7 +7,7 @@ from typing import Any
 #: Of a run folder's layout and its ``run.json``.
 FOLDER_VERSION = 4
 #: Of ``model.ckpt``. Raise it when an entry is added that a reader must not ignore.
-MODEL_VERSION = 3
+MODEL_VERSION = 4
 
 
 def new_run_record() -> dict[str, Any]:
@@ -51,8 +51,10 @@ def upgrade_model(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
 def stamp_model(entries: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of a ``model.ckpt``, with the earliest format version that can hold them."""
     features = entries["preprocessing"].get("features") or {}
-    has_picture_encoder = bool(features.get("pictures", {}).get("encoder"))
-    if entries["network"]["class"] in ("BlendedMLP", "PretrainedNetwork") or has_picture_encoder:
+    picture_encoder = features.get("pictures", {}).get("encoder") or {}
+    if picture_encoder.get("processor"):
+        version = 4
+    elif entries["network"]["class"] in ("BlendedMLP", "PretrainedNetwork") or picture_encoder:
         version = 3
     else:
         version = {"classes": 1, "multi-label": 1, "sentences": 2, "masks": 2}.get(entries["labels"], MODEL_VERSION)

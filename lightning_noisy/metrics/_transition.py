@@ -38,11 +38,11 @@ class CleanAccuracy(Metric):
         transition: ``T[i, j] = P(noisy = j | clean = i)``, invertible.
         confidence: Of :meth:`interval`.
         exact: Whether T is known exactly, as when you made the noise. Only then is :meth:`interval` narrower than 0
-            to 1. Left out, T counts as an estimate, with a warning.
+            to 1. By default T counts as known if its classes' noise rates are round figures, such as 20% or 12.5%.
         mixing: Invert ``(1 - mixing) * T + mixing * I`` instead, which trades bias for variance.
         **kwargs: See ``torchmetrics.Metric``.
 
-    >>> metric = CleanAccuracy([[0.75, 0.25], [0.0, 1.0]], exact=True)
+    >>> metric = CleanAccuracy([[0.75, 0.25], [0.0, 1.0]])
     >>> metric(torch.tensor([0, 0, 0, 0, 1]), torch.tensor([0, 0, 0, 1, 1]))
     tensor(1.)
     """
@@ -67,8 +67,8 @@ class CleanAccuracy(Metric):
         self._scores = invert_transition(transition, mixing)
         # The last cell counts values out of range, for compute to report without a device sync in update.
         self.add_state("counts", torch.zeros(self._scores.numel() + 1, dtype=torch.long), dist_reduce_fx="sum")
-        self.exact = bool(exact)
-        if exact is None:
+        self.exact = _has_round_rates(check_transition(transition)) if exact is None else exact
+        if exact is None and not self.exact:
             warnings.warn(
                 "CleanAccuracy takes this T for an estimate, so its value may be tens of points off, may prefer the "
                 "worse of two models, and has the interval 0 to 1. For a true accuracy, check some labels and call "
@@ -96,7 +96,7 @@ class CleanAccuracy(Metric):
         return ((counts * self._scores).sum() / counts.sum().clamp_min(1)).float().to(self.counts.device)
 
     def interval(self) -> tuple[float, float]:
-        """With ``exact=True``, the normal confidence interval. Otherwise 0 to 1: no noisy label bounds the error in T.
+        """For an exact T, the normal confidence interval. Otherwise 0 to 1: no noisy label bounds the error in T.
 
         Call it on every rank, before the metric is reset.
         """
@@ -121,3 +121,9 @@ class CleanAccuracy(Metric):
                 f"transition. Renumber them, and use {NO_LABEL} for an example with no label."
             )
         return counts[:-1].view_as(self._scores).double()
+
+
+def _has_round_rates(transition: Tensor) -> bool:
+    """People choose rates in whole thousandths. An estimate comes out so only when it finds no noise at all."""
+    thousandths = 1000 * (1 - transition.double().diagonal())
+    return bool(thousandths.round().any() and (thousandths - thousandths.round()).abs().max() < 1e-3)
