@@ -2,7 +2,7 @@
 
 from lightning_noisy.audit._aggregate import aggregate_labels
 from lightning_noisy.audit._answers_input import GivenAnswers, read_answers
-from lightning_noisy.audit._audit import Audit, highest
+from lightning_noisy.audit._audit import Audit, class_cells, highest, sample_turns
 from lightning_noisy.audit._changes import ORIGINAL, REASON, Changes, changes_of, record_columns, record_names
 from lightning_noisy.audit._checked_input import number_checks, number_position_checks, read_checks
 from lightning_noisy.audit._compare import compare_models

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL, check_count
-from lightning_noisy._files import write_csv, write_text
+from lightning_noisy._files import escape_formula, write_csv, write_text
 from lightning_noisy.audit._apply import apply_audit
 from lightning_noisy.audit._headline import Headline, bound_headline, count_disputed, interval_headline
 from lightning_noisy.audit._indexes import as_names
@@ -140,7 +141,7 @@ class Audit(ABC):
 
     def sample(self, n: int, seed: int = 0) -> list[int]:
         """Examples to check for ``verified=``, drawn at random from those not yet verified. Check them in order."""
-        turns = uniform(len(self.scores), seed, stream=1)
+        turns = sample_turns(len(self.scores), seed)
         if self.held_out is not None:
             turns[self.held_out] /= _HELD_OUT_PACE
         # Reviewed rows stay in: without them the rest would not be a random sample.
@@ -407,6 +408,11 @@ class Audit(ABC):
             return None
         return label if self.class_names is None else self.class_names[label]
 
+    def _class_cells(self, count: int) -> list[str]:
+        """The classes as the corrections spell them. Only a run reads those, and knows the apostrophe."""
+        names = [str(self._name(label)) for label in range(count)]
+        return list(map(escape_formula, names if self.file_rows is None else class_cells(names)))
+
     def _with_ids(self, ids: Sequence[Any]) -> Self:
         if len(ids) != len(self.scores):
             raise ValueError(f"Got {len(ids):,} ids for {len(self.scores):,} examples; give one for each, in order.")
@@ -447,6 +453,30 @@ def uniform(size: int, seed: int, stream: int) -> Tensor:
     """Random numbers from a seed far from the small ones with which the data may have been shuffled or corrupted."""
     generator = torch.Generator().manual_seed((seed * 7919 + stream * 104_729_003) % (1 << 32))
     return torch.rand(size, generator=generator, dtype=torch.float64)
+
+
+def class_cells(names: Sequence[str]) -> list[str]:
+    """The names, with an apostrophe before those that a spreadsheet would turn into one number.
+
+    >>> class_cells(["250", "250.0", "01", "cat"])
+    ["'250", "'250.0", '01', 'cat']
+    """
+
+    def as_saved(name: str) -> Any:
+        try:
+            value = float(name.replace(",", "."))
+        except ValueError:
+            return name
+        # Excel saves six digits of a number with more than eleven.
+        return f"{value:.5e}" if abs(value) >= 1e11 else value
+
+    counts = Counter(map(as_saved, set(names)))
+    return [f"'{name}" if counts[as_saved(name)] > 1 else name for name in names]
+
+
+def sample_turns(size: int, seed: int = 0) -> Tensor:
+    """A key for each example, by which the lowest is drawn first for a spot check."""
+    return uniform(size, seed, stream=1)
 
 
 def _first(n: int, turns: Tensor, candidates: Tensor) -> list[int]:

@@ -1,5 +1,6 @@
 """The view of one class per example."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,17 +104,18 @@ class LabelAudit(Audit):
                 for row, (given, other) in zip(entries.tolist(), pairs, strict=True)
             ],
             for_script=[{"given": given, "suggested": other} for given, other in pairs],
+            script_values={"cells": self._class_cells(len(self.transition_matrix))},
         )
 
     def _sections(self, suspects: list[int], show: Show) -> list[Section]:
         pairs = self._commonest_pairs()
-        listed = set(zip(self.labels[suspects].tolist(), self.suggested[suspects].tolist(), strict=True))
+        listed = Counter(zip(self.labels[suspects].tolist(), self.suggested[suspects].tolist(), strict=True))
         sections: list[Section] = []
         if pairs:
             given, suggested = self.labels[self.flagged], self.suggested[self.flagged]
             sections.append(Matrix.of_flags(given, suggested, self._name, len(self.transition_matrix)))
             sections.append(self._pairs_table(pairs, listed))
-        sections.append(self._health_table({given for given, _ in listed}))
+        sections.append(self._health_table(Counter(self.labels[suspects].tolist())))
         if self._has_measured_noise and self._transition_fits_rate():
             sections.append(Matrix.of(self.transition_matrix, self._name, (label for pair in pairs for label in pair)))
         return sections
@@ -191,19 +193,22 @@ class LabelAudit(Audit):
         commonest = counts.argsort(descending=True, stable=True)[:_LISTED_PAIRS]
         return {divmod(int(pairs[place]), size): int(counts[place]) for place in commonest}
 
-    def _pairs_table(self, pairs: dict[tuple[int, int], int], listed: set[tuple[int, int]]) -> Table:
+    def _pairs_table(self, pairs: dict[tuple[int, int], int], listed: Counter[tuple[int, int]]) -> Table:
+        has_all = listed.total() == self.flagged.sum()
         rows = [
             [
                 Cell(self._name(given), "given"),
                 Cell(self._name(other), "suggested"),
-                Cell.of_count(count, f"given={given}&suggested={other}" if (given, other) in listed else ""),
+                *_flagged_cells(count, listed[given, other], f"given={given}&suggested={other}", has_all),
             ]
             for (given, other), count in pairs.items()
         ]
         introduction = "The commonest suspected mistakes among the flagged labels."
-        return Table("pairs", "Most confused pairs", introduction, ["Labelled", "Suggested", "Flagged"], rows)
+        columns = ["Labelled", "Suggested", *_flagged_columns(has_all)]
+        return Table("pairs", "Most confused pairs", introduction, columns, rows)
 
-    def _health_table(self, listed: set[int]) -> Table:
+    def _health_table(self, listed: Counter[int]) -> Table:
+        has_all = listed.total() == self.flagged.sum()
         sizes = self.labels[self.seen].bincount(minlength=len(self.transition_matrix))
         flagged = self.labels[self.flagged].bincount(minlength=len(sizes))
         shares = flagged / sizes.clamp_min(1)
@@ -211,7 +216,7 @@ class LabelAudit(Audit):
             [
                 Cell(self._name(label), "heading"),
                 Cell.of_count(int(sizes[label])),
-                Cell.of_count(int(flagged[label]), f"given={label}" if label in listed else ""),
+                *_flagged_cells(int(flagged[label]), listed[label], f"given={label}", has_all),
                 Cell.of_share(float(shares[label])) if sizes[label] else Cell("", "number"),
             ]
             for label in shares.argsort(descending=True, stable=True)[:_LISTED_CLASSES].tolist()
@@ -222,8 +227,18 @@ class LabelAudit(Audit):
         )
         if len(rows) < len(sizes):
             introduction += f" These are the worst {len(rows)} of {len(sizes):,} classes."
-        columns = ["Label", "Examples", "Flagged", "Share"]
+        columns = ["Label", "Examples", *_flagged_columns(has_all), "Share flagged"]
         return Table("health", "Which labels to distrust", introduction, columns, rows)
+
+
+def _flagged_columns(has_all: bool) -> list[str]:
+    return ["Flagged"] if has_all else ["Flagged", "Listed below"]
+
+
+def _flagged_cells(flagged: int, listed: int, link: str, has_all: bool) -> list[Cell]:
+    """The link is on the number that it opens. Unless the page ``has_all`` the flags, that is a second one."""
+    opened = Cell.of_count(listed, link if listed else "")
+    return [opened] if has_all else [Cell.of_count(flagged), opened]
 
 
 def audit_from_predictions(

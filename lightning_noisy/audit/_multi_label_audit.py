@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._files import escape_formula
 from lightning_noisy.audit._audit import Audit, Show, Wording, highest
 from lightning_noisy.audit._label_audit import LabelAudit
 from lightning_noisy.audit.report import COLUMNS, Cards, Cell, Section, Table, display
@@ -92,12 +91,12 @@ class MultiLabelAudit(Audit):
         }
 
     def _cards(self, entries: Tensor, show: Show, top: int) -> Cards:
-        for_template, for_script = [], []
+        for_template, for_script, cells = [], [], self._class_cells(self.labels.shape[1])
         for row, tag in torch.stack(self._split(entries), 1).tolist():
             given, name = int(self.labels[row, tag]), self._name(tag)
             others = [self._name(other) for other in (self.labels[row] == 1).nonzero()[:, 0].tolist() if other != tag]
             for_template.append({"tag": name, "is_given": given == 1, "others": others, **display(show and show(row))})
-            for_script.append({"given": given, "suggested": 1 - given, "tag": escape_formula(str(name))})
+            for_script.append({"given": given, "suggested": 1 - given, "tag": cells[tag]})
         return Cards(
             template="tags.html",
             script="classes.js",

@@ -1,7 +1,7 @@
 """The view of labels per token or pixel, which ranks whole sentences or pictures."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy._files import escape_formula
 from lightning_noisy._tags import OUTSIDE
 from lightning_noisy.audit._audit import NOT_SAVED, QUEUE_SIZE, Audit, Show, Wording, highest
 from lightning_noisy.audit._mask_cards import mask_cards
@@ -49,6 +50,8 @@ class PositionAudit(Audit):
     missing_rate: float | None = None
     # A checkpoint already has these tables, which can take over a hundred megabytes.
     snapshots: Snapshots = field(repr=False, metadata=NOT_SAVED)
+    # From a row to its labels in the data, as a cell of the corrections, for those that the page cannot edit.
+    label_cell: Callable[[int], str] | None = field(default=None, repr=False, metadata=NOT_SAVED)
 
     @property
     def seen(self) -> Tensor:
@@ -95,11 +98,15 @@ class PositionAudit(Audit):
         # A generator, so that only one full-sized picture is held at a time.
         shown = (show and show(row) for row in entries.tolist())
         if self.snapshots.num_pictures:
-            return mask_cards(views, shown, names, self.background, self.snapshots.are_slices)
-        cards = sentence_cards(views, list(shown), names, self.background, self._tagset)
-        too_long = [row for row in self.sample(min(top, QUEUE_SIZE)) if self.positions(row).is_window]
-        cards.template_values["too_long"] = self._identify(torch.tensor(too_long, dtype=torch.long))["id"]
-        cards.template_values["has_words"] = show is not None
+            cards = mask_cards(views, shown, names, self.background, self.snapshots.are_slices)
+        else:
+            cards = sentence_cards(views, list(shown), names, self.background, self._tagset)
+            too_long = [row for row in self.sample(min(top, QUEUE_SIZE)) if self.positions(row).is_window]
+            cards.template_values["too_long"] = self._identify(torch.tensor(too_long, dtype=torch.long))["id"]
+            cards.template_values["has_words"] = show is not None
+        for row, values in zip(entries.tolist(), cards.for_script, strict=True):
+            if self.label_cell is not None and not values.get("whole"):
+                values["cell"] = escape_formula(self.label_cell(row))
         return cards
 
     def _sections(self, suspects: list[int], show: Show) -> list[Section]:
@@ -115,7 +122,9 @@ class PositionAudit(Audit):
         return [row for row in self.sample(size) if not self.positions(row).is_window]
 
     def _population(self) -> str:
-        return f"labelled {self.wording.labels}"
+        count, words = self.num_corrected, self.wording
+        since = f", with {count:,} {words.example if count == 1 else words.examples} already corrected,"
+        return f"labelled {words.labels}{since if count else ''}"
 
     def _how_bad(self) -> str:
         if not (self.num_verified and self.missing_rate) or self.background is None:

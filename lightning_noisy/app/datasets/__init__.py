@@ -9,7 +9,7 @@ from lightning_noisy.app.datasets._position_kind import find_kind
 from lightning_noisy.app.datasets._position_module import PositionDataModule
 from lightning_noisy.app.datasets._position_scores import CAPTIONS, Forward, each_logits, predict_positions
 from lightning_noisy.app.datasets._sentences import ids_of
-from lightning_noisy.app.datasets._source import MASKS, ROWS, SENTENCES, Review, Rows, Source
+from lightning_noisy.app.datasets._source import MASKS, ROWS, SENTENCES, Review, Rows, Source, labelled_rows
 from lightning_noisy.app.datasets._source_module import SourceDataModule
 from lightning_noisy.app.datasets._torchvision import TorchvisionDataModule
 from lightning_noisy.app.datasets._trust_corrections import TrustCorrections

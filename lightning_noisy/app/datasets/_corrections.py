@@ -1,57 +1,64 @@
-"""Applying a review: sets of checked labels, and ``corrections.csv`` as the report or a spreadsheet saved it."""
+"""Applying a review: sets of checked labels, and files of corrections."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import class_key
 from lightning_noisy.app.columns import OTHER_CLASS
-from lightning_noisy.app.datasets._row_finder import OTHER_DATA, RowFinder, find_class
+from lightning_noisy.app.datasets._corrections_file import OUTCOMES, Line, read_decisions
+from lightning_noisy.app.datasets._mask_cells import AtSize, MaskCells, pack_mask
+from lightning_noisy.app.datasets._row_finder import AGAIN, OTHER_DATA, RowFinder, id_of
+from lightning_noisy.app.datasets._saved_names import SavedNames
 from lightning_noisy.app.datasets._source import MASKS, ROWS, SENTENCES, Review, Source, blank_like, labelled_rows
-from lightning_noisy.app.formats import TagScheme, listed, read_table
-from lightning_noisy.audit import COLUMNS, SPOT_CHECK
+from lightning_noisy.app.formats import TagScheme, listed
+from lightning_noisy.audit import COLUMNS, SPOT_CHECK, class_cells, sample_turns
 
-_NEEDED = ("index", "given_label", "decision", "label")
-_OUTCOMES = {"accept": "accepted", "keep": "kept", "change": "changed", "drop": "dropped", "redraw": "to redraw"}
 _LEAVING_OUT = ("drop", "redraw")
 _SUSPICIOUSLY_MANY = 100
+_IF_CHANGED = f"If a spreadsheet has changed or emptied the cell: {AGAIN}."
+_OTHER = f"{OTHER_DATA} {_IF_CHANGED}"
+# The level at which rows that were chosen in another way may be taken for the spot check.
+_BY_CHANCE = 0.001
 
 
-class _Line(NamedTuple):
-    """A line of corrections. With several labels a row, it is about one of them, its ``tag``."""
-
-    position: str
-    id: str
-    given: str
-    decision: str
-    label: str
-    queue: str
-    tag: str
-    where: str
-
-
-def apply_review(source: Source, paths: Sequence[Path], limited: bool) -> None:
+def apply_review(source: Source, paths: Sequence[Path], limited: bool, at_size: AtSize | None = None) -> None:
     """Change the source's labels, and record the review in it. Files win over columns, and later files over earlier.
 
     Args:
         source: Changed in place; its file is not.
         paths: The files of decisions.
         limited: Whether the source is only part of its file, so that a decision may be about a row that is not there.
+        at_size: For masks that were reviewed at another size.
     """
-    reader = _READERS[source.kind](source, limited)
+    if source.kind == ROWS:
+        reader: _Reader = _RowReader(source)
+    else:
+        reader = _SentenceReader(source) if source.kind == SENTENCES else _MaskReader(source, at_size)
     for role in sorted(source.checked):
         reader.apply_checked(role)
     for path in paths:
-        reader.apply_file(path)
-    source.notes += reader.remarks()
+        reader.apply_file(path, limited)
+    reader.finish()
     source.review = reader.review
+
+
+def position_cell(source: Source, labels: Tensor) -> str:
+    """A sentence's tags or a mask, as a cell of the corrections. It is empty if nothing has a label."""
+    if (labels == NO_LABEL).all():
+        return ""
+    if source.kind == MASKS:
+        return pack_mask(source, labels)
+    names = source.class_names
+    tags = [names[number] for number in labels.tolist() if number != NO_LABEL]
+    has_spaces = any(" " in name for name in names)
+    return json.dumps(tags, ensure_ascii=False, separators=(",", ":")) if has_spaces else " ".join(tags)
 
 
 class _Reader:
@@ -62,16 +69,15 @@ class _Reader:
 
     decisions: tuple[str, ...]
 
-    def __init__(self, source: Source, limited: bool) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
-        self.finder = RowFinder(source, limited)
         self.in_data = labels = source.train.labels
         none = torch.zeros(labels.shape if source.kind == ROWS else len(labels), dtype=torch.bool)
         copy: Any = torch.clone if source.kind == ROWS else list
         self.review = Review(copy(labels), blank_like(labels), none, none.clone())
         source.train.labels = copy(labels)
 
-    def parse(self, cell: str, entry: Any, line: _Line) -> Any:
+    def parse(self, cell: str, entry: Any, line: Line) -> Any:
         """The label that a cell names, or ``None`` if it names none."""
         raise NotImplementedError
 
@@ -83,78 +89,114 @@ class _Reader:
         """Take the labels of ``--verified`` or ``--reviewed``."""
         raise NotImplementedError
 
-    def entry(self, row: int, line: _Line) -> Any:
+    def entry(self, row: int, line: Line) -> Any:
         return row
 
-    def superseded(self, entry: Any, line: _Line) -> str | None:
+    def parse_given(self, entry: Any, line: Line) -> Any:
+        return self.parse(line.given, entry, line)
+
+    def completed(self, row: int, line: Line) -> Line:
+        """With what the data says of any cell that may be empty."""
+        return line
+
+    def superseded(self, entry: Any, line: Line) -> str | None:
         """What has overtaken this decision, if anything has."""
         return None
 
-    def is_verified(self, entry: Any, line: _Line) -> bool:
-        """Whether the entry, once it is decided so, is part of a random sample."""
-        return bool(self.review.verified[entry]) or class_key(line.queue) == SPOT_CHECK
+    def finish(self) -> None:
+        """Once all has been applied."""
 
-    def remarks(self) -> list[str]:
-        return []
+    def apply_file(self, path: Path, limited: bool) -> None:
+        self.apply_lines(path, read_decisions(path, self.source.multi_label), limited)
 
-    def apply_file(self, path: Path) -> None:
+    def apply_lines(self, path: Path, lines: Sequence[Line], limited: bool) -> None:
         source, review = self.source, self.review
+        finder = RowFinder(source, limited, [line.id for line in lines])
         decided: dict[Any, Any] = {}
         counts: Counter[str] = Counter()
         skipped = "skipped for --limit"
-        for line in _read_lines(path, source.multi_label):
+        for line in lines:
             if line.decision not in self.decisions:
                 raise ValueError(f"{line.where}: the decision is {line.decision!r}. Use {', '.join(self.decisions)}.")
-            row = self.finder.find(line.position, line.id, line.given, line.label, line.where)
+            row = finder.find(line.position, line.id, line.given, line.label, line.where)
             if row is None:
                 counts[skipped] += 1
                 review.lines[line.position or line.id, line.tag] = list(line[: len(COLUMNS) + source.multi_label])
                 continue
+            line = self.completed(row, line)
             entry = self.entry(row, line)
             if outcome := self.superseded(entry, line):
                 counts[outcome] += 1
                 continue
             label = self._decide(row, entry, line)
+            is_repeated = entry in decided
             if decided.setdefault(entry, label) != label:
                 raise ValueError(f"{line.where}: this row was decided differently further up. Remove one of the two.")
-            counts[_OUTCOMES[line.decision]] += 1
-            review.verified[entry] = self.is_verified(entry, line)
+            is_kept = label != blank_like(self.in_data[entry]).tolist()
+            counts["redrawn" if is_kept and line.decision == "redraw" else OUTCOMES[line.decision]] += not is_repeated
+            # Only a blind answer measures the rate, also if it is repeated with the label showing.
+            stands = bool(review.verified[entry].all()) and (is_repeated or label == review.truth[entry].tolist())
+            review.verified[entry] = (stands or line.queue == SPOT_CHECK) and (is_kept or source.kind == ROWS)
             review.lines[entry] = self._handed_on(row, entry, line, label)
         if counts.total() == counts[skipped]:
             raise ValueError(f"{path} has no decision about any training row of this data.")
         for entry, label in decided.items():
             source.train.labels[entry] = review.truth[entry] = self.in_data[entry].new_tensor(label)
             review.corrected[entry] = True
-        summary = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
+        summary = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items() if count)
         source.notes.append(f"Corrections from {path.name}: {summary}.")
+        if not source.multi_label and not any(line.queue for line in lines):
+            self._without_queues(path, set(decided))
         if counts["accepted"] == counts.total() >= _SUSPICIOUSLY_MANY:
             source.notes.append(
                 "Every suggestion was accepted. They are the model's guesses: if accepted unread, they teach it its "
                 "own mistakes and hide them from the estimate. A spot check will show."
             )
 
-    def _decide(self, row: int, entry: Any, line: _Line) -> Any:
+    def _without_queues(self, path: Path, decided: set[int]) -> None:
+        """Refuse a file that has lost its spot check, which shows in that it has the first rows that would be drawn."""
+        rows = sample_turns(len(self.source.index)).argsort()
+        order = rows[labelled_rows(self.in_data)[rows]].tolist()
+        chance = 1.0
+        for drawn, row in enumerate(order):
+            if row not in decided:
+                break
+            chance *= (len(decided) - drawn) / (len(order) - drawn)
+        if chance < _BY_CHANCE:
+            raise ValueError(
+                f"{path} has answers of the spot check, and has lost the column queue, which says which they are. "
+                f"{AGAIN}; or add that column, with '{SPOT_CHECK}' in those lines and 'suspects' in the others."
+            )
+        self.source.notes.append(
+            f"No line of {path.name} names its queue, so none counts as checked at random. Those of the spot check "
+            f"need '{SPOT_CHECK}' in a column queue."
+        )
+
+    def _decide(self, row: int, entry: Any, line: Line) -> Any:
         """The label that the line leaves, once the line has been checked against the data."""
         blank = blank_like(self.in_data[entry]).tolist()
-        before = self.parse(line.given, entry, line)
-        after = blank
-        if line.decision not in _LEAVING_OUT:
-            after = self.parse(line.label or (line.given if line.decision == "keep" else ""), entry, line)
+        before = self.parse_given(entry, line)
+        if line.decision in _LEAVING_OUT:
+            after = blank
+        elif line.decision == "keep" and line.label in ("", line.given):
+            after = before
+        else:
+            after = self.parse(line.label, entry, line)
         # A majority changes with the answers, so there the line may be about any class.
         if before is None or not (self.is_current(entry, before) or self.source.annotations):
             if before is None or after != self.in_data[entry].tolist():
                 in_data = self.spell(self.in_data[entry].tolist())
                 state = f"is {in_data!r:.80}" if in_data else "has no label"
                 position = int(self.source.index[row])
-                raise ValueError(f"{line.where}: row {position} {state} in the data, not {line.given!r}. {OTHER_DATA}")
+                raise ValueError(f"{line.where}: row {position} {state} in the data, not {line.given!r:.80}. {_OTHER}")
             # It has been corrected in the data too. Its mistake still says how the unchecked labels err.
             self.review.given[entry] = self.in_data[entry].new_tensor(before)
         if line.decision in _LEAVING_OUT:
             return blank
         if after is None or after == blank:
             names = ["0", "1"] if self.source.multi_label else self.source.class_names
-            raise ValueError(f"{line.where}: the label {line.label!r} is not one of {listed(names, 30)}.")
-        if line.decision == "keep" and after != before:
+            raise ValueError(f"{line.where}: the label {line.label!r} is not one of {listed(names, 30)}. {_IF_CHANGED}")
+        if line.decision == "keep" and after != before and after != self.in_data[entry].tolist():
             raise ValueError(
                 f"{line.where}: keep, but the label is {line.label!r} and was {line.given!r}. Write change."
             )
@@ -164,15 +206,15 @@ class _Reader:
         """Whether the entry has this label in the data, or has got it from an earlier part of the review."""
         return label in (self.in_data[entry].tolist(), self.source.train.labels[entry].tolist())
 
-    def _handed_on(self, row: int, entry: Any, line: _Line, label: Any) -> list[Any]:
+    def _handed_on(self, row: int, entry: Any, line: Line, label: Any) -> list[Any]:
         """The line as the next report hands it on: about the label as it was first given."""
         given = self.review.given[entry].tolist()
         decision = line.decision
         if decision not in _LEAVING_OUT:
             decision = "keep" if label == given else decision.replace("keep", "change")
         queue = SPOT_CHECK if self.review.verified[entry] else line.queue
-        cells = [int(self.source.index[row]), self.finder.id_of(row), self.spell(given), decision, self.spell(label)]
-        return [*cells, queue, self.source.class_names[entry[1]]] if self.source.multi_label else [*cells, queue]
+        cells = self.spell(given), decision, self.spell(label)
+        return [int(self.source.index[row]), id_of(self.source, row), *cells, queue]
 
 
 class _RowReader(_Reader):
@@ -180,23 +222,60 @@ class _RowReader(_Reader):
 
     decisions = ("accept", "keep", "change", "drop")
 
-    def __init__(self, source: Source, limited: bool) -> None:
-        super().__init__(source, limited)
-        self._names = ["0", "1"] if source.multi_label else source.class_names
-        self._find_class = cache(partial(find_class, self._names))
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._cells = class_cells(source.class_names)
+        self._dropped: set[int] = set()
 
-    def parse(self, cell: str, entry: Any, line: _Line) -> int | None:
-        return self._find_class(cell) if cell else NO_LABEL
+    def apply_lines(self, path: Path, lines: Sequence[Line], limited: bool) -> None:
+        cells = (cell for line in lines for cell in (line.given, line.label, line.tag))
+        self._classes = SavedNames(self.source.class_names, cells)
+        self._labels = SavedNames("01") if self.source.multi_label else self._classes
+        super().apply_lines(path, lines, limited)
+
+    def parse(self, cell: str, entry: Any, line: Line) -> int | None:
+        return self._only(self._labels.find(cell), cell, line) if cell else NO_LABEL
+
+    def parse_given(self, entry: Any, line: Line) -> int | None:
+        current = [label for label in self._labels.find(line.given) if self.is_current(entry, label)]
+        return current[0] if current else super().parse_given(entry, line)
+
+    def _only(self, found: list[int], cell: str, line: Line) -> int | None:
+        if len(names := dict.fromkeys(self.source.class_names[number] for number in found)) > 1:
+            raise ValueError(
+                f"{line.where}: {cell!r} may be any of {listed(names)}, which a spreadsheet saves alike. Write the "
+                f"class after an apostrophe, as in '{next(iter(names))}, which is taken as it is."
+            )
+        return found[-1] if found else None
 
     def spell(self, label: int) -> str:
-        return "" if label == NO_LABEL else self._names[label]
+        return "" if label == NO_LABEL else str(label) if self.source.multi_label else self._cells[label]
 
-    def entry(self, row: int, line: _Line) -> Any:
-        if not self.source.multi_label:
+    def entry(self, row: int, line: Line) -> Any:
+        if not self.source.multi_label or line.decision == "drop":
             return row
-        if (tag := find_class(self.source.class_names, line.tag)) is None:
-            raise ValueError(f"{line.where}: the tag {line.tag!r} is not one of {listed(self.source.class_names, 30)}.")
+        if (tag := self._only(self._classes.find(line.tag), line.tag, line)) is None:
+            names = listed(self.source.class_names, 30)
+            raise ValueError(f"{line.where}: the tag {line.tag!r} is not one of {names}. {_IF_CHANGED}")
         return row, tag
+
+    def _decide(self, row: int, entry: Any, line: Line) -> Any:
+        if self.source.multi_label and entry == row:
+            self._dropped.add(row)
+            return blank_like(self.in_data[row]).tolist()
+        return super()._decide(row, entry, line)
+
+    def _handed_on(self, row: int, entry: Any, line: Line, label: Any) -> list[Any]:
+        if not self.source.multi_label:
+            return super()._handed_on(row, entry, line, label)
+        if entry == row:
+            return [int(self.source.index[row]), id_of(self.source, row), line.given, "drop", "", line.queue, line.tag]
+        return [*super()._handed_on(row, entry, line, label), self._cells[entry[1]]]
+
+    def finish(self) -> None:
+        # With several labels, a drop is of the whole example, whatever other lines say about its tags.
+        rows = sorted(self._dropped)
+        self.source.train.labels[rows] = self.review.truth[rows] = NO_LABEL
 
     def apply_checked(self, role: str) -> None:
         source, review = self.source, self.review
@@ -218,7 +297,30 @@ class _RowReader(_Reader):
 
 
 class _PositionReader(_Reader):
-    """A label for each word or pixel."""
+    """A label for each word or pixel.
+
+    What cannot be edited on the page is redrawn in the data. Such a line has the labels as they were first given, and
+    in ``label`` those that the reviewer saw, if they were others. It is settled once the data differs from the latter.
+    """
+
+    def spell(self, label: Any) -> str:
+        return position_cell(self.source, torch.tensor(label))
+
+    def completed(self, row: int, line: Line) -> Line:
+        return line if line.given else line._replace(given=position_cell(self.source, self.in_data[row]))
+
+    def _decide(self, row: int, entry: int, line: Line) -> Any:
+        if line.decision != "redraw":
+            return super()._decide(row, entry, line)
+        self.review.given[row] = self.in_data[row].new_tensor(self.parse_given(row, line))
+        is_waiting = self.is_current(row, self.parse(line.label or line.given, row, line))
+        return (blank_like(self.in_data[row]) if is_waiting else self.in_data[row]).tolist()
+
+    def _handed_on(self, row: int, entry: int, line: Line, label: Any) -> list[Any]:
+        if line.decision != "redraw" and self.source.kind != MASKS:
+            return super()._handed_on(row, entry, line, label)
+        queue = SPOT_CHECK if self.review.verified[row] else line.queue
+        return [int(self.source.index[row]), id_of(self.source, row), line.given, line.decision, line.label, queue]
 
     def apply_checked(self, role: str) -> None:
         source, review = self.source, self.review
@@ -232,15 +334,21 @@ class _PositionReader(_Reader):
         review.verified[rows] = role == "verified"
         source.notes.append(f"{len(rows):,} {role} {source.kind}, of which {changed:,} differ from the given ones.")
 
-    def remarks(self) -> list[str]:
-        if not (self.review.corrected & ~self.source.train.labelled).any():
-            return []
-        remedy = " Once a mask is redrawn, remove its line." if self.source.kind == MASKS else ""
-        return [f"Examples that are dropped or to be redrawn are not trained on.{remedy}"]
+    def finish(self) -> None:
+        source, labelled = self.source, self.source.train.labelled
+        lines = {row: line for row, line in self.review.lines.items() if isinstance(row, int)}
+        if not (waiting := [line for row, line in lines.items() if line[3] == "redraw" and not labelled[row]]):
+            return
+        source.notes.append(
+            f"{len(waiting):,} {source.kind} that are to be redrawn are as they were, and are not trained on: "
+            f"{listed((line[1] for line in waiting), 5)}. Correct each in the data, or change its decision to keep."
+        )
+        if count := sum(line[-1] == SPOT_CHECK for line in waiting):
+            source.notes.append(f"{count:,} of those are in the spot check, {self._without_some_answers(list(lines))}.")
 
-    def spot_check(self) -> list[str]:
-        """The decisions that were made in the spot check."""
-        return [decision for *_, decision, _, queue in self.review.lines.values() if class_key(queue) == SPOT_CHECK]
+    def _without_some_answers(self, rows: list[int]) -> str:
+        """What follows for the spot check among these decided rows."""
+        return "and are not counted, so the noise rate is too low"
 
 
 class _SentenceReader(_PositionReader):
@@ -248,11 +356,11 @@ class _SentenceReader(_PositionReader):
 
     decisions = ("keep", "accept", "change", "drop", "redraw")
 
-    def __init__(self, source: Source, limited: bool) -> None:
-        super().__init__(source, limited)
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
         self._scheme = TagScheme(source.class_names)
 
-    def parse(self, cell: str, entry: int, line: _Line) -> list[int]:
+    def parse(self, cell: str, entry: int, line: Line) -> list[int]:
         names = self.source.class_names
         is_tagged = (self.in_data[entry] != NO_LABEL).tolist()
         # The report puts an apostrophe before what a spreadsheet would take for a formula.
@@ -274,71 +382,39 @@ class _SentenceReader(_PositionReader):
             raise ValueError(f"{line.where}: the tag {unknown[0]!r} is not one of {listed(names, 30)}.")
         return [names.index(tag) if tag else NO_LABEL for tag in tags]
 
-    def spell(self, label: list[int]) -> str:
-        names = self.source.class_names
-        tags = [names[number] for number in label if number != NO_LABEL]
-        return json.dumps(tags, ensure_ascii=False) if tags and any(" " in name for name in names) else " ".join(tags)
-
-    def superseded(self, entry: int, line: _Line) -> str | None:
-        is_redrawn = line.decision == "redraw" and not self.is_current(entry, self.parse(line.given, entry, line))
-        return "redrawn in the data" if is_redrawn else None
-
-    def is_verified(self, entry: int, line: _Line) -> bool:
-        return line.decision not in _LEAVING_OUT and super().is_verified(entry, line)
-
-    def remarks(self) -> list[str]:
-        if not (count := self.spot_check().count("redraw")):
-            return super().remarks()
-        return [
-            *super().remarks(),
-            f"{count:,} sentences of the spot check are to be redrawn, and are not counted, so the noise rate is too "
-            "low.",
-        ]
-
 
 class _MaskReader(_PositionReader):
-    """A mask does not fit in a cell, so a line is always about the one in the data."""
-
     decisions = ("keep", "drop", "redraw")
 
-    def parse(self, cell: str, entry: int, line: _Line) -> Any:
-        if written := line.given or line.label:
-            raise ValueError(f"{line.where}: a label, {written[:60]!r}, and the data has masks. {OTHER_DATA}")
-        return self.in_data[entry].tolist()
+    def __init__(self, source: Source, at_size: AtSize | None) -> None:
+        self._cells = MaskCells(source, at_size)
+        super().__init__(source)
 
-    def spell(self, label: Any) -> str:
-        return ""
+    def parse(self, cell: str, entry: int, line: Line) -> Any:
+        return self._cells.read(cell, entry, line.where).tolist()
 
-    def superseded(self, entry: int, line: _Line) -> str | None:
-        is_checked = any((masks[entry] != NO_LABEL).any() for masks in self.source.checked.values())
-        return "replaced by a checked mask" if is_checked and line.decision != "drop" else None
+    def completed(self, row: int, line: Line) -> Line:
+        if not line.given and line.queue == SPOT_CHECK and "verified" not in self.source.checked:
+            # Nothing says what the wrong masks of this spot check were, and the kept ones alone would look perfect.
+            line = line._replace(queue="")
+        return super().completed(row, line)
 
-    def is_verified(self, entry: int, line: _Line) -> bool:
-        return False
+    def superseded(self, entry: int, line: Line) -> str | None:
+        if line.decision == "drop" or all((masks[entry] == NO_LABEL).all() for masks in self.source.checked.values()):
+            return None
+        self.review.given[entry] = self._cells.read(line.given, entry, line.where)
+        return "replaced by a checked mask"
 
-    def remarks(self) -> list[str]:
-        if not self.spot_check() or self.review.verified.any():
-            return super().remarks()
-        return [
-            *super().remarks(),
-            "The spot check does not say which pixels are wrong, so it does not set the noise rate. For that, put the "
-            "true mask of every checked picture in a folder, and pass it as --verified.",
-        ]
+    def _decide(self, row: int, entry: int, line: Line) -> Any:
+        if line.decision == "drop":
+            return blank_like(self.in_data[row]).tolist()
+        if line.decision == "keep" and not self.is_current(row, self.parse(line.label or line.given, row, line)):
+            raise ValueError(
+                f"{line.where}: the mask of {id_of(self.source, row)} was kept, and has changed since. If it was "
+                "corrected, change the decision to redraw. Otherwise these corrections belong to other data."
+            )
+        return super()._decide(row, entry, line)
 
-
-_READERS = {ROWS: _RowReader, SENTENCES: _SentenceReader, MASKS: _MaskReader}
-
-
-def _read_lines(path: Path, has_tags: bool) -> Iterator[_Line]:
-    """The lines that decide something."""
-    table = read_table(path, COLUMNS[:5])
-    tag = ("tag",) if has_tags else ()
-    if missing := [name for name in _NEEDED + tag if not table.find(name)]:
-        raise ValueError(
-            f"{table.path} has no column {listed(missing)}. --corrections takes the file that the report "
-            f"downloads, with the columns {','.join(COLUMNS + tag)}."
-        )
-    for row, cells in enumerate(zip(*map(table.cells_or_blanks, (*COLUMNS, "tag")), strict=True)):
-        position, name, given, decision, label, queue, tag_name = cells
-        if decision or label:
-            yield _Line(position, name, given, class_key(decision), label, queue, tag_name, table.where(row))
+    def _without_some_answers(self, rows: list[int]) -> str:
+        self.review.verified[rows] = False
+        return "which measures the noise only once they are redrawn: the others alone would look too good"

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy._tags import OUTSIDE
+from lightning_noisy.app.datasets._corrections import position_cell
 from lightning_noisy.app.datasets._masks import MIN_SIDE
 from lightning_noisy.app.datasets._module import make_request
 from lightning_noisy.app.datasets._position_scores import as_batch, score
@@ -48,6 +49,10 @@ def _collate(examples: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     labels = pad_sequence([example[1] for example in examples], batch_first=True, padding_value=NO_LABEL)
     # With a column of padding, a batch of short sentences is never taken for one of classes or of 0/1 labels.
     return (inputs, labels) if labels.ndim > 2 else (F.pad(inputs, (0, 0, 0, 1)), F.pad(labels, (0, 1), value=NO_LABEL))
+
+
+def _label_cell(source: Source, rows: Tensor, row: int) -> str:
+    return position_cell(source, source.train.labels[rows[row]])
 
 
 class PositionDataModule(SourceDataModule):
@@ -215,9 +220,11 @@ class PositionDataModule(SourceDataModule):
         train = self.source.train
         if not self.shows_given_labels:
             return train.labels
-        # An example that the review has left out stays unlabelled.
-        examples = zip(self.given_labels, train.labels, train.labelled, strict=True)
-        return [given if is_kept else blank for given, blank, is_kept in examples]
+        # Of those that a file of corrections has decided, only a random sample has anything to show of the noise.
+        review = self.source.review
+        is_settled = ~train.labelled if review is None else review.corrected & ~review.verified
+        examples = zip(self.given_labels, train.labels, is_settled, strict=True)
+        return [settled if chosen else given for given, settled, chosen in examples]
 
     def _dataset(self, rows: Rows, chosen: Tensor, training: bool) -> _Examples:
         labels = take(rows.labels, chosen)
@@ -236,6 +243,7 @@ class PositionDataModule(SourceDataModule):
         fitted, held_out = self.split
         if len(rows) > len(fitted):
             audit = level_with_fitted(audit, fitted.tolist(), held_out.tolist())
+        audit = replace(audit, label_cell=partial(_label_cell, self.source, rows))
         if self.source.review is None:
             return audit
         # An example that a file of corrections has decided is never a suspect.

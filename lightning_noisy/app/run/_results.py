@@ -61,7 +61,7 @@ class Findings:
 
     def add_curve(self, method: str, accuracies: Sequence[float]) -> None:
         # Not the loss: against noisy labels, that of a good and confident model only grows.
-        self.curves[f"{self._name(method)}, validation accuracy"] = list(accuracies)
+        self.curves[f"{self._name(method)}, accuracy on noisy validation labels"] = list(accuracies)
 
     def write(self, folder: Path, keep: bool = False) -> Result:
         """Write the audit's files, or ``keep`` them if all are there."""
