@@ -131,17 +131,21 @@ def _fit_discriminant(points: Tensor, targets: Tensor, folds: Tensor) -> tuple[T
 
     def fit(points: Tensor, targets: Tensor, shrinkages: Tensor) -> Tensor:
         points, targets = points.double(), targets.double()
-        moments = points.T @ points
+        moments = None if len(points) < points.shape[1] else points.T @ points
         columns = []
         for group in targets.unbind(1):
             counts = group.sum(0) + 1e-3
-            unknown = points[group.sum(1) == 0]
+            known = group.sum(1) > 0
             means = points.T @ group / counts
-            within = (moments - unknown.T @ unknown - means * counts @ means.T) / counts.sum()
-            spreads = within.diagonal() + 1e-3 * within.diagonal().mean() + 1e-9
-            weights = torch.stack(
-                [torch.linalg.solve(within.lerp(spreads.diag(), shrinkage), means) for shrinkage in shrinkages.tolist()]
-            )
+            if moments is None:
+                residuals = (points - group @ means.T)[known] / counts.sum().sqrt()
+                weights = _solve_by_rows(residuals, means, shrinkages.tolist())
+            else:
+                within = (moments - points[~known].T @ points[~known] - means * counts @ means.T) / counts.sum()
+                diagonal = _spreads(within.diagonal()).diag()
+                weights = torch.stack(
+                    [torch.linalg.solve(within.lerp(diagonal, s), means) for s in shrinkages.tolist()]
+                )
             biases = (counts / counts.sum()).log() - (weights * means).sum(1, keepdim=True) / 2
             columns.append(torch.cat([weights, biases], 1))
         return torch.cat(columns, 2).float()
@@ -159,6 +163,19 @@ def _fit_discriminant(points: Tensor, targets: Tensor, folds: Tensor) -> tuple[T
     calibrated = (sharpened(candidate, _sharpness(candidate, wanted, identity)) for candidate in probs[:, rows])
     best = int(torch.stack([_log_likelihood((candidate * wanted).sum(2), wanted) for candidate in calibrated]).argmax())
     return fit(points, targets, shrinkages[best, None])[0], probs[best]
+
+
+def _spreads(variances: Tensor) -> Tensor:
+    return variances + 1e-3 * variances.mean() + 1e-9
+
+
+def _solve_by_rows(residuals: Tensor, means: Tensor, shrinkages: list[float]) -> Tensor:
+    """Each shrunk covariance's inverse times the means, by Woodbury's identity: an equation a row, not a feature."""
+    spreads = _spreads(residuals.square().sum(0))
+    scaled = residuals / spreads
+    gram, identity = scaled @ residuals.T, torch.eye(len(residuals), dtype=residuals.dtype)
+    solved = (torch.linalg.solve(gram + s / (1 - s) * identity, scaled @ means) for s in shrinkages)
+    return torch.stack([(means / spreads[:, None] - scaled.T @ x) / s for x, s in zip(solved, shrinkages, strict=True)])
 
 
 def _fit_forest(points: Tensor, targets: Tensor, seed: int) -> tuple[dict[str, Tensor], Tensor]:
