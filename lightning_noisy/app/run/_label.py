@@ -9,6 +9,7 @@ import torch
 from lightning_noisy._checks import check_choice
 from lightning_noisy.app.datasets import as_list
 from lightning_noisy.app.formats import Request, is_frame
+from lightning_noisy.app.process import say_escaped, stage
 from lightning_noisy.app.run._kinds import KINDS
 from lightning_noisy.app.run._model_file import load_model, mean_of
 from lightning_noisy.app.run._settings import PathLike, as_path
@@ -34,11 +35,15 @@ def label(
     run = as_path(run, "run")
     data = data if is_frame(data) else as_path(data, "data")
     check_choice(accelerator, "accelerator", ("auto", "cpu"))
-    networks, saved = load_model(run)
+    with stage("Loading the model"):
+        networks, saved = load_model(run)
     kind = KINDS[saved["labels"]]
     out = as_path(out, "out") if out else (run if run.is_dir() else run.parent) / kind.predictions_folder
     device = torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
     request = Request(inputs=as_list(inputs), encoding=encoding, image_folder=image_folder, device=device)
-    out = kind.write_predictions(mean_of(networks, device), saved, data, out, request, say)
-    say(f"Predictions: {out}")
+    lines: list[str] = []
+    with stage("Labelling"):
+        out = kind.write_predictions(mean_of(networks, device), saved, data, out, request, lines.append)
+    for text in (*lines, f"Predictions: {out}"):
+        say_escaped(say, text)
     return out
