@@ -1,8 +1,10 @@
-"""Writing files so that an interruption never leaves half of one."""
+"""Writing files so that an interruption never leaves half of one, and telling a damaged one."""
 
 import csv
 import os
+import stat
 import uuid
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -32,6 +34,23 @@ def clear_scratch(folder: Path, pattern: str) -> None:
     """Remove what a killed process had begun to write for the files that match ``pattern``."""
     for scratch in folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.tmp"):
         scratch.unlink(missing_ok=True)
+
+
+def check_archive(path: str | os.PathLike[str]) -> None:
+    """Raise ``BadZipFile`` if a member of a zip archive fails its checksum. Any other file passes.
+
+    ``torch.save`` writes such an archive, and ``torch.load`` does not test it.
+    """
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            # torch does not read a member that has the attribute of a folder, and leaves its tensor unfilled.
+            if member.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY and not member.is_dir():
+                raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
+        # After torch.serialization.set_crc32_options(False), every checksum is 0.
+        if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_noisy._files import atomic_path
+from lightning_noisy._files import atomic_path, check_archive
 from lightning_noisy.selection._curriculum import curriculum_weights
 
 _FORMAT_VERSION = 1
@@ -76,6 +76,7 @@ class Mentor(nn.Module):
         """Read a file written by :meth:`save`. Nothing is unpickled but tensors and numbers."""
         with open(path, "rb") as file:
             try:
+                check_archive(path)
                 saved = torch.load(file, map_location="cpu", weights_only=True)
                 version, settings, weights = saved["format_version"], saved["settings"], saved["weights"]
             except Exception as error:  # torch raises a different error for each kind of damage.

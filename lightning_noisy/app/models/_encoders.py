@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._memory import check_memory
-from lightning_noisy.app.formats import check_pictures, load_pictures
+from lightning_noisy.app.formats import Inputs, check_pictures, held_or_streamed, load_pictures
 from lightning_noisy.app.models._cache import FeatureCache
 from lightning_noisy.app.models._pretrained import Encoder, Preparation, explaining_failure
 from lightning_noisy.app.process import progress
@@ -48,6 +48,11 @@ def encode_pictures(
     return torch.from_numpy(np.stack(encode_cached(keys, encoder, start)))
 
 
+def picture_inputs(paths: Sequence[Path], pictures: Mapping[str, Any], processes: int) -> Inputs:
+    """The bytes that a network trains on, by the entry ``pictures`` of the features' description."""
+    return held_or_streamed(paths, pictures["size"], processes)
+
+
 def device_or_best(device: torch.device | None) -> torch.device:
     return device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -58,7 +63,7 @@ def encode_cached(
     start: Callable[[list[int]], tuple[list[int], Callable[[list[int]], Iterable[Tensor]]]],
 ) -> list[np.ndarray]:
     """``start`` is called only if rows are missing from the cache. It orders them, and returns what encodes some."""
-    cache = FeatureCache("features-1-" + hashlib.sha256(json.dumps(encoder, sort_keys=True).encode()).hexdigest()[:24])
+    cache = FeatureCache("features-2-" + hashlib.sha256(json.dumps(encoder, sort_keys=True).encode()).hexdigest()[:24])
     first_rows = {key: row for row, key in enumerate(keys)}
     features = cache.read(first_rows)
     if missing := [row for key, row in first_rows.items() if key not in features]:
