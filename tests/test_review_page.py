@@ -3,7 +3,9 @@
 import codecs
 import csv
 import json
+import re
 import shutil
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from firefox import Firefox
 from test_report import NAMES, audit  # noqa: F401
 
 import lightning_noisy as ln
@@ -20,26 +23,38 @@ pytestmark = pytest.mark.slow
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+PROGRAMS = {"chromium": ("chromium", "chromium-browser", "google-chrome"), "firefox": ("firefox-esr", "firefox")}
+
+
+@pytest.fixture(scope="module", params=PROGRAMS)
+def browser(request, tmp_path_factory):
+    program = next(filter(None, map(shutil.which, PROGRAMS[request.param])), None)
     if program is None:
-        pytest.skip("no Chromium on PATH")
-    with api.sync_playwright() as playwright:
-        yield (own := playwright.chromium.launch(executable_path=program, args=FLAGS.split()))
-        own.close()
+        pytest.skip(f"no {request.param} on PATH")
+    if request.param == "firefox":
+        with closing(Firefox(program, tmp_path_factory.mktemp("firefox"))) as firefox:
+            yield firefox
+        return
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield (chromium := playwright.chromium.launch(executable_path=program, args=FLAGS.split()))
+        chromium.close()
+
+
+@contextmanager
+def chromium_tabs(browser, problems):
+    with closing(browser.new_context()) as context:
+        for event in ("weberror", "dialog", "console"):
+            context.on(event, lambda problem: problems.append(getattr(problem, "error", problem)))
+        context.on("request", lambda request: request.url.startswith("file:") or problems.append(request.url))
+        yield context
 
 
 @pytest.fixture
 def page(browser):
-    """No script may fail, and nothing but the file may be fetched."""
-    page, problems = browser.new_page(), []
-    for event in ("pageerror", "dialog", "console"):
-        page.on(event, lambda problem: problems.append(problem))
-    page.on("request", lambda request: request.url.startswith("file:") or problems.append(request.url))
-    yield page
-    page.close()
+    """No script may fail. In Chromium, nothing but the file may be fetched."""
+    problems = []
+    with browser.tabs(problems) if isinstance(browser, Firefox) else chromium_tabs(browser, problems) as tabs:
+        yield tabs.new_page()
     assert problems == []
 
 
@@ -67,7 +82,8 @@ def press(page, keys):
 def download(page, path="corrections.csv"):
     with page.expect_download() as started:
         page.click("#download")
-    assert started.value.suggested_filename == "corrections.csv"
+    assert re.fullmatch(r"corrections(-[0-9a-f]{6})?\.csv", started.value.suggested_filename)
+    assert page.inner_text("#download") == f"Download {started.value.suggested_filename}"
     started.value.save_as(path)
     assert Path(path).read_bytes().startswith(codecs.BOM_UTF8)
     with open(path, encoding="utf-8-sig", newline="") as file:
@@ -116,7 +132,7 @@ def test_a_second_click_or_a_held_key_does_not_decide_the_next_example(report):
 
 def test_keys_decide_nothing_unseen(report):
     page = report()
-    page.evaluate("scrollTo(0, 0); document.getElementById('review').style.marginTop = '2000px'")
+    page.evaluate("scrollTo(0, 0), document.getElementById('review').style.marginTop = '2000px'")
     press(page, "d")
     assert page.inner_text("#progress") == "0 of 90 decided"
     press(page, ["Control+a", "k"])
@@ -187,12 +203,12 @@ def test_the_spot_check_is_blind_in_order_and_only_it_counts_as_random(report):
     page.click("#more")
     page.click("#more")
     for row in sample[::2]:
-        page.locator("figure", has=page.get_by_text(f"#{row}", exact=True)).click()
+        page.locator("figure").nth(row).click()
         press(page, "d")
     page.click(".summary a")
     assert (page.inner_text("#progress"), on_stage(page)) == ("0 of 100 decided", f"#{sample[0]}")
     assert not page.locator("#review :is(.given, .suggested, figure, #accept, #keep, #skip):visible").count()
-    press(page, "aks22")
+    press(page, "aks2=2")
     lines = {int(line[0]): line[4:] for line in download(page)[1:]}
     assert [lines[row] for row in sample] == [["beech", "spot check"]] * 2 + [["", "suspects"]]
 

@@ -109,7 +109,10 @@ def write_page(
     # The browser keeps decisions under this key, so that another report never loads them.
     digest = hashlib.sha256(json.dumps([review, examples], default=str).encode()).hexdigest()
     review["key"] = f"lightning-noisy-{digest[:32]}"
-    script = "".join(files(__package__).joinpath(name).read_text("utf-8") for name in (cards.script, "review.js"))
+    is_later_round = bool(decisions) or values["audit"].checked is not None
+    review["fileName"] = f"corrections-{digest[:6]}.csv" if is_later_round else "corrections.csv"
+    scripts = ("decisions.js", cards.script, "review.js")
+    script = "".join(files(__package__).joinpath(name).read_text("utf-8") for name in scripts)
     template = _environment().get_template(cards.template)
     page = template.render(
         examples=examples,

@@ -1,4 +1,3 @@
-"use strict";
 // For review.js: a label is one class, or whether an example has one tag.
 // A task may use `rows` (the cards' `for_script`), `cards`, `current`, and `decide(label)`, which records a decision.
 const task = {
@@ -9,8 +8,8 @@ const task = {
   start() {
     // Ids such as cat/17.jpg would give the spot check away.
     this.idsTell = rows.filter((row) => row.id.toLowerCase().includes(names[row.given].toLowerCase())).length > 0.8 * rows.length;
-    byId("accept").onclick = once(() => decide(rows[current].suggested));
-    byId("keep").onclick = once(() => decide(rows[current].given));
+    byId("accept").onclick = () => decide(rows[current].suggested);
+    byId("keep").onclick = () => decide(rows[current].given);
     byId("example").onclick = (event) => event.target.matches("img") && zoom();
   },
 
@@ -33,6 +32,13 @@ const task = {
   describe(made) {
     if (!this.differs(made)) return "kept";
     return "tag" in rows[made.place] ? "accepted" : `changed to ${names[made.label]}`;
+  },
+
+  // The cell label of the current example, in words.
+  inWords(cell) {
+    const { tag } = rows[current];
+    if (tag !== undefined) return `${cell === "1" ? "with" : "without"} ${tag}`;
+    return names[data.cells.indexOf(cell)] ?? cell;
   },
 
   // The last answer of the spot check, without telling whether it was the given label.

@@ -1,10 +1,9 @@
-"use strict";
 // For review.js: a mask cannot be edited here, so a label is "keep" or "redraw".
 const task = {
   commands: { r: "redraw" },
 
   start() {
-    for (const id of ["keep", "redraw"]) byId(id).onclick = once(() => decide(id));
+    for (const id of ["keep", "redraw"]) byId(id).onclick = () => decide(id);
     byId("example").onclick = (event) => {
       const panel = [...byId("example").querySelectorAll(".panel")].indexOf(event.target.closest(".panel"));
       if (panel < 0) return;
@@ -22,6 +21,7 @@ const task = {
 
   differs: ({ label }) => label === "redraw",
   describe: ({ label }) => (label === "keep" ? "kept" : "to be redrawn"),
-  given: () => "",
-  outcome: ({ label }) => [label, ""],
+  inWords: () => "the mask is right",
+  given: (place) => rows[place].cell ?? "",
+  outcome: outcomeInData,
 };

@@ -1,8 +1,9 @@
-"use strict";
 // For review.js: a label is a class number for each word. Of a sentence shown only in part, it is "keep" or "redraw".
 const same = (first, second) => String(first) === String(second);
-// The tags being edited, the decision that they started from, and both ends of the selected words.
-let draft, draftOf, anchor, head;
+// The tags on the stage, those that they started from, and both ends of the selected words.
+let draft, base, anchor, head;
+// The example and the list in which those words were selected.
+let selectedIn;
 
 // As Tagset.spans does.
 function findSpans(tags) {
@@ -44,6 +45,15 @@ function cellOf(tags) {
   return /^[=+@-]/.test(cell) && !/^[+-](\d+\.?\d*|\.\d+)$/.test(cell) ? `'${cell}` : cell;
 }
 
+function tagsOf(cell) {
+  try {
+    if (cell.startsWith('["')) return JSON.parse(cell);
+  } catch {
+    // It is a tag that only starts like a list.
+  }
+  return cell.replace(/^'(?=[=+@-])/, "").split(" ");
+}
+
 function wordsOnStage() {
   return [...byId("example").querySelectorAll(".token")];
 }
@@ -81,12 +91,13 @@ function drawDraft() {
   byId("redraw").hidden = whole;
   search.hidden = !whole || choices.length <= KEYS.length;
   // One key must not throw away edits that are not yet confirmed.
-  const unconfirmed = edited && !same(draft, draftOf.made?.label);
-  byId("keep").disabled = unconfirmed;
-  byId("adopt").disabled = same(given, suggested) || (unconfirmed && !same(draft, suggested));
+  const isOpen = edited && !same(draft, base);
+  byId("keep").disabled = isOpen;
+  byId("adopt").disabled = same(given, suggested) || (isOpen && !same(draft, suggested));
   byId("accept").disabled = byId("adopt").disabled;
   byId("confirm").disabled = !edited;
-  byId("reset").disabled = !edited && anchor === undefined;
+  byId("reset").disabled = !edited;
+  byId("deselect").disabled = anchor === undefined;
 }
 
 function select(place, extend) {
@@ -95,19 +106,20 @@ function select(place, extend) {
   drawDraft();
 }
 
-function setDraft(tags) {
-  draft = [...tags];
+// Each edit is a step of the log, so that it is stored, and undone by itself.
+function setDraft(label, byHand) {
+  const step = { place: current, queue: view.queue, label, draft: true, unconfirmed: byHand && !same(label, base) };
+  if (!same(label, draft)) changeLog(() => log.push(step));
   anchor = head = undefined;
   search.value = "";
-  // Enter then confirms, and does not press the same button again.
-  document.activeElement?.blur();
-  drawDraft();
-  drawClasses();
+  const { scrollTop } = byId("example");
+  redraw();
+  byId("example").scrollTop = scrollTop;
 }
 
 function onArrow(event) {
   const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if (!step || event.altKey || event.ctrlKey || event.metaKey || event.target === search || !rows[current]?.whole) return;
+  if (!step || event.altKey || event.ctrlKey || event.metaKey || event.target === search || waiting || !rows[current]?.whole) return;
   event.preventDefault();
   const forward = getComputedStyle(byId("example").querySelector(".sentence")).direction === "rtl" ? -step : step;
   select(head === undefined ? 0 : Math.max(0, Math.min(head + forward, draft.length - 1)), event.shiftKey);
@@ -115,15 +127,16 @@ function onArrow(event) {
 }
 
 const task = {
-  commands: { e: "adopt", r: "redraw", enter: "confirm", escape: "reset" },
+  commands: { e: "adopt", r: "redraw", enter: "confirm", escape: "deselect" },
 
   start() {
-    byId("accept").onclick = once(() => decide(rows[current].suggested));
-    byId("keep").onclick = once(() => decide(rows[current].whole ? rows[current].given : "keep"));
-    byId("redraw").onclick = once(() => decide("redraw"));
-    byId("confirm").onclick = once(() => decide(draft));
-    byId("adopt").onclick = () => setDraft(rows[current].suggested);
-    byId("reset").onclick = () => setDraft(rows[current].given);
+    byId("accept").onclick = () => decide(rows[current].suggested);
+    byId("keep").onclick = () => decide(rows[current].whole ? rows[current].given : "keep");
+    byId("redraw").onclick = () => decide("redraw");
+    byId("confirm").onclick = () => decide(draft);
+    byId("adopt").onclick = () => setDraft(rows[current].suggested, false);
+    byId("reset").onclick = () => setDraft(rows[current].given, false);
+    byId("deselect").onclick = () => select(undefined);
     byId("example").onclick = (event) => {
       const place = wordsOnStage().indexOf(event.target.closest(".token"));
       if (place < 0 || !rows[current].whole) return;
@@ -136,24 +149,22 @@ const task = {
   },
 
   drawStage(blind, caption, made) {
-    const state = JSON.stringify([current, view.queue, made]);
-    if (draftOf?.state !== state) {
-      draftOf = { state, made };
-      draft = Array.isArray(made?.label) ? made.label : rows[current].given;
-      anchor = head = undefined;
-    }
+    base = Array.isArray(made?.label) ? made.label : rows[current].given;
+    draft = drafts(view.queue).get(current)?.label ?? base;
+    if (!same(selectedIn, [current, view.queue])) anchor = head = undefined;
+    selectedIn = [current, view.queue];
     byId("example").replaceChildren(editor(cards[current].querySelector(".shown").cloneNode(true)));
     byId("caption").replaceChildren(blind ? "Are all of these tags right?" : "", caption);
     drawDraft();
-    // In a long sentence, bring the first dispute into view.
-    const first = byId("example").querySelector(".disputed");
+    // In a long sentence, bring the first edit or dispute into view.
+    const first = byId("example").querySelector(".edited") ?? byId("example").querySelector(".disputed");
     if (first) byId("example").scrollTop = first.offsetTop - byId("example").clientHeight / 2;
   },
 
   choose(choice) {
     if (anchor === undefined) return;
     const [start, end] = [Math.min(anchor, head), Math.max(anchor, head) + 1];
-    setDraft(data.tagset ? marked(draft, start, end, choice) : [...draft].fill(choice, start, end));
+    setDraft(data.tagset ? marked(draft, start, end, choice) : [...draft].fill(choice, start, end), true);
   },
 
   differs: ({ place, label }) => label !== "keep" && !same(label, rows[place].given),
@@ -164,11 +175,18 @@ const task = {
     return made.queue !== SPOT && same(made.label, rows[made.place].suggested) ? "accepted" : "edited";
   },
 
-  given: (place) => (rows[place].whole ? cellOf(rows[place].given) : ""),
+  inWords(cell) {
+    if (!rows[current].whole) return "the tags are right";
+    const tags = tagsOf(cell);
+    const words = wordsOnStage().map((box, place) => `${box.firstChild.textContent} → ${tags[place]}`);
+    return words.filter((_, place) => tags[place] !== names[rows[current].given[place]]).join(", ") || "the tags as they are given";
+  },
+
+  given: (place) => (rows[place].whole ? cellOf(rows[place].given) : (rows[place].cell ?? "")),
 
   outcome(made, firstGiven) {
-    if (!rows[made.place].whole) return [made.label, ""];
+    if (!rows[made.place].whole) return outcomeInData(made, firstGiven);
     const cell = cellOf(made.label);
-    return [cell === firstGiven ? "keep" : this.describe(made) === "accepted" ? "accept" : "change", cell];
+    return [cell === firstGiven ? "keep" : !made.draft && this.describe(made) === "accepted" ? "accept" : "change", cell];
   },
 };
