@@ -290,3 +290,45 @@ def test_a_source_that_changes_during_the_run_is_not_copied():
     result = run(Settings("a.csv", "out", epochs=4, batch_size=32, lr=0.01, baseline=False), say)
     assert "not written, since a.csv changed during the run" in result.summary
     assert Path("out/cleaned.csv").read_bytes() == before
+
+
+def texts():
+    return [f"@you the {'abc'[label]}{'abc'[label]} thing number {row} is here" for row, label in enumerate(TRUTH)]
+
+
+@pytest.mark.parametrize("form", ["export", "folders", "nested"])
+def test_labels_that_cannot_be_written_back_get_a_table_of_their_own(form):
+    labels = ["abc"[number] for number in GIVEN]
+    if form == "export":
+        choice = {"from_name": "topic", "to_name": "text", "type": "choices"}
+        answers = ([{"completed_by": 1, "result": [choice | {"value": {"choices": [name]}}]}] for name in labels)
+        tasks = [{"id": row, "data": {"text": texts()[row]}, "annotations": said} for row, said in enumerate(answers)]
+        (data := Path("a.json")).write_text(json.dumps(tasks))
+    elif form == "nested":
+        pd.DataFrame({"text": texts(), "meta": [{"label": name} for name in labels]}).to_parquet(data := "a.parquet")
+    else:
+        for row, (text, name) in enumerate(zip(texts(), labels, strict=True)):
+            (data := Path("a")).joinpath(name).mkdir(parents=True, exist_ok=True)
+            Path("a", name, f"{row:03}.txt").write_text(text)
+    clean(data)
+    # Not CSV, in which a spreadsheet would run the texts.
+    rows = pd.read_json("out/cleaned.jsonl", lines=True)
+    assert dict(zip(rows.text, rows.original_label, strict=True)) == dict(zip(texts(), labels, strict=True))
+    source = FileDataModule("out/cleaned.jsonl").source
+    changed = np.array(source.class_names)[source.train.labels] != rows.original_label
+    assert changed.tolist() == (rows.label_change != "").tolist()
+
+
+def test_positive_and_unlabelled_rows():
+    table(np.where(WRONG | (TRUTH > 0), -1, 0), ["spam"]).drop(columns="split").to_csv("a.csv", index=False)
+    Path("review.csv").write_text("index,given_label,decision,label\n24,not spam,change,spam\n0,spam,change,not spam\n")
+    clean("a.csv", label="topic", positive="spam", corrections="review.csv")
+    rows = pd.read_csv("out/cleaned.csv", keep_default_na=False).loc[[0, 1, 24], ["topic", "original_label"]]
+    assert rows.to_numpy().tolist() == [["", "spam"], ["", ""], ["spam", ""]]
+
+
+def test_one_answer_for_each_row_is_cleaned_in_place():
+    table().rename(columns={"topic": "answer"}).assign(annotator=["ann", "bob"] * 75).to_csv("a.csv", index=False)
+    clean("a.csv", corrections=review())
+    assert pd.read_csv("out/cleaned.csv").columns[-3:].tolist() == ["annotator", "original_label", "label_change"]
+    assert_feeds_back("out/cleaned.csv", answers=["auto"])
