@@ -21,8 +21,11 @@ PROBS = np.eye(3)[TRUTH] * 0.91 + 0.03
 
 
 def audit_of(labels, probs=PROBS, **options):
-    """With the noise taken as certain, so that what changes does not depend on the bound."""
-    return replace(find_label_issues(labels, probs, **options), noise_interval=(0.1, 0.1))
+    """With the noise taken as certain, so that what changes does not depend on its estimate."""
+    audit = find_label_issues(labels, probs, **options)
+    flagged = audit.scores > 0.5
+    suggested = audit.alternatives.long().where(flagged, audit.labels)
+    return replace(audit, noise_interval=(0.1, 0.1), flagged=flagged, suggested=suggested)
 
 
 def frame(labels=NAMES[GIVEN]):
@@ -93,6 +96,10 @@ def test_most_planted_mistakes_are_mended_and_clean_labels_are_left():
     assert (find_label_issues(labels, features=x).apply(pd.DataFrame({"y": labels})).y != truth).sum() <= 2
     labels[::10] = labels[::-10]
     assert (find_label_issues(labels, features=x).apply(pd.DataFrame({"y": labels})).y != truth).sum() < 20
+
+
+def test_noise_is_certain_where_a_good_model_is_equally_sure_of_every_row():
+    assert (find_label_issues(GIVEN, PROBS).apply(frame(GIVEN)).kind != TRUTH).sum() <= 2
 
 
 def test_flags_on_clean_labels_are_not_acted_on():

@@ -33,6 +33,8 @@ from lightning_noisy.posterior import (
 
 _VOTES_WEIGHT = 0.35
 _FEW = 0.1
+# A model that disputes at most this share has real anchors. A fit without them could not tell its doubt from noise.
+_GOOD_MODEL = 0.15
 # These only bound the cost.
 _SAMPLE_ROWS, _JUDGED_ROWS = 50_000, 4096
 
@@ -64,12 +66,14 @@ def weigh(
     noise = evidence.fit(seen)
     # Copies make the rate no surer.
     noise = replace(noise, size=min(noise.size, int(distinct.count_nonzero())))
-    if probs is None and probe is not None:
-        noise = replace(noise, support=certain_rate_of_probe(probe.rows(distinct), num_classes))
-    elif features is None and _rules_out_labels(top.rows(sample)):
+    if features is None and _rules_out_labels(top.rows(sample)):
         noise = replace(noise, support=0.0)
-    else:
-        noise = replace(noise, support=shown_without_anchors(least_rate(noise), evidence, seen))
+    elif noise.disagreement > _GOOD_MODEL:
+        if probs is None and probe is not None:
+            support = certain_rate_of_probe(probe.rows(distinct), num_classes)
+        else:
+            support = shown_without_anchors(least_rate(noise), evidence, seen)
+        noise = replace(noise, support=support)
     _warn_if_at_chance(top.rows(sample), num_classes)
     return evidence, noise
 
