@@ -95,6 +95,7 @@ def flat(labels, worker=1, start=0):
         {"id": row + 1, "body": TEXTS[row], "annotator": worker, "annotation_id": start + row + 1, "created_at": WHEN}
         | {"updated_at": WHEN, "lead_time": row * 7 % 11 + 0.25, "agreement": 50 + row % 2 * 50}
         | ({"kind": {"choices": own} if own[1:] else own[0]} if own else {})
+        | ({} if own else {"annotator": "", "annotation_id": ""})
         for row, own in enumerate(labels)
     ]
 
@@ -258,7 +259,9 @@ def crowd(form, labels):
     """Two annotators who are right, and one who always says ash."""
     each = {"ann": labels, "bo": labels, "cy": [["ash"] * bool(own) for own in labels]}
     if form == "JSON":
-        own = [[annotation(said[row], {"id": 1, "email": who}) for who, said in each.items()] for row in ROWS]
+        own = [
+            [annotation(said[row], {"id": 1, "email": who}) for who, said in each.items() if said[row]] for row in ROWS
+        ]
         return save("e.json", tasks(own))
     if form == "doccano":
         return [save(f"set/{who}.jsonl", doccano(said)) for who, said in each.items()] and "set"
@@ -279,6 +282,37 @@ def test_several_annotations_are_answers_and_never_rows(form):
     lines = read(crowd(form, ONE), answers=["none"]).source
     assert lines.train.labels[lines.train.labelled].bincount().tolist() == [24 + 35, 24, 22]
     assert labels_of(read(crowd(form, SEVERAL))) == expected(SEVERAL)
+
+
+def test_a_doccano_user_may_be_called_test_and_splits_stay_splits():
+    for who in ("ann", "bo", "test"):
+        save(f"set/{who}.jsonl", doccano(ONE))
+    assert read("set").source.annotations.workers == ["ann", "bo", "test"]
+    save("parts/train.jsonl", doccano(ONE)[:30])
+    save("parts/test.jsonl", doccano(ONE)[30:])
+    assert len(read("parts").source.test.labels) == 6
+
+
+def submitted(form, *each):
+    """Label Studio's export of these annotators' choices, also of the empty ones."""
+    if form == "JSON":
+        return save("e.json", tasks([[annotation(said[row], i) for i, said in enumerate(each, 1)] for row in ROWS]))
+    rows = [
+        row | {"annotator": i, "annotation_id": 99 * i + row["id"]}
+        for i, said in enumerate(each, 1)
+        for row in flat(said, i)
+    ]
+    return save("e.csv" if form == "CSV" else "e.json", rows)
+
+
+@pytest.mark.parametrize("form", ["JSON", "JSON-MIN", "CSV"])
+def test_an_annotation_with_nothing_chosen_is_an_answer(form):
+    agreed = [labels * (row % 5 > 0) for row, labels in enumerate(SEVERAL)]
+    assert labels_of(read(submitted(form, agreed, SEVERAL, agreed))) == dict(enumerate(agreed))
+    ticked = [["spam"] * (row % 3 == 0) for row in ROWS]
+    assert labels_of(read(submitted(form, ticked))) == expected([labels or ["not spam"] for labels in ticked])
+    assert labels_of(read(submitted(form, ONE))) == expected(ONE)
+    assert labels_of(read(submitted(form, ONE), label_separator=";")) == dict(enumerate(ONE))
 
 
 def test_a_form_may_join_labels_by_commas():

@@ -70,7 +70,11 @@ def from_annotators_files(root: Path, request: Request) -> Export | None:
     """Each file is named after its annotator, and has all the items."""
     files = [path for path in sorted(root.iterdir()) if path.suffix in (".csv", ".json", ".jsonl", ".txt")]
     files = [path for path in files if not path.name.startswith((".", "README")) and path.stat().st_size > 3]
-    if len({path.stem for path in files}) < len(files) or any(path.stem.lower() in SPLITS for path in files):
+    if len({path.stem for path in files}) < len(files):
+        return None
+    # A user may be called test. Such files are splits unless doccano wrote them, and they have items in common.
+    may_be_splits = any(path.stem.lower() in SPLITS for path in files)
+    if may_be_splits and not all(map(_has_comments, files)):
         return None
     exports = []
     for path in files:
@@ -88,6 +92,8 @@ def from_annotators_files(root: Path, request: Request) -> Export | None:
             and not set(_items(exports[0].table)) & set(_items(export.table))
         ):
             return None
+    if may_be_splits and not (exports[1:] and set.intersection(*(set(_items(export.table)) for export in exports))):
+        return None
     if len(exports) < 2:
         return exports[0] if exports else None
     table = stacked(root, [export.table for export in exports], "record")
@@ -99,6 +105,11 @@ def from_annotators_files(root: Path, request: Request) -> Export | None:
     problem = next((export.problem for export in exports if export.problem), "")
     form = f"{_FORM}, with a file for each annotator"
     return Export(form, table, exports[0].data, exports[0].question, answers, _items(table), problem)
+
+
+def _has_comments(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"Comments" in file.read(1 << 20)
 
 
 def _items(table: Table) -> list[tuple[str, ...]]:

@@ -1,6 +1,5 @@
 """Label Studio's exports. JSON has a record for each task; JSON-MIN, CSV and TSV have one for each annotation."""
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +22,8 @@ def from_label_studio(table: Table, request: Request) -> Export | None:
 
 
 def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> Export | None:
-    questions: dict[str, list[Answer]] = defaultdict(list)
     others = set()
+    submitted: list[tuple[int, str, dict[str, list[str]]]] = []
     skipped = 0
     for row, cell in enumerate(table.columns[column]):
         annotations = parsed(cell or "[]")
@@ -36,12 +35,14 @@ def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> E
             if annotation.get("was_cancelled") or annotation.get("skipped"):
                 skipped += 1
                 continue
+            chosen: dict[str, list[str]] = {}
             for result in annotation["result"] or ():
                 if (labels := labels_in(result.get("value", {}))) is None:
                     others.add(_REGIONS.get(kind := str(result.get("type")), kind))
                 elif labels:
-                    worker = _worker(annotation.get("completed_by")) or f"annotation {place + 1}"
-                    questions[result.get("from_name") or "label"].append(Answer(row, worker, labels))
+                    chosen[result.get("from_name") or "label"] = labels
+            submitted.append((row, _worker(annotation.get("completed_by")) or f"annotation {place + 1}", chosen))
+    questions = list(dict.fromkeys(name for _, _, chosen in submitted for name in chosen))
     if skipped:
         table.notes.append(f"Left out {skipped:,} skipped annotations.")
     export = Export(_FORM, table, [*table.find("id"), *_unscored(data)], prefix="data.")
@@ -49,10 +50,11 @@ def _of_tasks(table: Table, column: str, data: list[str], request: Request) -> E
     named = table.find(request.label, f"data.{request.label}") if request.label else []
     if named and choose([*questions, ""], request)[1]:
         export.question = named[0]
-        export.answers = _answers(table, named[0], [""] * len(table.lines))
+        export.answers = _answers(table.columns[named[0]])
         return export
-    export.question, export.problem = choose(list(questions), request)
-    export.answers = questions.get(export.question, [])
+    export.question, export.problem = choose(questions, request)
+    export.answers = [Answer(row, worker, chosen.get(export.question, [])) for row, worker, chosen in submitted]
+    _settle_empty(export, request)
     if others and not questions:
         export.problem = regions(others)
     return export
@@ -74,6 +76,7 @@ def _of_annotations(table: Table, request: Request) -> Export | None:
     found = [name for name in label_candidates(table, kinds) if kinds[name] not in ("ids", "text")]
     found += [name for name, cell in nested.items() if labels_in(parsed(cell))]
     found = found or [name for name in table.find(*LABEL_NAMES) if name in kinds]
+    found = found or [name for name in kinds if _paths(table.columns[name])]
     undone = [row for row, number in enumerate(numbers) if not number] if any(numbers) else []
     found = [name for name in found if not any(table.cells(name, undone))]
     data = [name for name in data if name not in nested and not (undone and name in found)]
@@ -96,7 +99,17 @@ def _of_annotations(table: Table, request: Request) -> Export | None:
     if export.question in drawn:
         export.problem = regions([drawn[export.question]])
     elif table.has(export.question):
-        export.answers = _answers(table, export.question, workers)
+        cells = table.columns[export.question]
+        labels_of = labels_by_cell(cells) | _paths(cells)
+        # An empty cell is an answer only in an annotation, and in a column that did not come with the tasks.
+        is_asked = not any(table.cells(export.question, undone))
+        submitted = numbers if any(numbers) else workers
+        export.answers = [
+            Answer(row, workers[row], labels_of[cell] or [])
+            for row, cell in enumerate(cells)
+            if labels_of[cell] or (is_asked and submitted[row] and not cell)
+        ]
+        _settle_empty(export, request)
     if len({(items[answer.row], answer.worker) for answer in export.answers}) < len(export.answers):
         # A task's newest annotation is written first.
         export.answers.sort(key=lambda answer: numbers[answer.row].removesuffix(".0").zfill(20))
@@ -104,10 +117,36 @@ def _of_annotations(table: Table, request: Request) -> Export | None:
     return export
 
 
-def _answers(table: Table, column: str, workers: list[str]) -> list[Answer]:
-    cells = table.columns[column]
+def _answers(cells: list[str]) -> list[Answer]:
     labels_of = labels_by_cell(cells)
-    return [Answer(row, workers[row], labels) for row, cell in enumerate(cells) if (labels := labels_of[cell])]
+    return [Answer(row, "", labels) for row, cell in enumerate(cells) if (labels := labels_of[cell])]
+
+
+def _settle_empty(export: Export, request: Request) -> None:
+    """An annotation that was submitted with nothing ticked says that no choice applies."""
+    names = {label for answer in export.answers for label in answer.labels}
+    if not names or not (count := sum(not answer.labels for answer in export.answers)):
+        return
+    if len(names) == 1:
+        meaning = f"not {min(names)}"
+        export.answers = [answer._replace(labels=answer.labels or [meaning]) for answer in export.answers]
+    elif export.several or request.label_separator not in (None, "none"):
+        meaning = "none of the classes"
+    else:
+        meaning = (
+            "no label, as no annotation has two choices. If they mean that none applies, pass --label-separator ';'"
+        )
+        export.answers = [answer for answer in export.answers if answer.labels]
+    export.table.notes.append(f"Took {count:,} annotations with nothing chosen for {meaning}.")
+
+
+def _paths(cells: list[str]) -> dict[str, list[str] | None]:
+    """One nested choice is written as a bare list, from the top down. In lists of labels, any may come first."""
+    lists = {cell: value for cell in set(cells) if cell[:2] == '["' and isinstance(value := parsed(cell), list)}
+    tops = {str(path[0]) for path in lists.values()}
+    if any(str(part) in tops for path in lists.values() for part in path[1:]):
+        return {}
+    return {cell: labels_in({"taxonomy": [path]}) for cell, path in lists.items()}
 
 
 def with_choices_rejoined(table: Table) -> Table:
