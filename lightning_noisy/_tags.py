@@ -16,13 +16,17 @@ class Span(NamedTuple):
     kind: str
 
 
-def split_tag(tag: str) -> tuple[str, str]:
-    """``B-PER`` as its prefix and its type. A tag with no prefix continues a span of its own type."""
-    return (tag[0], tag[2:]) if len(tag) > 2 and tag[0] in "BIELSU" and tag[1] in "-_" else ("", tag)
+def split_tag(tag: str, scheme: str = "") -> tuple[str, str]:
+    """``B-PER`` as its prefix and its type, or ``PER-B`` if that is the ``scheme``.
+
+    A tag with no prefix continues a span of its own type.
+    """
+    prefix, separator, kind = (tag[-1:], tag[-2:-1], tag[:-2]) if scheme[4:] else (tag[:1], tag[1:2], tag[2:])
+    return (prefix, kind) if kind and prefix in "BIELSU" and separator in "-_" else ("", tag)
 
 
-def find_spans(tags: Sequence[str]) -> list[Span]:
-    """Those of IOB1, IOB2, BIOES or BILOU tags, or of bare types.
+def find_spans(tags: Sequence[str], scheme: str = "") -> list[Span]:
+    """Those of IOB1, IOB2, BIOES or BILOU tags, or of bare types. ``scheme`` is from :func:`scheme_of`.
 
     >>> find_spans(["B-PER", "I-PER", "O", "I-LOC"])
     [Span(start=0, end=2, kind='PER'), Span(start=3, end=4, kind='LOC')]
@@ -30,7 +34,7 @@ def find_spans(tags: Sequence[str]) -> list[Span]:
     spans: list[Span] = []
     is_open = False
     for place, tag in enumerate(tags):
-        prefix, kind = split_tag(tag)
+        prefix, kind = split_tag(tag, scheme)
         if tag != OUTSIDE and is_open and prefix not in OPENING and spans[-1].kind == kind:
             spans[-1] = Span(spans[-1].start, place + 1, kind)
         elif tag != OUTSIDE:
@@ -40,21 +44,30 @@ def find_spans(tags: Sequence[str]) -> list[Span]:
 
 
 def write_spans(spans: Iterable[Span], length: int, prefixes: str = "BIIB") -> list[str]:
-    """Tags for spans. ``prefixes`` are those of a first, inner, last and only word; empty for bare types."""
+    """Tags for spans. ``prefixes`` are those of a first, inner, last and only word; empty for bare types.
+
+    If they start with a separator, as ``-BIIB`` does, they are written after the type.
+    """
     tags = [OUTSIDE] * length
+    separator, prefixes = prefixes[:-4], prefixes[-4:]
     for start, end, kind in spans:
         for place in range(start, end):
             role = 3 if end - start == 1 else 0 if place == start else 2 if place == end - 1 else 1
-            tags[place] = f"{prefixes[role]}-{kind}" if prefixes else kind
+            prefix = prefixes[role : role + 1]
+            tags[place] = f"{prefix}-{kind}" if prefix and not separator else kind + separator + prefix
     return tags
 
 
 def scheme_of(tags: Iterable[str]) -> str:
     """The ``prefixes`` for :func:`write_spans` that these tags use."""
-    used = {split_tag(tag)[0] for tag in tags if tag != OUTSIDE}
+    names = sorted(set(tags) - {OUTSIDE})
+    first, last = ([split_tag(name, scheme)[0] for name in names] for scheme in ("BIIB", "-BIIB"))
+    # VITAMIN-B among bare types is one of them.
+    separator = names[0][-2] if all(last) and not all(first) else ""
+    used = set(last if separator else first)
     if used & {"L", "U"}:
-        return "BILU"
-    return "BIES" if used & {"E", "S"} else "BIIB" if "B" in used else "IIII" if "I" in used else ""
+        return separator + "BILU"
+    return separator + ("BIES" if used & {"E", "S"} else "BIIB" if "B" in used else "IIII" if "I" in used else "")
 
 
 def entity_f1(predicted: Iterable[Sequence[str]], true: Iterable[Sequence[str]]) -> float:
@@ -64,8 +77,10 @@ def entity_f1(predicted: Iterable[Sequence[str]], true: Iterable[Sequence[str]])
     0.5
     """
     right = total = 0
-    for ours, theirs in zip(predicted, true, strict=True):
-        found, wanted = set(find_spans(ours)), set(find_spans(theirs))
+    pairs = list(zip(predicted, true, strict=True))
+    scheme = scheme_of(tag for pair in pairs for tags in pair for tag in tags)
+    for ours, theirs in pairs:
+        found, wanted = set(find_spans(ours, scheme)), set(find_spans(theirs, scheme))
         right += len(found & wanted)
         total += len(found) + len(wanted)
     return 2 * right / total if total else 1.0

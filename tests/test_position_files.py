@@ -144,7 +144,7 @@ def test_tables_and_class_folders_stay_what_they_were():
         return find_kind(Path(name), Request(**options))
 
     assert kind("a.tsv", "text\tlabel\n" + "good\tB\n\nbad\tA\n" * 20).name is None
-    assert kind("a.tsv", "word\tlabel\n" + conll(), label="label").name is None
+    assert kind("a.tsv", "word\tlabel\n" + conll(), label="label").name == "sentences"
     assert kind("a.jsonl", '{"text": "a", "label": 1}\n').name is None
     name, hint = kind("a.txt", conll().replace("\n\n", "\n"))
     assert name is None
@@ -181,9 +181,9 @@ def test_a_later_round_overrules_an_earlier_one_and_is_handed_on_against_the_fir
     Path("1.csv").write_text(HEADER + "0,,B-LOC B-LOC O,change,O O O,spot check\n2,,B-LOC B-LOC O,drop,,suspects")
     Path("2.csv").write_text(HEADER + "0,,O O O,change,B-PER O O,suspects\n2,,B-LOC B-LOC O,keep,,suspects")
     data = read("a.conll", conll(), corrections=["1.csv", "2.csv"])
-    assert reviewed(data) == ({0}, {0, 2}, set())
+    assert reviewed(data) == (set(), {0, 2}, set())
     assert [line[2:] for line in data.source.review.lines.values()] == [
-        ["B-LOC B-LOC O", "change", "B-PER O O", "spot check"],
+        ["B-LOC B-LOC O", "change", "B-PER O O", "suspects"],
         ["B-LOC B-LOC O", "keep", "B-LOC B-LOC O", "suspects"],
     ]
     with pytest.raises(ValueError, match="row 0 is 'B-LOC B-LOC O' in the data, not 'O O O'"):

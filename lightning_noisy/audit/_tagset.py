@@ -21,9 +21,10 @@ class Tagset:
     def __init__(self, names: Sequence[str], sentences: Tensor) -> None:
         self.names = names
         self.outside = names.index(OUTSIDE)
-        self.parts = [split_tag(name) for name in names]
+        self._scheme = scheme_of(names)
+        self.parts = [split_tag(name, self._scheme) for name in names]
         self.kinds = list(dict.fromkeys(kind for _, kind in self.parts if kind != OUTSIDE))
-        prefixes = scheme_of(names)
+        prefixes = self._scheme[-4:]
         is_iob1 = prefixes == "BIIB" and self._opens_inside(sentences)
         # For each type, the class of a first, inner, last and only word; and in IOB1, of a first that adjoins its like.
         self._tags: dict[str, list[Any]] = {}
@@ -34,7 +35,7 @@ class Tagset:
             self._tags[kind] = [*roles, by_prefix.get("B") if is_iob1 else None]
 
     def spans(self, labels: Sequence[int]) -> list[Span]:
-        return find_spans([self.names[label] for label in labels])
+        return find_spans([self.names[label] for label in labels], self._scheme)
 
     def write(self, spans: Sequence[Span], length: int) -> list[int]:
         labels = [self.outside] * length

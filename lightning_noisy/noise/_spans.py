@@ -27,7 +27,8 @@ def drop_spans(tags: Sentences, rate: float, *, seed: int = 0) -> list[list[str]
 
 def retype_spans(tags: Sentences, rate: float, *, seed: int = 0) -> list[list[str]]:
     """Give each entity, with probability ``rate``, another of the types in ``tags``. See :func:`drop_spans`."""
-    kinds = sorted({span.kind for sentence in _checked(tags) for span in find_spans(sentence)})
+    scheme = scheme_of(tag for sentence in _checked(tags) for tag in sentence)
+    kinds = sorted({span.kind for sentence in tags for span in find_spans(sentence, scheme)})
     if len(kinds) < 2:
         raise ValueError(f"Retyping needs two types of entity, and the tags have {kinds}. Use drop_spans.")
 
@@ -59,7 +60,7 @@ def _change_spans(tags: Sentences, rate: float, seed: str, change: _Change) -> l
     changed = []
     scheme = scheme_of(tag for sentence in _checked(tags) for tag in sentence)
     for sentence in tags:
-        spans = find_spans(sentence)
+        spans = find_spans(sentence, scheme)
         kept = list[Span]()
         for span, limit in zip(spans, [*(later.start for later in spans[1:]), len(sentence)], strict=False):
             room = range(kept[-1].end if kept else 0, limit)

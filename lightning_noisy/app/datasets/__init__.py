@@ -11,6 +11,7 @@ from lightning_noisy.app.datasets._position_scores import CAPTIONS, Forward, eac
 from lightning_noisy.app.datasets._sentences import ids_of
 from lightning_noisy.app.datasets._source import MASKS, ROWS, SENTENCES, Review, Rows, Source, labelled_rows
 from lightning_noisy.app.datasets._source_module import SourceDataModule
+from lightning_noisy.app.datasets._stray_masks import find_stray_masks
 from lightning_noisy.app.datasets._torchvision import TorchvisionDataModule
 from lightning_noisy.app.datasets._trust_corrections import TrustCorrections
 from lightning_noisy.app.datasets._unlabelled import read_unlabelled

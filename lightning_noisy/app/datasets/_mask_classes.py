@@ -15,6 +15,8 @@ from lightning_noisy.app.formats import COLOUR, Mask, colour_codes, colours_of, 
 _MOST_UNNAMED = 200
 _NO_CLASS = ("void", "ignore")
 _VALUE = r"#[0-9a-fA-F]{6}|\d{1,3}[ ,\t]+\d{1,3}[ ,\t]+\d{1,3}|-?\d{1,5}"
+_LABELMAP = "labelmap.txt"
+_LABELMAP_LINE = re.compile(r"(.+?)\s*:\s*(\d{1,3}\s*,\s*\d{1,3}\s*,\s*\d{1,3})?\s*:[^:]*:[^:]*")
 _LINES = (rf"(?P<value>{_VALUE})[\s,;:=]+(?P<name>.+)", rf"(?P<name>.+?)\s*[\t,;:=]\s*(?P<value>{_VALUE})")
 
 
@@ -29,6 +31,10 @@ class MaskClasses(NamedTuple):
 def find_classes(masks: Sequence[Mask], file: Path, encoding: str | None, notes: list[str]) -> MaskClasses:
     """``file`` is where classes.txt would be."""
     named = _read_names(file, encoding) if file.is_file() else None
+    example = "7 road"
+    if named is None and (named := _read_labelmap(labelmap := file.with_name(_LABELMAP), masks, encoding)):
+        notes.append(f"Names of the classes from {_LABELMAP}.")
+        file, example = labelmap, "road:128,64,128::"
     masks = _as_colours(masks) if _colours_decide(masks, named) else masks
     pixels, solid = Counter[int](), Counter[int]()
     for mask in masks:
@@ -38,7 +44,9 @@ def find_classes(masks: Sequence[Mask], file: Path, encoding: str | None, notes:
     codes = sorted(set(meant.values()))
     names = named if isinstance(named, dict) else _default_names(codes, masks, named, file)
     if unknown := [_spelled(code) for code in codes if code not in names and code not in (255, 65535)]:
-        raise ValueError(f"The masks hold {listed(unknown)}, which {file} does not name. Add lines such as '7 road'.")
+        raise ValueError(
+            f"The masks hold {listed(unknown)}, which {file} does not name. Add lines such as {example!r}."
+        )
     kept = [code for code in codes if code in names and names[code].strip("_").casefold() not in _NO_CLASS]
     if void := [_spelled(code) for code in codes if code not in kept]:
         notes.append(f"Pixels of value {listed(void)} have no label. To make that a class, name it in {file.name}.")
@@ -145,6 +153,23 @@ def _read_names(file: Path, encoding: str | None) -> list[str] | dict[int, str]:
                 f"{file}: {odd[:60]!r} has no value, as the other lines do. Write it like them, or remove it."
             )
     return lines
+
+
+def _read_labelmap(file: Path, masks: Sequence[Mask], encoding: str | None) -> list[str] | dict[int, str] | None:
+    """CVAT's lines of name:colour:parts:actions. In masks with no colours, a value is the number of its line."""
+    lines = [line for line in read_lines(file, encoding) if line[0] != "#"] if file.is_file() else []
+    if not (found := [match for line in lines if (match := _LABELMAP_LINE.fullmatch(line))]):
+        return None
+    if odd := [line for line in lines if not _LABELMAP_LINE.fullmatch(line)]:
+        raise ValueError(f"{file}: {odd[0][:60]!r} is not like road:128,64,128::, as the other lines are. Correct it.")
+    # That is its name for VOC's outlines.
+    names = ["void" if match[1] == "ignored" else match[1] for match in found]
+    by_colour: dict[int, str] = {}
+    for name, code in ((name, _code(match[2])) for name, match in zip(names, found, strict=True) if match[2]):
+        by_colour[code] = f"{by_colour[code]} or {name}" if code in by_colour else name
+    values = {code for mask in masks for code in (mask.palette.values() if mask.palette else mask.counts[0].tolist())}
+    are_indices = max(values) < COLOUR and not values <= by_colour.keys() | {0}
+    return names if are_indices or not by_colour else {0: "background"} | by_colour
 
 
 def _code(value: str) -> int:

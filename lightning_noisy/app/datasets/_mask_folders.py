@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_noisy._spelling import SPLITS, tidy
-from lightning_noisy.app.formats import files_under, listed, looks_like_picture
+from lightning_noisy.app.formats import files_under, listed, looks_like_picture, name_words
 
 _PICTURES = "jpegimages|images?|imgs?|pictures|photos|leftimg8bit"
 _MASKS = "segmentationclass|segmentations?|masks?|labels?|annotations?|annots?|anns?|gt|groundtruths?|segs?"
@@ -93,6 +93,14 @@ def pair(pictures: Sequence[File], masks: Sequence[File], notes: list[str]) -> d
     if spare:
         notes.append(f"Left out {len(spare):,} masks that have no picture: {listed(spare, 5)}.")
     return paired
+
+
+def role_of(name: str) -> str:
+    """``pictures`` or ``masks`` if a word of the name says so, as in gt_masks or SegmentationClass; else empty."""
+    words = [*name_words(name), name.casefold()]
+    if any(re.fullmatch(_MASKS, word) for word in words):
+        return "masks"
+    return "pictures" if any(re.fullmatch(_PICTURES, word) for word in words) else ""
 
 
 def _parse(root: Path, name: str) -> tuple[File, bool, bool]:

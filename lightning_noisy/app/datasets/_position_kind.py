@@ -12,17 +12,12 @@ from lightning_noisy.app.formats import (
     holds_sentences,
     is_example,
     is_stored,
-    split_files,
-)
-
-_UNPAIRED = (
-    "The folders in {} are taken for classes. If they hold pictures and their masks, give each mask its picture's "
-    "name, or that with _mask after it, and name the masks' folder with --label."
+    sentence_files,
 )
 
 
 class Kind(NamedTuple):
-    """``SENTENCES``, ``MASKS`` or ``None``; and, if it nearly fits one of the first two, advice."""
+    """``SENTENCES``, ``MASKS`` or ``None``; and, if it nearly is the first, advice."""
 
     name: str | None = None
     hint: str = ""
@@ -41,8 +36,8 @@ def find_kind(path: Path, request: Request) -> Kind:
         owners = zip(masks, match(pictures, masks), strict=True)
         paired = sum(any(_folder(pictures[row]) == _folder(mask) for row in rows) for mask, rows in owners)
         are_photos = others and all(file.path.suffix.lower() in (".jpg", ".jpeg") for file in masks)
-        return Kind(MASKS) if 2 * paired > len(masks) and not are_photos else Kind(hint=_UNPAIRED.format(path))
-    if not (files := split_files(path).get("train")):
+        return Kind(MASKS if 2 * paired > len(masks) and not are_photos else None)
+    if not (files := sentence_files(path).get("train")):
         return Kind()
     examples = (Path(name) for name in files_under(path) if is_example(name))
     has_classes = len({file.parent for file in examples} - {Path()}) > 1

@@ -1,5 +1,6 @@
 """From whatever the user gives as data to a :class:`Source`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning_noisy.app.datasets._npz import read_npz
 from lightning_noisy.app.datasets._position_kind import find_kind
 from lightning_noisy.app.datasets._sentences import read_sentences
 from lightning_noisy.app.datasets._source import MASKS, Source
+from lightning_noisy.app.datasets._stray_masks import find_stray_masks
 from lightning_noisy.app.formats import Request, check_readable, index_ids, is_frame, is_table_folder, table_of_frame
 
 
@@ -34,7 +36,12 @@ def read_source(data: Any, request: Request, positions: bool = False) -> Source:
     if request.positive:
         _keep_positive(source, request.positive)
     if request.corrections or request.checked:
-        apply_review(source, [Path(file).expanduser() for file in request.corrections], request.limit is not None)
+        apply_review(
+            source,
+            [Path(file).expanduser() for file in request.corrections],
+            request.limit is not None,
+            at_size=lambda side: _read_positions(Path(data).expanduser(), replace(request, image_size=side)),
+        )
     return source
 
 
@@ -51,6 +58,8 @@ def _read_rows(data: Any, request: Request) -> Source:
     path = Path(data).expanduser()
     check_readable(path)
     if path.is_dir() and not is_table_folder(path):
+        if not request.literal and request.label_separator != "none" and (problem := find_stray_masks(path)):
+            raise ValueError(problem)
         return read_class_folders(path, request)
     return read_npz(path, request) if path.suffix.lower() == ".npz" else read_labelled_table(path, request)
 
@@ -58,7 +67,8 @@ def _read_rows(data: Any, request: Request) -> Source:
 def _read_positions(path: Path, request: Request) -> Source:
     kind, hint = find_kind(path, request)
     if kind is None:
-        raise ValueError(f"{path} holds neither tagged sentences nor pictures with masks. {hint}".strip())
+        neither = f"{path} holds neither tagged sentences nor pictures with masks. {hint}".strip()
+        raise ValueError(find_stray_masks(path) or neither)
     unfit: dict[str, Any] = {"image-size": request.image_size}
     if kind == MASKS:
         unfit = {"input": request.inputs, "encoder": request.encoder}

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
+from lightning_noisy.app.datasets._sentence_names import names_of
 from lightning_noisy.app.datasets._source import MIN_EXAMPLES, PARTS, SENTENCES, Rows, Source, id_of_content
+from lightning_noisy.app.datasets._tag_votes import with_one_version
 from lightning_noisy.app.formats import Request, Sentence, TagScheme, listed, plain_tag, read_lines, read_tagged
 
 CLASSES_FILE = "classes.txt"
@@ -20,6 +22,7 @@ def read_sentences(path: Path, request: Request) -> Source:
     _name_numbers(sentences, (path if path.is_dir() else path.parent) / CLASSES_FILE, request, notes)
     scheme = TagScheme([cell for sentence in sentences if sentence.split == "train" for cell in sentence.tags["label"]])
     notes += _normalise(sentences, scheme)
+    sentences = with_one_version(sentences, scheme, notes)
     train_rows, *other_rows = (_tagged_rows(sentences, part, request, notes) for part in PARTS)
     train_rows = train_rows[: request.limit]
     if len(train_rows) < MIN_EXAMPLES:
@@ -51,7 +54,7 @@ def read_sentences(path: Path, request: Request) -> Source:
         names,
         torch.tensor(train_rows),
         SENTENCES,
-        ids=ids_of(train),
+        ids=names_of(train),
         true_labels=truths.pop("true-label", None),
         checked=truths,
         validation=rows_of(validation) if validation else None,
@@ -98,7 +101,11 @@ def _normalise(sentences: Sequence[Sentence], scheme: TagScheme) -> list[str]:
     changed = 0
     for sentence in sentences:
         cells = sentence.tags["label"]
-        sentence.tags = {role: scheme.read(tags, sentence.where) for role, tags in sentence.tags.items()}
+        # Where a blank stands for O, a column that is blank throughout a sentence has still not been filled in.
+        sentence.tags = {
+            role: scheme.read(tags, sentence.where) if role == "label" or any(tags) else tags
+            for role, tags in sentence.tags.items()
+        }
         changed += sum(plain_tag(old) != new for old, new in zip(cells, sentence.tags["label"], strict=True))
         for role in ("verified", "reviewed"):
             checked = sentence.tags.get(role, ())
@@ -108,7 +115,8 @@ def _normalise(sentences: Sequence[Sentence], scheme: TagScheme) -> list[str]:
                 raise ValueError(
                     f"{sentence.where}: only some words have a --{role} tag. Give all of them one, or none."
                 )
-    why = "took _ for O" if scheme.blank_is_outside else "they were IOB1, BIOES or the like, or spelled otherwise"
+    why = "they were IOB1, BIOES or the like, or spelled otherwise"
+    why = why if scheme.outside is None else f"took {scheme.outside or 'an empty cell'} for O"
     return [f"Rewrote {changed:,} tags as IOB2, in which B- starts every entity: {why}."] * bool(changed)
 
 

@@ -12,12 +12,23 @@ from lightning_noisy.app.exports._label_studio import from_label_studio
 from lightning_noisy.app.exports._mturk import from_mturk
 from lightning_noisy.app.exports._prodigy import from_prodigy
 from lightning_noisy.app.exports._roboflow import from_roboflow, from_split_folders
-from lightning_noisy.app.formats import Request, Table, has_suffix
+from lightning_noisy.app.formats import Request, Table, find_tagged_columns, has_suffix
 
 
 def export_in_table(table: Table, request: Request) -> Export | None:
-    tools = (from_label_studio, from_mturk, from_prodigy, from_roboflow, from_doccano)
+    tools = (from_label_studio, from_mturk, from_prodigy, from_roboflow, from_doccano, _of_sentences)
     return next(filter(None, (tool(table, request) for tool in tools)), None)
+
+
+def _of_sentences(table: Table, request: Request) -> Export | None:
+    if (found := find_tagged_columns(table, request)) is None or table.tags:
+        return None
+    problem = (
+        f"has a tag for each word: {found.words} holds the words, and {found.tags[0]} their tags. "
+        "PositionDataModule and `lightning-noisy run` read those from a CSV or CoNLL file. To classify each row by "
+        "itself, pass --label-separator none"
+    )
+    return Export("a table of tagged sentences", table, list(table.columns), problem=problem)
 
 
 def export_at(path: Path, request: Request) -> Export | None:

@@ -25,7 +25,15 @@ from lightning_noisy.app.formats._folders import cache_folder, files_under, list
 from lightning_noisy.app.formats._frames import index_ids, is_frame, table_of_frame
 from lightning_noisy.app.formats._label_file import read_label_file
 from lightning_noisy.app.formats._lazy import Inputs, LazyInputs, chunks, read
-from lightning_noisy.app.formats._mask_files import COLOUR, Mask, colour_codes, colours_of, read_mask, upright_size
+from lightning_noisy.app.formats._mask_files import (
+    COLOUR,
+    Mask,
+    colour_codes,
+    colours_of,
+    looks_like_mask,
+    read_mask,
+    upright_size,
+)
 from lightning_noisy.app.formats._numbers import decimal_mark, is_ambiguous, is_missing, is_number, parse_numbers
 from lightning_noisy.app.formats._pictures import (
     MAX_SIDE,
@@ -49,9 +57,10 @@ from lightning_noisy.app.formats._sentence_files import (
     is_stored,
     read_new_sentences,
     read_tagged,
-    split_files,
+    sentence_files,
 )
 from lightning_noisy.app.formats._stored_pictures import PictureColumn
 from lightning_noisy.app.formats._table import Table, listed, stacked
 from lightning_noisy.app.formats._tag_names import Sentence, TagScheme, plain_tag
+from lightning_noisy.app.formats._tagged_tables import find_tagged_columns
 from lightning_noisy.app.formats._values import flattened

@@ -8,6 +8,7 @@ from pathlib import Path
 from lightning_noisy._spelling import SPLITS
 from lightning_noisy.app.formats._cells import looks_like_picture
 from lightning_noisy.app.formats._decode import read_text
+from lightning_noisy.app.formats._file_types import split_of
 from lightning_noisy.app.formats._pictures import is_picture
 from lightning_noisy.app.formats._table import Table, listed
 
@@ -44,12 +45,18 @@ def list_folder(root: Path, encoding: str | None) -> Table:
     tops = {file.split("/")[0].lower() for file in chosen if "/" in file}
     # A folder called "train" may be a class among vehicles, unless it is alone or beside another split.
     has_splits = bool(tops & {"train", "training"}) and (len(tops - _UNLABELLED) == 1 or len(tops & SPLITS.keys()) > 1)
+    splits = {top: top for top in tops if top in SPLITS}
+    # So are seg_train and seg_test, unless they hold examples themselves beside other classes.
+    named = {top: split for top in tops if (split := split_of(top))}
+    flat = {file.split("/")[0].lower() for file in chosen if file.count("/") == 1}
+    if "train" in named.values() and len(set(named.values())) == len(named) > 1 and not has_splits:
+        has_splits, splits = named.keys() == tops or not flat & named.keys(), named
     if has_splits:
-        chosen = [file for file in chosen if file.split("/")[0].lower() in SPLITS]
+        chosen = [file for file in chosen if file.split("/")[0].lower() in splits]
     columns: dict[str, list[str]] = {"path": chosen, "label": [], "split": []}
     for file in chosen:
         folders = file.split("/")[:-1]
-        columns["split"].append(folders.pop(0) if has_splits else "train")
+        columns["split"].append(_split_name(folders.pop(0), splits) if has_splits else "train")
         columns["label"].append(folders[0].strip() if folders else "")
     skipped = sorted(set(files) - set(chosen))
     notes = [f"Skipped {len(skipped):,} other files: {listed(skipped, 3)}."] * bool(skipped)
@@ -59,6 +66,10 @@ def list_folder(root: Path, encoding: str | None) -> Table:
     if has_text:
         return _TextFiles(root, columns | {"text": chosen}, lines, notes, encoding=encoding)
     return Table(root, columns, lines, notes)
+
+
+def _split_name(folder: str, splits: dict[str, str]) -> str:
+    return folder if folder.lower() in SPLITS else splits[folder.lower()]
 
 
 def cache_folder() -> Path:

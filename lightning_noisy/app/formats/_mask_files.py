@@ -11,6 +11,7 @@ from lightning_noisy.app.formats._pictures import MAX_PIXELS, open_stored
 COLOUR = 1 << 24
 # How far JPEG moves the channels of a grey pixel apart.
 _TINT = 16
+_FEW_COLOURS = 24
 
 
 @dataclass
@@ -41,6 +42,18 @@ def upright_size(path: Path) -> tuple[tuple[int, int], int]:
         # Pillow already gives a TIFF's size as it will be.
         turned = orientation in (5, 6, 7, 8) and stored.format != "TIFF"
         return ((stored.height, stored.width) if turned else stored.size), orientation
+
+
+def looks_like_mask(path: Path) -> bool:
+    """Whether a few colours fill nearly all of it, as they do even in a JPEG of a mask, and not in a photograph."""
+    try:
+        with open_stored(path) as stored:
+            if stored.width * stored.height > MAX_PIXELS:
+                return False
+            codes = _codes(stored.resize((64, 64), Image.Resampling.NEAREST), False)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return False  # Reported with the other unreadable pictures.
+    return bool(np.sort(np.unique(codes, return_counts=True)[1])[-_FEW_COLOURS:].sum() >= 0.9 * codes.size)
 
 
 def read_mask(path: Path, picture: Path, size: tuple[int, int]) -> Mask:

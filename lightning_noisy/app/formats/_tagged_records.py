@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy._spelling import SPLITS, class_key, name_key
+from lightning_noisy._spelling import SPLITS, WORKER_NAMES, class_key, name_key
 from lightning_noisy.app.formats._cells import LABEL_NAMES, TEXT_NAMES
 from lightning_noisy.app.formats._table import listed
 from lightning_noisy.app.formats._tag_names import Sentence, marks_spans
@@ -20,6 +20,8 @@ def are_tagged(rows: Sequence[Mapping[str, Any]], label: str | None, inputs: Seq
 
     ``label`` and ``inputs`` are the fields that the user named.
     """
+    rows = [version for row in rows for version in _versions(row, label, inputs)]
+    label = label and label.partition(",")[0] if rows and label not in rows[0] else label
     names = {name_key(name): name for row in rows for name in row}
     labels = [names[key] for key in map(name_key, [label] if label else _USUAL["label"]) if key in names][:1]
     named = [names[key] for key in map(name_key, inputs or _USUAL["input"]) if key in names]
@@ -43,6 +45,28 @@ def are_tagged(rows: Sequence[Mapping[str, Any]], label: str | None, inputs: Seq
     return False
 
 
+def _versions(row: Mapping[str, Any], label: str | None, inputs: Sequence[str]) -> list[Mapping[str, Any]]:
+    """A record for each annotator whose tags it holds: in several fields, or in a list or an object in one."""
+    fields = {name_key(name): name for name in row}
+    words = next((row[fields[key]] for key in map(name_key, inputs or _USUAL["input"]) if key in fields), None)
+    if not is_flat_list(words):
+        return [row]
+    target, *others = label.split(",") if label and name_key(label) not in fields else [label or "tags"]
+    found = [row.get(fields.get(name_key(name), "")) for name in (target, *others)] * bool(others)
+    for key in map(name_key, [] if others else [label] if label else (*_USUAL["label"], "annotations")):
+        if is_flat_list(value := row.get(fields.get(key, ""))):
+            return [row]
+        entries = value if isinstance(value, list) else [row[fields[k]] for k in fields if k.startswith(f"{key}.")]
+        entries = [next(filter(None, map(e.get, _USUAL["label"])), None) if isinstance(e, dict) else e for e in entries]
+        # A span is a list too, of two numbers and a name.
+        entries = [e for e in entries if is_flat_list(e) and len(set(map(type, e)) - {type(None)}) == 1]
+        if any(len(entry) == len(words) for entry in entries):  # type: ignore[arg-type]
+            found = entries
+            break
+    kept = {name: value for name, value in row.items() if name_key(name) != name_key(target)}
+    return [kept | {target: tags} for tags in found if tags] or [row]
+
+
 def is_flat_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and not any(isinstance(entry, list | dict) for entry in value)
 
@@ -56,16 +80,26 @@ def read_records(
 ) -> tuple[list[Sentence], list[str]]:
     """``asked`` has, by flag, the fields that were chosen. Unless ``tagged``, only the words are read."""
     lists = list(dict.fromkeys(name for _, row in rows for name, value in row.items() if isinstance(value, list)))
+    numbers: Sequence[int] = range(len(rows))
+    if tagged:
+        chosen = asked.get("label"), [asked["input"]] if "input" in asked else []
+        versions = [(n, where, version) for n, (where, row) in enumerate(rows) for version in _versions(row, *chosen)]
+        numbers, rows = [n for n, _, _ in versions], [(where, dict(version)) for _, where, version in versions]
     known = {name_key(name) for _, row in rows for name in row}
+    worker = next((name for name in WORKER_NAMES if name in known), "")
+    ids = [_cell(row.get("id")) for _, row in rows]
+    is_shared = len(set(ids)) < len(ids)
     fields = {}
     for flag in dict.fromkeys(["input", *["label"] * tagged, *asked]):
         usual = (name for name in _USUAL.get(flag, ()) if name_key(name) in known and name not in asked.values())
-        fields[flag] = name = asked.get(flag) or next(usual, "text" if flag == "input" and not tagged else "")
-        if name_key(name) not in known:
-            wanted = f"field {name!r}" if flag in asked else f"field called {' or '.join(_USUAL[flag][:3])}"
+        name = asked.get(flag) or next(usual, "text" if flag == "input" and not tagged else "")
+        parts = name.split(",") if flag == "label" and name_key(name) not in known else [name]
+        fields[flag] = parts[0]
+        if unknown := [part for part in parts if name_key(part) not in known]:
+            wanted = f"field {unknown[0]!r}" if flag in asked else f"field called {' or '.join(_USUAL[flag][:3])}"
             raise ValueError(f"{path} has no {wanted}. Pass --{flag} with one of: {listed(lists, 40) or 'its fields'}.")
     sentences = []
-    for where, row in rows:
+    for number, (where, row) in zip(numbers, rows, strict=True):
         row = {name_key(name): value for name, value in row.items()}
         tags = {flag: _cells(row.get(name_key(name)), name, where) for flag, name in fields.items()}
         if row.get(name_key(fields["input"])) is None:
@@ -79,8 +113,11 @@ def read_records(
                     f"{where}: {len(words)} words, and {len(cells)} in {fields[flag]}. Give each word a tag."
                 )
         split = _split(row.get("split"), where) if tagged and "split" in known else "train"
-        sentences.append(Sentence(words, tags, where, split, _cell(row.get("id"))))
-    return sentences, [f"Words from {fields['input']}" + (f", and tags from {fields['label']}." if tagged else ".")]
+        # With a record for each annotation, its id may be the annotation's or the sentence's.
+        item = (path, _cell(row.get("id")) * is_shared if worker else number)
+        sentences.append(Sentence(words, tags, where, split, _cell(row.get("id")), item, _cell(row.get(worker))))
+    source = f", and tags from {asked.get('label', fields['label'])}" if tagged else ""
+    return sentences, [f"Words from {fields['input']}{source}."]
 
 
 def split_words(text: str) -> list[str]:

@@ -1,9 +1,10 @@
 """The kinds of label that a run takes, and reading the data as one of them."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_noisy.app.datasets import MASKS, SENTENCES, find_kind
+from lightning_noisy.app.datasets import MASKS, SENTENCES, find_kind, find_stray_masks
 from lightning_noisy.app.formats import Request
 from lightning_noisy.app.run._class_kinds import OneClass, SeveralLabels
 from lightning_noisy.app.run._fit import make_trainer
@@ -27,12 +28,15 @@ def find_layout(settings: Settings, folder: RunFolder, say: Say) -> str | None:
         checked={role: name for role in ("verified", "reviewed") if (name := getattr(settings, role))},
         inputs=settings.inputs or (),
         encoding=settings.encoding,
+        label_separator=settings.label_separator,
     )
     layout = find_kind(path, request)
     # A run that read the data as a table or as class folders goes on doing so, unless the file is JSON.
     began_as_rows = bool(folder.recorded) and not folder.recorded["labels"]
     if layout.name and (".json" in path.name.lower() or not began_as_rows):
         return layout.name
+    if began_as_rows and not settings.label_separator and (layout.name or find_stray_masks(path)):
+        folder.options = replace(folder.options, data_arguments={**folder.options.data_arguments, "literal": True})
     if layout.hint:
         say(layout.hint)
     return None
