@@ -36,7 +36,7 @@ def labels_in(value: Any) -> list[str] | None:
     if isinstance(value, dict):
         if value.keys() & PLACES:
             return None
-        if isinstance(paths := value.get("taxonomy"), list):
+        if isinstance(paths := value.get("taxonomy", value.get("choices")), list):
             return [" > ".join(map(str, path)) if isinstance(path, list) else str(path) for path in paths]
         return next((labels_in(value[key]) for key in ("choices", "rating") if key in value), None)
     if not isinstance(value, list):

@@ -27,14 +27,13 @@ from lightning_noisy.app.formats import (
     Table,
     decimal_mark,
     for_each_picture,
-    held_or_streamed,
     is_ambiguous,
     listed,
     open_picture,
     parse_numbers,
     usual_size,
 )
-from lightning_noisy.app.models._encoders import encode_pictures, encode_texts
+from lightning_noisy.app.models._encoders import encode_pictures, encode_texts, picture_inputs
 from lightning_noisy.app.models._hub import describe_encoder
 from lightning_noisy.app.models._pretrained import Preparation
 from lightning_noisy.app.models._text import BYTES_PER_TEXT, apply_tfidf, fit_tfidf
@@ -167,7 +166,7 @@ def make_features(inputs: Cells, features: Mapping[str, Any], request: Request) 
     if pictures := features.get("pictures"):
         if encoder and frozen:
             return encode_pictures(inputs.paths, inputs.contents, encoder, request.device)
-        return held_or_streamed(inputs.paths, pictures["size"], request.processes)
+        return picture_inputs(inputs.paths, pictures, request.processes)
     if encoder and not frozen:
         return Preparation(encoder).tokens(inputs.texts)
     numbers = list(zip(features["numbers"], inputs.numbers.values(), strict=True))
