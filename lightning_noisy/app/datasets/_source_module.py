@@ -93,6 +93,7 @@ class SourceDataModule(LightningDataModule):
         held_out = order[eligible[order]][:count].sort().values
         if self.group_copies and count:
             groups = _whole_groups(first_rows(self.duplicates), order, eligible, labelled, count)
+            # Under ten groups are too few to hold one out.
             held_out = groups if len(groups) else held_out
         return Split(labelled.index_fill(0, held_out, False).nonzero()[:, 0], held_out)
 
@@ -248,7 +249,7 @@ def _whole_groups(first: Tensor, order: Tensor, eligible: Tensor, labelled: Tens
     """About ``count`` eligible rows: the groups whose ``first`` rows come soonest in the ``order``."""
     sizes = first[eligible].bincount(minlength=len(first))
     # An unusually large group may not fill much of the hold-out, and one with a row that is trained on stays out of it.
-    largest = max(count // 4, int(sizes[sizes > 0].median()))
+    largest = min(max(count // 4, int(sizes[sizes > 0].median())), count)
     sizes[first[labelled & ~eligible]] = 0
     order = order[((sizes > 0) & (sizes <= largest))[order]]
     sizes = sizes[order]
