@@ -246,14 +246,18 @@ class SourceDataModule(LightningDataModule):
 
 
 def _whole_groups(first: Tensor, order: Tensor, eligible: Tensor, labelled: Tensor, count: int) -> Tensor:
-    """About ``count`` eligible rows: the groups whose ``first`` rows come soonest in the ``order``."""
+    """Up to ``count`` eligible rows: the groups whose ``first`` rows come soonest in the ``order``."""
     sizes = first[eligible].bincount(minlength=len(first))
     # An unusually large group may not fill much of the hold-out, and one with a row that is trained on stays out of it.
-    largest = min(max(count // 4, int(sizes[sizes > 0].median())), count)
+    largest = max(count // 4, int(sizes[sizes > 0].median()))
     sizes[first[labelled & ~eligible]] = 0
     order = order[((sizes > 0) & (sizes <= largest))[order]]
-    sizes = sizes[order]
-    return (torch.isin(first, order[sizes.cumsum(0) - sizes < count]) & eligible).nonzero()[:, 0]
+    chosen = []
+    for row, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        if size <= count:
+            chosen.append(row)
+            count -= size
+    return (torch.isin(first, first.new_tensor(chosen)) & eligible).nonzero()[:, 0]
 
 
 def take(values: Any, rows: Tensor) -> Any:
