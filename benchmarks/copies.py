@@ -118,7 +118,7 @@ def cost(size: int, fashion: Path) -> dict[str, float]:
     groups = copies_and_strays(x, y, 10).duplicates
     figures = {"seconds": time.process_time() - start}
     figures["found"] = 100 * float(((groups[:count] == groups[-count:]) & (groups[:count] >= 0)).double().mean())
-    if size < 100_000:
+    if size <= 10_000:
         start = time.process_time()
         ln.find_label_issues(y, features=x)
         figures["audit"] = time.process_time() - start

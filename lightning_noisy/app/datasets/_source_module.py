@@ -252,8 +252,11 @@ def _whole_groups(first: Tensor, order: Tensor, eligible: Tensor, labelled: Tens
     largest = max(count // 4, int(sizes[sizes > 0].median()))
     sizes[first[labelled & ~eligible]] = 0
     order = order[((sizes > 0) & (sizes <= largest))[order]]
-    chosen = []
+    chosen: list[int] = []
     for row, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        # A later group may also take the last one's place, if that fills the hold-out.
+        if size > count > 0 and chosen and size == count + sizes[chosen[-1]]:
+            count += int(sizes[chosen.pop()])
         if size <= count:
             chosen.append(row)
             count -= size
