@@ -255,7 +255,7 @@ def test_sentences_are_accepted_edited_kept_and_dropped(review):
     audit, show = tagged()
     earlier = [[14, 14, "O O O", "change", "B-PER I-PER O", "spot check"], [11, 11, "O O O O", "change", "", ""]]
     tab = review(replace(audit, file_rows=torch.arange(10, 15), decisions=earlier), show)
-    assert "--corrections corrections.csv" in tab.inner_text("#tools")
+    assert "--corrections corrections-" in tab.inner_text("#tools")
     press(tab, "aksdu")
     assert on_stage(tab) == "#13"
     press(tab, "de")
@@ -333,7 +333,7 @@ def test_masks_are_kept_redrawn_and_dropped(review):
     press(tab, "zkrdk")
     tab.click("button[data-queue='spot check']")
     assert tab.locator("#example .panel").count() == 2 and not re.search("dog|score", tab.inner_text("#stage"))
-    press(tab, "r")
+    press(tab, "r=")
     wanted = [
         [str(row), str(row), "", own, "", "suspects"] for row, own in enumerate(["keep", "redraw", "drop", "keep"])
     ]

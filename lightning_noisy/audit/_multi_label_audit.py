@@ -132,7 +132,8 @@ class MultiLabelAudit(Audit):
 
     def _after_spot_check(self) -> tuple[str, str]:
         step, queue = super()._after_spot_check()
-        return f"{step} For the true rate, check every label of some random examples in your data.", queue
+        where = "your data" if self.file_rows is None else "a new column, and pass that as --true-label"
+        return f"{step} For the true rate, check every label of some random examples in {where}.", queue
 
     def _ranked_entries(self) -> Tensor:
         entries = super()._ranked_entries()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.app.columns import OTHER_CLASS
-from lightning_noisy.app.datasets._corrections_file import OUTCOMES, Line, read_decisions
+from lightning_noisy.app.datasets._corrections_file import LEAVING_OUT, OUTCOMES, Line, read_decisions
 from lightning_noisy.app.datasets._mask_cells import AtSize, MaskCells, pack_mask
 from lightning_noisy.app.datasets._row_finder import AGAIN, OTHER_DATA, RowFinder, id_of
 from lightning_noisy.app.datasets._saved_names import SavedNames
@@ -20,7 +20,6 @@ from lightning_noisy.app.datasets._source import MASKS, ROWS, SENTENCES, Review,
 from lightning_noisy.app.formats import TagScheme, listed
 from lightning_noisy.audit import COLUMNS, SPOT_CHECK, class_cells, sample_turns
 
-_LEAVING_OUT = ("drop", "redraw")
 _SUSPICIOUSLY_MANY = 100
 _IF_CHANGED = f"If a spreadsheet has changed or emptied the cell: {AGAIN}."
 _OTHER = f"{OTHER_DATA} {_IF_CHANGED}"
@@ -176,7 +175,7 @@ class _Reader:
         """The label that the line leaves, once the line has been checked against the data."""
         blank = blank_like(self.in_data[entry]).tolist()
         before = self.parse_given(entry, line)
-        if line.decision in _LEAVING_OUT:
+        if line.decision in LEAVING_OUT:
             after = blank
         elif line.decision == "keep" and line.label in ("", line.given):
             after = before
@@ -191,7 +190,7 @@ class _Reader:
                 raise ValueError(f"{line.where}: row {position} {state} in the data, not {line.given!r:.80}. {_OTHER}")
             # It has been corrected in the data too. Its mistake still says how the unchecked labels err.
             self.review.given[entry] = self.in_data[entry].new_tensor(before)
-        if line.decision in _LEAVING_OUT:
+        if line.decision in LEAVING_OUT:
             return blank
         if after is None or after == blank:
             names = ["0", "1"] if self.source.multi_label else self.source.class_names
@@ -210,7 +209,7 @@ class _Reader:
         """The line as the next report hands it on: about the label as it was first given."""
         given = self.review.given[entry].tolist()
         decision = line.decision
-        if decision not in _LEAVING_OUT:
+        if decision not in LEAVING_OUT:
             decision = "keep" if label == given else decision.replace("keep", "change")
         queue = SPOT_CHECK if self.review.verified[entry] else line.queue
         cells = self.spell(given), decision, self.spell(label)
@@ -340,8 +339,9 @@ class _PositionReader(_Reader):
         if not (waiting := [line for row, line in lines.items() if line[3] == "redraw" and not labelled[row]]):
             return
         source.notes.append(
-            f"{len(waiting):,} {source.kind} that are to be redrawn are as they were, and are not trained on: "
-            f"{listed((line[1] for line in waiting), 5)}. Correct each in the data, or change its decision to keep."
+            f"{len(waiting):,} {source.kind} are still to be redrawn, and are not trained on: "
+            f"{listed((line[1] for line in waiting), 5)}. Correct each in the data; if it is right by now, change its "
+            "decision to keep."
         )
         if count := sum(line[-1] == SPOT_CHECK for line in waiting):
             source.notes.append(f"{count:,} of those are in the spot check, {self._without_some_answers(list(lines))}.")

@@ -11,6 +11,7 @@ from lightning_noisy.app.formats import Table, listed, read_lines, read_table
 from lightning_noisy.audit import COLUMNS, SPOT_CHECK
 
 OUTCOMES = {"accept": "accepted", "keep": "kept", "change": "changed", "drop": "dropped", "redraw": "to redraw"}
+LEAVING_OUT = ("drop", "redraw")
 _DECISION = re.compile(rf'[,;\t]"?({"|".join(OUTCOMES)})"?[,;\t]', re.IGNORECASE)
 
 

@@ -133,8 +133,10 @@ class Findings:
         # Prefer the test rows: the held-out ones chose each model's epoch, and their wrong labels hide a difference.
         has_enough = "test" in parts and 2 * int(parts["test"].labelled.sum()) >= len(parts["validation"].labels)
         part = "test" if has_enough else "validation"
+        # The test scores stand above, under the same names.
+        which = " (noisy validation)" if part == "validation" and "test" in parts else ""
         return {
-            self._name(method): self.kind.hits(self.predictions[method][part], parts[part])
+            self._name(method) + which: self.kind.hits(self.predictions[method][part], parts[part])
             for method in (self.method, "early-stopping")
         }
 
