@@ -1,6 +1,6 @@
 """Training on a cleaned dataset, against training on the original.
 
-OMP_NUM_THREADS=1 python benchmarks/cleaning.py DATA [choice] [classes] [hard] [crowds] [tags] [cnn]
+OMP_NUM_THREADS=1 python benchmarks/cleaning.py DATA [choice] [classes] [hard] [crowds] [tags]
 """
 
 import argparse
@@ -19,7 +19,7 @@ import numpy as np
 import sources
 import torch
 import torch.nn.functional as F
-from architectures import cnn, mlp
+from architectures import mlp
 from crowd_data import load_crowd
 from lightning.pytorch import LightningModule, Trainer
 from markdown_tables import cell, table
@@ -33,7 +33,6 @@ from torch.utils.data import DataLoader
 import lightning_noisy as ln
 from lightning_noisy._files import write_text
 from lightning_noisy.audit import _changes
-from lightning_noisy.augment import ImageAugmentation
 from lightning_noisy.noise import corrupt_multilabel
 
 RESULTS = Path(__file__).with_suffix(".json")
@@ -48,8 +47,7 @@ RARE = [f"{case} rare" for case in ("cifar random1", "fashion-h one", "cifar tru
 CROWDS = ["labelme", "music", "cifar", "youtube", "semeval"]
 TAGS = [f"{name} {noise}" for name in ("scene", "yeast", "emotions") for noise in ("planted", "true")]
 # Clean labels that a model can hardly predict.
-HARD = [*lower_bound.GENERATED, "german", "diabetes", "music"]
-CNN = ["cifar worst", "cifar true"]
+HARD = ["overlapping", "product", "checkerboard", "unrelated", "rare", "german", "diabetes", "music"]
 # The policy was chosen on the first, and is reported on the second.
 CHOICE_SEEDS, SEEDS = (0,), (100, 101, 102)
 ROWS, TEST_ROWS, HIDDEN, EPOCHS, STEPS = 3000, 4000, 96, 16, 24
@@ -57,25 +55,23 @@ Figures = dict[str, list[float]]
 
 
 class Plain(LightningModule):
-    """``augment`` changes the inputs of each step."""
-
-    def __init__(self, network: nn.Module, augment: Callable[[Tensor], Tensor] = lambda x: x) -> None:
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network, self.augment = network, augment
+        self.network = network
 
     def training_step(self, batch: tuple[Tensor, Tensor], _: int) -> Tensor:
-        return F.cross_entropy(self.network(self.augment(batch[0])), batch[1])
+        return F.cross_entropy(self.network(batch[0]), batch[1])
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.Adam(self.parameters(), 3e-3)
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs or 1)]
 
 
-def audited_fit(module: LightningModule, x: Tensor, labels: Tensor, epochs: int, audit: bool = True) -> Any:
-    callbacks = [ln.LabelAuditCallback()] * audit
-    trainer = Trainer(max_epochs=epochs, callbacks=list(callbacks), accelerator="cpu", **QUIET)
+def audited_fit(module: LightningModule, x: Tensor, labels: Tensor, epochs: int) -> Any:
+    audit = ln.LabelAuditCallback()
+    trainer = Trainer(max_epochs=epochs, callbacks=[audit], accelerator="cpu", **QUIET)
     trainer.fit(module, DataLoader(Rows(x, labels), -(-len(x) // STEPS), shuffle=True, collate_fn=tuple))
-    return callbacks[0].result if audit else None
+    return audit.result
 
 
 def train_each(
@@ -192,28 +188,12 @@ def tags(folder: Path, case: str, seed: int) -> Figures:
     return train_each(x, {"given": given, "auto": cleaned(audit)}, truth, x_test, y_test, seed)
 
 
-def convolutional(folder: Path, case: str, seed: int) -> Figures:
-    """The first fit is audited, and the second trains on the result."""
-    x, labels, truth, x_test, y_test = drawn(sources.pictures(case.split()[0], folder), case, seed)
-    figures = {}
-    for version in ("given", "auto"):
-        torch.manual_seed(seed)
-        module = Plain(cnn(3, 16, 10), ImageAugmentation(flip=True))
-        audit = audited_fit(module, x, labels, 25, version == "given")
-        with torch.no_grad():
-            accuracy = 100 * float((module.network.eval()(x_test).argmax(1) == y_test).float().mean())
-        figures[version] = [100 * float((labels != truth).float().mean()), accuracy]
-        labels = audit and cleaned(audit)
-    return figures
-
-
 PARTS: dict[str, tuple[Callable[[Path, str, int], Figures], list[str], tuple[int, ...]]] = {
     "choice": (choice, NOISY + CLEAN + RARE, CHOICE_SEEDS),
     "classes": (classes, NOISY + CLEAN + RARE, SEEDS),
     "hard": (hard, HARD, SEEDS[:1]),
     "crowds": (crowds, CROWDS, SEEDS),
     "tags": (tags, TAGS, SEEDS),
-    "cnn": (convolutional, CNN, SEEDS[:2]),
 }
 WRONG, LAST, BEST = range(3)
 
@@ -292,7 +272,7 @@ def others_table() -> str:
             cell(values(part, case, "given", LAST)),
             signed(gains(part, case, "auto"), error=True),
         ]
-        for part, title in (("crowds", "Crowd"), ("tags", "Tags"), ("cnn", "CNN"))
+        for part, title in (("crowds", "Crowd"), ("tags", "Tags"))
         for case in PARTS[part][1]
     ]
     return table(["Data", "Wrong, original", "Wrong, cleaned", "Score, original", "Gain"], rows)
