@@ -45,6 +45,7 @@ def sentences_of(name, content=None, **options):
 WORD_ROWS = {
     "numbered": lambda i, n, word, tag: {"Sentence #": i, "Word": word, "POS": "NV"[n % 2], "Tag": tag},
     "first row only": lambda i, n, word, tag: {"Sentence #": f"Sentence: {i}" * (n == 0), "Word": word, "Tag": tag},
+    "with a batch": lambda i, n, word, tag: {"sentence": i, "batch": "ab"[(i, n) > (5, 2)], "word": word, "tag": tag},
     "by document": lambda i, n, word, tag: {"doc": f"d{i // 2}", "sent_id": i % 2, "token": word, "ner": tag},
     "by position": lambda i, n, word, tag: {"position": n + 1, "words": word, "labels": tag},
     "other names": lambda i, n, word, tag: {"Satz": i, "Wort": word, "Marke": tag},
@@ -56,8 +57,7 @@ WORD_ROWS = {
 def test_a_word_on_each_row_makes_sentences(form, suffix):
     name = save(f"t.{suffix}", rows := [WORD_ROWS[form](*row) for row in ROWS])
     assert sentences_of(name, label=list(rows[0])[-1]) == (WORDS, TAGS)
-    if (form, suffix) != ("other names", "tsv"):
-        assert sentences_of(name) == (WORDS, TAGS)
+    assert sentences_of(name) == (WORDS, TAGS)
 
 
 @pytest.mark.parametrize("header", [[["word", "tag"]], []])
@@ -73,6 +73,12 @@ def test_parts_of_speech_are_tags_too():
     assert sentences_of(name) == sentences_of("t.txt", conll(tags=tags)) == (WORDS, tags)
 
 
+def test_bare_types_are_tags_even_if_few_sentences_have_any():
+    tags = [[tag[2:] or "O" if i < 3 else "O" for tag in TAGS[i]] for i in range(12)]
+    name = save("t.csv", [{"nr": i, "word": word, "label": tags[i][n]} for i, n, word, _ in ROWS])
+    assert sentences_of(name) == (WORDS, tags)
+
+
 @pytest.mark.parametrize(
     ("words", "tags"), [(" ".join, " ".join), (" ".join, ",".join), (str, str), (np.array, np.array), (json.dumps, str)]
 )
@@ -82,6 +88,11 @@ def test_a_sentence_on_each_row_has_a_tag_for_each_word(words, tags):
         assert sentences_of(save(name, rows)) == (WORDS, TAGS)
         with pytest.raises(ValueError, match="a tag for each word"):
             FileDataModule(name).train_dataloader()
+
+
+def test_a_long_table_is_recognised_though_its_cells_span_lines():
+    rows = [{"tokens": np.array(WORDS[1] * 9), "tags": np.array(TAGS[1] * 9)}] * 400
+    assert sentences_of(save("t.csv", rows)) == ([WORDS[1] * 9] * 400, [TAGS[1] * 9] * 400)
 
 
 def test_words_are_classified_alone_only_when_asked():
@@ -108,6 +119,17 @@ def test_words_are_classified_alone_only_when_asked():
 )
 def test_tables_that_are_nearly_sentences_stay_tables(row):
     assert find_kind(Path(save("t.csv", list(map(row, range(60))))), Request()).name is None
+
+
+@pytest.mark.slow
+def test_a_run_that_began_with_lone_words_goes_on_and_labels_new_ones():
+    name = save("t.csv", [{"sentence": i, "word": word, "label": tag} for i, _, word, tag in ROWS] * 2)
+    first = run(Settings(name, "out", epochs=1, baseline=False, label_separator="none"))
+    record = json.loads(Path("out/run.json").read_text())
+    record["settings"]["label_separator"] = None
+    Path("out/run.json").write_text(json.dumps(record))
+    assert run(Settings(name, "out", epochs=1, baseline=False)).metrics.keys() == first.metrics.keys()
+    assert len(pd.read_csv(label("out", name))) == 2 * len(ROWS)
 
 
 @pytest.mark.slow

@@ -18,7 +18,15 @@ from lightning_noisy.app.datasets._position_kind import find_kind
 from lightning_noisy.app.datasets._sentences import read_sentences
 from lightning_noisy.app.datasets._source import MASKS, Source
 from lightning_noisy.app.datasets._stray_masks import find_stray_masks
-from lightning_noisy.app.formats import Request, check_readable, index_ids, is_frame, is_table_folder, table_of_frame
+from lightning_noisy.app.formats import (
+    Request,
+    check_readable,
+    has_conll_suffix,
+    index_ids,
+    is_frame,
+    is_table_folder,
+    table_of_frame,
+)
 
 
 def read_source(data: Any, request: Request, positions: bool = False) -> Source:
@@ -57,8 +65,11 @@ def _read_rows(data: Any, request: Request) -> Source:
         return read_digits(data, request.limit)
     path = Path(data).expanduser()
     check_readable(path)
+    is_literal = request.literal or request.label_separator == "none"
+    if has_conll_suffix(path) and path.is_file() and not is_literal:
+        raise ValueError(f"{path} has a tag for each word. PositionDataModule and `lightning-noisy run` read those.")
     if path.is_dir() and not is_table_folder(path):
-        if not request.literal and request.label_separator != "none" and (problem := find_stray_masks(path)):
+        if not is_literal and (problem := find_stray_masks(path)):
             raise ValueError(problem)
         return read_class_folders(path, request)
     return read_npz(path, request) if path.suffix.lower() == ".npz" else read_labelled_table(path, request)

@@ -1,12 +1,12 @@
 """Files of sentences in any format: CoNLL, JSON, Parquet, a saved dataset, or plain lines."""
 
+import io
 import json
 import re
 import statistics
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 
 from lightning_noisy._spelling import SPLITS, name_key
@@ -126,25 +126,28 @@ def _are_sentences(path: Path, records: Iterable[tuple[str, Record]], request: R
 
 
 def _starts_tagged_table(path: Path, text: str, request: Request) -> bool:
-    """Whether a workbook, or a text with commas or a header, is a table of tagged sentences."""
-    first = text[:10_000].lstrip().partition("\n")[0]
-    is_numbered = any(name and name[0].isdecimal() for name in (request.label, *request.truths.values()))
-    if text and not (has_suffix(path, ".csv") or _names_columns(request) or (_is_header(first) and not is_numbered)):
+    """Whether a workbook, or a text that is not laid out as CoNLL, is a table of tagged sentences."""
+    lines = list(islice(io.StringIO(text[:_START].lstrip(), newline=""), FIRST_ROWS))
+    lines = lines[:-1] if len(text) > _START else lines
+    if text and not (lines and (has_suffix(path, ".csv") or _names_columns(request) or _is_table(lines, request))):
         return False
-    lines = text[:_START].splitlines(keepends=True)[: FIRST_ROWS + 1]
-    # The cut may fall within a cell. What else is wrong with a table is for its own reader to say.
-    for end in (len(lines) - (len(text) > _START), len(lines) // 2) if text else (0,):
-        with suppress(ValueError):
-            names = _expected_names(request)
-            table = read_delimited(path, "".join(lines[:end]), names, [], False) if text else read_table(path, names)
-            return find_tagged_columns(table, request) is not None
-    return False
+    # A quoted cell may span lines, and must not be cut.
+    ends = [end for end, quotes in enumerate(accumulate(line.count('"') for line in lines), 1) if quotes % 2 == 0]
+    start, names = "".join(lines[: ends[-1] if ends else None]), _expected_names(request)
+    try:
+        table = read_delimited(path, start, names, [], False) if text else read_table(path, names)
+    except ValueError:
+        return False  # What is wrong with it is for the reader of tables to say.
+    return find_tagged_columns(table, request) is not None
 
 
-def _is_header(line: str) -> bool:
-    """Whether it names tags, and sentences or their numbers."""
-    words = name_words(line)
-    return bool(words & set(TAG_NAMES) and words & {"sentence", "sent", "text", "tokens", "words"}) and line[0] != "#"
+def _is_table(lines: Sequence[str], request: Request) -> bool:
+    """Whether it has a header that names sentences, or several columns and no empty lines."""
+    if lines[0][0] == "#" or any(name and name[0].isdecimal() for name in (request.label, *request.truths.values())):
+        return False
+    words = name_words(lines[0])
+    has_header = bool(words & set(TAG_NAMES) and words & {"sentence", "sent", "text", "tokens", "words"})
+    return has_header or (lines[0].count("\t") > 1 and all(line.strip() for line in lines[:-1]))
 
 
 def _expected_names(request: Request) -> list[str]:

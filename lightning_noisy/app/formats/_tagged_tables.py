@@ -9,18 +9,19 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from lightning_noisy._spelling import WORKER_NAMES
+from lightning_noisy._tags import OUTSIDE
 from lightning_noisy.app.formats._cells import LABEL_NAMES, name_words
 from lightning_noisy.app.formats._conll import TAG_NAMES, WORD_NAMES, annotators_columns
 from lightning_noisy.app.formats._request import Request
 from lightning_noisy.app.formats._table import Table, listed
-from lightning_noisy.app.formats._tag_names import Sentence, is_span_tag, marks_spans
+from lightning_noisy.app.formats._tag_names import SPAN_BLANKS, Sentence, is_span_tag, marks_spans
 from lightning_noisy.app.formats._tagged_records import Record, read_records, split_words
 
 #: So many rows decide whether a table holds tagged sentences.
 FIRST_ROWS = 2000
 # In a wider table, the columns of words and tags must go by their usual names.
 _NARROW = 12
-_SENTENCE_WORDS = {"sentence", "sent", "sentenceid", "sentid", "sid", "utterance"}
+_SENTENCE_WORDS = {"sentence", "sent", "sentenceid", "sentid", "utterance"}
 _ENTRY = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]+""")
 
 
@@ -34,43 +35,46 @@ class TaggedColumns(NamedTuple):
 
 def find_tagged_columns(table: Table, request: Request) -> TaggedColumns | None:
     """The columns of words and of tags, if the table holds tagged sentences."""
-    if request.literal or request.label_separator:
-        return None
     named = table.find(*request.inputs) or table.find(*WORD_NAMES)
-    is_narrow = len(table.columns) <= _NARROW
-    if not named and not is_narrow:
+    asked = (table.find(request.label) or table.find(*request.label.split(","))) if request.label else []
+    free = list(table.without(table.find(*request.truths.values())).columns)
+    unnamed = free * (len(free) <= _NARROW)
+    if request.literal or request.label_separator or (request.label and not asked) or not (named or unnamed):
         return None
     table = table.take(range(min(len(table.lines), FIRST_ROWS)))
-    free = [name for name in table.columns if name not in table.find(*request.truths.values())]
-    asked = (table.find(request.label) or table.find(*request.label.split(","))) if request.label else []
-    if request.label and not asked:
-        return None
-    usual = [name for name in free if name in table.find(*TAG_NAMES, *LABEL_NAMES)]
-    for tags in (asked or usual or free * is_narrow)[::-1]:
-        if words := _words_in_lists(table, tags, [name for name in (*named, *free * is_narrow) if name != tags]):
+    usual = [name for name in table.find(*TAG_NAMES, *LABEL_NAMES) if name in free]
+    for tags in (asked or usual or unnamed)[::-1]:
+        if words := _words_in_lists(table, tags, [name for name in (*named, *unnamed) if name != tags]):
             return TaggedColumns(words, asked or [tags], True)
-    spans = [name for name in asked or free if marks_spans(table.columns[name]) and not _has_spaces(table, name, True)]
+    spans = [name for name in asked or free if _holds_span_tags(table.columns[name])]
     if spans and not asked:
         spans = [spans[i] for i in annotators_columns([table.columns[name] for name in spans])]
-    # A class for each row may be called B-cell. Tags also have an O, or continue what they begin.
-    cells = {cell for name in spans for cell in table.columns[name]}
-    is_sure = any(len(cell) > 2 for cell in cells if is_span_tag(cell)) and any(
-        re.match(r"O$|I\W|.*\WI$", c) for c in cells
-    )
     chosen = asked or spans or usual[-1:]
-    others = [name for name in named or free * is_sure if name not in chosen and _holds_words(table, name)]
+    others = [name for name in named or unnamed * bool(spans) if name not in chosen and _holds_words(table, name)]
     if not chosen or not others:
         return None
     words = max(others, key=lambda name: len(set(table.columns[name])))
-    if is_sure:
-        return TaggedColumns(words, chosen, False)
-    # Other tags, such as parts of speech, need a column that numbers the sentences, and must differ within them.
-    numbers = [name for name in free if name_words(name) & _SENTENCE_WORDS and not _has_spaces(table, name)]
-    numbers = [name for name in numbers if _changes(table.columns[name])]
-    starts = _starts(table, numbers)
-    mixed = sum(len(set(table.columns[chosen[0]][a:b])) > 1 for a, b in pairwise(starts))
-    is_long = bool(numbers) or len(table.lines) > 3 * len(starts) > 30
-    return TaggedColumns(words, chosen, False) if is_long and 2 * mixed >= len(starts) - 1 > 1 else None
+    return TaggedColumns(words, chosen, False) if spans or _has_sentences(table, words, chosen[0]) else None
+
+
+def _holds_span_tags(cells: Sequence[str]) -> bool:
+    """A row's class may be called B-cell or O. Tags have a type, and an O or an I- beside it."""
+    if not any(cell in SPAN_BLANKS or is_span_tag(cell) for cell in cells[:3]) or not marks_spans(cells):
+        return False
+    return any(len(cell) > 2 for cell in cells) and any(re.match(r"[Oo]$|I[-_:]|.*[-_:]I$", cell) for cell in cells)
+
+
+def _has_sentences(table: Table, words: str, tags: str) -> bool:
+    """Bare types and parts of speech are tags only where the rows fall into sentences, within which they differ."""
+    cells = table.columns[tags]
+    is_marking = 2 * cells.count(OUTSIDE) > len(cells)
+    free = table.without((words, tags)).columns
+    names = [name for name in free if is_marking or (name_words(name) & _SENTENCE_WORDS and not _are_texts(free[name]))]
+    names = [name for name in names if _numbers_sentences(name, free[name], [""] * len(cells))]
+    starts = _starts(table, names, places := [name for name in free if _numbers_words(free[name])])
+    mixed = sum(len(set(cells[start:end])) > 1 for start, end in pairwise(starts))
+    is_divided = len(starts) > 3 if names else len(cells) > 3 * len(starts) > (9 if places else 30)
+    return is_divided and len(set(table.columns[words])) > 10 and (is_marking or 2 * mixed >= len(starts) - 1)
 
 
 def read_tagged_table(table: Table, found: TaggedColumns, asked: Mapping[str, str]) -> tuple[list[Sentence], list[str]]:
@@ -115,6 +119,8 @@ def _grouped(table: Table, lists: Sequence[str]) -> tuple[list[tuple[str, Record
         table = table.take(sorted(range(len(cells)), key=cells.__getitem__))
     free = [name for name in table.columns if name not in (*lists, *workers, *splits)]
     names = [name for name in free if _numbers_sentences(name, table.columns[name], table.cells_or_blanks(*workers))]
+    if any(name_words(name) & _SENTENCE_WORDS for name in names):
+        names = [name for name in names if name_words(name) & {*_SENTENCE_WORDS, "doc", "document", "file", "id"}]
     places = [name for name in free if name not in names and _numbers_words(table.columns[name])]
     if len(starts := _starts(table, names, places)) < 3 and lists[1:]:
         raise ValueError(
@@ -128,7 +134,7 @@ def _grouped(table: Table, lists: Sequence[str]) -> tuple[list[tuple[str, Record
     for start, end in pairwise(starts):
         current = {name: table.columns[name][start] or cell for name, cell in current.items()}
         record: Record = {name: current[name] for name in (*workers, *splits)}
-        record["id"] = "/".join(current[name] for name in names if len(current[name].split()) < 3)
+        record["id"] = "/".join(current[name] for name in names if not _are_texts([current[name]]))
         records.append((table.where(start), record | {name: table.columns[name][start:end] for name in lists}))
     if max(Counter((record["id"], *map(record.get, (*workers, *splits))) for _, record in records).values()) > 1:
         records = [(where, record | {"id": ""}) for where, record in records]
@@ -167,10 +173,9 @@ def _numbers_words(cells: Sequence[str]) -> bool:
     return steps.keys() == {"restart", 1} and steps[1] > steps["restart"]
 
 
-def _has_spaces(table: Table, name: str, between_tags: bool = False) -> bool:
-    """Whether most cells are several words. ``Sentence: 1`` and ``B-Drug name`` are not."""
-    cells = [cell.split() for cell in table.columns[name] if cell]
-    return 2 * sum(len(parts) > 2 and not (between_tags and is_span_tag(parts[0])) for parts in cells) > len(cells)
+def _are_texts(cells: Sequence[str]) -> bool:
+    """``Sentence: 1`` is none."""
+    return any(len(cell.split()) > 2 for cell in cells)
 
 
 def _holds_words(table: Table, name: str) -> bool:
