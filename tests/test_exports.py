@@ -11,6 +11,7 @@ from PIL import Image
 from lightning_noisy.app.exports import export_at, without_bookkeeping
 from lightning_noisy.app.formats import Request, read_table
 from lightning_noisy.data import FileDataModule
+from lightning_noisy.workflow import Settings, run
 
 NAMES, SIZE = ["ash", "elm, old", "oak"], 36
 ROWS = range(SIZE)
@@ -313,6 +314,20 @@ def test_an_annotation_with_nothing_chosen_is_an_answer(form):
     assert labels_of(read(submitted(form, ticked))) == expected([labels or ["not spam"] for labels in ticked])
     assert labels_of(read(submitted(form, ONE))) == expected(ONE)
     assert labels_of(read(submitted(form, ONE), label_separator=";")) == dict(enumerate(ONE))
+
+
+@pytest.mark.parametrize("labels", [ONE, SEVERAL], ids=["one", "several"])
+@pytest.mark.parametrize("form", ["JSON", "JSON-MIN", "CSV"])
+def test_nested_choices_are_paths(form, labels):
+    data = read(submitted(form, [[["a tall tree", name] for name in names or ["ash"]] for names in labels]))
+    assert labels_of(data) == expected([[f"a tall tree > {name}" for name in names or ["ash"]] for names in labels])
+
+
+@pytest.mark.slow
+def test_the_cleaned_table_of_an_export_keeps_its_empty_answers():
+    agreed = [labels * (row % 5 > 0) for row, labels in enumerate(SEVERAL)]
+    run(Settings(submitted("JSON", agreed), "out", epochs=1, baseline=False))
+    assert labels_of(read("out/cleaned.csv", label="kind")) == dict(enumerate(agreed))
 
 
 def test_a_form_may_join_labels_by_commas():

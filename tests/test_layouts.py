@@ -206,9 +206,11 @@ def test_annotators_in_columns_fields_rows_and_files_vote():
     blocks = zip(*(conll("{word} -X- _ {tag}", tags).split("\n\n") for tags in VERSIONS.values()), strict=True)
     assert sentences_of("studio.conll", "\n\n".join(map("\n\n".join, blocks))) == (WORDS, TAGS)
     Path("set").mkdir()
+    Path("lines").mkdir()
     for who, tags in VERSIONS.items():
         Path(f"set/{who}.conll").write_text(conll(tags=tags))
-    assert sentences_of("set") == (WORDS, TAGS)
+        save(f"lines/{who}.jsonl", {"tokens": WORDS, "tags": tags})
+    assert sentences_of("set") == sentences_of("lines") == (WORDS, TAGS)
     assert read("set").source.test is None
 
 

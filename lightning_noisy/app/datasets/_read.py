@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import class_key
+from lightning_noisy._spelling import place_finder
 from lightning_noisy.app.datasets._corrections import apply_review
 from lightning_noisy.app.datasets._digits import DEMOS, read_digits
 from lightning_noisy.app.datasets._labelled import read_class_folders, read_labelled_table, source_of_table
@@ -91,10 +91,8 @@ def _read_positions(path: Path, request: Request) -> Source:
 
 def _keep_positive(source: Source, name: str) -> None:
     """Leave two classes: 1 for rows with this label, and 0 for all others."""
-    keys = [class_key(known) for known in source.class_names]
-    if source.multi_label or class_key(name) not in keys:
+    if source.multi_label or (number := place_finder(source.class_names)(name)) is None:
         raise ValueError(f"--positive must be a class of single-label data: {source.class_names[:20]}; got {name!r}.")
-    number = keys.index(class_key(name))
 
     def binary(labels: Tensor) -> Tensor:
         return torch.where(labels != NO_LABEL, labels == number, NO_LABEL)
@@ -106,5 +104,5 @@ def _keep_positive(source: Source, name: str) -> None:
         source.true_labels = binary(source.true_labels)
     source.checked = {role: binary(labels) for role, labels in source.checked.items()}
     name = source.class_names[number]
-    source.class_names = [source.class_names[1 - number] if len(keys) == 2 else f"not {name}", name]
+    source.class_names = [source.class_names[1 - number] if len(source.class_names) == 2 else f"not {name}", name]
     source.notes.append(f"Rows labelled {name} are positive; all the others count as {source.class_names[0]}.")

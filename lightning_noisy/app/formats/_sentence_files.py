@@ -212,7 +212,7 @@ def _asked(request: Request) -> dict[str, str]:
 def is_stored(path: Path) -> bool:
     """Whether it is Parquet or a saved dataset. A folder that also has a text file of training sentences is not."""
     if path.is_dir():
-        return is_table_folder(path) and "train" not in split_files(path)
+        return is_table_folder(path) and not (split_files(path) and "train" in sentence_files(path))
     return format_of(path) == ARROW
 
 
