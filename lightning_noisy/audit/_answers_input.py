@@ -19,9 +19,12 @@ from lightning_noisy._spelling import (
     SILENCE,
     WHOLE_NUMBER,
     WORKER_NAMES,
+    are_codes,
     class_key,
+    code_key,
     group_spellings,
     name_key,
+    place_finder,
 )
 from lightning_noisy.audit._classes import in_class_order, normalise_label, number_classes
 from lightning_noisy.audit._crowd_audit import Roster
@@ -97,8 +100,10 @@ class GivenAnswers:
 
     def number(self, size: int, width: int | None, class_names: Sequence[Any] | None) -> tuple[Answers, Roster]:
         """``width`` is the number of classes, if a network or its predictions set it."""
-        spelt = {class_key(str(name)): name for name in (() if class_names is None else class_names)}
-        labels = [spelt.get(class_key(label), label) if isinstance(label, str) else label for label in self.labels]
+        spelt = [] if class_names is None else list(class_names)
+        find = place_finder(list(map(str, spelt)))
+        places = [find(label) if isinstance(label, str) else None for label in self.labels]
+        labels = [label if place is None else spelt[place] for label, place in zip(self.labels, places, strict=True)]
         fits = all(isinstance(label, int) and 0 <= label < (width or 0) for label in labels)
         if width and not spelt and not fits and len(labels) != width:
             raise ValueError(
@@ -244,7 +249,8 @@ def _merge(values: Any, what: str, blanks: Collection[str] = ()) -> tuple[np.nda
     counts = Counter[Any]()
     for value, count in zip(distinct, np.bincount(codes + 1, minlength=1)[1:].tolist(), strict=True):
         counts[value] += count
-    key_of = _label_key if what == "label" else _worker_key
+    has_codes = are_codes(value for value in distinct if isinstance(value, str))
+    key_of = _worker_key if what != "label" else _code_key if has_codes else _label_key
     groups = {}
     for key, spellings in group_spellings(counts, key_of).items():
         if str(key) not in blanks:
@@ -270,6 +276,12 @@ def _label_key(label: int | str | None) -> int | str | None:
         return label
     key = class_key(label)
     return normalise_label(int(key)) if WHOLE_NUMBER.fullmatch(key) else key
+
+
+def _code_key(label: int | str | None) -> int | str | None:
+    """Among codes, only a number that is written in the plainest way is one."""
+    key = _label_key(label)
+    return code_key(label) if isinstance(label, str) and key is not None and str(key) != code_key(label) else key
 
 
 def _worker_key(value: Any) -> Any:

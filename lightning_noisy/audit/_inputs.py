@@ -55,8 +55,8 @@ def read_inputs(
     """The arguments are those of ``find_label_issues``."""
     index, (probs, features, ids) = paired(index_of(labels), "labels", probs=probs, features=features, ids=ids)
     given = labels
-    labels, num_classes, names, probs = pair_classes(labels, probs, class_names)
     features = None if features is None else as_matrix(features, "features")
+    labels, num_classes, names, probs = pair_classes(labels, probs, class_names, features)
     ids = ids_of(index) if ids is None else as_names(ids)
     for name, values in (("probs", probs), ("features", features), ("ids", ids)):
         if values is not None and (size := getattr(values, "shape", None) or (len(values),))[0] != len(labels):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_noisy._spelling import WHOLE_NUMBER
 from lightning_noisy.audit._classes import (
     as_vector,
     distinct_labels,
@@ -18,13 +19,16 @@ from lightning_noisy.audit._classes import (
 from lightning_noisy.audit._columns import as_numbers, column_names, in_order_of, match_names, no_column
 from lightning_noisy.audit._indexes import as_names
 from lightning_noisy.audit._warn import warn
-from lightning_noisy.estimation import as_matrix, read_rows
+from lightning_noisy.estimation import as_matrix, folded, read_rows, stands_apart
 
 # The rows that tell in which of two orders the columns are.
 _TRIED = 2000
+_FOLDED_WIDTH = 256
 
 
-def pair_classes(labels: Any, probs: Any, class_names: Any) -> tuple[Tensor, int, list[str] | None, Any]:
+def pair_classes(
+    labels: Any, probs: Any, class_names: Any, features: Any = None
+) -> tuple[Tensor, int, list[str] | None, Any]:
     """Class numbers, the number of classes, their names if they have any, and ``probs`` as a matrix in their order."""
     values, columns = as_vector(labels), column_names(probs)
     if isinstance(probs, Mapping):
@@ -44,7 +48,10 @@ def pair_classes(labels: Any, probs: Any, class_names: Any) -> tuple[Tensor, int
         # A file keeps the default numbers of columns as text.
         if not are_named and _are_counted(columns):
             columns, listed = None, None
-    distinct = without_minus_one(distinct, width, listed)
+    settled = without_minus_one(distinct, width, listed)
+    may_tell = probs is None and names is None and features is not None and features.shape[0] == len(codes)
+    if not (may_tell and settled != distinct and _is_a_class(distinct, settled, codes, features)):
+        distinct = settled
     present = [label for label in distinct if label is not None]
     if columns is not None:
         names, order = _by_name(present, columns) if names is None else (names, in_order_of(names, columns, True))
@@ -55,6 +62,20 @@ def pair_classes(labels: Any, probs: Any, class_names: Any) -> tuple[Tensor, int
     if class_names is None and _are_counted(names or []) and not any(isinstance(label, str) for label in present):
         names = None
     return torch.from_numpy(numbers.numpy()[codes]), size, names, probs
+
+
+def _is_a_class(distinct: list[Any], settled: list[Any], codes: np.ndarray, features: Any) -> bool:
+    """Whether the features set apart the rows of the class number that is not among the ``settled`` ones."""
+
+    def inputs_of(rows: np.ndarray) -> np.ndarray:
+        values = folded(read_rows(features, torch.from_numpy(rows)).cpu().nan_to_num(0, 0, 0), _FOLDED_WIDTH)
+        return ((values - values.mean(0)) / values.std(0).clamp_min(1e-30)).numpy()
+
+    if not all(label is None or WHOLE_NUMBER.fullmatch(str(label)) for label in distinct):
+        return False
+    numbers = np.array([-1 if label is None else number for number, label in enumerate(distinct)])
+    dropped = next(number for number, label in enumerate(distinct) if label != settled[number])
+    return stands_apart(inputs_of, numbers[codes], dropped)
 
 
 def _are_counted(names: list[str]) -> bool:

@@ -6,6 +6,14 @@ from lightning_noisy.estimation._confident import check_probabilities, confident
 from lightning_noisy.estimation._copies import find_copies, first_of, first_rows, numbered
 from lightning_noisy.estimation._estimate import NoiseEstimate, ramp, smoothed
 from lightning_noisy.estimation._flip_rates import count_scores, count_true_ones, estimate_flip_rates
+from lightning_noisy.estimation._held_out import (
+    SURE,
+    agreement_of,
+    balanced_sample,
+    beats_chance,
+    held_out_predictions,
+    stands_apart,
+)
 from lightning_noisy.estimation._hoc import check_hoc_classes, hoc_transition
 from lightning_noisy.estimation._linear import fit_logistic, folds_of
 from lightning_noisy.estimation._neighbours import nearest_neighbours

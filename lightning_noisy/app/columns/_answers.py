@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lightning_noisy._spelling import NO_ANSWER, SILENCE, class_key, tidy
+from lightning_noisy._spelling import NO_ANSWER, SILENCE, class_key, key_among, tidy
 from lightning_noisy.app.columns._classes import Classes
 from lightning_noisy.app.columns._label_cells import find_label_separator, labels_by_cell
 from lightning_noisy.app.formats import Request, Table, listed
@@ -81,6 +81,7 @@ class TableAnswers:
             )
         if {"-1", "0"} <= set(map(class_key, filled)):
             found.table.notes.append("Took -1 for a class. If it means no answer, empty those cells, or pass --rules.")
+        self._key = key_among(filled) if request.inspect_values else class_key
         self._given = given = found.latest(blank)
         answers, annotators = ("votes", "rules") if self.rules else ("answers", "annotators")
         self.notes = [f"Found {found.form}: {len(given.row):,} {answers} from {len(given.workers):,} {annotators}."]
@@ -104,7 +105,7 @@ class TableAnswers:
         """Each row's commonest answer. Ties are broken at random."""
         votes: list[Counter[str]] = [Counter() for _ in range(size)]
         for row, cell in zip(self._given.row.tolist(), cells_of(self._given), strict=True):
-            votes[row][class_key(cell)] += 1
+            votes[row][self._key(cell)] += 1
         rng = random.Random(0)
         return [max(sorted(counts), key=lambda key: counts[key] + rng.random() / 2, default="") for counts in votes]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import WHOLE_NUMBER, class_key, group_spellings
+from lightning_noisy._spelling import WHOLE_NUMBER, are_codes, class_key, code_key, group_spellings, place_finder
 from lightning_noisy.app.columns._label_cells import split_labels
 from lightning_noisy.app.formats import listed
 
@@ -16,25 +16,31 @@ OTHER_CLASS = -1
 
 
 class Classes:
-    """The classes among some labels. Spellings that differ only in case or spaces are one class."""
+    """The classes among some labels. Spellings that differ only in case or spaces are one class.
 
-    def __init__(self, labels: Iterable[str], separator: str | None = None) -> None:
+    So are 1 and 1.0, unless the labels are codes and ``keep_codes`` is set.
+    """
+
+    def __init__(self, labels: Iterable[str], separator: str | None = None, keep_codes: bool = True) -> None:
         self._separator = separator
         if separator:
             labels = (label for cell in labels for label in split_labels(cell, separator))
-        spellings = group_spellings(Counter(labels))
+        written = Counter(labels)
+        # A single odd label is a slip.
+        codes = keep_codes and are_codes(label for label, count in written.items() if count > 1)
+        spellings = group_spellings(written, code_key if codes else class_key)
         words = [key for key in spellings if not WHOLE_NUMBER.fullmatch(key)]
         totals = Counter({key: counts.total() for key, counts in spellings.items()})
         # Under --positive 1, an empty cell has become "not 1".
         strays = [key for key in words if not WHOLE_NUMBER.fullmatch(key.removeprefix("not "))]
-        if strays and len(spellings) > 2 and 10 * sum(totals[key] for key in words) < totals.total():
+        if strays and not codes and len(spellings) > 2 and 10 * sum(totals[key] for key in words) < totals.total():
             raise ValueError(
                 f"The labels are class numbers, except for {next(iter(spellings[strays[0]]))!r}. "
                 "Correct it, or leave the cell empty for an example with no label."
             )
-        keys = sorted(spellings, key=lambda key: (0 if words else int(key), key))
-        self._numbers = {key: number for number, key in enumerate(keys)} | {"": NO_LABEL}
+        keys = sorted(spellings, key=lambda key: (0 if words else int(class_key(key)), key))
         self.names = [spellings[key].most_common(1)[0][0] for key in keys]
+        self._find = place_finder(self.names)
         self.notes = [
             f"Merged the spellings {', '.join(map(repr, spellings[key]))} into one class."
             for key in keys
@@ -47,7 +53,7 @@ class Classes:
         """Class numbers, or with a separator a row of 0 and 1 for each cell. An empty cell means no label."""
         separator = self._separator
         cells = {cell: split_labels(cell, separator) if separator else [cell] for cell in dict.fromkeys(labels)}
-        numbers = {name: self._numbers.get(class_key(name), OTHER_CLASS) for names in cells.values() for name in names}
+        numbers = {name: self._number(name) for names in cells.values() for name in names}
         if OTHER_CLASS in numbers.values() and max(numbers.values()) < 0:
             raise ValueError(
                 f"{where} has values such as {list(numbers)[:3]}, none of which is among the training classes "
@@ -64,3 +70,8 @@ class Classes:
         if "" in sets:
             matrix[sets[""]] = NO_LABEL
         return matrix[[sets[cell] for cell in labels]]
+
+    def _number(self, label: str) -> int:
+        if not class_key(label):
+            return NO_LABEL
+        return OTHER_CLASS if (number := self._find(label)) is None else number

@@ -5,15 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_noisy._spelling import class_key, name_key
-from lightning_noisy.app.columns._leaks import is_another_label, sampled_keys
+import numpy as np
+
+from lightning_noisy._spelling import SPLITS, class_key, minus_one_is_class, name_key
+from lightning_noisy.app.columns._codes import unordered_columns
+from lightning_noisy.app.columns._leaks import find_leaks
+from lightning_noisy.app.columns._other_labels import is_another_label, sampled_keys
 from lightning_noisy.app.columns._paths import Locator
+from lightning_noisy.app.columns._sample import numbered
 from lightning_noisy.app.formats import (
     LABEL_NAMES,
     PATH_NAMES,
     TEXT_NAMES,
     Request,
     Table,
+    has_codes,
     is_missing,
     is_number,
     kind_of,
@@ -44,7 +50,9 @@ def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
     ignored = named_columns(table, request.ignore, "--ignore")
     checked = {role: table.named(name, f"--{role}") for role, name in request.checked.items()}
     kinds = {
-        name: kind_of(name, cells) for name, cells in table.columns.items() if name not in (split, *checked.values())
+        name: kind_of(name, cells, request.inspect_values)
+        for name, cells in table.columns.items()
+        if name not in (split, *checked.values())
     }
     if request.label:
         label = table.named(request.label, "--label")
@@ -64,18 +72,43 @@ def choose_roles(table: Table, request: Request, split: str | None) -> Roles:
             kinds[name] = "pictures" if Locator(folder, cells).share_found > 0.5 else kind
     roles = Roles(label, truth, id_column(table, kinds), checked=checked)
     if asked:
-        roles.inputs = {name: _forced_kind(kinds[name], table.columns[name]) for name in asked}
+        roles.inputs = {name: _forced_kind(kinds[name], table.columns[name], request) for name in asked}
         reasons = {name: "not in --input" for name in kinds if name not in asked}
     else:
         reasons = _reasons_to_leave_out(table, kinds, label, ignored)
         roles.inputs = {name: kind for name, kind in kinds.items() if name not in reasons}
     _check_inputs(table, roles, reasons)
+    doubtful: list[str] = []
+    if request.inspect_values and "pictures" not in roles.inputs.values():
+        labels = _training_labels(table, label, split)
+        roles.inputs |= dict.fromkeys(unordered_columns(table, roles.inputs, labels), "categories")
+        if not asked:
+            leaks, doubtful = find_leaks(table, roles.inputs, labels)
+            reasons |= dict.fromkeys(leaks, "giving the labels away")
+            roles.inputs = {name: kind for name, kind in roles.inputs.items() if name not in reasons}
     roles.inputs = dict(sorted(roles.inputs.items(), key=lambda item: name_key(item[0])))
     used = [f"{kind} from {_names_with(roles.inputs, kind)}" for kind in dict.fromkeys(roles.inputs.values())]
     roles.notes.append(f"Labels from {label}; {'; '.join(used)}.")
     if reasons:
         roles.notes.append(f"Not used: {_format_reasons(reasons)}. Choose columns with --input.")
+    if doubtful:
+        roles.notes.append(
+            f"Warning: nearly every label follows from {listed(doubtful)}. If the labels obey a rule, all is well. If "
+            "those inputs were made from the labels or with them, they give the labels away: the accuracy will be "
+            "near 100% and wrong labels will stay hidden. Then pass --ignore, or take the label out of the texts."
+        )
     return roles
+
+
+def _training_labels(table: Table, label: str, split: str | None) -> np.ndarray:
+    """A number for each training row that surely has a label, and -1 for the others."""
+    cells = table.original_labels or table.columns[label]
+    keys = set(map(class_key, set(cells))) - {""}
+    labels = numbered(cells, [""] if minus_one_is_class(keys) else ["", "-1", "-1.0"])
+    if split:
+        is_training = {cell: SPLITS.get(class_key(cell)) == "train" for cell in set(table.columns[split])}
+        labels[[not is_training[cell] for cell in table.columns[split]]] = -1
+    return labels
 
 
 def picture_folder(table: Table, request: Request) -> Path:
@@ -141,7 +174,7 @@ def _label_column(table: Table, kinds: dict[str, str]) -> str:
 
 def _reasons_to_leave_out(table: Table, kinds: dict[str, str], label: str, ignored: list[str]) -> dict[str, str]:
     reasons = dict.fromkeys((name for name in ignored if name in kinds), "in --ignore")
-    labels = sampled_keys(table.columns[label])
+    labels = sampled_keys(table.original_labels or table.columns[label])
     for name, kind in kinds.items():
         if name in reasons or kind == "pictures":
             continue
@@ -158,9 +191,11 @@ def _reasons_to_leave_out(table: Table, kinds: dict[str, str], label: str, ignor
     return reasons
 
 
-def _forced_kind(kind: str, cells: Sequence[str]) -> str:
+def _forced_kind(kind: str, cells: Sequence[str], request: Request) -> str:
     if kind in (*_TRAINABLE, "pictures"):
         return kind
+    if request.inspect_values and has_codes(cells):
+        return "categories"
     if all(is_number(cell) or is_missing(cell) for cell in sample(cells)):
         return "numbers"
     return "categories" if 2 * len(set(cells)) <= len(cells) else "text"

@@ -7,8 +7,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lightning_noisy._spelling import WHOLE_NUMBER, class_key, minus_one_is_class
-from lightning_noisy.app.formats import Table
+from lightning_noisy.app.columns._sample import Sample, numbered
+from lightning_noisy.app.formats import Table, is_number
+from lightning_noisy.estimation import stands_apart
 
 #: The separator of a column whose cells are lists.
 IN_LISTS = ","
@@ -117,15 +121,22 @@ def unwrap_lists(table: Table, label: str, others: Collection[str]) -> bool:
     return several
 
 
-def settle_minus_one(table: Table, label: str, others: Collection[str], splits: Mapping[str, list[int]]) -> None:
-    """Empty the cells of -1 where it means no label, as for Hugging Face and scikit-learn, and say how it was read."""
+def settle_minus_one(
+    table: Table, label: str, others: Collection[str], splits: Mapping[str, list[int]], inputs: Mapping[str, str]
+) -> None:
+    """Empty the cells of -1 where it means no label, as for Hugging Face and scikit-learn, and say how it was read.
+
+    ``inputs`` are the kinds of the columns that may show it to be a class, beside other numbers.
+    """
     cells = table.columns[label]
     keys = {class_key(cell) for cell in set(cells)} - {""}
     if "-1" not in keys:
         return
     in_splits = [{class_key(cells[row]) for row in rows} - {""} for rows in splits.values() if len(rows) >= 5]
     # A split that -1 fills has had its labels withheld.
-    if minus_one_is_class(keys) and (len(keys) < 3 or {"-1"} not in in_splits):
+    is_withheld = len(keys) > 2 and {"-1"} in in_splits
+    inputs = inputs if all(map(is_number, keys)) else {}
+    if not is_withheld and (minus_one_is_class(keys) or _minus_one_stands_apart(table, cells, inputs)):
         table.notes.append(f"Took -1 in {label} for a class. If it means no label, empty those cells.")
         return
     for name in [label, *others]:
@@ -134,3 +145,14 @@ def settle_minus_one(table: Table, label: str, others: Collection[str], splits: 
         f"Took -1 in {label} for no label, in {table.columns[label].count('') - cells.count(''):,} rows. If it is a "
         "class, pass --label-separator none, which takes each cell as it is."
     )
+
+
+def _minus_one_stands_apart(table: Table, cells: list[str], inputs: Mapping[str, str]) -> bool:
+    if not inputs or "pictures" in inputs.values():
+        return False
+
+    def inputs_of(rows: np.ndarray) -> Any:
+        return Sample(table, inputs, rows.tolist()).matrix(list(inputs))
+
+    labels = numbered(cells, [""])
+    return stands_apart(inputs_of, labels, labels[next(i for i, cell in enumerate(cells) if class_key(cell) == "-1")])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import SPLITS, class_key
 from lightning_noisy.app.columns import (
     ANSWER_NAMES,
@@ -34,7 +35,10 @@ from lightning_noisy.app.exports import (
 )
 from lightning_noisy.app.formats import Request, Table, kind_of, list_folder, listed, read_table, tables_in
 from lightning_noisy.app.models import fit_features, make_features, parse_inputs
-from lightning_noisy.audit import REASON, record_columns
+from lightning_noisy.audit import ORIGINAL, REASON, record_columns
+
+# For each class of each row, a fit and its audit hold a few numbers.
+_BYTES_PER_TAG = 16
 
 
 def read_labelled_table(path: Path, request: Request) -> Source:
@@ -68,7 +72,7 @@ def _without_record(table: Table, request: Request) -> Table:
     asked = table.find(*(part for name in asked for part in name.split(",")))
     if unused := [name for name in found if name not in asked]:
         table.notes.append(f"Not used: {listed(unused)} (the record of an earlier cleaning).")
-    return table.without(unused)
+    return replace(table.without(unused), original_labels=table.columns[ORIGINAL] if ORIGINAL in unused else [])
 
 
 def _label_columns(table: Table, source: Source, request: Request) -> list[str]:
@@ -134,7 +138,8 @@ def _of_plain_table(table: Table, request: Request) -> Source:
         separator = find_label_separator(written, f"Column {roles.label} of {table.path}")
         separator = separator or (IN_LISTS if unwrap_lists(table, roles.label, others) else None)
     if separator is None and not request.positive and not request.literal:
-        settle_minus_one(table, roles.label, others, _split_rows(table, split))
+        inputs = roles.inputs if request.inspect_values else {}
+        settle_minus_one(table, roles.label, others, _split_rows(table, split), inputs)
     return _source(table, roles, split, None if separator == "none" else separator, request)
 
 
@@ -185,8 +190,13 @@ def _source(
     where = str(table.path) if table.path.is_dir() else f"Column {label!r}"
     if request.positive:
         table.columns[label] = [cell or f"not {request.positive}" for cell in table.columns[label]]
-    classes = Classes(answers.cells(groups["train"]) if answers else table.cells(label, groups["train"]), separator)
+    written = answers.cells(groups["train"]) if answers else table.cells(label, groups["train"])
+    classes = Classes(written, separator, request.inspect_values)
     check_class_count(classes.names, where)
+    if separator:
+        size, used = len(table.lines), min(len(table.lines), request.limit or len(table.lines))
+        what = f"The {len(classes.names):,} classes of {size:,} rows with several labels each"
+        check_memory(len(classes.names) * (2 * size + _BYTES_PER_TAG * used), what, "Keep fewer, or pass --limit.")
     everything = classes.encode(table.cells(label, groups["train"]), where)
     kept = limit_rows(everything, request.limit)
     check_classes(classes.names, everything[kept], where)

@@ -52,7 +52,7 @@ def read_npz(path: Path, request: Request) -> Source:
         encoded = {name: check_labels(c, len(class_names), f"The labels in {name}") for name, c in columns.items()}
     else:
         texts = {name: ["" if v == NO_LABEL else str(v) for v in c.tolist()] for name, c in columns.items()}
-        classes = Classes(texts[label])
+        classes = Classes(texts[label], keep_codes=request.inspect_values)
         class_names = classes.names
         notes += classes.notes
         encoded = {name: classes.encode(values, name) for name, values in texts.items()}

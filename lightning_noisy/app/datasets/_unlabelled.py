@@ -68,7 +68,9 @@ def read_unlabelled(
         column = names[0] if "pictures" in features else next(iter(table.find("id")), id_column(table, found))
         ids = list(map(str, table.columns[column])) if column else []
         ids = index_ids(data) or ids
-    parsed = parse_inputs(table, dict(zip(names, kinds.values(), strict=True)), range(len(table.lines)), request)
+    renamed = dict(zip(kinds, names, strict=True))
+    known = {renamed[entry["column"]]: entry["values"] for entry in features.get("categories", ())}
+    parsed = parse_inputs(table, dict(zip(names, kinds.values(), strict=True)), range(len(table.lines)), request, known)
     notes = [f"Inputs from {listed(names)}.", *table.notes]
     for entry, cells in zip(features.get("categories", ()), parsed.categories.values(), strict=True):
         if unknown := [value or "an empty cell" for value in sorted(set(cells) - set(entry["values"]))]:

@@ -6,6 +6,7 @@ from lightning_noisy.app.formats._cells import (
     PATH_NAMES,
     TEXT_NAMES,
     UNSPACED,
+    has_codes,
     kind_of,
     looks_like_picture,
     name_words,

@@ -17,7 +17,7 @@ from lightning_noisy.app.formats._json import objects
 from lightning_noisy.app.formats._shards import Field, Shard, is_list, naming, saved_shards
 from lightning_noisy.app.formats._splits import Part, choose_parts, joined
 from lightning_noisy.app.formats._stored_pictures import PictureColumn, are_pictures, name_pictures
-from lightning_noisy.app.formats._table import Table, listed
+from lightning_noisy.app.formats._table import Table, check_shape, listed
 from lightning_noisy.app.formats._values import cell_of, check_cells, columns_of_records, table_of_values
 
 # How many values of a binary column are looked at, to tell what it holds.
@@ -49,6 +49,8 @@ def read_columns(
     shards = shards_of(path, notes)[: 1 if most else None]
     plans = [_plan(shard) for _, _, shard in shards]
     if most is None:
+        width = max((len(plain) for plain, _, _ in plans), default=0)
+        check_shape(path, sum(shard.size for _, _, shard in shards), width)
         sizes = [shard.measure(plain) for (_, _, shard), (plain, _, _) in zip(shards, plans, strict=True)]
         check_cells(path, sum(values for values, _ in sizes), sum(size for _, size in sizes))
     parts = []

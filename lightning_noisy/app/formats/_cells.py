@@ -1,10 +1,11 @@
 """What a cell, a column and a column's name look like."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from lightning_noisy._spelling import name_key
+from lightning_noisy._spelling import LETTERED, PADDED, are_codes, name_key
 from lightning_noisy.app.formats._numbers import is_missing, is_number
 
 LABEL_NAMES = (
@@ -13,6 +14,7 @@ LABEL_NAMES = (
 )
 TEXT_NAMES = ("text", "sentence", "title", "headline", "body", "content", "review", "message", "question", "tweet")
 PATH_NAMES = ("path", "file", "filename", "filepath", "image", "imagepath", "imagename", "img", "picture", "photo")
+_FEW = 20
 _ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "idx", "unnamed"}
 _ID_NAMES = {"index", "key", "no", "no.", "nr", "#", "row", "rownumber", "url", "rowid", "userid"}
 PICTURE_SUFFIXES = (
@@ -75,8 +77,22 @@ def sample(cells: Sequence[str], size: int = 200) -> list[str]:
     return filled[:: max(1, len(filled) // size)]
 
 
-def kind_of(name: str, cells: Sequence[str]) -> str:
-    """One of empty, pictures, ids, dates, numbers, categories and text."""
+def has_codes(cells: Sequence[str]) -> bool:
+    """Whether a column of digits is written as no quantity is: 00417, V58 beside 250, or 250.0 beside 250.00."""
+    counts = Counter(cell for cell in cells[:: max(1, len(cells) // 5000)] if not is_missing(cell))
+    repeats = 2 * len(counts) <= counts.total()
+    odd = [
+        cell for cell in counts if not "1" <= cell[0] <= "9" and (PADDED.fullmatch(cell) or LETTERED.fullmatch(cell))
+    ]
+    # Some programs pad amounts too. A few odd cells among many of other lengths are slips.
+    marked = sum(counts[cell] for cell in odd if repeats or "." not in cell)
+    if marked > 1 and (100 * marked >= counts.total() or len(set(map(len, counts))) == 1):
+        return True
+    return len(counts) <= _FEW and any(f"{cell}0" in counts for cell in counts if "." in cell) and are_codes(counts)
+
+
+def kind_of(name: str, cells: Sequence[str], keep_codes: bool = True) -> str:
+    """One of empty, pictures, ids, dates, numbers, categories and text. Without ``keep_codes``, 00417 is a number."""
     some = [cell for cell in sample(cells) if not is_missing(cell)]
     distinct = set(cells) - {""}
     if len(distinct) <= 1 and (not some or "" not in cells):
@@ -91,10 +107,12 @@ def kind_of(name: str, cells: Sequence[str]) -> str:
     filled = len(cells) - cells.count("")
     numbers = sum(map(is_number, some))
     # A few numbers beside a word that recurs, such as 1, 2, 3 and "4+", are grades, and so categories.
-    grades = len(distinct) <= 20 and any(
+    grades = len(distinct) <= _FEW and any(
         cells.count(cell) > 1 for cell in distinct if not is_number(cell) and not is_missing(cell)
     )
     if some and numbers >= min(0.9 * len(some), max(len(some) - 2, 0.6 * len(some))) and not grades:
+        if keep_codes and has_codes(cells):
+            return "categories" if 2 * len(distinct) <= filled else "ids"
         return "ids" if len(distinct) > 0.98 * filled and _are_numeric_ids(cells) else "numbers"
     length = sum(map(count_words, some)) / max(len(some), 1)
     if length >= 4 or (name_key(name) in TEXT_NAMES and len(distinct) > 20):

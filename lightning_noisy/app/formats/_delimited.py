@@ -12,9 +12,8 @@ from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import name_key
 from lightning_noisy.app.formats._decode import TOO_LARGE
 from lightning_noisy.app.formats._layout import Row, table_of_rows
-from lightning_noisy.app.formats._table import Table
+from lightning_noisy.app.formats._table import MAX_CELL, Table, check_shape
 
-MAX_CELL = 1_000_000
 # Of two that fit equally well the earlier wins, so decimal commas do not split a table of semicolons.
 _SEPARATORS = "\t;,| "
 _NO_SEPARATOR = "\x1f"
@@ -33,6 +32,7 @@ def read_delimited(path: Path, text: str, asked: Collection[str], notes: list[st
         rows = _rows(path, text, separator)
     finally:
         csv.field_size_limit(limit)
+    check_shape(path, len(rows) - 1, max((len(cells) for _, cells in rows), default=0))
     unterminated = rows[-1][0] if rows and not text.endswith(("\n", "\r")) else None
     return table_of_rows(path, rows, asked, notes, separator, unterminated)
 

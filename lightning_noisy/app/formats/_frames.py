@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from lightning_noisy.app.formats._stored_pictures import PictureColumn, are_pictures, bytes_and_path, name_pictures
-from lightning_noisy.app.formats._table import Table
+from lightning_noisy.app.formats._table import Table, check_shape
 from lightning_noisy.app.formats._values import check_cells, columns_of_records, flattened, table_of_values
 
 _PATH = Path("DataFrame")
@@ -29,6 +29,7 @@ def index_ids(data: Any) -> list[str] | None:
 
 def table_of_frame(frame: pd.DataFrame) -> Table:
     """Its columns, without its index. Messages count the rows from 0, as ``iloc`` does."""
+    check_shape(_PATH, *frame.shape)
     check_cells(_PATH, frame.size)
     table = table_of_values(_PATH, _columns(frame), list(range(len(frame))), [])
     name_pictures(table)

@@ -35,6 +35,9 @@ class Request:
     #: Whether every label is a class as it is written, also -1 and no_label, and a tool's copies of one picture are
     #: separate examples.
     literal: bool = False
+    #: Whether codes are told from numbers, inputs that give the labels away are left out, and the inputs may show -1 to
+    #: be a class.
+    inspect_values: bool = True
     #: How many processes share this machine's memory.
     processes: int = 1
 

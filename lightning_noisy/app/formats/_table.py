@@ -10,6 +10,8 @@ from lightning_noisy._spelling import name_key
 from lightning_noisy.app.formats._cells import LABEL_NAMES, StoredPicture, name_words, picture_files
 from lightning_noisy.app.formats._numbers import decimal_mark
 
+MAX_ROWS, MAX_COLUMNS, MAX_CELL = 100_000_000, 100_000, 1_000_000
+
 
 class Layout(NamedTuple):
     """Where a table stands in a text or a sheet: the lines of its headers and rows, and the place of each column."""
@@ -32,6 +34,7 @@ class Table:
         uneven: The columns of lists of numbers that must not pass for texts or labels, and why.
         vectors: For each column of lists of numbers, the columns that it became.
         layouts: That of a delimited text, or of each sheet that was read.
+        original_labels: If it has been cleaned, the labels that it had before.
     """
 
     path: Path
@@ -45,6 +48,12 @@ class Table:
     uneven: dict[str, str] = field(default_factory=dict)
     vectors: dict[str, list[str]] = field(default_factory=dict)
     layouts: list[Layout] = field(default_factory=list)
+    original_labels: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # They are of no use once rows have been merged or left out.
+        if len(self.original_labels) != len(self.lines):
+            self.original_labels = []
 
     def find(self, *names: str) -> list[str]:
         """The columns that go by any of these names."""
@@ -119,6 +128,12 @@ class Table:
     @cached_property
     def _keys(self) -> dict[str, str]:
         return {column: name_key(column) for column in self.columns}
+
+
+def check_shape(path: Path, rows: int, columns: int) -> None:
+    for count, limit, unit in ((rows, MAX_ROWS, "rows"), (columns, MAX_COLUMNS, "columns")):
+        if count > limit:
+            raise ValueError(f"{path} has over {limit:,} {unit}, the limit. Keep fewer, or save numbers as .npz.")
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:

@@ -14,7 +14,7 @@ from lightning_noisy._memory import check_memory
 from lightning_noisy._spelling import name_key, tidy
 from lightning_noisy.app.formats._cells import LABEL_NAMES, StoredPicture, name_words
 from lightning_noisy.app.formats._decode import TOO_LARGE
-from lightning_noisy.app.formats._table import Table
+from lightning_noisy.app.formats._table import MAX_CELL, Table, check_shape
 from lightning_noisy.app.formats._tagged_records import Record, are_tagged, is_flat_list
 
 _CELL_BYTES = 100
@@ -73,6 +73,7 @@ def flattened(record: Mapping[Any, Any], prefix: str = "") -> Record:
 def columns_of_records(path: Path, rows: Sequence[Record]) -> dict[str, list[Any]]:
     """A column for each key of any record, with ``None`` where a record lacks it."""
     names = dict.fromkeys(name for row in rows for name in row)
+    check_shape(path, len(rows), len(names))
     check_cells(path, len(rows) * len(names))
     columns = {name: [row.get(name) for row in rows] for name in names}
     # An object that is null in some records is no column beside its own fields.
@@ -122,6 +123,7 @@ def _columns(table: Table, name: str, values: Sequence[Any]) -> dict[str, list[s
                 "name another column with --label."
             )
         elif not is_label or (filled % 1).any():
+            check_shape(table.path, len(vectors), len(table.columns) + vectors.shape[1])
             check_cells(table.path, vectors.size)
             digits = len(str(vectors.shape[1] - 1))
             columns = {f"{name}.{i:0{digits}}": list(map(cell_of, numbers)) for i, numbers in enumerate(vectors.T)}
@@ -132,7 +134,13 @@ def _columns(table: Table, name: str, values: Sequence[Any]) -> dict[str, list[s
         table.uneven[name] = f"{fault} Give each row one flat list of one length, or pass --ignore {name}."
     if not any(isinstance(value, str) for value in values):
         table.typed.add(name)
-    return {name: list(map(cell_of, values))}
+    cells = list(map(cell_of, values))
+    # Only texts count: a list or an object, such as a tool's mask, is no input.
+    if len(longest := max(cells, key=len)) > MAX_CELL and isinstance(values[row := cells.index(longest)], str):
+        raise ValueError(
+            f"{table.where(row)}: a cell of {name} is longer than {MAX_CELL:,} characters, the limit. Shorten it."
+        )
+    return {name: cells}
 
 
 def _vectors(values: Sequence[Any]) -> np.ndarray | None:

@@ -19,7 +19,7 @@ from lightning_noisy.app.formats._cells import LABEL_NAMES
 from lightning_noisy.app.formats._file_types import split_of
 from lightning_noisy.app.formats._layout import Row, table_of_rows
 from lightning_noisy.app.formats._splits import Part, choose_parts, joined
-from lightning_noisy.app.formats._table import Table, listed
+from lightning_noisy.app.formats._table import Table, check_shape, listed
 from lightning_noisy.app.formats._values import cell_of, check_cells
 
 # Bytes of memory for each byte of a workbook's XML.
@@ -106,6 +106,9 @@ def _read_sheet(path: Path, stored: Any) -> _Sheet:
             elif value is not None:
                 cells[i] = cell_of(value)
                 sheet.typed.add(i)
+                # A postcode is often stored as a number, and shown with its zeros by a format such as 00000.
+                if cells[i].isdecimal() and not (shown := cell.number_format).strip("0"):
+                    cells[i] = cells[i].zfill(len(shown))
             if has_formulas and cell.data_type == "n" and not cell.value and hasattr(cell, "coordinate"):
                 unsure[cell.coordinate] = cell.value
         while cells and not cells[-1]:
@@ -164,6 +167,7 @@ def _table(path: Path, sheet: _Sheet, asked: Collection[str]) -> Table:
             "in a spreadsheet, recalculate it and save it."
         )
     width = max(len(cells) for _, cells in sheet.rows)
+    check_shape(path, len(sheet.rows) - 1, width)
     check_cells(path, width * len(sheet.rows) // 10)
     notes = [f"Took errors such as #N/A for empty cells: {listed(sheet.errors, 5)}."] * bool(sheet.errors)
     rows = [(number, cells + [""] * (width - len(cells))) for number, cells in sheet.rows]

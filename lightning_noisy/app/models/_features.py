@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._memory import check_memory
-from lightning_noisy._spelling import class_key, tidy
+from lightning_noisy._spelling import class_key, code_key, key_among, place_finder, tidy
 from lightning_noisy.app.columns import Locator, picture_folder
 from lightning_noisy.app.formats import (
     Inputs,
@@ -38,7 +38,8 @@ from lightning_noisy.app.models._hub import describe_encoder
 from lightning_noisy.app.models._pretrained import Preparation
 from lightning_noisy.app.models._text import BYTES_PER_TEXT, apply_tfidf, fit_tfidf
 
-_MAX_CATEGORIES = 500
+# A column's commonest values are told apart, and past the first limit only those that recur enough to be learned.
+_CATEGORIES, _MAX_CATEGORIES, _FEWEST_ROWS = 500, 5000, 5
 # Beyond this many zeros and ones, categories are kept as codes and spread out a batch at a time.
 _MOST_ONE_HOT = 1 << 24
 # tf-idf features are scaled to this standard deviation, not 1: a network memorises them much more slowly.
@@ -82,16 +83,24 @@ class Cells:
         return digest.hexdigest()
 
 
-def parse_inputs(table: Table, kinds: Mapping[str, str], rows: Sequence[int], request: Request) -> Cells:
-    """Parse the columns, refusing bad numbers and missing pictures."""
+def parse_inputs(
+    table: Table,
+    kinds: Mapping[str, str],
+    rows: Sequence[int],
+    request: Request,
+    known: Mapping[str, Sequence[str]] | None = None,
+) -> Cells:
+    """Parse the columns, refusing bad numbers and missing pictures. ``known`` are a trained model's categories."""
     inputs = Cells({}, {}, [name for name in kinds if kinds[name] == "text"], [], None, [], [])
     for name, kind in kinds.items():
         cells = table.cells(name, rows)
         if kind == "numbers":
             inputs.numbers[name] = _numbers(table, name, cells, rows)
         elif kind == "categories":
-            keys = {cell: class_key(cell) for cell in set(cells)}
+            keys = _category_keys(set(cells), known[name] if known else None, request)
             inputs.categories[name] = [keys[cell] for cell in cells]
+            if not known and (rare := len(set(keys.values())) - len(_told_apart(inputs.categories[name], request))):
+                table.notes.append(f"The {rare:,} rarest values of {name} count as unknown.")
         elif kind == "pictures":
             if "" in cells:
                 raise ValueError(f"{table.where(rows[cells.index('')])}: no picture in {name}. Fill or remove the row.")
@@ -127,8 +136,7 @@ def fit_features(inputs: Cells, count: int, request: Request) -> dict[str, Any]:
         fill = float(np.median(known)) if len(known) else 0.0
         features["numbers"].append({"column": name, "fill": fill, "marks_missing": len(known) < count})
     for name, cells in inputs.categories.items():
-        common = [value for value, _ in Counter(cells[:count]).most_common(_MAX_CATEGORIES)]
-        features["categories"].append({"column": name, "values": sorted(common)})
+        features["categories"].append({"column": name, "values": _told_apart(cells[:count], request)})
     if inputs.texts:
         encoder = describe_encoder(request.encoder, "text", None) if request.encoder else None
         tfidf = None if encoder else fit_tfidf(inputs.texts[:count])
@@ -214,6 +222,19 @@ def divisors(features: Mapping[str, Any] | None, std: Tensor) -> Tensor:
     if features.get("text", {}).get("tfidf"):
         std[end:] = std[end:].square().mean().sqrt() / _TFIDF_STD
     return std
+
+
+def _told_apart(cells: Sequence[str], request: Request) -> list[str]:
+    common = Counter(cells).most_common(_MAX_CATEGORIES if request.inspect_values else _CATEGORIES)
+    return sorted(value for rank, (value, rows) in enumerate(common) if rank < _CATEGORIES or rows >= _FEWEST_ROWS)
+
+
+def _category_keys(cells: set[str], known: Sequence[str] | None, request: Request) -> dict[str, str]:
+    if known is None:
+        key = key_among(cells) if request.inspect_values else class_key
+        return {cell: key(cell) for cell in cells}
+    find = place_finder(known)
+    return {cell: code_key(cell) if (place := find(cell)) is None else known[place] for cell in cells}
 
 
 def _numbers(table: Table, name: str, cells: list[str], rows: Sequence[int]) -> np.ndarray:

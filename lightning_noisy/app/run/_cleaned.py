@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy._spelling import class_key
+from lightning_noisy._spelling import place_finder
 from lightning_noisy.app.columns import MAJORITY, Locator
 from lightning_noisy.app.datasets import DEMOS, ROWS, Source, as_list
 from lightning_noisy.app.formats import (
@@ -120,12 +120,12 @@ class CleanedDataset:
         """``columns`` hold the labels: one, one for each class, or none beside a crowd's answers."""
         source, origin = self._source, self._source.origin
         rows, names = source.index.tolist(), source.class_names
-        numbers = {class_key(name): number for number, name in enumerate(names)}
+        find = place_finder(names)
 
         def edits(column: str, cells: list[Any]) -> Mapping[int, Any]:
             if len(columns) == 1 or not source.multi_label:
                 return relabelled(cells, rows, changes, names, origin.separator if origin else None)
-            tag = numbers.get(class_key(column))
+            tag = find(column)
             return {} if tag is None else relabelled(cells, rows, of_tag(changes, tag), "01")
 
         original, reason = record_names(taken)
@@ -135,7 +135,9 @@ class CleanedDataset:
         if len(columns) == 1:
             return Revision(columns, edits, {original: columns[0]}, {reason: reasons})
         assert origin is not None
-        given = [names[numbers[cell]] if cell in numbers else cell for cell in origin.table.columns[origin.label]]
+        given = [
+            cell if (number := find(cell)) is None else names[number] for cell in origin.table.columns[origin.label]
+        ]
         added = {original: given, reason: reasons}
         if not columns:
             cleaned = list(given)
