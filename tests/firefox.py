@@ -36,7 +36,9 @@ class Firefox:
             "browser.download.dir": str(self.downloads),
             "browser.download.alwaysOpenPanel": False,
             "dom.ipc.processPrelaunch.enabled": False,
-            "toolkit.cosmeticAnimations.enabled": False,
+            "ui.useOverlayScrollbars": 1,
+            # As for users, each file has its own storage.
+            "security.fileuri.strict_origin_policy": True,
         }
         lines = (f"user_pref({json.dumps(name)}, {json.dumps(value)});\n" for name, value in preferences.items())
         (folder / "user.js").write_text("".join(lines))

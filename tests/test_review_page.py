@@ -24,6 +24,8 @@ FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networ
 
 
 PROGRAMS = {"chromium": ("chromium", "chromium-browser", "google-chrome"), "firefox": ("firefox-esr", "firefox")}
+# For tests that spend their time on training.
+ONE_BROWSER = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 
 
 @pytest.fixture(scope="module", params=PROGRAMS)
@@ -219,6 +221,7 @@ def review(page, queue, count, truth):
         press(page, str(truth[on_stage(page)]))
 
 
+@ONE_BROWSER
 def test_two_rounds_of_a_run_lose_no_decision_and_compare(page):
     random = np.random.default_rng(0)
     cluster = np.arange(600) % 6
@@ -253,6 +256,7 @@ def test_two_rounds_of_a_run_lose_no_decision_and_compare(page):
     assert json.loads(Path("third/metrics.json").read_text())["verified"] == 65
 
 
+@ONE_BROWSER
 def test_tags_get_decisions_too(page):
     inputs = torch.randn(400, 3)
     given = (inputs > 0) ^ (torch.rand(400, 3) < 0.15)
