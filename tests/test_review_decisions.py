@@ -221,6 +221,16 @@ def test_the_button_stays_under_the_pointer_as_sentences_change_in_length(start)
     assert [line[0] for line in answers(tab)] == ["accept"] * 5
 
 
+def test_quick_clicks_stop_at_a_row_that_was_answered_differently(start, page):  # noqa: F811
+    page.set_viewport_size(PHONE)
+    tab = start(*sentence())
+    press(tab, "a")
+    open_list(tab, SPOT)
+    space_clicks(tab, 120)
+    tab.click("#keep", click_count=5)
+    assert tab.is_visible("#conflict") and answers(tab) == [["accept", SUGGESTED, "suspects"]]
+
+
 def test_on_a_phone_only_a_sentence_on_the_screen_is_decided(start, page):  # noqa: F811
     page.set_viewport_size(PHONE)
     tab = start(*tagged([" ".join(["a/O/B-PER", *["word/O"] * length]) for length in (120, 120, 2, 2)]))

@@ -258,11 +258,12 @@ function onClick(event) {
   const button = event.target.closest("#answers button, figure");
   if (!event.detail) return;
   if (!button) return void (clicks = {});
-  const isSame = button === clicks.button;
-  const goesOn = isSame && (event.detail > 2 || event.timeStamp - clicks.time < REACTION);
+  // The page has moved another button under the pointer.
+  if (button !== clicks.button && event.detail > 1) return event.stopPropagation();
+  const goesOn = button === clicks.button && (event.detail > 2 || event.timeStamp - clicks.time < REACTION);
   const count = goesOn ? clicks.count + 1 : 1;
   const isOwed = goesOn && clicks.isHeld;
-  clicks = { button, count, time: event.timeStamp, isHeld: event.detail === 2 && (count === 2 || !isSame) };
+  clicks = { button, count, time: event.timeStamp, isHeld: event.detail === 2 && count === 2 };
   if (clicks.isHeld) event.stopPropagation();
   if (isOwed) button.click();
 }
