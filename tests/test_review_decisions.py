@@ -249,6 +249,8 @@ def test_on_a_phone_the_last_of_many_classes_can_be_chosen(start, page, trees): 
     page.set_viewport_size(PHONE)
     names = [f"a class with a long name, {number}" for number in range(30)]
     tab = start(replace(trees, class_names=names, transition_matrix=torch.eye(30)), lambda row: "A short text.")
+    tab.locator("#stage").evaluate("stage => stage.scrollIntoView()")
+    tab.locator("#classes").evaluate("list => list.scrollBy(0, list.scrollHeight)")
     tab.click("#classes button[data-label='29']")
     assert answers(tab) == [["change", names[29], "suspects"]]
 
