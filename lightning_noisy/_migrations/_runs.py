@@ -26,6 +26,9 @@ def upgrade_run_record(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
     if version < 4:
         # The hold-out was drawn row by row.
         options["data_arguments"] = {"group_copies": False}
+    if version < 4 and not settings.get("labels"):
+        # Codes were numbers, and what the inputs tell of the labels was not measured.
+        options["data_arguments"] |= {"inspect_values": False}
     if version < 3 and not settings.get("labels"):
         # `auto` trained a network alone, and -1 or a folder called no_label was a class.
         options["blend"] = False

@@ -143,6 +143,8 @@ class FileDataModule(SourceDataModule):
         literal: Take every label for a class as it is written, ``-1`` and a folder called ``no_label`` too, and a
             labelling tool's copies of a picture for separate examples.
         group_copies: Hold out the copies and near copies of a row together, so that validation is on unseen rows.
+        inspect_values: Tell codes from numbers, leave out inputs that give the labels away, and keep a class ``-1``
+            that the inputs set apart.
     """
 
     def __init__(
@@ -172,6 +174,7 @@ class FileDataModule(SourceDataModule):
         num_workers: int | None = None,
         literal: bool = False,
         group_copies: bool = True,
+        inspect_values: bool = True,
     ) -> None:
         self._frame: Any = path if is_frame(path) else None
         if self._frame is None and not isinstance(path, str | os.PathLike | int):
@@ -201,6 +204,7 @@ class FileDataModule(SourceDataModule):
             limit=limit,
             fine_tune=fine_tune,
             literal=literal,
+            inspect_values=inspect_values,
         )
 
     @cached_property
