@@ -1,6 +1,6 @@
 """Training on a cleaned dataset, against training on the original.
 
-OMP_NUM_THREADS=1 python benchmarks/cleaning.py DATA [choice] [classes] [hard] [crowds] [tags]
+OMP_NUM_THREADS=1 python benchmarks/cleaning.py DATA [classes] [hard] [crowds] [tags]
 """
 
 import argparse
@@ -12,7 +12,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import lower_bound
 import numpy as np
@@ -32,8 +31,9 @@ from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
 from lightning_noisy._files import write_text
-from lightning_noisy.audit import _changes
+from lightning_noisy.audit import changes_of
 from lightning_noisy.noise import corrupt_multilabel
+from lightning_noisy.posterior import chance_wrong
 
 RESULTS = Path(__file__).with_suffix(".json")
 NOISY = [
@@ -48,8 +48,8 @@ CROWDS = ["labelme", "music", "cifar", "youtube", "semeval"]
 TAGS = [f"{name} {noise}" for name in ("scene", "yeast", "emotions") for noise in ("planted", "true")]
 # Clean labels that a model can hardly predict.
 HARD = ["overlapping", "product", "checkerboard", "unrelated", "rare", "german", "diabetes", "music"]
-# The policy was chosen on the first, and is reported on the second.
-CHOICE_SEEDS, SEEDS = (0,), (100, 101, 102)
+# The policy was chosen on seeds up to 102.
+SEEDS = (200, 201, 202)
 ROWS, TEST_ROWS, HIDDEN, EPOCHS, STEPS = 3000, 4000, 96, 16, 24
 Figures = dict[str, list[float]]
 
@@ -127,19 +127,8 @@ def drawn(source: sources.Source, case: str, seed: int) -> tuple[Tensor, ...]:
     return source.x[rows].float(), given, truth, source.x_test[test].float(), source.y_test[test]
 
 
-def cleaned(audit: Any, policy: str = "auto", **constants: float) -> Tensor:
-    with patch.multiple(_changes, POLICIES=_changes.POLICIES, **constants):
-        return _changes.changes_of(audit, policy).cleaned
-
-
-def choice(folder: Path, case: str, seed: int) -> Figures:
-    x, given, truth, *test = drawn(sources.table(case.split()[0], folder), case, seed)
-    audit = ln.find_label_issues(given, features=x)
-    versions = {"given": given} | {f"Sure at {sure}": cleaned(audit, SURE=sure) for sure in (0.5, 0.9, 0.95, 0.99, 1)}
-    versions["Small classes too"] = cleaned(audit, SMALL_CLASS=0)
-    versions["Dropped, not relabelled"] = given.masked_fill(cleaned(audit) != given, -100)
-    versions |= {"Every flag relabelled": cleaned(audit, "relabel"), "Every flag dropped": cleaned(audit, "drop")}
-    return train_each(x, versions, truth, *test, seed)
+def cleaned(audit: Any, policy: str = "auto") -> Tensor:
+    return changes_of(audit, policy).cleaned
 
 
 def classes(folder: Path, case: str, seed: int) -> Figures:
@@ -147,6 +136,7 @@ def classes(folder: Path, case: str, seed: int) -> Figures:
     x, given, truth, *test = drawn(source, case, seed)
     audit = ln.find_label_issues(given, features=x)
     versions = {"given": given} | {policy: cleaned(audit, policy) for policy in ("auto", "relabel", "drop")}
+    versions["sure"] = audit.suggested.where(chance_wrong(audit.scores) > 0.95, versions["auto"])
     if seed == SEEDS[0]:
         versions["fit"] = cleaned(audited_fit(Plain(mlp([x.shape[1], HIDDEN, source.num_classes])), x, given, 10))
         verified = {row: truth[row] for row in audit.sample(100, seed)}
@@ -189,7 +179,6 @@ def tags(folder: Path, case: str, seed: int) -> Figures:
 
 
 PARTS: dict[str, tuple[Callable[[Path, str, int], Figures], list[str], tuple[int, ...]]] = {
-    "choice": (choice, NOISY + CLEAN + RARE, CHOICE_SEEDS),
     "classes": (classes, NOISY + CLEAN + RARE, SEEDS),
     "hard": (hard, HARD, SEEDS[:1]),
     "crowds": (crowds, CROWDS, SEEDS),
@@ -220,15 +209,6 @@ def signed(differences: list[float], error: bool = False) -> str:
     return f"{round(statistics.mean(differences), 1) + 0.0:+.1f}{spread}"
 
 
-def choice_table() -> str:
-    rows = []
-    for version in list(saved()[f"choice/{NOISY[0]}/0"])[1:]:
-        groups = [[statistics.mean(gains("choice", case, version)) for case in cases] for cases in (NOISY, CLEAN, RARE)]
-        spoiled = cell([max(max(values("choice", case, version, WRONG)) for case in CLEAN)])
-        rows.append([version, *(f"{signed(group)} ({signed([min(group)])})" for group in groups), spoiled])
-    return table(["Policy", "Noisy sets", "Clean sets", "With rare classes", "Most clean labels spoiled"], rows)
-
-
 def accuracy_table() -> str:
     rows = [
         [
@@ -236,7 +216,7 @@ def accuracy_table() -> str:
             cell(values("classes", case, "given", LAST)),
             signed(gains("classes", case, "auto"), error=True),
             signed(gains("classes", case, "auto", BEST)),
-            *(signed(gains("classes", case, version)) for version in ("fit", "checked", "relabel", "drop")),
+            *(signed(gains("classes", case, version)) for version in ("fit", "checked", "sure", "relabel", "drop")),
         ]
         for case in NOISY + CLEAN + RARE
     ]
@@ -247,6 +227,7 @@ def accuracy_table() -> str:
         "at the best epoch",
         "from a fit",
         "after 100 checks",
+        "Also the surest",
         "`relabel`",
         "`drop`",
     ]
@@ -254,9 +235,11 @@ def accuracy_table() -> str:
 
 
 def wrong_table() -> str:
-    versions = ("given", "auto", "fit", "checked", "relabel", "drop")
+    versions = ("given", "auto", "fit", "checked", "sure", "relabel", "drop")
     rows = [[case, *(cell(values("classes", case, name, WRONG)) for name in versions)] for case in NOISY + CLEAN]
-    return table(["Data", "Original", "`auto`", "from a fit", "after 100 checks", "`relabel`", "`drop`"], rows)
+    return table(
+        ["Data", "Original", "`auto`", "from a fit", "after 100 checks", "Also the surest", "`relabel`", "`drop`"], rows
+    )
 
 
 def hard_table() -> str:
@@ -279,7 +262,6 @@ def others_table() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "cleaning-choice": choice_table,
     "cleaning-accuracy": accuracy_table,
     "cleaning-wrong": wrong_table,
     "cleaning-hard": hard_table,

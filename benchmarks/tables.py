@@ -151,6 +151,7 @@ if __name__ == "__main__":
         "passes",
         "checks",
         "copies",
+        "cleaning",
         "lower_bound",
     ):
         TABLES |= importlib.import_module(script).TABLES

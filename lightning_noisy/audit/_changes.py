@@ -14,8 +14,6 @@ from lightning_noisy.posterior import chance_wrong
 POLICIES = ("auto", "checked", "relabel", "drop")
 #: The columns that a cleaned table gains.
 ORIGINAL, REASON = "original_label", "label_change"
-#: The chance of being wrong from which a label is changed although little noise is certain.
-SURE = 0.95
 #: A class with fewer upheld labels than this, and than half of the average class, keeps all its rows.
 SMALL_CLASS = 30
 
@@ -83,19 +81,13 @@ def _supported(audit: Any) -> Tensor:
     labels = audit.labels.long()
     chances = chance_wrong(audit.scores) if labels.ndim == 1 else audit.scores
     size = int((labels != NO_LABEL).sum())
-    least, most = audit.noise_interval
     found = 0 if audit.checked is None else int(audit.flagged[audit.checked.rows].sum())
-    certain, estimated = least * size - found, audit.noise_rate * size - found
-    likely = audit.flagged & (chances > 0.5)
-    # The chances rest on the estimated rate, so they hold as they are if half of that is certain.
-    chosen = likely.clone() if certain >= max(estimated / 2, 1) else likely & (chances > SURE)
-    # A weak model passes its mistakes off as noise, and is sure of them. One that admits them has a range that reaches
-    # far above the rate, which the interval of a spot check no longer shows.
-    if certain < 1 and (most < 2 * audit.noise_rate or audit.num_verified):
-        chosen[:] = False
-    candidates = likely.flatten().nonzero()[:, 0]
-    ranked = candidates[audit.scores.flatten()[candidates].argsort(descending=True, stable=True)]
-    chosen.view(-1)[ranked[: int(least * size)]] = True
+    certain, estimated = audit.noise_interval[0] * size, audit.noise_rate * size
+    chosen = audit.flagged & (chances > 0.5)
+    # The chances rest on the estimated rate. Unless half of that is certain, no more labels change than must be wrong.
+    if certain - found < max((estimated - found) / 2, 1):
+        ranking = audit.scores.masked_fill(~chosen, 0).flatten().argsort(descending=True, stable=True)
+        chosen = chosen.flatten().index_fill(0, ranking[int(certain) :], False).view_as(chosen)
     # Where a spot check finds most flags false, changing them would add wrong labels.
     if (precision := getattr(audit, "precision", None)) is not None and precision < 0.5:
         chosen[:] = False
