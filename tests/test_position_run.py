@@ -99,7 +99,7 @@ def test_corrections_are_used_and_handed_on(method):
     lines = [f"0,{ids[0]},B-LOC B-LOC O,change,B-LOC O O,spot check", f"2,{ids[2]},B-LOC B-LOC O,drop,,suspects"]
     Path("c.csv").write_text(HEADER + "\n".join(lines))
     result = run(replace(QUICK, corrections="c.csv", method=method))
-    assert (result.metrics["corrected"], result.audit.num_verified) == (1, method == "auto")
+    assert (result.metrics["corrected"], result.audit.num_verified) == (1, 1)
     assert [",".join(map(str, line)) for line in result.audit.decisions] == lines
     assert not (result.audit.flagged[0] or result.audit.seen[2])
 

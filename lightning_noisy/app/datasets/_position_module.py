@@ -34,14 +34,15 @@ _COMPARED_SIDE = 16
 class _Examples(Dataset[tuple[Tensor, Tensor]]):
     inputs: list[Tensor]
     labels: list[Tensor]
-    mirror: bool
+    may_mirror: list[bool] | None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
         inputs, labels = self.inputs[row], self.labels[row].long()
-        return (inputs.flip(-1), labels.flip(-1)) if self.mirror and torch.rand(()) < 0.5 else (inputs, labels)
+        is_mirrored = self.may_mirror is not None and torch.rand(()) < 0.5 and self.may_mirror[row]
+        return (inputs.flip(-1), labels.flip(-1)) if is_mirrored else (inputs, labels)
 
 
 def _collate(examples: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
@@ -230,7 +231,17 @@ class PositionDataModule(SourceDataModule):
         labels = take(rows.labels, chosen)
         if self.source.unseen_names:
             labels = [example.masked_fill(example >= len(self.class_names), NO_LABEL) for example in labels]
-        return _Examples(take(rows.inputs, chosen), labels, mirror=training and self.source.kind == MASKS)
+        may_mirror = self._may_mirror()[chosen].tolist() if training and self.source.kind == MASKS else None
+        return _Examples(take(rows.inputs, chosen), labels, may_mirror)
+
+    def _may_mirror(self) -> Tensor:
+        """Not the checked pictures if a given mask is blank: it would not show which way the true one lies on it."""
+        if (review := self.source.review) is None or not self.shows_given_labels:
+            return torch.ones(len(self.source.index), dtype=torch.bool)
+        is_checked = labelled_rows(review.truth)
+        pairs = ((review.given[row], review.truth[row]) for row in is_checked.nonzero()[:, 0].tolist())
+        has_blank = any(len(given.unique()) == 1 < len(truth.unique()) for given, truth in pairs)
+        return ~(is_checked & has_blank)
 
     def _loader_options(self, rows: Rows) -> dict[str, Any]:
         return {"collate_fn": _collate}

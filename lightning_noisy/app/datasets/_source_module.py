@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_noisy._checks import check_count
+from lightning_noisy.app.datasets._corrections_file import LEAVING_OUT
 from lightning_noisy.app.datasets._source import MIN_EXAMPLES, ROWS, Labels, Rows, Source
 from lightning_noisy.app.formats import listed
 from lightning_noisy.estimation import first_of, first_rows, numbered
@@ -67,10 +68,17 @@ class SourceDataModule(LightningDataModule):
     def description(self) -> str:
         """What was read: from where, the classes, and how many examples have each role."""
         source, (fitted, held_out) = self.source, self.split
+        left_out = set((~source.train.labelled).nonzero()[:, 0].tolist())
+        lines = source.review.lines if source.review else {}
+        dropped, to_redraw = ({row for row in left_out & lines.keys() if lines[row][3] == why} for why in LEAVING_OUT)
+        # So that rounds compare, a row that is dropped stays held out.
+        still = len(dropped.intersection(held_out.tolist()))
         counts = {
             "to train on": len(fitted),
             "held out": len(held_out),
-            "unlabelled or dropped": len(source.index) - len(fitted) - len(held_out),
+            "dropped" + f" ({still:,} of them still held out)" * bool(still): len(dropped),
+            "to redraw": len(to_redraw),
+            "unlabelled": len(left_out.difference(dropped, to_redraw, held_out.tolist())),
             "to validate on": len(source.validation.labels) if source.validation else 0,
             "to test on": len(source.test.labels) if source.test else 0,
         }

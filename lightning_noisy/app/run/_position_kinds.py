@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_noisy._checks import NO_LABEL
 from lightning_noisy.app.datasets import CAPTIONS, Forward, PositionDataModule, Rows, find_folder, predict_positions
 from lightning_noisy.app.formats import Request, check_readable, is_frame
 from lightning_noisy.app.recipes import METHODS, Recipe, spec
+from lightning_noisy.app.run._footprint import check_position_step_fits
 from lightning_noisy.app.run._kind import Kind, Say, Score
 from lightning_noisy.app.run._position_predictions import draw_masks, tag_sentences
+from lightning_noisy.app.run._reviewed import with_position_review
 from lightning_noisy.app.run._settings import Settings, reading_arguments, refuse_options, with_defaults
 from lightning_noisy.app.run._whole_audit import WholeAudit, WholePositionAudit
 
@@ -30,7 +32,6 @@ _NOISY_VALIDATION = (
     "The validation labels are as noisy as the rest, and favour a model that copies their mistakes. To compare the "
     "methods, add a test split with true labels."
 )
-_NOT_COUNTED = "Only --method auto counts the noise in verified examples. Here their true labels were trained on."
 
 
 class _PositionLabels(Kind):
@@ -86,6 +87,9 @@ class _PositionLabels(Kind):
     def audit_callback(self) -> WholeAudit:
         return WholePositionAudit(class_names=self.data.class_names, background=self.data.background)
 
+    def check_step_fits(self, module: nn.Module) -> None:
+        check_position_step_fits(module, self.data)
+
     def predict(self, forward: Forward, rows: Rows) -> list[Tensor]:
         return predict_positions(forward, rows.inputs)
 
@@ -103,19 +107,10 @@ class _PositionLabels(Kind):
         return known, wrong
 
     def complete_audit(self, audit: Any, method: str, predictions: Mapping[str, Any]) -> Any:
-        if (review := self.data.source.review) is None:
-            return audit
-        rows = review.corrected.nonzero()[:, 0].tolist()
-        changed = sum(bool(((review.truth[row] != review.given[row]) & (review.truth[row] >= 0)).any()) for row in rows)
-        return replace(audit, num_corrected=changed)
+        return audit if self.data.source.review is None else with_position_review(audit, self.data.source.review)
 
     def cautions(self, method: str, has_baselines: bool) -> list[str]:
-        source, cautions = self.data.source, []
-        if has_baselines and source.test is None:
-            cautions.append(_NOISY_VALIDATION)
-        if method != "auto" and source.review is not None and source.review.verified.any():
-            cautions.append(_NOT_COUNTED)
-        return cautions
+        return [_NOISY_VALIDATION] if has_baselines and self.data.source.test is None else []
 
     def _network(self) -> dict[str, Any]:
         raise NotImplementedError

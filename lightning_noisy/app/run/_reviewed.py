@@ -8,14 +8,26 @@ import torch
 from torch import Tensor
 
 from lightning_noisy._checks import NO_LABEL
-from lightning_noisy.app.datasets import Review, Source
-from lightning_noisy.audit import LabelAudit, MultiLabelAudit, at_rate, highest, joint_of, percent, with_checks
+from lightning_noisy.app.datasets import Review, Source, labelled_rows
+from lightning_noisy.audit import (
+    LabelAudit,
+    MultiLabelAudit,
+    PositionAudit,
+    at_rate,
+    highest,
+    joint_of,
+    percent,
+    with_checks,
+)
 from lightning_noisy.posterior import (
     Checked,
     Evidence,
     NoiseModel,
     chance_wrong,
+    clustered_interval,
     estimate_share,
+    from_counts,
+    misnumbered,
     taught_posterior,
     taught_without_copies,
 )
@@ -78,6 +90,37 @@ def with_review(
         joint.index_put_((truth, labels[changed]), -ones, accumulate=True).clamp_min_(0)
         audit.transition_matrix = at_rate(joint.index_put_((truth, truth), ones, accumulate=True), rate)
     return replace(audit, noise_rate=rate, noise_interval=(low, high), num_corrected=corrected)
+
+
+def with_position_review(audit: PositionAudit, review: Review) -> PositionAudit:
+    """Count the mistakes of the random sentences or masks, whatever the method saw. The rate is of those left."""
+    size = len(audit.transition_matrix)
+    joint, counts = torch.zeros(size**2).double(), torch.zeros(len(review.given), 2).double()
+    rows = labelled_rows(review.truth).nonzero()[:, 0]
+    for row in rows.tolist():
+        given, truth = review.given[row].long(), review.truth[row].long()
+        known = (given != NO_LABEL) & (truth != NO_LABEL)
+        counts[row] = torch.stack([(given != truth)[known].sum(), known.sum()])
+        if review.verified[row]:
+            joint += (truth * size + given)[known].bincount(minlength=size**2)
+    mended = counts[review.corrected, 0]
+    checked = Checked(rows, torch.full_like(rows, NO_LABEL), review.verified[rows])
+    audit = replace(audit, checked=checked if len(rows) else None, num_corrected=int(mended.count_nonzero()))
+    if not len(sample := counts[review.verified & (counts[:, 1] > 0)]):
+        return audit
+    noise = from_counts(joint := joint.view(size, size))
+    total = sum(int((review.given[row] != NO_LABEL).sum()) for row in audit.seen.nonzero()[:, 0].tolist())
+    shares = noise.rate, *clustered_interval(*sample.T)
+    rate, low, high = (max(share - float(mended.sum()) / total, 0.0) for share in shares)
+    return replace(
+        audit,
+        noise_rate=rate,
+        noise_interval=(low, high),
+        num_verified=len(sample),
+        transition_matrix=noise.transition.float(),
+        missing_rate=None if audit.background is None else noise.missing_rate(audit.background),
+        caveat=misnumbered(joint, audit.class_names),
+    )
 
 
 def settle(audit: Audit, corrected: Tensor, truth: Tensor) -> Audit:
