@@ -314,7 +314,7 @@ def test_users_text_stays_text_and_right_to_left_words_run_that_way(review, page
     assert tab.locator(".token .word").all_inner_texts() == ["<b>", "שלוםשלום"]
     first, second = (own.bounding_box() for own in tab.locator(".token").all())
     assert first["x"] > second["x"] or first["y"] < second["y"]
-    assert tab.evaluate("document.documentElement.scrollWidth") == 360
+    assert tab.evaluate("document.documentElement.scrollWidth - document.documentElement.clientWidth") == 0
     tab.locator(".token").first.click()
     tab.check("#range")
     tab.locator(".token").last.click()
