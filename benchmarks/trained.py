@@ -26,8 +26,8 @@ from lightning_noisy._files import write_text
 from lightning_noisy.core import LayerReader
 
 RESULTS = Path(__file__).with_suffix(".json")
-# The defaults were chosen on seed 1.
-FIRST = 500
+# The defaults were chosen on earlier seeds.
+FIRST = 600
 
 
 def mlp(name: str, labels: str, rows: int, seed: int, folder: Path) -> Case:

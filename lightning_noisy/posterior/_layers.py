@@ -44,9 +44,10 @@ def prior_of_layers(layers: Sequence[Tensor], probs: Tensor, labels: Tensor, row
     margins = torch.tensor([dispute_margin(probe) for probe in probes.values()])
     network = TopPredictions.from_dense(probs[sample], labels[sample])
     memorised = looks_memorised(network, probes[int(margins.argmax())], count)
-    # Where the labels were memorised, agreeing with them is no merit. A layer a tenth below the peak counts half.
-    odds = torch.tensor([_odds_of_agreement(probe, count) for probe in probes.values()])
-    weights = (margins / margins.max().clamp_min(1e-9) + 1e-3) ** 8 if memorised else odds**2
+    weights = torch.tensor([_odds_of_agreement(probe, count) for probe in probes.values()]) ** 2
+    if memorised:
+        # A layer that owes its agreement to memory has lost margin. At a tenth below the peak, it counts half.
+        weights *= (margins / margins.max().clamp_min(1e-9) + 1e-3) ** 8
     if len(sample) < len(rows):
         chosen = weights.topk(min(_MOST_LAYERS, len(weights))).indices.tolist()
         probes = {place: _probe(layers[place], labels, rows, count) for place in chosen}
