@@ -293,3 +293,23 @@ def test_a_run_reports_copies_strays_and_rows_shared_with_the_test_part():
     assert audit.shared_with_test.view(3, -1)[:, 390:].all()
     assert audit.shared_with_test.sum() <= 36
     assert (audit.outliers[::400] > 0.5).all()
+
+
+@pytest.mark.parametrize("count, are_strays", [(8, True), (150, False)])
+def test_a_few_blank_rows_are_strays(count, are_strays):
+    labels = torch.arange(600) % 3
+    features = torch.randn(3, 64)[labels] + torch.randn(600, 64)
+    features[:count] = 0
+    strays = ln.find_label_issues(labels, features=features).outliers > 0.5
+    assert strays[:count].tolist() == [are_strays] * count
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_missing_feature_is_named_unless_its_row_has_no_label(value):
+    labels = torch.arange(300) % 3
+    features = torch.randn(3, 40)[labels] + torch.randn(300, 40)
+    features[7, 2], labels[3] = value, -100
+    with pytest.raises(ValueError, match="Row 7 of features"):
+        ln.find_label_issues(labels, features=features)
+    labels[7] = -100
+    assert ln.find_label_issues(labels, features=features).scores.isfinite().all()

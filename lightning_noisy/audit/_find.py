@@ -15,7 +15,7 @@ from lightning_noisy.audit._tag_inputs import are_tags, audit_given_tags
 from lightning_noisy.audit._warn import warn
 from lightning_noisy.audit._weigh import are_memorised, may_hide_noise, weigh
 from lightning_noisy.audit._with_checks import with_accuracy, with_checks
-from lightning_noisy.estimation import read_rows, row_chunks
+from lightning_noisy.estimation import Subset, check_finite, read_rows, row_chunks
 from lightning_noisy.posterior import (
     Checked,
     Evidence,
@@ -93,6 +93,7 @@ def audit_inputs(inputs: Inputs, neighbours: int | None = None) -> LabelAudit:
     labels, features, num_classes = inputs.labels, inputs.features, inputs.num_classes
     duplicates = outliers = probe = None
     if features is not None:
+        check_finite(features if inputs.seen.all() else Subset(features, inputs.seen.nonzero()[:, 0]))
         duplicates, outliers = copies_and_strays(features, labels, num_classes)
         probe = probe_of_rows(features, labels, inputs.seen, num_classes, duplicates=duplicates)
     memorised = inputs.probs is not None and are_memorised(inputs.probs, labels, probe, num_classes)

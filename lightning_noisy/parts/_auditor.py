@@ -43,7 +43,7 @@ class ClassAuditor(CheckedTracker):
         # Only a table's probe is a match for the network.
         if probe is None or not probe.reads_table or evidence.probe is None or (duplicates := probe.duplicates) is None:
             return evidence
-        copied = (duplicates >= 0).to(network.probs.device).repeat_interleave(probe.tags)
+        copied = (duplicates >= 0).to(network.probs.device).repeat_interleave(max(self.num_tags, 1))
         return evidence._replace(network=without_memory(network, evidence.probe, copied, self.num_classes))
 
     def result(self, class_names: Sequence[str] | None = None) -> LabelAudit | None:

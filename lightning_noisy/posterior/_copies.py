@@ -10,6 +10,8 @@ from lightning_noisy.posterior._candidates import log_probabilities
 from lightning_noisy.posterior._evidence import sample_of
 
 _CHUNK = 4096
+# More rows of zeros than this share are an ordinary value, as in a table of rare symptoms.
+_FEW_BLANK = 0.05
 
 
 class CopiesAndStrays(NamedTuple):
@@ -33,7 +35,10 @@ def find_strays(sketch: Sketch, labels: Tensor, duplicates: Tensor | None) -> Te
     groups = same if duplicates is None else same[first_rows(duplicates)]
     rows, places = stand_ins(groups, labels).unique(return_inverse=True)
     points = sketch.points if len(rows) == len(labels) else sketch.points[rows]
-    return stray_scores(points, sketch.origin, labels[rows])[places]
+    scores = stray_scores(points, sketch.origin, labels[rows])[places]
+    # An empty text or a black picture lies amid all the classes, and resembles none.
+    blank = (sketch.hashes == 0).all(1) & (labels >= 0)
+    return scores.masked_fill(blank, 1) if sketch.origin is not None and blank.float().mean() < _FEW_BLANK else scores
 
 
 def stand_ins(duplicates: Tensor | None, labels: Tensor) -> Tensor:
