@@ -50,7 +50,7 @@ class _HeldOutAudit(WholeAudit):
 
     def end_epoch(self, run: Run) -> None:
         super().end_epoch(run)
-        if not self.tracker.settled and len(self._data.split.held_out):
+        if (self._probs is None or not self.tracker.settled) and len(self._data.split.held_out):
             loader: Any = self._data.val_dataloader()
             self._record_held_out(*run.predict(dataset=loader.dataset), run.epoch)
 
@@ -91,12 +91,13 @@ class WholeClassAudit(_HeldOutAudit):
     def of_all_rows(self) -> LabelAudit:
         data, tracker = self._data, self.tracker
         source, held_out = data.source, data.split.held_out
-        if tracker.noise_model is None or tracker.margins is None:
+        if tracker.noise_model is None:
             raise FloatingPointError(_NOT_FINITE)
         top, seen = tracker.evidence.network, tracker.trusted_predictions()[1]
         top = TopPredictions(*map(self._in_file_order, top, self._predictions or (None, None)))
         seen = self._in_file_order(seen, data.given_labels[held_out] != NO_LABEL)
-        margins = self._in_file_order(tracker.margins, self._margins)
+        # A network that seemed to know the labels from its first epoch is set aside, and has no margins.
+        margins = None if tracker.margins is None else self._in_file_order(tracker.margins, self._margins)
         inputs = read(source.train.inputs).flatten(1) if tracker.probe and tracker.probe.reads_inputs else None
         evidence = Evidence(top, self._probe(inputs, top.labels, seen), tracker.num_classes)
         audit = tracker.audit_of(evidence, seen, margins)
