@@ -3,6 +3,7 @@
 import errno
 import re
 import traceback
+from itertools import pairwise
 from pathlib import Path
 
 from lightning_noisy._memory import is_out_of_memory
@@ -84,6 +85,11 @@ def _while_loading_checkpoint(error: Exception) -> bool:
     calls = [
         (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__)
     ]
+    if (
+        ("lightning_noisy._lightning._cli", "load_checkpoint"),
+        ("lightning_noisy._files", "check_archive"),
+    ) in pairwise(calls):
+        return True
     if ("torch.serialization", "load") not in calls or isinstance(error, FileNotFoundError | PermissionError):
         return False
     return str(calls[calls.index(("torch.serialization", "load")) - 1][0]).startswith("lightning.")

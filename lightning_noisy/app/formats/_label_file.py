@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_noisy._files import check_archive
 from lightning_noisy.app.formats._file_types import check_readable
 
 _NUMPY_NAMES = (
@@ -65,6 +66,7 @@ def _load(path: Path) -> Any:
         if path.suffix.lower() in (".npy", ".npz"):
             loaded = np.load(file, allow_pickle=False)
         else:
+            check_archive(path)
             with torch.serialization.safe_globals([(_NumpyStub, name) for name in _NUMPY_NAMES]):
                 loaded = torch.load(file, map_location="cpu", weights_only=True)
         if isinstance(loaded, Mapping):

@@ -40,7 +40,7 @@ class PictureColumn:
     def _write(self, folder: Path, data: bytes, row: int) -> Path:
         name = hashlib.sha256(data).hexdigest()
         file = folder / name[:2] / name
-        if file.is_file() and file.stat().st_size == len(data):
+        if file.is_file() and file.read_bytes() == data:
             return file
         if not is_picture(io.BytesIO(data)):
             raise ValueError(f"{self._path}, row {row}: the picture is damaged or of no known format. Remove the row.")

@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_noisy._files import atomic_path, clear_scratch, write_text
-from lightning_noisy._memory import is_out_of_memory
+from lightning_noisy._files import atomic_path, check_archive, clear_scratch, write_text
+from lightning_noisy._memory import check_memory, is_out_of_memory
 from lightning_noisy._migrations import new_run_record, upgrade_run_record
 
 _OUTPUTS = (
@@ -118,7 +118,9 @@ def resume_point(path: Path) -> Path | None:
 
 
 def read_checkpoint(path: Path, complaint: str) -> dict[str, Any]:
+    check_memory(path.stat().st_size, f"The checkpoint {path}", "Free some memory, or use a larger machine.")
     try:
+        check_archive(path)
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # torch raises a different error for each kind of damage.
         if is_out_of_memory(error) or isinstance(error, PermissionError):
