@@ -27,16 +27,16 @@ def check_step_fits(module: Any, data: FileDataModule) -> None:
 
 
 def check_position_step_fits(module: Any, data: PositionDataModule) -> None:
-    """A batch of sentences is padded to its longest, so the longest of all decides."""
+    """A batch of sentences is padded to its longest, so the longest of all decides, held out or not."""
     loader: Any = data.train_dataloader()
-    inputs = loader.dataset.inputs
+    inputs, labels = loader.dataset.inputs + data.validation.inputs, [*loader.dataset.labels, *data.validation.labels]
     row, size = max(range(len(inputs)), key=lambda row: inputs[row].numel()), min(data.batch_size, len(inputs))
     if inputs[row].ndim == 3:
         what, remedy = f"pictures of {max(inputs[row].shape[1:]):,} pixels", "Lower --batch-size or --image-size."
     else:
         what, remedy = f"sentences of up to {len(inputs[row]):,} words", "Lower --batch-size, or split long sentences."
     # Not by indexing the dataset, which draws a random number.
-    example = loader.collate_fn([(inputs[row], loader.dataset.labels[row].long())])[0]
+    example = loader.collate_fn([(inputs[row], labels[row].long())])[0]
     _check(module, data.trainer, size, example, f"A step on {size:,} {what}", remedy)
 
 
