@@ -137,9 +137,13 @@ class TorchvisionNetwork(nn.Module):
         name: One of ``torchvision.models.list_models(torchvision.models)``, such as ``resnet18``.
         num_classes: The width of the logits.
         pretrained: Download torchvision's ImageNet weights, and start from them in all but the last layer.
+        scaling: Each channel's mean, and each one's deviation, by which pixels from 0 to 255 were standardised. The
+            network then undoes that, and scales them as for the ImageNet weights.
     """
 
-    def __init__(self, name: str, num_classes: int, pretrained: bool = False) -> None:
+    def __init__(
+        self, name: str, num_classes: int, pretrained: bool = False, scaling: list[list[float]] | None = None
+    ) -> None:
         from torchvision import models
 
         super().__init__()
@@ -152,12 +156,20 @@ class TorchvisionNetwork(nn.Module):
         weights = models.get_model_weights(name)["IMAGENET1K_SWAG_LINEAR_V1" if name == "vit_h_14" else "DEFAULT"]
         self.fixed_size = name.startswith(("vit", "maxvit"))
         self.smallest = 224 if self.fixed_size else max(32, *weights.meta["min_size"])
+        gain, offset = torch.ones(3), torch.zeros(3)
+        if scaling:
+            mean, std = torch.tensor(scaling) / 255
+            wanted = weights.transforms()
+            # torchvision gives these two weights their inputs from -1 to 1, inside the network.
+            wanted_mean, wanted_std = torch.tensor([[0.5] * 3] * 2 if options else [wanted.mean, wanted.std])
+            gain, offset = std / wanted_std, (mean - wanted_mean) / wanted_std
+        self.gain, self.offset = (nn.Buffer(values[:, None, None], persistent=False) for values in (gain, offset))
         if pretrained:
             initial = self.network.state_dict()
             # The published DenseNets say "norm.1" where the layer is now "norm1".
             published = {
                 key if key in initial else re.sub(r"(norm|conv)\.([12])", r"\1\2", key): value
-                for key, value in weights.get_state_dict(progress=True, weights_only=True).items()
+                for key, value in weights.get_state_dict(progress=True, check_hash=True, weights_only=True).items()
             }
             fitting = {
                 key: value for key, value in published.items() if key in initial and initial[key].shape == value.shape
@@ -165,7 +177,7 @@ class TorchvisionNetwork(nn.Module):
             self.network.load_state_dict(initial | fitting)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.expand(-1, 3, -1, -1)
+        inputs = inputs * self.gain + self.offset
         if self.fixed_size or min(inputs.shape[2:]) < self.smallest:
             inputs = F.interpolate(inputs, (self.smallest, self.smallest), mode="bilinear")
         if len(inputs) > 1 or not self.training:

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -12,11 +13,11 @@ from PIL import Image
 
 from lightning_noisy import FineTuningModule
 from lightning_noisy.app.cli import main
-from lightning_noisy.app.models import _encoders
+from lightning_noisy.app.models import _encoders, _features
 from lightning_noisy.app.models._pretrained import Encoder, Preparation
-from lightning_noisy.data import FileDataModule, TrustCorrections
+from lightning_noisy.data import FileDataModule, TrustCorrections, read_inputs
 from lightning_noisy.networks import PretrainedNetwork
-from lightning_noisy.workflow import Settings, label, run
+from lightning_noisy.workflow import Settings, label, load, run
 
 pytestmark = pytest.mark.slow
 WORDS = ["red", "blue", "very", "old"]
@@ -214,3 +215,133 @@ def test_what_fine_tuning_cannot_take_is_refused_before_anything_is_encoded(chan
     with pytest.raises(ValueError, match=message):
         run(Settings(pd.read_csv("texts.csv").assign(**change), "out", fine_tune="bert", **options))
     assert not Path("cache").exists()
+
+
+def noise_picture(width=50, height=37):
+    return Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def rewrite_weights(folder, change):
+    from safetensors.torch import load_file, save_file
+
+    file = f"{folder}/model.safetensors"
+    weights = {key: value.clone() for key, value in load_file(file).items()}
+    save_file(change(weights), file, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: {f"backbone.{key}": value for key, value in weights.items()},
+        lambda weights: {key: value for key, value in weights.items() if not key.endswith("output.dense.bias")},
+    ],
+)
+@pytest.mark.parametrize(("data", "name"), [("texts.csv", "bert"), ("pictures", "vit")])
+def test_weights_that_did_not_load_are_refused(data, name, change):
+    rewrite_weights(name, change)
+    for build in (lambda: PretrainedNetwork(name, 2), lambda: FileDataModule(data, encoder=name).source):
+        with pytest.raises(ValueError, match="which would be random"):
+            build()
+
+
+def test_missing_statistics_are_refused_and_an_unused_part_may_be_missing():
+    import transformers
+
+    rewrite_weights("bert", lambda weights: {key: value for key, value in weights.items() if "pooler" not in key})
+    assert all(weight.isfinite().all() for weight in PretrainedNetwork("bert", 2).parameters())
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(config).save_pretrained("vit")
+    rewrite_weights("vit", lambda weights: {key: value for key, value in weights.items() if "running_var" not in key})
+    with pytest.raises(ValueError, match="running_var, which would be random"):
+        PretrainedNetwork("vit", 2)
+
+
+def test_a_model_saved_without_its_tokenizer_is_refused():
+    Path("bert/vocab.txt").unlink()
+    with pytest.raises(ValueError, match=r"has no vocabulary|Cannot load"):
+        PretrainedNetwork("bert", 2)
+
+
+SQUARE, CROP = {"height": 8, "width": 8}, {"size": {"shortest_edge": 12}, "crop_size": {"height": 8, "width": 8}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("ViT", {"size": SQUARE, "do_normalize": False}),
+        ("ViT", {"size": SQUARE, "do_rescale": False, "resample": 0}),
+        ("MobileViT", CROP),
+        ("Bit", CROP),
+        ("ConvNext", {"size": {"shortest_edge": 8}, "crop_pct": 0.8}),
+        ("EfficientNet", {"size": SQUARE, "image_std": [0.48, 0.47, 0.47], "include_top": True}),
+    ],
+)
+def test_pictures_are_what_the_models_own_processor_makes(kind, options):
+    import transformers
+
+    (processor := getattr(transformers, f"{kind}ImageProcessor")(**options)).save_pretrained("vit")
+    (picture := noise_picture()).save("pictures/blue/1.png")
+    wanted, network = processor(picture, return_tensors="pt")["pixel_values"], PretrainedNetwork("vit", 2)
+    torch.testing.assert_close(network.prepare([picture]), wanted.float(), atol=1e-3, rtol=1e-4)
+    whole, frozen = (FileDataModule("pictures", encoder="vit", fine_tune=flag) for flag in (True, False))
+    torch.testing.assert_close(read_inputs("pictures/blue/1.png", whole.preprocessing), network.prepare([picture]))
+    features = frozen.source.train.inputs[frozen.source.ids.index("blue/1.png")]
+    torch.testing.assert_close(features, network.eval().body(wanted.float())[0], atol=1e-3, rtol=0)
+    odd = [noise_picture(1, 1), noise_picture(5000, 3)]
+    assert PretrainedNetwork("vit", 2, image_size=16).prepare(odd).shape == (2, 3, 16, 16)
+
+
+def test_a_processor_that_makes_no_squares_is_refused():
+    pytest.importorskip("transformers").ViTImageProcessor(size={"height": 8, "width": 12}).save_pretrained("vit")
+    with pytest.raises(ValueError, match="does not make RGB pictures of 8 by 8"):
+        PretrainedNetwork("vit", 2)
+
+
+def test_a_masked_autoencoder_sees_every_patch():
+    import transformers
+
+    transformers.ViTMAEModel(transformers.ViTMAEConfig(image_size=8, patch_size=2, **SIZES)).save_pretrained("vit")
+    network, pixels = PretrainedNetwork("vit", 2).eval(), torch.randn(1, 3, 8, 8)
+    torch.testing.assert_close(network.body(pixels), network.body(pixels))
+
+
+def test_a_model_that_was_trained_on_stretched_pictures_goes_on_with_them(monkeypatch):
+    described, describe = [], _features.describe_encoder
+    monkeypatch.setattr(_features, "describe_encoder", lambda *given: described.append(given[0]) or describe(*given))
+    pytest.importorskip("transformers").MobileViTImageProcessor(**CROP).save_pretrained("vit")
+    settings = Settings("pictures", "out", encoder="vit#stretched", epochs=2, method="ce")
+    run(settings)
+    before = label("out", "pictures").read_text()
+    # The record as it was written before processors were run.
+    record = json.loads(Path("out/run.json").read_text())
+    del record["settings"]["processor"]
+    record["settings"]["encoder"] = "vit"
+    Path("out/run.json").write_text(json.dumps(record))
+    config = Path("out/config.yaml")
+    config.write_text(config.read_text().replace("#stretched", ""))
+    main(["validate", "--config", "out/config.yaml", "--ckpt_path", "out/model.ckpt", "--trainer.logger=false"])
+    assert described[-1].endswith("vit#stretched")
+    for _ in range(2):
+        run(replace(settings, encoder="vit"))
+        assert label("out", "pictures").read_text() == before
+    picture = noise_picture()
+    stretched = torch.tensor(np.array(picture.resize((8, 8), Image.Resampling.BILINEAR))).permute(2, 0, 1)[None] / 255
+    earlier, network = PretrainedNetwork("vit#stretched", 2), PretrainedNetwork("vit", 2)
+    wanted = earlier.prepare([picture])
+    mean, std = (torch.tensor(earlier.prepare.encoder[key])[:, None, None] for key in ("mean", "std"))
+    torch.testing.assert_close(wanted, (stretched - mean) / std)
+    assert torch.equal(load("out").network.prepare([picture]), wanted)
+    network.load_state_dict(network.state_dict())
+    assert not torch.equal(network.prepare([picture]), wanted)
+    with pytest.warns(UserWarning, match="trained on stretched pictures"):
+        network.load_state_dict(earlier.state_dict())
+    assert torch.equal(network.collate([(picture, 0)])[0], wanted)
+
+
+def test_damaged_features_in_the_cache_are_encoded_again():
+    first = FileDataModule("texts.csv", encoder="bert").source.train.inputs
+    content = (file := next(Path("cache").iterdir())).read_bytes()
+    values = first[3].numpy().tobytes()[8:40]
+    assert values in content
+    file.write_bytes(content.replace(values, bytes(32)))
+    torch.testing.assert_close(FileDataModule("texts.csv", encoder="bert").source.train.inputs, first)

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from lightning_noisy.app.cli import main
 from lightning_noisy.data import FileDataModule
+from lightning_noisy.workflow import load
 
 STORED = Path(__file__).parent / "stored" / "1" / "texts"
 
@@ -54,3 +56,20 @@ def test_its_ranking_is_kept_until_it_is_trained_again():
     main(command)
     assert Path("run/issues.csv").read_text() == "under review"
     assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["frozen-3", "tuned-3", "frozen-4"])
+def test_a_stored_picture_encoder_gets_the_pixels_that_it_was_trained_on(name, monkeypatch):
+    """Models of version 3 stretched their pictures. This encoder's processor crops them."""
+    hub, folder = pytest.importorskip("huggingface_hub"), STORED.parents[1] / "model-4"
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(shutil.copytree(folder / "hub", Path("hub").absolute())))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("LIGHTNING_NOISY_CACHE", "cache")
+    main(["label", str(folder / name), str(folder / "pictures"), "--out", "again.csv"])
+    (labels, confidences), stored = predictions("again.csv"), predictions(folder / name / "labels.csv")
+    assert (labels, confidences) == (stored[0], pytest.approx(stored[1], abs=1.5e-4))
+    network = load(folder / name).network
+    pixels = network.prepare([Image.open(folder / "pictures" / file) for file, _ in labels])
+    assert network(pixels).softmax(1).amax(1).tolist() == pytest.approx(stored[1], abs=1.5e-4)

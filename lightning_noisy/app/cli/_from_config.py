@@ -2,10 +2,13 @@
 
 import difflib
 import importlib
+import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 #: The first part of every flag that LightningCLI takes. A test compares them with its parser's.
@@ -62,9 +65,25 @@ def from_config(words: Sequence[str]) -> None:
     sys.path.insert(0, here := os.getcwd())
     importlib.invalidate_caches()
     try:
-        lightning_cli(["--help" if word == "--help-all" else word for word in words])
+        lightning_cli(["--help" if word == "--help-all" else word for word in _as_trained(words)])
     finally:
         sys.path.remove(here)
+
+
+def _as_trained(words: Sequence[str]) -> Iterator[str]:
+    """The ``config.yaml`` of a run that did not use its encoder's image processor still means that training."""
+    import yaml
+
+    from lightning_noisy.app.models import STRETCHED
+
+    for before, word in zip(["", *words], words, strict=False):
+        yield word
+        config = Path(word.removeprefix("--config=")).expanduser()
+        if (before in ("-c", "--config") or word.startswith("--config=")) and config.name == "config.yaml":
+            with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+                encoder = yaml.safe_load(config.read_bytes())["data"]["init_args"]["encoder"]
+                if encoder and "processor" not in json.loads(config.with_name("run.json").read_bytes())["settings"]:
+                    yield f"--data.encoder={encoder.removesuffix(STRETCHED)}{STRETCHED}"
 
 
 def _refuse(command: str, reason: str) -> NoReturn:

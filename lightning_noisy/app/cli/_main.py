@@ -4,7 +4,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from lightning_noisy.app.cli._failures import explain
 from lightning_noisy.app.cli._from_config import answer_at_once, from_config
 from lightning_noisy.app.cli._options import LIGHTNING_COMMANDS, make_parser
 from lightning_noisy.app.cli._streams import forgiving_output
-from lightning_noisy.app.process import RESUME_RUN, only_run_in, stoppable
+from lightning_noisy.app.process import RESUME_RUN, only_run_in, stage, stoppable
 
 _AGAIN = "Run the same command again to start it over."
 _RESUME_FIT = "To resume, run the same command with --ckpt_path and the newest checkpoint, if it saved one."
@@ -35,22 +35,29 @@ def main(args: Sequence[str] | None = None) -> None:
 
 def _run(options: dict[str, Any]) -> None:
     # The folder stays locked until the other processes have been ended.
-    with ExitStack() as held, _command(RESUME_RUN, "run") as stage:
+    with ExitStack() as held, _command(RESUME_RUN, "run") as state:
         held.enter_context(only_run_in(Path(options["out"]).expanduser()))
-        from lightning_noisy.app.run import Job, Settings
+        with _starting():
+            from lightning_noisy.app.run import Job, Settings
 
         with _plain_warnings():
             job = Job(Settings(**options), _say)
-            stage["started"] = True
+            state["started"] = True
             job.run()
 
 
 def _label(options: dict[str, Any]) -> None:
     with _command(_AGAIN, "label"):
-        from lightning_noisy.app.run import label
+        with _starting():
+            from lightning_noisy.app.run import label
 
         with _plain_warnings():
             label(**options, say=_say)
+
+
+def _starting() -> AbstractContextManager[None]:
+    """Loading torch takes seconds, which is of no interest in a log."""
+    return stage("Starting") if sys.stderr.isatty() else nullcontext()
 
 
 @contextmanager
@@ -59,12 +66,12 @@ def _command(advice: str, name: str) -> Iterator[dict[str, bool]]:
 
     It yields the keyword arguments of :func:`explain`, in which the command notes that it has started.
     """
-    stage = {"started": False, "user_code": name in LIGHTNING_COMMANDS}
+    state = {"started": False, "user_code": name in LIGHTNING_COMMANDS}
     try:
         with stoppable(advice, command=True, between_steps=name == "fit"):
-            yield stage
+            yield state
     except Exception as error:
-        if (found := explain(error, advice, **stage)) is None:
+        if (found := explain(error, advice, **state)) is None:
             raise
         if found[1]:
             print(f"lightning-noisy: error: {found[1]}", file=sys.stderr, flush=True)

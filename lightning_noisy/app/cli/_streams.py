@@ -4,7 +4,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from typing import Any
+
+from lightning_noisy.app.process import say_escaped
 
 
 class _Forgiving:
@@ -18,7 +21,7 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._attempt("write", text)
+        say_escaped(partial(self._attempt, "write"), text)
         return len(text)
 
     def flush(self) -> None:

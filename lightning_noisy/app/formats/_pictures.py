@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _LISTED = 50
 _Result = TypeVar("_Result")
+#: From an RGB picture to ``[height, width, 3]`` bytes, in place of stretching it.
+Resize = Callable[[Image.Image], Any]
 
 
 def is_picture(path: Path | BinaryIO) -> bool:
@@ -68,31 +70,34 @@ def check_pictures(paths: Sequence[Path]) -> None:
     for_each_picture(paths, lambda row: open_picture(paths[row], 8).close(), "Checking pictures")
 
 
-def load_pictures(paths: Sequence[Path], width: int, height: int | None = None, quiet: bool = False) -> Tensor:
+def load_pictures(
+    paths: Sequence[Path], width: int, height: int | None = None, quiet: bool = False, resize: Resize | None = None
+) -> Tensor:
     """``[n, 3, height, width]`` bytes; square if there is no ``height``."""
     size = width, height or width
     check_pictures_fit(3 * len(paths) * size[0] * size[1], len(paths), max(size))
     pixels = np.zeros((len(paths), size[1], size[0], 3), dtype=np.uint8)
 
     def load(row: int) -> None:
-        pixels[row] = np.asarray(open_picture(paths[row], max(size)).resize(size, Image.Resampling.BILINEAR))
+        picture = open_picture(paths[row], max(size))
+        pixels[row] = np.asarray(resize(picture) if resize else picture.resize(size, Image.Resampling.BILINEAR))
 
     for_each_picture(paths, load, None if quiet else "Reading pictures")
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
-def held_or_streamed(paths: Sequence[Path], side: int, processes: int) -> Inputs:
+def held_or_streamed(paths: Sequence[Path], side: int, processes: int, resize: Resize | None = None) -> Inputs:
     """Square pictures: decoded now if they are few or small, and otherwise whenever a batch needs them."""
     if can_hold(3 * len(paths) * side**2, processes):
-        return load_pictures(paths, side)
+        return load_pictures(paths, side, resize=resize)
     check_pictures(paths)
     # Loader workers share the memory of an array. They would each copy a list, by changing its reference counts.
     files = np.array(list(map(os.fsencode, paths)))
-    return LazyInputs(partial(_read_files, files, side), torch.arange(len(paths)), (3, side, side))
+    return LazyInputs(partial(_read_files, files, side, resize), torch.arange(len(paths)), (3, side, side))
 
 
-def _read_files(files: np.ndarray, side: int, rows: Tensor) -> Tensor:
-    return load_pictures([Path(os.fsdecode(name)) for name in files[rows.numpy()]], side, quiet=True)
+def _read_files(files: np.ndarray, side: int, resize: Resize | None, rows: Tensor) -> Tensor:
+    return load_pictures([Path(os.fsdecode(name)) for name in files[rows.numpy()]], side, quiet=True, resize=resize)
 
 
 def for_each_picture(paths: Sequence[Path], action: Callable[[int], _Result], title: str | None) -> list[_Result]:

@@ -11,6 +11,6 @@ from lightning_noisy.app.models._features import (
     of_encoder_inputs,
     parse_inputs,
 )
-from lightning_noisy.app.models._hub import pinned_name
+from lightning_noisy.app.models._hub import STRETCHED, pinned_name
 from lightning_noisy.app.models._pretrained import PADDING, OnFrozenFeatures, PretrainedNetwork
 from lightning_noisy.app.models._words import fit_words, word_inputs

@@ -41,7 +41,8 @@ def encode_pictures(
         prepare, model = Preparation(encoder), Encoder(encoder).to(place)
 
         def encode(rows: list[int]) -> Tensor:
-            return model(prepare.standardise(load_pictures([paths[row] for row in rows], encoder["size"]).to(place)))
+            pixels = load_pictures([paths[row] for row in rows], encoder["size"], quiet=True, resize=prepare.resize)
+            return model(prepare.standardise(pixels.to(place)))
 
         return rows, encode
 
@@ -50,7 +51,8 @@ def encode_pictures(
 
 def picture_inputs(paths: Sequence[Path], pictures: Mapping[str, Any], processes: int) -> Inputs:
     """The bytes that a network trains on, by the entry ``pictures`` of the features' description."""
-    return held_or_streamed(paths, pictures["size"], processes)
+    encoder = pictures.get("encoder")
+    return held_or_streamed(paths, pictures["size"], processes, Preparation(encoder).resize if encoder else None)
 
 
 def device_or_best(device: torch.device | None) -> torch.device:

@@ -9,15 +9,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_noisy.app.models._processor import Processor, measure_scaling, of_timm, of_transformers
+
+#: After a model's name: its pictures are stretched to a square and standardised, and its processor is not run.
+STRETCHED = "#stretched"
 _MAX_TOKENS = 256
 _EXAMPLES = {"text": "sentence-transformers/all-MiniLM-L6-v2", "pictures": "facebook/dinov2-small"}
 
 
 def describe_encoder(name: str, kind: str | None, image_size: int | None) -> dict[str, Any]:
     """All that is needed to get the same features again. ``kind`` is ``text``, ``pictures``, or whichever it reads."""
-    encoder = _locate(name)
+    encoder = _locate(name.removesuffix(STRETCHED))
     config = load("AutoConfig", encoder)
     reads_text = hasattr(config, "vocab_size") or hasattr(config, "text_config")
     if kind is None and hasattr(config, "vision_config"):
@@ -34,30 +38,70 @@ def describe_encoder(name: str, kind: str | None, image_size: int | None) -> dic
         mean, std = processor.get("image_mean") or [0.0], processor.get("image_std") or [1.0]
         size = processor["crop_size"] if processor.get("do_center_crop") else processor.get("size") or {}
         side = size.get("height") or size.get("shortest_edge") or 224
-    return encoder | {"size": image_size or side, "mean": list(mean), "std": list(std), "finds_channels": True}
+    encoder |= {"size": image_size or side, "mean": list(mean), "std": list(std), "finds_channels": True}
+    if name.endswith(STRETCHED):
+        return encoder
+    encoder["processor"] = {"usual_size": side}
+    try:
+        scaling = measure_scaling(load_processor(encoder), encoder["size"])
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        scaling = None
+    if scaling is None:
+        other = ", or leave out --image-size" if image_size else ""
+        raise ValueError(
+            f"The image processor of {name} does not make RGB pictures of {encoder['size']} by {encoder['size']} "
+            f"pixels. Choose another encoder, such as {_EXAMPLES[kind]}{other}."
+        )
+    return encoder | scaling
 
 
 def pinned_name(encoder: Mapping[str, Any]) -> str:
-    """A name that gives these weights again, also after the hub's have changed."""
-    return encoder["name"] if Path(encoder["name"]).is_absolute() else f"{encoder['name']}@{encoder['revision']}"
+    """A name that gives these weights and inputs again, also after the hub's have changed."""
+    name = encoder["name"] if Path(encoder["name"]).is_absolute() else f"{encoder['name']}@{encoder['revision']}"
+    return name + STRETCHED * ("size" in encoder and "processor" not in encoder)
 
 
-def load_model(encoder: Mapping[str, Any]) -> nn.Module:
-    """The part of the model that reads this kind of input, in single precision and eval mode."""
+def load_model(encoder: Mapping[str, Any]) -> tuple[nn.Module, dict[str, Tensor]]:
+    """The part of the model that reads this kind of input, in single precision and eval mode.
+
+    Also the model's tensors that its files did not fill, and that transformers has made up.
+    """
     folder = Path(encoder["name"])
     if folder.is_absolute() and folder.is_dir() and _folder_digest(folder) != encoder["revision"]:
         raise ValueError(f"The encoder in {folder} has changed since training. Restore it, or train again.")
-    model = load("AutoModel", encoder)
+    model, report = load("AutoModel", encoder, output_loading_info=True)
+    state = model.float().eval().state_dict()
+    missing = {key: state[key] for key in sorted(report["missing_keys"]) if state[key].is_floating_point()}
+    if "processor" in encoder and hasattr(model.config, "mask_ratio"):
+        # A masked autoencoder hides patches at random, even in eval mode.
+        model.config.mask_ratio = 0.0
     part = "text_model" if "tokens" in encoder else "vision_model"
-    model = model.get_encoder() if model.config.is_encoder_decoder else getattr(model, part, model)
-    return model.float().eval()
+    return model.get_encoder() if model.config.is_encoder_decoder else getattr(model, part, model), missing
+
+
+def load_processor(encoder: Mapping[str, Any]) -> Processor:
+    side, usual_side = encoder["size"], encoder["processor"]["usual_size"]
+    if timm := getattr(load("AutoConfig", encoder), "pretrained_cfg", None):
+        return of_timm(timm, side)
+    return of_transformers(load("AutoImageProcessor", encoder), side, usual_side)
+
+
+def load_tokenizer(encoder: Mapping[str, Any], **options: Any) -> Any:
+    tokenizer = load("AutoTokenizer", encoder, **options)
+    # With no files to read, transformers makes up a tokenizer to which every word is unknown.
+    if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys() - set(tokenizer.all_special_tokens)) < 2:
+        raise ValueError(
+            f"The encoder {encoder['name']} has no vocabulary. Save its tokenizer beside it, with "
+            "tokenizer.save_pretrained, or choose another."
+        )
+    return tokenizer
 
 
 def load(loader: str, encoder: Mapping[str, Any], **options: Any) -> Any:
     """What one of the ``Auto`` classes of transformers makes of the model."""
     transformers = _transformers()
     name, verbosity = encoder["name"], transformers.logging.get_verbosity()
-    # It would list the layers of the classification head, which is left out on purpose.
+    # It would list the layers of the classification head, which is left out on purpose. Encoder checks the rest.
     transformers.logging.set_verbosity_error()
     try:
         revision = None if Path(name).is_absolute() else encoder["revision"]

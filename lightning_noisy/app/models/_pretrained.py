@@ -1,18 +1,28 @@
 """A pretrained model as a network: its inputs as one tensor, its features, and a linear layer on those."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from lightning_noisy._checks import check_choice
 from lightning_noisy._networks import shift_at_random
-from lightning_noisy.app.models._hub import describe_encoder, load, load_model
+from lightning_noisy.app.models._hub import (
+    STRETCHED,
+    describe_encoder,
+    load_model,
+    load_processor,
+    load_tokenizer,
+    pinned_name,
+)
+from lightning_noisy.app.models._processor import to_bytes
 
 #: Fills a row of token numbers after its text has ended, so that no mask need travel beside it.
 PADDING = -1
@@ -33,10 +43,7 @@ class Preparation:
             return self.tokens(examples).long()
         if not all(hasattr(picture, "convert") for picture in examples):
             raise TypeError(f"{self.encoder['name']} reads a list of PIL pictures, got {examples!r:.60}.")
-        from PIL.Image import Resampling
-
-        size = (self.encoder["size"],) * 2
-        pixels = np.stack([picture.convert("RGB").resize(size, Resampling.BILINEAR) for picture in examples])
+        pixels = np.stack([self.resize(picture.convert("RGB")) for picture in examples])
         return self.standardise(torch.from_numpy(pixels).permute(0, 3, 1, 2))
 
     def collate(self, batch: Sequence[tuple[Any, Any]]) -> tuple[Tensor, Tensor]:
@@ -59,15 +66,23 @@ class Preparation:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load("AutoTokenizer", self.encoder)
+        return load_tokenizer(self.encoder)
+
+    @cached_property
+    def resize(self) -> Callable[[Image.Image], Any]:
+        """From an RGB picture to the ``[size, size, 3]`` bytes that :meth:`standardise` takes. It can be pickled."""
+        if "processor" in self.encoder:
+            return partial(to_bytes, load_processor(self.encoder), self.encoder)
+        return partial(Image.Image.resize, size=(self.encoder["size"],) * 2, resample=Image.Resampling.BILINEAR)
 
 
 class Encoder(nn.Module):
     """The mean of a text's token vectors; a picture's class token, or else the mean over its patches."""
 
-    def __init__(self, encoder: Mapping[str, Any]) -> None:
+    def __init__(self, encoder: Mapping[str, Any], strict: bool = True) -> None:
         super().__init__()
-        self.model: Any = load_model(encoder)
+        model, missing = load_model(encoder)
+        self.model: Any = model
         self._reads_text = "tokens" in encoder
         # Without this entry, the features are the mean over the output's last two axes, whatever those are.
         self._finds_channels = encoder.get("finds_channels", False)
@@ -75,6 +90,12 @@ class Encoder(nn.Module):
         self._has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in names)
         takes = inspect.signature(self.model.forward).parameters
         self._options = dict.fromkeys({"interpolate_pos_encoding"} & set(takes), True)
+        if strict and missing and self._depends_on(list(missing.values()), encoder):
+            raise ValueError(
+                f"The files of {encoder['name']} lack {len(missing):,} of its weights, such as {next(iter(missing))}, "
+                f"which would be random. Save the {type(model).__name__} itself with save_pretrained, and not a "
+                "wrapper around it, or choose another encoder."
+            )
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not self._reads_text:
@@ -85,6 +106,18 @@ class Encoder(nn.Module):
         groups = zip(inputs[order].split(_GROUP), lengths.split(_GROUP), strict=True)
         features = [self._of_tokens(rows[:, : max(int(sizes[-1]), 1)]) for rows, sizes in groups]
         return torch.cat(features)[order.argsort()]
+
+    @torch.no_grad()
+    def _depends_on(self, tensors: list[Tensor], encoder: Mapping[str, Any]) -> bool:
+        """Whether NaN in them reaches the features. Many a sound file lacks an unused part, such as BERT's pooler."""
+        before = [tensor.clone() for tensor in tensors]
+        for tensor in tensors:
+            tensor.fill_(torch.nan)
+        with explaining_failure(encoder):
+            features = self(_example(encoder))
+        for tensor, values in zip(tensors, before, strict=True):
+            tensor.copy_(values)
+        return bool(features.isnan().any())
 
     def _of_tokens(self, tokens: Tensor) -> Tensor:
         mask = (tokens != PADDING).long()
@@ -111,21 +144,35 @@ class PretrainedNetwork(nn.Module):
         num_classes: The width of the logits.
         inputs: ``"text"`` or ``"pictures"``, for a model that reads both.
         image_size: The side that pictures are resized to. Default: the model's own.
+        strict: Refuse a model whose files lack weights that its features depend on.
 
     Attributes:
         body: From those inputs to features. ``body.model`` is the model of transformers.
         head: The linear layer.
-        prepare: From a list of strings to token numbers, padded with -1; or from PIL pictures to standardised pixels.
+        prepare: From a list of strings to token numbers, padded with -1; or from PIL pictures to the pixels that the
+            model's own image processor makes.
         collate: A loader's ``collate_fn``, for a dataset of such examples with their labels.
     """
 
-    def __init__(self, name: str, num_classes: int, inputs: str | None = None, image_size: int | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        num_classes: int,
+        inputs: str | None = None,
+        image_size: int | None = None,
+        *,
+        strict: bool = True,
+    ) -> None:
         super().__init__()
         encoder = describe_encoder(str(name), check_choice(inputs, "inputs", (None, "text", "pictures")), image_size)
-        self.prepare, self.body = Preparation(encoder), Encoder(encoder)
+        self.prepare, self.body = Preparation(encoder), Encoder(encoder, strict)
+        if "processor" in encoder:
+            # Weights that were saved without this mark were trained on stretched pictures.
+            self.register_buffer("uses_processor", torch.tensor(1))
+            self._stretched = describe_encoder(f"{pinned_name(encoder)}{STRETCHED}", "pictures", encoder["size"])
         self.collate = self.prepare.collate
         self._shift = encoder.get("size", 0) // 16
-        example = self.prepare(["."]) if "tokens" in encoder else torch.zeros(1, 3, encoder["size"], encoder["size"])
+        example = self.prepare(["."]) if "tokens" in encoder else _example(encoder)
         with explaining_failure(encoder):
             features = self.body(example)
         # Freeze the weights that the features do not use, such as BERT's pooler: DDP would wait for their gradients.
@@ -144,6 +191,19 @@ class PretrainedNetwork(nn.Module):
                 # A last batch of one small picture would leave batch norm a single value.
                 return self.head(self.body(inputs.expand(2, -1, -1, -1)))[:1]
         return self.head(self.body(inputs))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        is_whole = f"{prefix}head.weight" in state and any(key.startswith(f"{prefix}body.") for key in state)
+        if is_whole and hasattr(self, "uses_processor") and f"{prefix}uses_processor" not in state:
+            del self.uses_processor
+            # In place, since loaders may hold its collate.
+            self.prepare.__dict__ = vars(Preparation(self._stretched))
+            warnings.warn(
+                f"These weights were trained on stretched pictures, which prepare now makes. A FileDataModule makes "
+                f"them with encoder={pinned_name(self._stretched)!r}.",
+                stacklevel=2,
+            )
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 class OnFrozenFeatures(nn.Module):
@@ -165,6 +225,10 @@ class _Standardise(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.std
+
+
+def _example(encoder: Mapping[str, Any]) -> Tensor:
+    return torch.arange(4)[None] if "tokens" in encoder else torch.zeros(1, 3, encoder["size"], encoder["size"])
 
 
 @contextmanager

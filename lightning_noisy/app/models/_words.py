@@ -14,7 +14,8 @@ from torch import Tensor
 
 from lightning_noisy._spelling import tidy
 from lightning_noisy.app.models._encoders import device_or_best, encode_cached
-from lightning_noisy.app.models._hub import describe_encoder, load, load_model
+from lightning_noisy.app.models._hub import describe_encoder, load_tokenizer
+from lightning_noisy.app.models._pretrained import Encoder
 
 # The fewest and the most rows of the table of hashes.
 _BUCKETS = (1 << 8, 1 << 17)
@@ -58,9 +59,9 @@ def _encode_words(sentences: Words, encoder: Mapping[str, Any], device: torch.de
     """The normalised sum of a word's pieces. A long sentence is encoded in windows that overlap by a quarter."""
 
     def start(rows: list[int]) -> tuple[list[int], Callable[[list[int]], Sequence[Tensor]]]:
-        tokenizer = load("AutoTokenizer", encoder, add_prefix_space=True)
+        tokenizer = load_tokenizer(encoder, add_prefix_space=True)
         place = device_or_best(device)
-        model = load_model(encoder).to(place)
+        model = Encoder(encoder).model.to(place)
         if not tokenizer.is_fast:
             raise ValueError(f"The tokenizer of --encoder {encoder['name']} cannot trace words. Choose another.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

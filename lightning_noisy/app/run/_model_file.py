@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from lightning_noisy._migrations import stamp_model, upgrade_model
 from lightning_noisy._networks import MLP, SmallCNN, Tagger, TorchvisionNetwork, UNet
 from lightning_noisy.app.datasets import Forward
-from lightning_noisy.app.models import BlendedMLP, OnFrozenFeatures, PretrainedNetwork, encoder_of, of_encoder_inputs
+from lightning_noisy.app.models import (
+    BlendedMLP,
+    OnFrozenFeatures,
+    PretrainedNetwork,
+    encoder_of,
+    of_encoder_inputs,
+    pinned_name,
+)
 from lightning_noisy.app.run._folder import read_checkpoint
 
 # A checkpoint can name nothing else, so opening one runs no code of its choosing.
@@ -78,7 +85,12 @@ def load_model(path: Path) -> tuple[list[nn.Module], dict[str, Any]]:
 
 
 def _network(saved: Mapping[str, Any], name: str) -> nn.Module:
-    network = _NETWORKS[saved["network"]["class"]](**saved["network"]["arguments"]).eval()
+    kind, arguments = _NETWORKS[saved["network"]["class"]], saved["network"]["arguments"]
+    if kind is PretrainedNetwork:
+        # It prepares its inputs as it was trained to, and the file has all its weights.
+        encoder: Any = encoder_of(saved["preprocessing"]["features"])
+        arguments = arguments | {"name": pinned_name(encoder), "strict": False}
+    network = kind(**arguments).eval()
     weights = {key.partition(".")[2]: value for key, value in saved["state_dict"].items() if key.startswith(f"{name}.")}
     network.load_state_dict(weights)
     return network
