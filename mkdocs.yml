@@ -114,6 +114,7 @@ nav:
       - benchmarks/crowds.md
       - benchmarks/positions.md
       - benchmarks/run.md
+      - benchmarks/leaks.md
       - benchmarks/methods.md
       - benchmarks/cost.md
       - benchmarks/protocol.md

@@ -152,6 +152,7 @@ if __name__ == "__main__":
         "checks",
         "copies",
         "cleaning",
+        "leaks",
         "lower_bound",
     ):
         TABLES |= importlib.import_module(script).TABLES
