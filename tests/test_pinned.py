@@ -112,7 +112,11 @@ def test_an_interrupted_run_finishes_on_the_same_rows_and_finds_much_the_same(fo
     assert metrics.keys() == stored_metrics.keys()
     assert metrics.get("corrected") == stored_metrics.get("corrected")
     assert list(issues) == list(stored_issues)
-    pd.testing.assert_frame_equal(issues[["id", "given_label"]], stored_issues[["id", "given_label"]])
+    assert issues.id.equals(stored_issues.id)
+    # Before format 6, a corrected label was listed as the given one.
+    was_corrected = issues.given_label != stored_issues.given_label
+    assert was_corrected.sum() == (metrics.get("corrected", 0) if int(folder.parent.name) < 6 else 0)
+    assert issues.suggested_label[was_corrected].tolist() == stored_issues.given_label[was_corrected].tolist()
     assert issues.score.corr(stored_issues.score, method="spearman") > 0.9
     # Format 1 had another estimator of the rate.
     if folder.parent.name != "1":
