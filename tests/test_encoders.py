@@ -301,7 +301,9 @@ def test_a_masked_autoencoder_sees_every_patch():
     import transformers
 
     transformers.ViTMAEModel(transformers.ViTMAEConfig(image_size=8, patch_size=2, **SIZES)).save_pretrained("vit")
-    network, pixels = PretrainedNetwork("vit", 2).eval(), torch.randn(1, 3, 8, 8)
+    network = PretrainedNetwork("vit", 2).eval()
+    shutil.rmtree("vit")
+    pixels = network.prepare([noise_picture()])
     torch.testing.assert_close(network.body(pixels), network.body(pixels))
 
 

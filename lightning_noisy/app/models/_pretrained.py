@@ -35,6 +35,12 @@ class Preparation:
 
     def __init__(self, encoder: Mapping[str, Any]) -> None:
         self.encoder = encoder
+        #: From an RGB picture to the ``[size, size, 3]`` bytes that :meth:`standardise` takes. It can be pickled.
+        self.resize: Callable[[Image.Image], Any]
+        if "processor" in encoder:
+            self.resize = partial(to_bytes, load_processor(encoder), encoder)
+        elif "size" in encoder:
+            self.resize = partial(Image.Image.resize, size=(encoder["size"],) * 2, resample=Image.Resampling.BILINEAR)
 
     def __call__(self, examples: Sequence[Any]) -> Tensor:
         if "tokens" in self.encoder:
@@ -67,13 +73,6 @@ class Preparation:
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.encoder)
-
-    @cached_property
-    def resize(self) -> Callable[[Image.Image], Any]:
-        """From an RGB picture to the ``[size, size, 3]`` bytes that :meth:`standardise` takes. It can be pickled."""
-        if "processor" in self.encoder:
-            return partial(to_bytes, load_processor(self.encoder), self.encoder)
-        return partial(Image.Image.resize, size=(self.encoder["size"],) * 2, resample=Image.Resampling.BILINEAR)
 
 
 class Encoder(nn.Module):
