@@ -115,7 +115,9 @@ def test_an_interrupted_run_finishes_on_the_same_rows_and_finds_much_the_same(fo
     assert issues.id.equals(stored_issues.id)
     # Before format 6, a corrected label was listed as the given one.
     was_corrected = issues.given_label != stored_issues.given_label
-    assert was_corrected.sum() == (metrics.get("corrected", 0) if int(folder.parent.name) < 6 else 0)
+    is_affected = name == "reviewed" and int(folder.parent.name) < 6
+    # Formats 1 and 2 did not count their one correction.
+    assert was_corrected.sum() == (metrics.get("corrected", 1) if is_affected else 0)
     assert issues.suggested_label[was_corrected].tolist() == stored_issues.given_label[was_corrected].tolist()
     assert issues.score.corr(stored_issues.score, method="spearman") > 0.9
     # Format 1 had another estimator of the rate.
