@@ -157,7 +157,7 @@ def test_an_encoder_sees_every_word_of_a_long_sentence(monkeypatch):
     features, long = _words.fit_words([], "bert"), [["Romes", "\u200b", *["rome"] * 60]]
     (first,) = _words.word_inputs(long, features, None)
     assert first[:, :8].any(1).tolist() == [True, False, *[True] * 60]
-    monkeypatch.delattr(_words, "load_model")
+    monkeypatch.delattr(_words, "Encoder")
     assert torch.equal(_words.word_inputs(long, features, None)[0], first)
 
 
