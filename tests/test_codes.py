@@ -151,3 +151,19 @@ def test_minus_one_is_a_class_if_its_rows_stand_apart(shares, is_class, spread):
     assert FileDataModule(table(600, x=places, label=labels)).class_names == ["-1"] * is_class + ["0", "1", "2"]
     features = np.c_[places, random.normal(size=600)]
     assert find_label_issues(labels, features=features).seen.all() == is_class
+
+
+@pytest.mark.parametrize("name", ["Ticket No.", "Case Number", "Order #", "phone"])
+def test_serial_numbers_are_no_inputs(name):
+    serials = [f"{'+' * (name == 'phone')}{row * 7919 % 9973}" for row in range(120)]
+    table(**{name: serials, "casino": serials[::-1]}).to_csv("data.csv", index=False)
+    assert f"{name} (ids)" in (description := FileDataModule("data.csv").description)
+    assert "casino" in description.partition("Not used")[0]
+
+
+def test_a_split_with_an_unknown_name_is_not_trained_on():
+    table(set=["train", "train", "val", "holdout"] * 30).to_csv("data.csv", index=False)
+    with pytest.raises(ValueError, match="the split is 'holdout'"):
+        FileDataModule("data.csv").train_dataloader()
+    table(vehicle=["train", "train", "car", "bus"] * 30).to_csv("data.csv", index=False)
+    assert "categories from vehicle" in FileDataModule("data.csv").description

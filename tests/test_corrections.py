@@ -230,3 +230,9 @@ def test_the_cell_of_any_mask_fits_a_spreadsheet_and_a_damaged_one_is_refused():
     Path("c.csv").write_text(f"{HEADER}0,,{position_cell(source, source.train.labels[0])[:-12]},keep,,suspects\n")
     with pytest.raises(ValueError, match="download the file again"):
         read("set", corrections=["c.csv"])
+
+
+def test_a_label_that_was_typed_on_a_dropped_line_is_not_ignored():
+    table()
+    with pytest.raises(ValueError, match=r"drop, but the label is 'b'\. Write change"):
+        applied("index,given_label,decision,label\n0,a,drop,b\n")

@@ -164,3 +164,18 @@ def test_a_deep_network_is_read_evenly_and_its_activations_are_not_all_held():
         depths = torch.cat(reader.take(1)).flatten()
     assert (depths[0], depths[-1]) == (0, 100)
     assert depths.diff().max() < 35
+
+
+def test_a_new_network_on_easy_labels_is_not_taken_for_a_memorised_one():
+    torch.manual_seed(0)
+    y = torch.arange(600) % 2
+    x = torch.randn(600, 1, 4, 4) + 4 * y.view(-1, 1, 1, 1) - 2
+    network = nn.Sequential(nn.Conv2d(1, 1, 4, bias=False), nn.Flatten(), nn.Linear(1, 2, bias=False))
+    with torch.no_grad():
+        network[0].weight.fill_(0.01)
+        network[2].weight.copy_(torch.tensor([[-1.0], [1.0]]))
+    audit = LabelAuditCallback()
+    trainer = Trainer(max_epochs=2, callbacks=[audit], logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer.fit(Continued(network), DataLoader(TensorDataset(x, y), 64))
+    assert audit.tracker.disputed_shares == (0, 0)
+    assert "audit_model" not in (audit.result.caveat or "")

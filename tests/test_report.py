@@ -100,5 +100,7 @@ def test_the_page_opens_with_how_bad_how_sure_and_what_next(audit, tmp_path):
     rows = torch.arange(40)
     bad, sure, then = sentences(replace(audit, checked=Checked(rows, rows % 3, rows >= 0), num_verified=40))
     assert bad == "Between 20% and 40% of the 120 labels are wrong."
-    assert sure == "This is the 95% confidence interval from 40 labels checked at random. The best estimate is 30%."
+    assert (
+        sure == "The range is the 95% confidence interval from 40 labels checked at random. The best estimate is 30%."
+    )
     assert "worth reviewing" in then

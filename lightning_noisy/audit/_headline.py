@@ -53,7 +53,7 @@ def interval_headline(rate: float, interval: tuple[float, float], population: st
     best = f" The best estimate is {percent(rate)}." if interval[0] >= 0.001 else ""
     return Headline(
         f"Between {low} and {high} of {population} are wrong.",
-        f"This is the 95% confidence interval from {sample}.{best}",
+        f"The range is the 95% confidence interval from {sample}.{best}",
         f"{low} to {high} (95% interval)",
     )
 

@@ -199,10 +199,11 @@ class NoiseTracker(Buffered):
         self._store(replace(noise, memorised=earlier.memorised), support)
 
     def _began_memorised(self, running: TopPredictions, seen: Tensor) -> bool:
-        """Only a table's probe is a match for a network, and so can show what that hides."""
+        """A new network on easy labels disputes few too, but is unsure. Only a table's probe is a match for one."""
         probe = None if self.table_verdict is None else self.evidence.probe
         rows = sample_of((seen if probe is None else seen & probe.present).nonzero()[:, 0], _JUDGED_ROWS)
-        return looks_memorised(running.rows(rows), probe and probe.rows(rows), self.num_classes)
+        is_fitted = _calibration(running, seen, self.num_classes) >= _FITTED
+        return is_fitted and looks_memorised(running.rows(rows), probe and probe.rows(rows), self.num_classes)
 
     def _set_network_aside(self, seen: Tensor) -> None:
         """It had memorised the labels before the fit began, as a checkpoint may have, and no later epoch is better."""

@@ -175,6 +175,8 @@ class _Reader:
         """The label that the line leaves, once the line has been checked against the data."""
         blank = blank_like(self.in_data[entry]).tolist()
         before = self.parse_given(entry, line)
+        if line.decision == "drop" and line.label not in ("", line.given):
+            raise ValueError(f"{line.where}: drop, but the label is {line.label!r:.80}. Write change, or empty it.")
         if line.decision in LEAVING_OUT:
             after = blank
         elif line.decision == "keep" and line.label in ("", line.given):

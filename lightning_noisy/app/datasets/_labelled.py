@@ -1,5 +1,6 @@
 """A table or a folder of class folders, as a dataset."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,7 +34,7 @@ from lightning_noisy.app.exports import (
     keep_copies_together,
     with_choices_rejoined,
 )
-from lightning_noisy.app.formats import Request, Table, kind_of, list_folder, listed, read_table, tables_in
+from lightning_noisy.app.formats import Request, Table, kind_of, list_folder, listed, read_table, sample, tables_in
 from lightning_noisy.app.models import fit_features, make_features, parse_inputs
 from lightning_noisy.audit import ORIGINAL, REASON, record_columns
 
@@ -241,11 +242,14 @@ def _source(
 
 
 def _split_column(table: Table, request: Request) -> str | None:
-    """The column called split, or one that holds nothing but the names of splits."""
+    """The column called split, or one that holds the names of splits: nothing else, or mostly several of them."""
     if found := table.find("split"):
         return found[0]
     for name, cells in table.columns.items():
-        if all(cell.lower() in SPLITS for cell in cells) and name not in table.find(request.label or "label"):
+        names = Counter(SPLITS.get(cell.lower()) for cell in sample(cells))
+        others = names.pop(None, 0)
+        is_split = (len(names) > 1 and others < names.total()) or all(cell.lower() in SPLITS for cell in cells)
+        if is_split and name not in table.find(request.label or "label"):
             return name
     return None
 

@@ -15,6 +15,7 @@ LABEL_NAMES = (
 TEXT_NAMES = ("text", "sentence", "title", "headline", "body", "content", "review", "message", "question", "tweet")
 PATH_NAMES = ("path", "file", "filename", "filepath", "image", "imagepath", "imagename", "img", "picture", "photo")
 _FEW = 20
+_SERIAL_NAME = re.compile(r"(#|(?<![a-z])(no|nr|number|phone))\.?\s*$", re.IGNORECASE)
 _ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "idx", "unnamed"}
 _ID_NAMES = {"index", "key", "no", "no.", "nr", "#", "row", "rownumber", "url", "rowid", "userid"}
 PICTURE_SUFFIXES = (
@@ -113,7 +114,8 @@ def kind_of(name: str, cells: Sequence[str], keep_codes: bool = True) -> str:
     if some and numbers >= min(0.9 * len(some), max(len(some) - 2, 0.6 * len(some))) and not grades:
         if keep_codes and has_codes(cells):
             return "categories" if 2 * len(distinct) <= filled else "ids"
-        return "ids" if len(distinct) > 0.98 * filled and _are_numeric_ids(cells) else "numbers"
+        is_serial = keep_codes and _SERIAL_NAME.search(name) and all(cell.lstrip("+").isdecimal() for cell in some)
+        return "ids" if len(distinct) > 0.98 * filled and (is_serial or _are_numeric_ids(cells)) else "numbers"
     length = sum(map(count_words, some)) / max(len(some), 1)
     if length >= 4 or (name_key(name) in TEXT_NAMES and len(distinct) > 20):
         return "text"
