@@ -68,7 +68,7 @@ class TorchvisionDataModule(SourceDataModule):
         seed: int = 0,
     ) -> None:
         self.dataset = check_choice(name, "name", tuple(_CLASSES))
-        super().__init__(name, batch_size, check_count(seed, "seed", 0))
+        super().__init__(name, batch_size, check_count(seed, "seed", 0), group_copies=False)
         self.root, self.download = str(root), download
         self.noise = check_choice(noise, "noise", _NOISES)
         self.label_file, self.label = label_file, label
@@ -132,6 +132,10 @@ class TorchvisionDataModule(SourceDataModule):
         else:
             transition = (symmetric_transition if self.noise == "symmetric" else pair_flip_transition)(count, rate)
         return corrupt_labels(clean, transition, seed=self.seed)
+
+    def _find_copies(self, *parts: str) -> Tensor:
+        """None are looked for, so that the published datasets are split as the papers split them."""
+        return torch.full((sum(len(self._inputs_of(part)) for part in parts),), -1)
 
     def _num_held_out(self, num_eligible: int) -> int:
         return int(self.validation_share * num_eligible)
