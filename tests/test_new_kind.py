@@ -97,7 +97,7 @@ def test_a_view_is_three_members():
     assert audit.next_to_review(3) == [2, 0] and sorted(audit.sample(3)) == [0, 2]
     load_audit(save_audit(audit)).write("out")
     assert Path("out/issues.csv").read_text().splitlines()[:2] == ["index,id,value,score", "2,2,9999.0,0.75"]
-    assert "How many of the 2 labels are wrong is not known; 1 is disputed" in Path("out/report.html").read_text(
+    assert "The error rate of the 2 labels is not known; 1 is disputed" in Path("out/report.html").read_text(
         encoding="utf-8"
     )
 
