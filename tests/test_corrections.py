@@ -232,7 +232,8 @@ def test_the_cell_of_any_mask_fits_a_spreadsheet_and_a_damaged_one_is_refused():
         read("set", corrections=["c.csv"])
 
 
-def test_a_label_that_was_typed_on_a_dropped_line_is_not_ignored():
+def test_a_label_that_was_typed_on_a_dropped_line_is_pointed_out():
     table()
-    with pytest.raises(ValueError, match=r"drop, but the label is 'b'\. Write change"):
-        applied("index,given_label,decision,label\n0,a,drop,b\n")
+    _, source = applied("index,given_label,decision,label\n0,a,drop,b\n2,a,drop,b\n")
+    assert source.train.labels[[0, 2]].tolist() == [-100, -100]
+    assert sum("drop has a new label" in note for note in source.notes) == 1

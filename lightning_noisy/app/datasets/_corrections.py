@@ -176,7 +176,9 @@ class _Reader:
         blank = blank_like(self.in_data[entry]).tolist()
         before = self.parse_given(entry, line)
         if line.decision == "drop" and line.label not in ("", line.given):
-            raise ValueError(f"{line.where}: drop, but the label is {line.label!r:.80}. Write change, or empty it.")
+            note = "A line that says drop has a new label, which was not used. To use it, write change."
+            if note not in self.source.notes:
+                self.source.notes.append(note)
         if line.decision in LEAVING_OUT:
             after = blank
         elif line.decision == "keep" and line.label in ("", line.given):
