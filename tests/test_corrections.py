@@ -234,6 +234,7 @@ def test_the_cell_of_any_mask_fits_a_spreadsheet_and_a_damaged_one_is_refused():
 
 def test_a_label_that_was_typed_on_a_dropped_line_is_pointed_out():
     table()
-    _, source = applied("index,given_label,decision,label\n0,a,drop,b\n2,a,drop,b\n")
+    Path("c.csv").write_text("index,given_label,decision,label\n0,a,drop,b\n2,a,drop,b\n")
+    source = FileDataModule("t.csv", corrections=["c.csv"]).source
     assert source.train.labels[[0, 2]].tolist() == [-100, -100]
     assert sum("drop has a new label" in note for note in source.notes) == 1
