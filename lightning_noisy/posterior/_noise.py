@@ -14,7 +14,7 @@ from lightning_noisy.estimation import NoiseEstimate, TopPredictions, ramp
 from lightning_noisy.posterior._evidence import PROBE_ANCHORS, Evidence, sample_of
 from lightning_noisy.posterior._intervals import sampling_error
 from lightning_noisy.posterior._posterior import NoiseModel
-from lightning_noisy.posterior._trust import ProbeVerdict
+from lightning_noisy.posterior._trust import is_sound
 
 #: The rate may be too high by this multiple of the model's mistakes over its agreement, and too low by this multiple
 #: of its mistakes.
@@ -93,8 +93,8 @@ def sound_range(noise: NoiseModel, evidence: Evidence, seen: Tensor) -> tuple[fl
     low, high = plausible_range(noise)
     better = evidence.probe if evidence.probe is not None and noise.by_probe else evidence.network
     rows = seen.nonzero()[:, 0]
-    is_sound = low and ProbeVerdict.of(better.rows(sample_of(rows, _JUDGED_ROWS)), evidence.num_classes).is_sound
-    return low if is_sound else 0.0, high
+    holds = low and is_sound(better.rows(sample_of(rows, _JUDGED_ROWS)), evidence.num_classes)
+    return low if holds else 0.0, high
 
 
 def certainty(noise: NoiseModel) -> float:

@@ -56,12 +56,8 @@ class ProbeVerdict(NamedTuple):
 
     @classmethod
     def of(cls, probe: TopPredictions, num_classes: int, tags: int = 1) -> Self:
-        evidence = Evidence(probe, None, num_classes)
+        rows, candidates, logits, disputes = _judged_alone(probe, num_classes, tags)
         num_classes = num_classes * tags
-        rows = sample_of(probe.present.nonzero()[:, 0], max(_SAMPLE // 2, _PER_CLASS * num_classes))
-        candidates = _candidates(evidence, rows, tags)
-        logits = candidates.scores[0] + candidates.log_sizes
-        disputes = Disputes.of(candidates, logits, num_classes, tags)
         # With no noise the classes have the labels' shares. With noise they may have those that the probe gives them.
         given = candidates.classes[0].bincount(minlength=num_classes)
         shares = [mass / len(rows) for mass in (given, class_mass(candidates, logits.softmax(0), num_classes))]
@@ -76,8 +72,7 @@ class ProbeVerdict(NamedTuple):
             label_fit(tried, disputes.confusion.scaled(s).likelihoods(candidates)) for s in (0, 0.5, 1)
         )
         is_likelier = float(torch.maximum(half, whole).max() - none.max()) > LEAST_GAIN
-        # The mistakes of a probe that has learned next to nothing are spread as evenly as noise.
-        has_learned = disputes.evidence > 1 - disputes.agreement.kappa
+        has_learned = _has_learned(disputes)
         sees_noise = (
             disputes.evidence > NO_STRENGTH if is_likelier else has_learned and disputes.evidence > FULL_STRENGTH
         )
@@ -94,6 +89,27 @@ class ProbeVerdict(NamedTuple):
             share,
             shares[int(whole.argmax()) % len(shares)],
         )
+
+
+def is_sound(probe: TopPredictions, num_classes: int) -> bool:
+    """That of its :class:`ProbeVerdict`, which is worked out only if the disputes alone leave it open."""
+    disputes = _judged_alone(probe, num_classes, 1)[-1]
+    return _has_learned(disputes) and (
+        disputes.evidence > FULL_STRENGTH or ProbeVerdict.of(probe, num_classes).is_sound
+    )
+
+
+def _has_learned(disputes: Disputes) -> bool:
+    """The mistakes of a probe that has learned next to nothing are spread as evenly as noise."""
+    return disputes.evidence > 1 - disputes.agreement.kappa
+
+
+def _judged_alone(probe: TopPredictions, num_classes: int, tags: int) -> tuple[Tensor, Candidates, Tensor, Disputes]:
+    """A sample of the rows, their candidates and logits, and the probe's disputes among them."""
+    rows = sample_of(probe.present.nonzero()[:, 0], max(_SAMPLE // 2, _PER_CLASS * num_classes * tags))
+    candidates = _candidates(Evidence(probe, None, num_classes), rows, tags)
+    logits = candidates.scores[0] + candidates.log_sizes
+    return rows, candidates, logits, Disputes.of(candidates, logits, num_classes * tags, tags)
 
 
 class Prior(NamedTuple):
