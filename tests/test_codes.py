@@ -167,3 +167,12 @@ def test_a_split_with_an_unknown_name_is_not_trained_on():
         FileDataModule("data.csv").train_dataloader()
     table(vehicle=["train", "train", "car", "bus"] * 30).to_csv("data.csv", index=False)
     assert "categories from vehicle" in FileDataModule("data.csv").description
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#REF!"])
+def test_a_spreadsheets_error_is_no_class(error):
+    table(label=["cat", "dog", "NA", error]).to_csv("data.csv", index=False)
+    with pytest.raises(ValueError, match=f"Some labels are {error}"):
+        FileDataModule("data.csv").train_dataloader()
+    table(label=["cat", "dog", "NA", ""]).to_csv("data.csv", index=False)
+    assert FileDataModule("data.csv").class_names == ["cat", "dog", "NA"]

@@ -13,6 +13,7 @@ from lightning_noisy.app.formats import listed
 
 #: A true or test label that no training row carries: known, but impossible to predict.
 OTHER_CLASS = -1
+_SHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
 
 
 class Classes:
@@ -37,6 +38,10 @@ class Classes:
             raise ValueError(
                 f"The labels are class numbers, except for {next(iter(spellings[strays[0]]))!r}. "
                 "Correct it, or leave the cell empty for an example with no label."
+            )
+        if keep_codes and (error := next((label for label in written if label in _SHEET_ERRORS), None)):
+            raise ValueError(
+                f"Some labels are {error}, a spreadsheet's error. Correct them, or leave the cells empty for no label."
             )
         keys = sorted(spellings, key=lambda key: (0 if words else int(class_key(key)), key))
         self.names = [spellings[key].most_common(1)[0][0] for key in keys]
