@@ -20,6 +20,7 @@ import torch
 from data import FASHION
 from data import load as load_for_training
 from markdown_tables import table
+from results_file import read_saved
 from review import fit
 from scipy.stats import binom
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -237,7 +238,7 @@ PARTS: dict[str, Any] = {part.__name__: part for part in (coverage, power, stopp
 
 
 def saved(path: Path = RESULTS) -> dict[str, Any]:
-    return json.loads(path.read_text()) if path.exists() else {}
+    return read_saved(path)
 
 
 def results_of(part: str) -> list[tuple[str, Any]]:

@@ -4,7 +4,6 @@ OMP_NUM_THREADS=1 python benchmarks/cleaning.py DATA [classes] [hard] [crowds] [
 """
 
 import argparse
-import json
 import logging
 import statistics
 import warnings
@@ -23,6 +22,7 @@ from crowd_data import load_crowd
 from lightning.pytorch import LightningModule, Trainer
 from markdown_tables import cell, table
 from protocol import QUIET, Rows
+from results_file import read_saved, save
 from sklearn.model_selection import cross_val_predict
 from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeClassifier
@@ -30,7 +30,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
-from lightning_noisy._files import write_text
 from lightning_noisy.audit import changes_of
 from lightning_noisy.noise import corrupt_multilabel
 from lightning_noisy.posterior import chance_wrong
@@ -188,7 +187,7 @@ WRONG, LAST, BEST = range(3)
 
 
 def saved() -> dict[str, Figures]:
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    return read_saved(RESULTS)
 
 
 def runs(part: str, case: str, version: str) -> list[Figures]:
@@ -283,7 +282,7 @@ def main() -> None:
             if (key := f"{part}/{case}/{seed}") not in results:
                 figures = measure(arguments.data, case, seed)
                 results[key] = {name: list(map(partial(round, ndigits=2), each)) for name, each in figures.items()}
-                write_text(RESULTS, "{\n" + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in results.items()) + "\n}\n")
+                save(RESULTS, results)
                 print(key, results[key], flush=True)
 
 

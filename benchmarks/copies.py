@@ -6,7 +6,6 @@ OMP_NUM_THREADS=1 python benchmarks/copies.py DATA
 import argparse
 import contextlib
 import io
-import json
 import logging
 import statistics
 import tempfile
@@ -25,13 +24,13 @@ from lightning.pytorch import Callback, Trainer
 from markdown_tables import cell, table
 from planted import SETS, kinds_of, plant
 from protocol import QUIET, predict
+from results_file import read_saved, save
 from sklearn.metrics import f1_score
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
 from lightning_noisy import workflow
-from lightning_noisy._files import write_text
 from lightning_noisy.networks import MLP
 from lightning_noisy.posterior import copies_and_strays
 
@@ -126,7 +125,7 @@ def cost(size: int, fashion: Path) -> dict[str, float]:
 
 
 def saved() -> dict[str, Any]:
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    return read_saved(RESULTS)
 
 
 def values(prefix: str, figure: str) -> list[float]:
@@ -197,7 +196,7 @@ def main() -> None:
     for key, measure in cases.items():
         if key not in results and key.startswith(arguments.only):
             results[key] = {name: round(float(value), 2) for name, value in measure().items()}
-            write_text(RESULTS, "{\n" + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in results.items()) + "\n}\n")
+            save(RESULTS, results)
             print(key, results[key], flush=True)
     if results.keys() >= cases.keys():
         print(*(make() for make in TABLES.values()), sep="\n\n")

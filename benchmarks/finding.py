@@ -20,11 +20,11 @@ from data import FASHION, Data, load
 from lightning.pytorch import Callback, Trainer
 from markdown_tables import cell, table
 from protocol import QUIET, Rows, mlp, predict
+from results_file import read_saved, save
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 import lightning_noisy as ln
-from lightning_noisy._files import write_text
 from lightning_noisy.audit import find_label_issues
 from lightning_noisy.testing._subject import PlainModule
 
@@ -131,7 +131,7 @@ def cost(library: str, size: int, classes: int) -> dict[str, float]:
 
 
 def saved() -> dict[str, Any]:
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    return read_saved(RESULTS)
 
 
 def values(dataset: str, method: str, figure: str) -> list[float]:
@@ -192,7 +192,7 @@ def main() -> None:
     def record(key: str, measure: Callable[[], dict[str, Any]]) -> None:
         if key not in results:
             results[key] = json.loads(json.dumps(measure()), parse_float=lambda text: round(float(text), 3))
-            write_text(RESULTS, "{\n" + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in results.items()) + "\n}\n")
+            save(RESULTS, results)
             print(key, results[key], flush=True)
 
     def run(name: str, seed: int) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from markdown_tables import table
+from results_file import read_saved
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
@@ -75,7 +76,7 @@ def audit_by(way: str, x: np.ndarray, y: np.ndarray, seed: int) -> ln.Audit:
 
 
 def saved() -> dict[str, dict[str, float]]:
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    return read_saved(RESULTS)
 
 
 def bound_table() -> str:

@@ -5,7 +5,6 @@ OMP_NUM_THREADS=1 python benchmarks/passes.py DATA
 
 import argparse
 import copy
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -20,12 +19,12 @@ from data import FASHION, load
 from lightning.pytorch import LightningModule, Trainer
 from markdown_tables import cell, table
 from protocol import QUIET, mlp, predict
+from results_file import read_saved, save
 from sklearn.metrics import average_precision_score
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_noisy as ln
-from lightning_noisy._files import write_text
 from lightning_noisy.networks import MLP, SmallCNN
 
 RESULTS = Path(__file__).with_suffix(".json")
@@ -123,7 +122,7 @@ def cost(name: str) -> dict[str, float]:
 
 
 def saved() -> dict[str, Any]:
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    return read_saved(RESULTS)
 
 
 def cost_table() -> str:
@@ -155,7 +154,7 @@ def main() -> None:
     for key, measure in (work | {name: partial(cost, name) for name in NETWORKS}).items():
         if key not in results:
             results[key] = {name: round(float(value), 3) for name, value in measure().items()}
-            write_text(RESULTS, "{\n" + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in results.items()) + "\n}\n")
+            save(RESULTS, results)
             print(key, results[key], flush=True)
     print(*(make() for make in TABLES.values()), sep="\n\n")
 

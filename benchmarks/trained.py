@@ -4,7 +4,6 @@ OMP_NUM_THREADS=1 python benchmarks/trained.py DATA
 """
 
 import argparse
-import json
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -18,11 +17,11 @@ import sources
 import torch
 from cases import Case
 from markdown_tables import cell, table
+from results_file import read_saved, save
 from sklearn.metrics import average_precision_score
 from torch import Tensor
 
 import lightning_noisy as ln
-from lightning_noisy._files import write_text
 from lightning_noisy.core import LayerReader
 
 RESULTS = Path(__file__).with_suffix(".json")
@@ -93,7 +92,7 @@ def measure(case: Case, seed: int) -> dict[str, float]:
 
 
 def saved() -> dict[str, Any]:
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    return read_saved(RESULTS)
 
 
 def trained_table() -> str:
@@ -123,7 +122,7 @@ def main() -> None:
         for seed in range(FIRST, FIRST + seeds):
             if (key := f"{name}/{seed}") not in results:
                 results[key] = measure(draw(seed, folder), seed)
-                write_text(RESULTS, "{\n" + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in results.items()) + "\n}\n")
+                save(RESULTS, results)
                 print(key, results[key], flush=True)
     print(trained_table())
 
